@@ -1,0 +1,31 @@
+"""Feint shows the owner of a machine-learning model how it can be fooled."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from feint.core.errors import FeintError as FeintError
+    from feint.core.result import Result as Result
+    from feint.jobs.audit import audit as audit
+
+__version__ = "0.1.0"
+
+# Resolved on first use, so that `import feint` does not import PyTorch.
+_HOMES = {
+    "FeintError": "feint.core.errors",
+    "Result": "feint.core.result",
+    "audit": "feint.jobs.audit",
+}
+__all__ = ["FeintError", "Result", "audit"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'feint' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,41 @@
+"""The one error that Feint raises on purpose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class FeintError(ValueError):
+    """Bad input or usage. The message names the cause and the fix."""
+
+
+def brief(error: BaseException) -> str:
+    """Someone else's error as a clause that fits inside one of our sentences."""
+    text = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {text[:240]}" if text else type(error).__name__
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    """A shape as people write it."""
+    return " × ".join(map(str, shape))
+
+
+def out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator, cuDNN and cuBLAS say so only in the text of a RuntimeError."""
+    phrases = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError) or (
+        type(error).__name__ == "OutOfMemoryError"  # by name, so as not to import PyTorch
+        or (isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases))
+    )
+
+
+@contextmanager
+def explained(what: str, fix: str) -> Iterator[None]:
+    """Turn a failure in the user's code or file into a `FeintError`."""
+    try:
+        yield
+    except FeintError:
+        raise
+    except Exception as error:
+        raise FeintError(f"{what} ({brief(error)}); {fix}.") from error

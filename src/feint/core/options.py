@@ -1,0 +1,47 @@
+"""Numbers as people type them. Needs no PyTorch, so that a typing mistake is answered at once."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any
+
+from feint.core.errors import FeintError
+
+
+def radius(eps: float | str) -> float:
+    """A radius from a number, or from text such as `0.03` or `8/255`."""
+    try:
+        top, slash, bottom = eps.partition("/") if isinstance(eps, str) else (eps, "", "")
+        value = float(top) / (float(bottom) if slash else 1)
+    except (TypeError, ValueError, ZeroDivisionError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise FeintError(f"--eps {eps} is not a number; write it like 8/255 or 0.03.")
+    if value < 0:
+        raise FeintError(f"--eps {eps} is negative; give the size of the change, such as 8/255.")
+    return value
+
+
+def percent(threshold: float | str) -> float:
+    """A percentage from `80`, `80%` or `0.8%`. A bare `0.8` could be either, and is refused."""
+    text = str(threshold).strip()
+    try:
+        value = float(text.removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value <= 100:
+        raise FeintError(f"--fail-under {text} is not a percentage; give one from 0 to 100.")
+    if 0 < value <= 1 and not text.endswith("%"):
+        raise FeintError(
+            f"--fail-under {text} is ambiguous; write {100 * value:g}% or {value:g}%, "
+            "whichever you mean."
+        )
+    return value
+
+
+def whole(option: str, value: Any, least: int) -> int:
+    """A whole number that is at least `least`."""
+    if not hasattr(value, "__index__") or value < least:
+        raise FeintError(f"{option} {value} cannot be used; give a whole number, {least} or more.")
+    return operator.index(value)

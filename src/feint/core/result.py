@@ -1,0 +1,108 @@
+"""What an audit found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from feint.core.model import Cost
+from feint.core.threat import Threat
+
+Verdict = Literal["measured", "pass", "fail", "inconclusive"]
+_Z95 = 1.959963984540054
+
+
+def interval(count: int, total: int) -> tuple[float, float]:
+    """Wilson's 95% score interval for a share."""
+    centre = count + _Z95**2 / 2
+    half = _Z95 * math.sqrt(count * (total - count) / max(total, 1) + _Z95**2 / 4)
+    return max(0.0, (centre - half) / (total + _Z95**2)), min(
+        1.0, (centre + half) / (total + _Z95**2)
+    )
+
+
+class Exhibit(NamedTuple):
+    """A fooled input, kept for the report."""
+
+    row: int
+    original: Tensor
+    example: Tensor
+
+
+@dataclass(repr=False)
+class Result:
+    """The outcome for each audited input, in the order of the data, and what follows from it."""
+
+    threat: Threat
+    #: Each input's position in the data: 0, 1, 2, ... unless `limit` took a sample.
+    indices: Tensor
+    labels: Tensor
+    #: The model's class for each input as it is.
+    predictions: Tensor
+    #: The model's class for each input's example; the same as `predictions` where there is none.
+    answers: Tensor
+    #: Whether the model gets the input right.
+    clean: Tensor
+    #: Whether the model gets the input right and the whole search failed to change that.
+    robust: Tensor
+    #: Whether the run was cut short while the input was still standing.
+    unfinished: Tensor
+    #: From position in the data to a changed input that fools the model, for each fooled input.
+    examples: Mapping[int, Tensor]
+    cost: Cost
+    #: The names and options that the audit was run with.
+    settings: dict[str, Any]
+    #: What the search ran on, what its pilot found, and how many inputs fell to each method.
+    search: dict[str, Any] = field(default_factory=dict)
+    #: Reasons not to rely on the robust accuracy.
+    doubts: list[str] = field(default_factory=list)
+    cut_short: bool = False
+    #: The least robust accuracy that passes, in percent.
+    fail_under: float | None = None
+    class_names: Sequence[str] | None = None
+    #: Each input's file, if it has one.
+    files: Sequence[str] | None = None
+    gallery: list[Exhibit] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(inputs={len(self)}, clean_accuracy={self.clean_accuracy:.4f}, "
+            f"robust_accuracy={self.robust_accuracy:.4f}, verdict={self.verdict!r})"
+        )
+
+    @property
+    def fooled(self) -> Tensor:
+        """Whether the model got the input right until the search changed it."""
+        return self.clean & ~self.robust & ~self.unfinished
+
+    @property
+    def clean_accuracy(self) -> float:
+        return int(self.clean.sum()) / max(len(self), 1)
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share of inputs for which no attack was found: an upper bound on the true share."""
+        return int(self.robust.sum()) / max(len(self), 1)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.cut_short:
+            return "inconclusive"
+        # A miss stands even under doubt, since a better search could only lower the figure.
+        needed = Fraction(str(self.fail_under or 0)) * len(self) / 100
+        if int(self.robust.sum()) < needed:
+            return "fail"
+        if self.doubts:
+            return "inconclusive"
+        return "measured" if self.fail_under is None else "pass"
+
+    def class_name(self, label: int) -> str:
+        return self.class_names[label] if self.class_names else str(label)
