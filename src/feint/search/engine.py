@@ -1,0 +1,63 @@
+"""One pass of the search: margins at some points, and their gradient."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+
+from feint.core.errors import out_of_memory
+from feint.core.goal import Goal
+from feint.core.model import Model
+from feint.search.smoothing import Smoothing
+
+
+class Engine:
+    """Runs a model for a goal."""
+
+    def __init__(self, model: Model, goal: Goal) -> None:
+        self.model = model
+        self.goal = goal
+        self.smoothing = Smoothing()
+        #: How far this engine's margins may lie from those of the user's own model.
+        self.noise = 0.0
+        #: Multiplies gradients, to keep them inside the range of float16.
+        self.gain = 1.0
+        self._width = torch.ones((), device=model.device)
+
+    def margins(self, points: Tensor, y: Tensor) -> Tensor:
+        """The margin of every route at each point."""
+        with torch.no_grad():
+            return self._margins(points, y)
+
+    def gradient(
+        self, points: Tensor, y: Tensor, routes: Tensor, width: float = 0.0
+    ) -> tuple[Tensor, Tensor]:
+        """All margins, and the gradient of each point's own route, smoothed if `width` > 0."""
+        smooth = width > 0 and bool(self.smoothing)
+        if smooth:
+            self._width.fill_(width)
+        return self._gradient(smooth, points, y, routes)
+
+    def _margins(self, points: Tensor, y: Tensor) -> Tensor:
+        return self.goal.margins(self.model(points), y)
+
+    def _gradient(
+        self, smooth: bool, points: Tensor, y: Tensor, routes: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        points = points.detach().requires_grad_()
+        with torch.enable_grad():
+            with self.smoothing.applied(self._width, self.model.dtype) if smooth else nullcontext():
+                scores = self.model(points)
+            margins = self.goal.margins(scores, y)
+            total = margins.gather(1, routes[:, None]).sum() * self.gain
+        try:
+            (gradient,) = torch.autograd.grad(total, points)
+        except RuntimeError as error:
+            if out_of_memory(error):
+                raise
+            # There is no gradient to be had. The race notices, and turns to random search.
+            return margins.detach(), torch.zeros_like(points)
+        self.model.cost.backward += len(points)
+        return margins.detach(), gradient.contiguous().nan_to_num_(0.0)

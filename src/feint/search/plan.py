@@ -1,0 +1,66 @@
+"""The methods that the race draws on, and how much of them each effort buys."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from feint.search.descent import Descent
+from feint.search.random_search import RandomSearch
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to look."""
+
+    #: Multiplies the share of contenders that each method is checked on.
+    breadth: float
+    #: Multiplies the gains seen, to give a method's reach.
+    caution: float
+    #: The fewest and the most laps of restarts.
+    laps: tuple[int, int]
+    #: Passes for each surviving input, after which no lap begins.
+    budget: int
+    #: Queries for each surviving input where gradients are of no use.
+    queries: int
+
+
+EFFORTS = {
+    "quick": Effort(breadth=0.25, caution=0.75, laps=(0, 0), budget=0, queries=500),
+    "standard": Effort(breadth=1, caution=1.5, laps=(1, 16), budget=240, queries=5000),
+    "thorough": Effort(breadth=6, caution=4, laps=(12, 64), budget=6000, queries=8000),
+}
+
+
+@dataclass(frozen=True)
+class Heat:
+    """A method, and how widely it is tried, in contenders for each surviving input."""
+
+    method: Descent
+    #: The closest ones, on which it is always checked.
+    least: float
+    most: float
+    #: Its reach is at least this many times the model's roughness.
+    depth: float = 0.0
+    #: Whether the check takes in a random sample of the survivors too.
+    sampled: bool = True
+
+
+OPENING = Descent("first descent", 2, (0.3, 0.05))
+ONE_STEP = Descent("one step", 1, (0.25, 0.25))
+SHORT = Heat(Descent("short descent", 4, (0.4, 0.02)), 0.4, 4)
+MIDDLE = Heat(Descent("descent", 12, (0.3, 0.003)), 0.08, 1.5)
+#: How far this one falls short of the smoothed runs is the model's roughness.
+UNSMOOTHED = Heat(Descent("unsmoothed descent", 12, start="random"), 0.02, 1.5)
+WIDE = Heat(Descent("wide descent", 12, (1.2, 0.01), start="random"), 0.05, 1.5, depth=4)
+LAP = [
+    Heat(method, 0.008, 0.12, depth, sampled=False)
+    for method, depth in [
+        (Descent("long descent", 40, (0.15, 0.002), start="random"), 1.5),
+        (Descent("long wide descent", 40, (0.7, 0.002), power=1, start="random"), 1.5),
+        (Descent("careful descent", 40, (0.12, 0.002), stride=0.25, power=1, start="random"), 1),
+        (Descent("shaken descent", 24, (0.06, 0.002), stride=0.5, power=1, start="shaken"), 1.5),
+        (Descent("warm descent", 30, (0.01, 0.002), stride=0.4, power=1, start="best"), 1),
+    ]
+]
+PROBE = RandomSearch("random search", 32, shares=(0.1, 0.005))
+POLISH = Descent("polish", 8, (0.02, 0.002), stride=0.25, start="best")

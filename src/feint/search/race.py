@@ -1,0 +1,190 @@
+"""The race: short runs for every contender, and longer ones for those within reach.
+
+Every method is first checked on the closest contenders and on a random sample of the others. What
+it gained there sets its *reach*, and it is then run on all contenders whose gap is within that. So
+a smooth model, where nothing gains on a short descent, is soon finished, and a rough one gets more
+work for as long as the work pays.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from feint.search import plan
+from feint.search.field import Field
+
+_ROUTES_AT_ONCE = 9
+#: Each such amount of roughness adds a lap to those that are run whatever they find.
+_ROUGHNESS_PER_LAP = 0.01
+
+
+@dataclass
+class Findings:
+    """What one shard's race learned about the model. The pilot's is handed to the other shards."""
+
+    #: The reach of each method, as a gap.
+    reach: dict[str, float] = field(default_factory=dict)
+    #: How far unsmoothed descent stalled above the best known, as a gap.
+    roughness: float = 0.0
+    #: Whether random search gained on descent, so that gradients cannot be relied on.
+    masked: bool = False
+    #: How many surviving inputs had scores that never moved at all.
+    flat: int = 0
+    #: Whether the fast copy strayed from the model, so that the race was run again without it.
+    copy_strayed: bool = False
+
+
+class Race:
+    """One shard's search, from the first step to the last check."""
+
+    def __init__(self, field: Field, effort: plan.Effort, pilot: Findings) -> None:
+        self.field, self.effort, self.pilot = field, effort, pilot
+        self.findings = Findings(roughness=pilot.roughness, masked=pilot.masked)
+        self._spent = 0
+
+    def run(self) -> Findings:
+        """Search until the survivors are out of every method's reach."""
+        self._open()
+        self._sweep(plan.SHORT)
+        self._sweep(plan.MIDDLE)
+        gains, _ = self._sweep(plan.UNSMOOTHED)
+        if len(gains):
+            shortfall = float(-gains.clamp(max=0).mean())
+            self.findings.roughness = max(self.findings.roughness, shortfall)
+        self._sweep(plan.WIDE)
+        self._restart()
+        self._search_blind()
+        if not self._finish():
+            self.field.lowest, self.field.best = self.field.clean.clone(), self.field.clean.amin(1)
+            return replace(Race(self.field, self.effort, self.pilot).run(), copy_strayed=True)
+        return self.findings
+
+    def _count(self) -> int:
+        return int(self.field.alive.sum())
+
+    def _open(self) -> None:
+        """A few steps along the nearest route, then one step along each of the others."""
+        field = self.field
+        field.run(plan.OPENING, field.closest(field.survivors()))
+        inputs = field.survivors()
+        if not len(inputs):
+            return
+        order, begin, end = self._rank_routes(inputs), 1, _ROUTES_AT_ONCE
+        while len(inputs) and begin < order.shape[1]:
+            routes = order[:, begin:end]
+            field.run(plan.ONE_STEP, (inputs[:, None] * field.routes + routes).T.flatten())
+            left = (field.lowest[inputs] / field.clean[inputs]).gather(1, routes)
+            # An input goes on to twice as many routes while some of the last lot came close.
+            close = (left < 0.2 * self.effort.caution).any(1) & field.alive[inputs]
+            inputs, order, begin, end = inputs[close], order[close], end, 2 * end
+
+    def _rank_routes(self, inputs: Tensor) -> Tensor:
+        """Each input's routes, likeliest first: near to begin with, or quick to move."""
+        field = self.field
+        clean = field.clean[inputs]
+        rank = clean.argsort(dim=1, stable=True).argsort(1)
+        if field.routes > _ROUTES_AT_ONCE + 1:
+            spread = torch.zeros_like(clean)
+            for _ in range(8):
+                spread += (field.margins_at(inputs, "random") - clean).square()
+            by_speed = (clean / spread.sqrt()).nan_to_num(torch.inf).argsort(dim=1, stable=True)
+            rank = torch.minimum(rank, 2 * by_speed.argsort(1) + 1)
+        return rank.argsort(dim=1, stable=True)[:, : int(clean.isfinite().sum(1).max())]
+
+    def _sample(self, count: int) -> Tensor:
+        """Random survivors."""
+        inputs = self.field.survivors()
+        order = torch.randperm(len(inputs), generator=self.field.generator, device=inputs.device)
+        return inputs[order[:count]]
+
+    def _sweep(self, heat: plan.Heat) -> tuple[Tensor, Tensor]:
+        """Check a method on a few contenders, then run it on all that it might bring down.
+
+        Returns its gains, and the gaps that it left.
+        """
+        field, effort, method = self.field, self.effort, heat.method
+        gaps, width = field.gaps(), effort.breadth * self._count()
+        done = max(4, math.ceil(heat.least * width))
+        limit = min(int(gaps.isfinite().sum()), max(2 * done, int(heat.most * width)))
+        gaps, queue = gaps.topk(limit, largest=False)
+        chosen, gains = queue[:done], gaps[:0]
+        reach = heat.depth * self.findings.roughness
+        if heat.sampled:
+            sample = field.closest(self._sample(max(2, done // 8)))
+            chosen = torch.cat([chosen, sample]).unique()
+            reach = max(reach, self.pilot.reach.get(method.name, 0.0))
+        while len(chosen):
+            gains = torch.cat([gains, field.run(method, chosen)])
+            self._spent += len(chosen) * method.passes
+            if len(gains):
+                reach = max(reach, effort.caution * float(gains.quantile(0.95)))
+            within = int((gaps <= reach).sum())
+            chosen, done = queue[done:within], max(done, within)
+        if heat.sampled:
+            self.findings.reach[method.name] = reach
+        return gains, field.gaps()[queue[:done]]
+
+    def _restart(self) -> None:
+        """Laps of longer runs from new starts, while they bring inputs down or promise to."""
+        fewest, most = self.effort.laps
+        fewest += min(6, int(self.findings.roughness / _ROUGHNESS_PER_LAP))
+        for lap in range(1, most + 1):
+            before, expected = self._count(), 0.0
+            for heat in plan.LAP:
+                gains, left = self._sweep(heat)
+                # The falls to expect from another such sweep, were its gains dealt out at random.
+                short = torch.searchsorted((self.effort.caution * gains).sort().values, left)
+                expected += float((len(gains) - short).sum()) / max(len(gains), 1)
+            after = self._count()
+            if not after or self._spent > self.effort.budget * max(after, 64):
+                return
+            if lap >= fewest and after == before and expected < 1:
+                return
+
+    def _search_blind(self) -> None:
+        """Random search on a sample, and at length wherever it does what descent could not."""
+        field, findings, inputs = self.field, self.findings, self.field.survivors()
+        if not len(inputs) or field.threat.eps == 0:
+            return
+        moved = ((field.clean - field.lowest) / field.scale).nan_to_num(0.0).amax(1)
+        sample = self._sample(max(4, math.ceil(0.01 * self.effort.breadth * len(inputs))))
+        gains = field.run(plan.PROBE, field.closest(sample))
+        findings.masked |= float((gains > 0.1 * moved[sample]).float().mean()) >= 0.5
+
+        stalled = moved[inputs] <= 0.05 * moved[inputs].median()
+        if not findings.masked:
+            gap = field.gaps().view_as(field.clean)[inputs].amin(1)
+            stalled |= gap < 2 * self.effort.caution * gains.mean()
+        blind = inputs if findings.masked else inputs[stalled]
+        for part in (25, 5, 1):
+            before = self._count()
+            search = replace(plan.PROBE, queries=self.effort.queries // part, shares=(0.3, 0.002))
+            field.run(search, field.closest(blind))
+            if self._count() == before and not findings.masked:
+                break
+
+        still = inputs[field.alive[inputs] & (field.lowest == field.clean)[inputs].all(1)]
+        if len(still):
+            findings.flat = int(
+                (field.margins_at(still, "random") == field.clean[still]).all(1).sum()
+            )
+
+    def _finish(self) -> bool:
+        """Check the survivors' best points on the user's own model. False if the copy misled."""
+        field, noise = self.field, self.field.engine.noise
+        inputs, searched_copy = field.survivors(), field.engine is not field.runtime.exact
+        field.engine = field.runtime.exact
+        if not searched_copy or not len(inputs):
+            return True
+        best, routes = field.margins_at(inputs, "best").min(1)
+        error = (best - field.best[inputs]).abs()
+        field.best[inputs] = best
+        field.confirm(inputs[~(best > 0)], plan.POLISH.name)
+        if not (error <= 4 * noise + 0.03 * field.scale[inputs, routes]).all():
+            return False
+        field.run(plan.POLISH, (inputs * field.routes + routes)[best < noise])
+        return True

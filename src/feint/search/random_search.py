@@ -1,0 +1,77 @@
+"""Random search on scores alone, for inputs of any rank.
+
+It follows the Square attack (Andriushchenko, Croce, Flammarion and Hein, 2020): push one random
+window up or down as a whole, keep the move if the margin fell, and let the windows shrink.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.core.threat import Threat, per_row
+from feint.search.engine import Engine
+from feint.search.method import Contenders, Start, Tally
+
+
+@dataclass(frozen=True)
+class RandomSearch:
+    """A run of `queries` moves, judged by the lowest margin on any route."""
+
+    name: str
+    queries: int
+    #: The share of the input that a window covers, at the first and the last move.
+    shares: tuple[float, float] = (0.2, 0.002)
+    start: Start = "best"
+
+    @property
+    def passes(self) -> int:
+        return self.queries + 1
+
+    def __call__(
+        self,
+        engine: Engine,
+        threat: Threat,
+        rows: Contenders,
+        points: Tensor,
+        generator: torch.Generator,
+    ) -> Tally:
+        tally, project = Tally(points, engine.noise), threat.around(rows.x)
+        first, last = self.shares
+        trial, lowest = points, torch.full_like(rows.y, torch.inf, dtype=points.dtype)
+        for query in range(self.passes):
+            if query:
+                share = first * (last / first) ** (query / self.queries)
+                push = threat.steepest(_windows(points, share, generator))
+                trial = project(push.mul_(threat.eps * threat.hop).add_(points))
+            margins = engine.margins(trial, rows.y)
+            # Level moves are kept too: they carry the search across flat ground.
+            accept = margins.amin(1) <= lowest
+            lowest = torch.where(accept, margins.amin(1), lowest)
+            points = torch.where(per_row(accept, points), trial, points)
+            keep = tally.note(trial, margins)
+            if keep is not None:
+                if not len(keep):
+                    break
+                rows, points, lowest = rows.only(keep), points[keep], lowest[keep]
+                project = threat.around(rows.x)
+        return tally
+
+
+def _windows(like: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    """For each input, zeros outside a random box, and inside it one sign for each channel."""
+    count, *shape = like.shape
+    # A short axis, first or last, holds channels; the others have a position.
+    places = [axis for axis, n in enumerate(shape) if n > 4] or list(range(len(shape)))
+    signs = [1 if axis in places else n for axis, n in enumerate(shape)]
+    window = like.new_empty(count, *signs).uniform_(-1, 1, generator=generator).sign_()
+    for axis in places:
+        n = shape[axis]
+        side = max(1, round(n * share ** (1 / len(places))))
+        begin = torch.randint(n - side + 1, (count, 1), generator=generator, device=like.device)
+        offset = torch.arange(n, device=like.device) - begin
+        inside = (offset >= 0) & (offset < side)
+        window = window * inside.view(count, *(n if a == axis else 1 for a in range(len(shape))))
+    return window

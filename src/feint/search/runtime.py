@@ -1,0 +1,143 @@
+"""Sets a model up for the search: its batch size, its smoothing and a fast copy to trust."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feint.core.goal import Goal
+from feint.core.model import Model, are_probabilities
+from feint.core.threat import Threat
+from feint.search import fast_copy
+from feint.search.batches import Batches
+from feint.search.engine import Engine
+from feint.search.graphs import GraphEngine
+
+#: Inputs on which the smoothing is measured and a copy is compared with the model.
+_SAMPLE = 16
+#: Bytes of activations in a batch: a CPU is quickest within its cache, a GPU when it is full.
+_CPU_BYTES, _GPU_BYTES = 2**23, 2**31
+_CPU_ROWS, _GPU_ROWS = 256, 512
+#: A copy's margins may differ by this share of their size, and its gradients by this cosine.
+_MARGIN_TOLERANCE, _LEAST_COSINE = 0.03, 0.9
+
+
+@dataclass
+class Runtime:
+    """The engines that one audit runs on."""
+
+    #: The user's own module. Only this one can declare an input fooled.
+    exact: Engine
+    #: Where the search spends its passes: a checked copy, or `exact` itself.
+    fast: Engine
+    batches: Batches
+    #: What `fast` is, in words.
+    path: str = "the model's own module"
+    #: Whether the same input gave different scores.
+    random: bool = False
+
+    def scores(self, points: Tensor) -> Tensor:
+        """The user's own model's scores."""
+        rows = torch.arange(len(points), device=points.device)
+        with torch.no_grad():
+            return self.batches.map(rows, lambda part: self.exact.model(points[part]))
+
+
+def meet(model: Model, goal: Goal, x: Tensor, batch_size: int | None) -> tuple[Runtime, int, int]:
+    """Try the model on a few inputs. Returns a runtime, its classes and its bytes an input."""
+    exact = Engine(model, goal)
+    runtime = Runtime(exact, exact, Batches(batch_size or _SAMPLE))
+    x = x[:4].to(model.device)
+    first, again = runtime.scores(x), runtime.scores(x)
+    rows = torch.arange(min(len(x), 2), device=x.device)
+    _, size = runtime.batches.first(rows, lambda part: _activation_bytes(model, x[part]))
+    runtime.random = bool((first - again).abs().max() > 1e-3 * (first.max() - first.min()))
+    model.probabilities = are_probabilities(first)
+    if batch_size is None and runtime.batches.size == _SAMPLE:
+        room, most = (_CPU_BYTES, _CPU_ROWS) if x.is_cpu else (_GPU_BYTES, _GPU_ROWS)
+        runtime.batches.size = min(most, max(8, 2 ** (room // size).bit_length()))
+    return runtime, first.shape[1], size
+
+
+def _activation_bytes(model: Model, x: Tensor) -> int:
+    """What a backward pass keeps for one input, weights aside."""
+    weights = {p.untyped_storage().data_ptr() for p in model.module.parameters()}
+    kept = {0: 4 * x.nbytes}  # the search's own copies of the input
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+        model(x.clone().requires_grad_())
+    return sum(size for address, size in kept.items() if address not in weights) // len(x)
+
+
+def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, size: int, fast: bool) -> None:
+    """Measure the smoothing on a sample of the inputs, and look for a copy that agrees there."""
+    exact, device = runtime.exact, runtime.exact.model.device
+    rows = torch.arange(0, len(x), max(1, len(x) // _SAMPLE))[:_SAMPLE]
+    _, sample = runtime.batches.first(
+        rows, lambda part: _attack(exact, threat, x[part].to(device), y[part].to(device))
+    )
+    if not fast or runtime.random:
+        return
+    for recipe in fast_copy.recipes(exact.model, size):
+        try:
+            engine = _checked_copy(runtime, recipe, sample)
+        except Exception:  # whatever stops a copy from being made or run, the model still works
+            continue
+        if engine is not None:
+            runtime.fast, runtime.path = engine, f"a checked copy ({recipe})"
+            return
+
+
+@dataclass
+class _Sample:
+    """Attacked inputs, and what the user's own model makes of them."""
+
+    points: Tensor
+    y: Tensor
+    routes: Tensor
+    clean: Tensor
+    margins: Tensor
+    gradient: Tensor
+
+
+def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
+    clean = exact.margins(x, y)
+    routes = clean.argmin(1)
+    _, gradient = exact.gradient(x, y, routes)
+    points = threat.around(x)(x - threat.steepest(gradient) * threat.eps * threat.stride)
+    exact.smoothing.measure(exact.model, x, points)
+    return _Sample(points, y, routes, clean, *exact.gradient(points, y, routes))
+
+
+def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -> Engine | None:
+    exact = runtime.exact
+    model = fast_copy.make(exact.model, recipe, sample.points)
+    on_gpu = model.device.type == "cuda"
+    engine = (
+        GraphEngine(model, exact.goal, runtime.batches) if on_gpu else Engine(model, exact.goal)
+    )
+    engine.smoothing = exact.smoothing
+    if recipe.dtype == torch.float16:
+        engine.gain = min(2.0**10, 2.0**-4 / max(float(sample.gradient.abs().max()), 1e-30))
+    margins, gradient = engine.gradient(sample.points, sample.y, sample.routes)
+
+    routes = sample.routes[:, None]
+    size = sample.clean.gather(1, routes).abs() + sample.margins.gather(1, routes).abs()
+    error = (margins - sample.margins).gather(1, routes).abs().max()
+    wanted = F.normalize(sample.gradient.flatten(1).double(), eps=1e-300)
+    cosine = (wanted * F.normalize(gradient.flatten(1).double(), eps=1e-300)).sum(1)
+    if (
+        not error <= _MARGIN_TOLERANCE * size.mean()
+        or (cosine < _LEAST_COSINE)[wanted.any(1)].any()
+    ):
+        return None
+    engine.noise = float(2 * error + 1e-5 * size.mean())
+    return engine

@@ -1,0 +1,88 @@
+"""Smoothed stand-ins for the backward pass of activations and pooling.
+
+Each rule takes the layer's input `z`, the `sharpness` (one over the width) of each channel
+and the layer's own arguments. It returns the factor by which gradients are multiplied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Rule = Callable[..., Tensor]
+
+
+def _relu(z: Tensor, sharpness: Tensor, inplace: bool = False) -> Tensor:
+    return (z * sharpness).sigmoid_()
+
+
+def _leaky(
+    z: Tensor, sharpness: Tensor, negative_slope: Any = 0.01, inplace: bool = False
+) -> Tensor:
+    return _relu(z, sharpness).mul_(1 - negative_slope).add_(negative_slope)
+
+
+def _prelu(z: Tensor, sharpness: Tensor, weight: Tensor) -> Tensor:
+    return _leaky(z, sharpness, weight.detach().view(-1, *[1] * (z.ndim - 2)))
+
+
+def _clipped(
+    z: Tensor, sharpness: Tensor, min_val: float = -1, max_val: float = 1, inplace: bool = False
+) -> Tensor:
+    return _relu(z - min_val, sharpness).sub_(_relu(z - max_val, sharpness))
+
+
+def _curved(function: Callable[..., Tensor], scale: float) -> Rule:
+    """A smooth activation keeps its own slope, stretched once the width passes `scale`."""
+
+    def rule(z: Tensor, sharpness: Tensor, *args: Any, inplace: bool = False, **kw: Any) -> Tensor:
+        shrink = (1 + (scale * sharpness.float()) ** -2).rsqrt_().to(z.dtype)
+        shrunk = (z * shrink).requires_grad_()
+        out = function(shrunk, *args, **kw)
+        return torch.autograd.grad(out, shrunk, torch.ones_like(out))[0]
+
+    return rule
+
+
+def tiles(
+    z: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    **_: Any,
+) -> bool:
+    """Whether a max pool's square windows cover `z` exactly once."""
+    sides = {side for v in (kernel_size, stride or kernel_size) for side in _pair(v)}
+    plain = set(_pair(padding)) == {0} and set(_pair(dilation)) == {1}
+    return (
+        plain and z.ndim == 4 and len(sides) == 1 and not any(n % max(sides) for n in z.shape[2:])
+    )
+
+
+def _pair(value: Any) -> tuple[int, ...]:
+    return (value,) if isinstance(value, int) else tuple(value)
+
+
+def _max_pool(z: Tensor, sharpness: Tensor, kernel_size: Any, *_: Any, **__: Any) -> Tensor:
+    """A softmax over each window, so that runners-up get some of the gradient."""
+    size = z.shape[2:]
+    top = F.interpolate(F.max_pool2d(z, kernel_size), size)
+    weights = torch.sub(z, top).mul_(sharpness * 4).clamp_(min=-30).exp_()
+    return weights.div_(F.interpolate(F.avg_pool2d(weights, kernel_size, divisor_override=1), size))
+
+
+RULES: dict[Any, Rule] = {
+    **dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), _relu),
+    **dict.fromkeys((F.leaky_relu, F.leaky_relu_), _leaky),
+    **dict.fromkeys((F.hardtanh, F.hardtanh_), _clipped),
+    F.relu6: lambda z, sharpness, **_: _clipped(z, sharpness, 0, 6),
+    F.prelu: _prelu,
+    **{f: _curved(f, 0.2) for f in (F.gelu, F.silu, F.mish, F.hardswish, F.elu, F.celu, F.selu)},
+    **dict.fromkeys((torch.tanh, Tensor.tanh), _curved(torch.tanh, 0.4)),
+    F.max_pool2d: _max_pool,
+}

@@ -1,0 +1,126 @@
+"""The smoothed backward pass: exact outputs, but gradients that see past nearby kinks.
+
+A ReLU that is just off passes no gradient, though the threat may be able to turn it on. Here it
+gets the slope `sigmoid(z / width)`, where the width is a multiple of how far an attack moves that
+channel. Layers are intercepted as function calls, so the model itself is not edited.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from feint.search.slopes import RULES, tiles
+
+Apply = Callable[[], Tensor]
+#: From each channel's sharpness to the factor for gradients.
+Slope = Callable[[Tensor], Tensor]
+
+
+class _WithSlope(torch.autograd.Function):
+    """Applies a layer as it is, and multiplies gradients by a given slope."""
+
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, apply: Apply, slope: Tensor) -> Tensor:
+        ctx.save_for_backward(slope)
+        out = apply()
+        if out is z:
+            ctx.mark_dirty(z)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (slope,) = ctx.saved_tensors
+        if gradient.shape != slope.shape:  # pooling
+            gradient = F.interpolate(gradient, slope.shape[2:])
+        return slope * gradient, None, None
+
+
+class _Layers(TorchFunctionMode):
+    """Hands each layer that has a rule to `visit`, during one forward pass."""
+
+    def __init__(self, visit: Callable[[Tensor, Apply, Slope], Tensor]) -> None:
+        super().__init__()
+        self.visit = visit
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        rule = RULES.get(func)
+        if (
+            rule is None
+            or not args
+            or args[0].ndim < 2
+            or "out" in kwargs
+            or (func is F.max_pool2d and not tiles(*args, **kwargs))
+        ):
+            return func(*args, **kwargs)
+        z, *rest = args
+        return self.visit(
+            z,
+            lambda: func(*args, **kwargs),
+            lambda sharpness: rule(z.detach(), sharpness, *rest, **kwargs),
+        )
+
+
+def _channel_shape(z: Tensor) -> tuple[int, ...]:
+    channel = 1 if z.ndim > 3 else z.ndim - 1
+    return tuple(n if axis == channel else 1 for axis, n in enumerate(z.shape))
+
+
+class Smoothing:
+    """The width of each layer in one model, measured between clean and attacked inputs."""
+
+    def __init__(self) -> None:
+        self._shapes: list[torch.Size] = []
+        self._sharpness = torch.empty(0)
+
+    def __bool__(self) -> bool:
+        return bool(self._shapes)
+
+    def measure(self, model: Callable[[Tensor], Tensor], x: Tensor, attacked: Tensor) -> None:
+        """Run `model` on both batches and keep how far each channel moved."""
+        clean: list[Tensor] = []
+        found: list[Tensor] = []
+
+        def keep(z: Tensor, apply: Apply, _: Slope) -> Tensor:
+            clean.append(z.clone())
+            return apply()
+
+        def compare(z: Tensor, apply: Apply, _: Slope) -> Tensor:
+            if clean and clean[0].shape == z.shape:
+                shape = _channel_shape(z)
+                energy = (z - clean.pop(0)).float().square_()
+                # Weighted by itself, so that a change in a few places is not averaged away.
+                moved = energy.square().sum_to_size(shape) / energy.sum_to_size(shape)
+                moved = moved.nan_to_num_(0.0).sqrt_()
+                found.append(1 / moved.clamp_(min=1e-3 * moved.mean() + 1e-20))
+            return apply()
+
+        with torch.no_grad():
+            with _Layers(keep):
+                model(x)
+            with _Layers(compare):
+                model(attacked)
+        self._shapes = [part.shape for part in found]
+        if found:
+            self._sharpness = torch.cat([part.flatten() for part in found])
+
+    def applied(self, width: Tensor, dtype: torch.dtype) -> TorchFunctionMode:
+        """A context in which one forward pass records slopes `width` times as wide as measured."""
+        scaled = (self._sharpness / width).clamp_(max=torch.finfo(dtype).max / 8).to(dtype)
+        remaining = zip(self._shapes, scaled.split([s.numel() for s in self._shapes]), strict=True)
+
+        def smooth(z: Tensor, apply: Apply, slope: Slope) -> Tensor:
+            shape, sharpness = next(remaining, (None, scaled))
+            if shape != _channel_shape(z) or not z.requires_grad:
+                return apply()
+            return _WithSlope.apply(z, apply, slope(sharpness.view(_channel_shape(z)).to(z.dtype)))
+
+        return _Layers(smooth)
