@@ -1,0 +1,5 @@
+"""`python -m feint`."""
+
+from feint.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Models, data and run folders, to and from files."""

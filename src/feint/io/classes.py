@@ -1,0 +1,70 @@
+"""The names of a model's classes, and which class each folder of images stands for."""
+
+from __future__ import annotations
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from feint.core.errors import FeintError, explained
+
+
+@dataclass(frozen=True)
+class Classes:
+    """What a model's classes are called, in the order of its scores."""
+
+    names: Sequence[str] = ()
+    #: Other names for the same classes, such as ImageNet's `n01440764`.
+    ids: Sequence[str] = ()
+
+
+def read_classes(given: str | os.PathLike[str] | Sequence[str]) -> Classes:
+    """Class names from a list, or from a text file with one name on each line."""
+    if not isinstance(given, str | os.PathLike):
+        return Classes([str(name) for name in given])
+    with explained(f"--classes {given} cannot be read", "give a UTF-8 file, one name a line"):
+        lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
+    names = [line.strip() for line in lines if line.strip()]
+    if not names:
+        raise FeintError(f"--classes {given} is empty; list one class name on each line.")
+    return Classes(names)
+
+
+def _key(name: str) -> str:
+    # macOS stores "é" in file names as two characters.
+    return unicodedata.normalize("NFC", name)
+
+
+def _loose_key(name: str) -> str:
+    return _key(name).replace("_", " ").casefold()
+
+
+def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[int]:
+    """Each folder's class: by name, by number, or else by sorted order if all classes are there."""
+    for key in (_key, _loose_key):
+        for names in (known.ids, known.names):
+            keys = [key(name) for name in names]
+            uses = Counter(keys)
+            if all(uses[key(folder)] == 1 for folder in folders):
+                return [keys.index(key(folder)) for folder in folders]
+    if all(folder.isdecimal() for folder in folders):
+        if (largest := max(map(int, folders))) >= count:
+            raise FeintError(
+                f"There is a folder for class {largest}, but the model's classes run from 0 to "
+                f"{count - 1}; rename the folders, or list them in order with --classes FILE."
+            )
+        return [int(folder) for folder in folders]
+    fix = "list the folder name of every class, in the model's order, with --classes FILE"
+    if known.names:
+        uses = Counter(_loose_key(name) for name in [*known.ids, *known.names])
+        odd = next((folder for folder in folders if uses[_loose_key(folder)] != 1), folders[0])
+        raise FeintError(f"The folder {odd} does not name exactly one of the classes; {fix}.")
+    if len(folders) != count:
+        raise FeintError(
+            f"There are {len(folders)} class folders but the model has {count} classes, so their "
+            f"order does not say which is which; {fix}."
+        )
+    return list(range(count))

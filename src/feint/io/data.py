@@ -1,0 +1,198 @@
+"""Any supported data, as checked shards of a fixed size."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from feint.core.errors import FeintError, explained, shape_text
+from feint.core.threat import Threat
+from feint.io import arrays, datasets, images
+from feint.io.source import Chunk, Rows, Source
+
+#: A shard holds this many inputs, or as many as fit in this many values.
+_SHARD_INPUTS, _SHARD_VALUES = 1024, 10_000_000
+
+
+class Shard(NamedTuple):
+    """Inputs that are searched together, and their positions in the data."""
+
+    indices: Tensor
+    x: Tensor
+    y: Tensor
+
+
+def open_data(data: Any, needs: images.ImageNeeds) -> Source:
+    """A source for a path, an `(x, y)` pair, a Dataset or a DataLoader."""
+    if isinstance(data, str | os.PathLike):
+        path = Path(data).expanduser()
+        if path.is_dir():
+            return images.from_folder(path, needs)
+        if not path.exists():
+            raise FeintError(f"{path} does not exist; give an .npz file or a folder of images.")
+        if path.suffix.lower() != ".npz":
+            raise FeintError(
+                f"{path} is not an .npz file or a folder of images; give one of those."
+            )
+        return _resized(arrays.from_npz(path), needs)
+    sequence = isinstance(data, tuple | list)
+    if sequence and len(data) == 2 and hasattr(data[0], "shape"):
+        return _resized(arrays.from_arrays(*data), needs)
+    if isinstance(data, DataLoader):
+        return _resized(datasets.from_loader(data), needs)
+    if sequence or isinstance(data, Dataset):
+        return _resized(datasets.from_dataset(data), needs)
+    raise FeintError(
+        f"The data is a {type(data).__name__}; give a pair (inputs, labels), a Dataset, a "
+        "DataLoader or a path."
+    )
+
+
+def _resized(source: Source, needs: images.ImageNeeds) -> Source:
+    """Arrays of pictures, brought to the size that the model asks for."""
+    if needs.size is None:
+        return source
+
+    def fit(chunk: Chunk) -> Iterator[Chunk]:
+        x, y = _tensor(chunk[0]), chunk[1]
+        if x.shape[2:] == needs.size:
+            yield x, y
+            return
+        if x.dtype != torch.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise FeintError(
+                f"The inputs have shape {shape_text(x.shape[1:])} but the model takes pictures of "
+                f"{shape_text(needs.size or ())}; resize them, or give them as uint8 with the "
+                "channels first and Feint will."
+            )
+        wanted = replace(needs, channels=needs.channels or x.shape[1])
+        for at, picture in enumerate(x):
+            image = Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy())
+            yield images.to_array(image, wanted)[None], y[at : at + 1]
+
+    return replace(
+        source,
+        read=lambda rows: (part for chunk in source.read(rows) for part in fit(chunk)),
+        cheap=False,
+    )
+
+
+def sample(source: Source, limit: int | None, seed: int) -> Rows | None:
+    """The ascending positions of `limit` inputs drawn at random, or None for all inputs."""
+    if limit is None:
+        return None
+    size = sum(len(x) for x, _ in source.read(None)) if source.size is None else source.size
+    return np.sort(np.random.default_rng(seed).permutation(size)[:limit])
+
+
+def shards(
+    source: Source, rows: Rows | None, threat: Threat, dtype: torch.dtype
+) -> Iterator[Shard]:
+    """The inputs in shards whose size depends on their shape alone. There is at least one."""
+    held: list[Shard] = []
+    count, waiting, shape = 0, 0, None
+    for raw_x, raw_y in source.read(rows):
+        if not len(raw_x):
+            continue
+        positions = torch.arange(count, count + len(raw_x))
+        indices = positions if rows is None else torch.from_numpy(rows)[positions]
+        x = _inputs(_tensor(raw_x), indices, threat, dtype)
+        if x.shape[1:] != (shape := shape or x.shape[1:]):
+            raise FeintError(
+                f"Input {int(indices[0])} has shape {shape_text(x.shape[1:])} but earlier ones "
+                f"have {shape_text(shape)}; resize them all to one shape."
+            )
+        held.append(Shard(indices, x, _labels(_tensor(raw_y), indices)))
+        count, waiting = count + len(x), waiting + len(x)
+        size = max(1, min(_SHARD_INPUTS, _SHARD_VALUES // math.prod(shape)))
+        if waiting >= size:
+            joined, waiting = _join(held), waiting % size
+            whole = len(joined.x) - waiting
+            held = [Shard(*(part[whole:].clone() for part in joined))]
+            for at in range(0, whole, size):
+                yield Shard(*(part[at : at + size] for part in joined))
+    if not count:
+        raise FeintError("The data is empty; give at least one labelled input.")
+    if waiting:
+        yield _join(held)
+
+
+def _join(parts: list[Shard]) -> Shard:
+    return Shard(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def _tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    with explained("The data does not hold plain numbers", "convert inputs and labels to numbers"):
+        values = np.asarray(values)
+        # A copy, since PyTorch takes neither read-only nor reversed nor big-endian arrays.
+        return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
+
+
+def _inputs(x: Tensor, indices: Tensor, threat: Threat, dtype: torch.dtype) -> Tensor:
+    if x.ndim < 2 or not x.numel() or x.is_complex():
+        raise FeintError(
+            f"The inputs are {x.dtype} of shape {tuple(x.shape)}; give real numbers, with one row "
+            "of at least one value for each input."
+        )
+    if x.dtype == torch.uint8:
+        span = threat.high - threat.low
+        return (
+            x.to(dtype).mul_(span).div_(255).add_(threat.low).clamp_(max=threat.high).contiguous()
+        )
+    x = x.to(dtype).contiguous()
+    lowest, highest = x.flatten(1).amin(1).double(), x.flatten(1).amax(1).double()
+    if (bad := ~(lowest.isfinite() & highest.isfinite())).any():
+        raise FeintError(
+            f"Input {int(indices[bad][0])} holds NaN or infinity; repair or remove it."
+        )
+    if (bad := (lowest < threat.low) | (highest > threat.high)).any():
+        low, high = float(lowest.min()), float(highest.max())
+        if low >= 0 and 2 < high <= 255 and threat.high == 1:
+            fix = "divide pixel values by 255"
+        elif low < -0.1 and threat.low == 0:
+            fix = "if they are already normalised, move the normalisation inside the model"
+        else:
+            fix = "bring them into that range"
+        raise FeintError(
+            f"The inputs run from {low:.8g} to {high:.8g}, outside the range {threat.low:g} to "
+            f"{threat.high:g} (first at input {int(indices[bad][0])}); {fix}, or give the model's "
+            "own range with --range LOW HIGH."
+        )
+    return x
+
+
+def _labels(y: Tensor, indices: Tensor) -> Tensor:
+    if y.numel() != len(y):
+        raise FeintError(
+            f"Each label has shape {shape_text(y.shape[1:])}; give one class number for each input "
+            "(for one-hot labels, their argmax)."
+        )
+    values = y.flatten().double()
+    if (bad := values.frac() != 0).any():
+        raise FeintError(
+            f"Input {int(indices[bad][0])} has the label {float(values[bad][0]):g}; labels must "
+            "be whole class numbers."
+        )
+    return values.long()
+
+
+def labelled(shard: Shard, folder_classes: Sequence[int] | None, classes: int) -> Shard:
+    """The shard with labels that are known to be among the model's classes."""
+    y = shard.y if folder_classes is None else torch.tensor(folder_classes)[shard.y]
+    if (bad := (y < 0) | (y >= classes)).any():
+        raise FeintError(
+            f"Input {int(shard.indices[bad][0])} has the label {int(y[bad][0])}, but the model's "
+            f"classes run from 0 to {classes - 1}; number the labels as the model does, from 0."
+        )
+    return shard._replace(y=y)

@@ -1,0 +1,131 @@
+"""The folder that `--out` names: written aside first, and never over someone else's files."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from types import TracebackType
+
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from feint.core.errors import FeintError, explained
+
+FORMAT = 1
+#: Every page of ours begins with this.
+PAGE_MARK = '<meta name="generator" content="Feint">'
+_STAGE = ".feint-partial"
+_RUN_FILE = re.compile(r"report\.json|inputs\.csv|examples/shard-\d+\.safetensors")
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """The files here that Feint wrote, told by their content and not only by their name."""
+    own = []
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if json.loads((folder / "report.json").read_bytes()).get("tool") == "feint":
+            files = [*folder.glob("*"), *folder.glob("examples/*")]
+            own += [f for f in files if _RUN_FILE.fullmatch(f.relative_to(folder).as_posix())]
+    with contextlib.suppress(OSError), (folder / "report.html").open("rb") as page:
+        own += [folder / "report.html"] * (PAGE_MARK.encode() in page.read(512))
+    return own
+
+
+class StoredExamples(Mapping[int, Tensor]):
+    """Examples that are read from a run folder when they are asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder.absolute()
+        self.files: dict[int, str] = {}
+
+    def __getitem__(self, index: int) -> Tensor:
+        with safe_open(self._folder / self.files[int(index)], framework="pt") as file:
+            return file.get_tensor(str(int(index))).clone()
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.files)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+
+class RunFolder:
+    """Collects a run's files, and puts them in place if the `with` block ends without an error."""
+
+    def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+        self.path = Path(path).expanduser()
+        self.examples = StoredExamples(self.path)
+        self._overwrite = overwrite
+        self._stage = self.path / _STAGE
+        self._written: list[str] = []
+        self._existed = True
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return explained(f"--out {self.path} cannot be written", "choose a folder that can")
+
+    def __enter__(self) -> RunFolder:
+        with self._writing():
+            self._existed = self.path.exists()
+            if self._existed:
+                self._check()
+            shutil.rmtree(self._stage, ignore_errors=True)
+            self._stage.mkdir(parents=True)
+        return self
+
+    def _check(self) -> None:
+        if not self._overwrite and any(entry != self._stage for entry in self.path.iterdir()):
+            raise FeintError(
+                f"--out {self.path} is not empty; choose another folder, or add --overwrite to "
+                "replace Feint's own files in it."
+            )
+        ours = _own_files(self.path)
+        needed = [self.path / name for name in ("report.json", "report.html", "inputs.csv")]
+        needed += self.path.glob("examples/shard-*.safetensors")
+        needed += [folder for folder in [self.path / "examples"] if not folder.is_dir()]
+        if clash := next((file for file in needed if file.exists() and file not in ours), None):
+            raise FeintError(f"{clash} was not written by Feint; move it, or choose another --out.")
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Add a file to the run."""
+        with self._writing():
+            file = self._stage / name
+            file.parent.mkdir(exist_ok=True)
+            # A file name that is not valid UTF-8 reaches us with surrogates in it.
+            file.write_bytes(
+                content.encode(errors="replace") if isinstance(content, str) else content
+            )
+        self._written.append(name)
+
+    def write_examples(self, shard: int, examples: Mapping[int, Tensor]) -> None:
+        """Add one shard's examples, each under its input's position in the data."""
+        name = f"examples/shard-{shard:05d}.safetensors"
+        self.write(name, save({str(index): example for index, example in examples.items()}))
+        self.examples.files.update(dict.fromkeys(examples, name))
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None:
+                self._publish()
+        finally:
+            shutil.rmtree(self._stage, ignore_errors=True)
+            if error is not None and not self._existed:
+                with contextlib.suppress(OSError):
+                    self.path.rmdir()
+
+    def _publish(self) -> None:
+        with self._writing():
+            for file in _own_files(self.path):
+                file.unlink()
+            for name in dict.fromkeys(self._written):
+                (self.path / name).parent.mkdir(exist_ok=True)
+                (self._stage / name).replace(self.path / name)

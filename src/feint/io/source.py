@@ -1,0 +1,46 @@
+"""What every kind of data looks like to the rest of Feint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Rows = NDArray[np.int64]
+#: Some inputs and their labels, as arrays or tensors, not yet checked.
+Chunk = tuple[Any, Any]
+#: About how many bytes of inputs a reader holds at a time.
+CHUNK_BYTES = 2**22
+
+
+@dataclass
+class Source:
+    """Labelled inputs that can be read a chunk at a time, more than once."""
+
+    name: str
+    #: The number of inputs, unless only reading them all can tell.
+    size: int | None
+    #: Yields the inputs at the given ascending positions, or all of them.
+    read: Callable[[Rows | None], Iterator[Chunk]]
+    #: Whether reading is cheap enough to check every input before the search begins.
+    cheap: bool = False
+    #: If given, labels are positions in this list of folder names, not yet the model's classes.
+    folders: Sequence[str] | None = None
+    files: Sequence[str] | None = None
+    class_names: Sequence[str] | None = None
+
+
+def pick(chunks: Iterator[Chunk], rows: Rows | None) -> Iterator[Chunk]:
+    """The inputs at `rows`, from chunks that can only be read in order."""
+    start = 0
+    for x, y in chunks:
+        if rows is None:
+            yield x, y
+            continue
+        begin, end = np.searchsorted(rows, [start, start + len(x)])
+        if end > begin:
+            yield x[rows[begin:end] - start], y[rows[begin:end] - start]
+        start += len(x)

@@ -1,0 +1,149 @@
+"""The audit: how accurate is a classifier in the worst case?"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from feint.core import options
+from feint.core.errors import FeintError
+from feint.core.model import borrow, pick_device
+from feint.core.randomness import derive, seeded
+from feint.core.result import Result
+from feint.core.threat import make_threat
+from feint.io.classes import read_classes
+from feint.io.data import open_data, sample
+from feint.io.images import centre_crop
+from feint.io.models import load_model
+from feint.io.run_folder import RunFolder
+from feint.jobs.ledger import Ledger, Progress
+from feint.jobs.run import Run
+from feint.report import record
+from feint.search.plan import EFFORTS
+
+PathLike = str | os.PathLike[str]
+
+
+def audit(
+    model: nn.Module | str,
+    data: Any,
+    *,
+    eps: float | str,
+    norm: str = "linf",
+    effort: str = "standard",
+    fail_under: float | str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    input_range: tuple[float, float] = (0.0, 1.0),
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    fast: bool = True,
+    name: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Search around every input for a change of size at most `eps` that the model gets wrong.
+
+    Args:
+        model: A module from a batch of inputs to class scores, with any normalisation inside it;
+            or `"file.py:factory"`, `"package.module:factory"` or `"timm:NAME"`.
+        data: `(inputs, labels)` as tensors or arrays, a Dataset or DataLoader of such pairs, an
+            `.npz` file, or a folder of images with one folder for each class.
+        eps: The radius, in the inputs' units: a number, or text such as `"8/255"`.
+        norm: `"linf"` or `"l2"`.
+        effort: `"quick"`, `"standard"` or `"thorough"`.
+        fail_under: The least robust accuracy that passes, in percent: `80` or `"0.8%"`.
+        limit: Audit a random sample of this many inputs.
+        seed: Fixes the sample and the search.
+        out: A folder for the report and the examples, which then do not stay in memory.
+        overwrite: Replace Feint's own files in a folder that is not empty.
+        weights: A state dict for a model that is given by name.
+        classes: The class names in the model's order, or a file with one on each line.
+        size: Resize and centre-crop pictures to this many pixels a side.
+        input_range: The lowest and highest value that the model takes.
+        device: Where to run. By default where the module is; a named model takes a GPU if any.
+        batch_size: By default chosen from the model's size. It shrinks if memory runs out.
+        fast: Search on a checked, quicker copy. If false, only the model itself is called.
+        name: What the report calls the model.
+        progress: Called after each batch.
+
+    Returns:
+        The result. After Ctrl-C it holds what was finished, and its verdict is "inconclusive".
+
+    Raises:
+        FeintError: For bad input, with the cause and the fix.
+    """
+    started = time.perf_counter()
+    threat = make_threat(norm, options.radius(eps), input_range)
+    threshold = None if fail_under is None else options.percent(fail_under)
+    if effort not in EFFORTS:
+        raise FeintError(f"--effort {effort} is unknown; choose one of {', '.join(EFFORTS)}.")
+    seed = options.whole("--seed", seed, 0)
+    limit, size, batch_size = (
+        None if value is None else options.whole(option, value, 1)
+        for option, value in (("--limit", limit), ("--size", size), ("--batch-size", batch_size))
+    )
+
+    with ExitStack() as stack:
+        folder = None if out is None else stack.enter_context(RunFolder(out, overwrite))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(seeded(derive(seed)))
+        loaded = load_model(model, weights)
+        needs = loaded.needs
+        if size is not None:
+            needs = replace(needs, resize=centre_crop(size), size=(size, size))
+        source = open_data(data, needs)
+        place = pick_device(device or (None if model is loaded.module else "auto"), loaded.module)
+        run = Run(
+            stack.enter_context(borrow(loaded.module, place)),
+            threat,
+            source,
+            sample(source, limit, seed),
+            loaded.classes if classes is None else read_classes(classes),
+            EFFORTS[effort],
+            seed,
+            Ledger(folder),
+            progress,
+        )
+        try:
+            run.search(batch_size, fast)
+        except KeyboardInterrupt:
+            if not run.ledger.inputs:
+                raise
+            run.cut_short = True
+
+        settings = {
+            "model": name or loaded.name,
+            "weights": weights and str(weights),
+            "data": source.name,
+            "effort": effort,
+            "limit": limit,
+            "seed": seed,
+            "size": size,
+            "device": str(place),
+            "fast": fast,
+        }
+        result = run.result(settings, threshold)
+        result.cost.seconds = time.perf_counter() - started
+        if folder is not None:
+            _write(folder, result)
+    return result
+
+
+def _write(folder: RunFolder, result: Result) -> None:
+    from feint.report.page import page  # Jinja takes as long to import as a small audit to run
+
+    folder.write("inputs.csv", record.table(result))
+    folder.write("report.html", page("Feint audit", [result]))
+    folder.write("report.json", record.as_json(record.record(result)))

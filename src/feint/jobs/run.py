@@ -1,0 +1,168 @@
+"""One audit in progress: its shards, raced in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import chain
+from typing import Any
+
+from feint.core.errors import FeintError
+from feint.core.goal import Untargeted
+from feint.core.model import Model
+from feint.core.randomness import derive, seeded
+from feint.core.result import Result
+from feint.core.threat import Threat
+from feint.io.classes import Classes, match_folders
+from feint.io.data import Shard, labelled, shards
+from feint.io.source import Rows, Source
+from feint.jobs.ledger import Ledger, Progress
+from feint.search.field import Field
+from feint.search.plan import Effort
+from feint.search.race import Findings, Race
+from feint.search.runtime import Runtime, meet, tune
+
+#: The passes for each input that the progress bar expects until the first shard has been measured.
+_USUAL_PASSES = 50
+
+
+@dataclass
+class Run:
+    """One audit in progress."""
+
+    model: Model
+    threat: Threat
+    source: Source
+    rows: Rows | None
+    classes: Classes
+    effort: Effort
+    seed: int
+    ledger: Ledger
+    progress: Callable[[Progress], None] | None
+    cut_short: bool = False
+    #: One for each finished shard. The first is the pilot.
+    findings: list[Findings] = field(default_factory=list)
+    runtime: Runtime = field(init=False)
+    class_names: Sequence[str] | None = None
+    _passes_per_input: float = _USUAL_PASSES
+
+    def _shards(self) -> Iterator[Shard]:
+        return shards(self.source, self.rows, self.threat, self.model.point_dtype)
+
+    def search(self, batch_size: int | None, fast: bool) -> None:
+        """Check what can be checked in advance, then race each shard in turn."""
+        stream, device = self._shards(), self.model.device
+        first = next(stream)
+        self.threat.check_radius(first.x.shape[1:])
+        with seeded(derive(self.seed, 0), device):
+            self.runtime, count, footprint = meet(self.model, Untargeted(), first.x, batch_size)
+            folder_classes = self._name_classes(count)
+            if self.source.cheap and len(first.x) != self._total():
+                for shard in self._shards():
+                    labelled(shard, folder_classes, count)
+            tune(
+                self.runtime,
+                self.threat,
+                *labelled(first, folder_classes, count)[1:],
+                footprint,
+                fast,
+            )
+        stream = chain(iter([first]), stream)
+        del first
+        for number, shard in enumerate(stream):
+            with seeded(derive(self.seed, 1, number), device):
+                self._race(number, labelled(shard, folder_classes, count))
+
+    def _name_classes(self, count: int) -> list[int] | None:
+        """Settle the classes' names, and return the class of each folder if there are folders."""
+        names, folders = self.classes.names, self.source.folders
+        if names and len(names) != count:
+            raise FeintError(
+                f"There are {len(names)} class names but the model has {count} classes; list "
+                "one name for each class."
+            )
+        if not names and len(self.source.class_names or ()) == count:
+            names = [str(name) for name in self.source.class_names or ()]
+        matched = None if folders is None else match_folders(folders, self.classes, count)
+        if not names and folders and matched:
+            found = dict(zip(matched, folders, strict=True))
+            names = [found.get(label, str(label)) for label in range(count)]
+        self.class_names = names or None
+        return matched
+
+    def _total(self) -> int | None:
+        return self.source.size if self.rows is None else len(self.rows)
+
+    def _race(self, number: int, shard: Shard) -> None:
+        cost, ledger = self.model.cost, self.ledger
+        x, y = shard.x.to(self.model.device), shard.y.to(self.model.device)
+        before, expected = cost.passes, self._passes_per_input * len(x)
+        scores = self.runtime.scores(x)
+        if (bad := scores.isnan().any(1).cpu()).any():
+            raise FeintError(
+                f"The model returns NaN for input {int(shard.indices[bad][0])}; check its weights "
+                "and its preprocessing."
+            )
+
+        def report(field: Field, finished: bool = False) -> None:
+            if self.progress is not None:
+                spent = cost.passes - before
+                part = 1.0 if finished else spent / max(expected, 1.25 * spent)
+                standing = (ledger.robust + int(field.alive.sum())) / (ledger.inputs + len(x))
+                self.progress(Progress(ledger.inputs + part * len(x), self._total(), standing))
+
+        field = Field(self.runtime, self.threat, x, y, scores, derive(self.seed, 2, number), report)
+        pilot = self.findings[0] if self.findings else Findings()
+        try:
+            self.findings.append(Race(field, self.effort, pilot).run())
+            report(field, finished=True)
+        finally:
+            ledger.add(number, shard.indices, field, finished=len(self.findings) > number)
+        self._passes_per_input = cost.passes / ledger.inputs
+
+    def _doubts(self) -> list[str]:
+        doubts = []
+        if self.cut_short:
+            doubts.append(f"The run was cut short after reaching {self.ledger.inputs:,} inputs.")
+        if self.runtime.random:
+            doubts.append(
+                "The model gives different scores for the same input, so one answer settles "
+                "nothing; audit it with its randomness turned off."
+            )
+        if flat := sum(found.flat for found in self.findings):
+            doubts.append(
+                f"For {flat:,} surviving inputs no change moved the model's scores, so the search "
+                "had nothing to follow; audit the logits, without any rounding or softmax."
+            )
+        elif self.ledger.robust and any(found.masked for found in self.findings):
+            doubts.append(
+                "Random search did better than the model's gradients, so attacks may be hidden "
+                "rather than absent; audit it without the step that blocks its gradients."
+            )
+        return doubts
+
+    def result(self, settings: dict[str, Any], fail_under: float | None) -> Result:
+        """What has been found so far."""
+        ledger, files = self.ledger, self.source.files
+        columns = ledger.columns()
+        search = {
+            "ran_on": self.runtime.path,
+            "batch_size": self.runtime.batches.size,
+            "pilot": asdict(self.findings[0]) if self.findings else None,
+            "shards_rerun_without_copy": sum(found.copy_strayed for found in self.findings),
+            "fooled_by": dict(ledger.falls),
+        }
+        return Result(
+            self.threat,
+            **columns,
+            examples=ledger.examples,
+            cost=self.model.cost,
+            settings=settings,
+            search=search,
+            doubts=self._doubts(),
+            cut_short=self.cut_short,
+            fail_under=fail_under,
+            class_names=self.class_names,
+            files=files and [files[index] for index in columns["indices"].tolist()],
+            gallery=ledger.gallery,
+        )

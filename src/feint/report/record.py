@@ -1,0 +1,71 @@
+"""A result as data: `report.json` and the table of inputs."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from feint import __version__
+from feint.core.result import Result, interval
+from feint.io.run_folder import FORMAT
+
+
+def _share(flags: Tensor) -> dict[str, Any]:
+    count, total = int(flags.sum()), len(flags)
+    return {"correct": count, "accuracy": count / max(total, 1), "interval": interval(count, total)}
+
+
+def record(result: Result) -> dict[str, Any]:
+    """The content of `report.json`."""
+    threat = result.threat
+    return {
+        "tool": "feint",
+        "format": FORMAT,
+        "version": __version__,
+        "verdict": result.verdict,
+        "doubts": result.doubts,
+        "fail_under": result.fail_under,
+        "inputs": len(result),
+        "clean": _share(result.clean),
+        "robust": _share(result.robust),
+        "fooled": int(result.fooled.sum()),
+        "unfinished": int(result.unfinished.sum()),
+        "cut_short": result.cut_short,
+        "threat": {"norm": threat.name, "eps": threat.eps, "range": [threat.low, threat.high]},
+        "cost": asdict(result.cost),
+        "settings": result.settings,
+        "search": result.search,
+    }
+
+
+def as_json(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
+def _text(cell: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def table(result: Result) -> str:
+    """The content of `inputs.csv`."""
+    out = io.StringIO()
+    out.write("\ufeff")  # without it, Excel does not read UTF-8
+    writer = csv.writer(out)
+    writer.writerow(["index", "file", "label", "class", "prediction", "outcome", "fooled_into"])
+    columns = (result.indices, result.labels, result.predictions, result.answers)
+    flags = (result.clean, result.robust, result.unfinished)
+    rows = zip(*(column.tolist() for column in columns + flags), strict=True)
+    for row, (index, label, prediction, answer, clean, robust, unfinished) in enumerate(rows):
+        outcome = (
+            "robust" if robust else "unfinished" if unfinished else "fooled" if clean else "wrong"
+        )
+        file, name = result.files[row] if result.files else "", result.class_name(label)
+        fooled_into = answer if outcome == "fooled" else ""
+        writer.writerow([index, _text(file), label, _text(name), prediction, outcome, fooled_into])
+    return out.getvalue()
