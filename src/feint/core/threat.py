@@ -82,10 +82,8 @@ class Threat(ABC):
             )
 
     def _radius(self) -> str:
-        levels = self.eps * 255
-        if (self.low, self.high) == (0, 1) and 0 < levels < 255 and levels == round(levels):
-            return f"{levels:g}/255"
-        return f"{self.eps:.6g}"
+        decimal, levels = f"{self.eps:.6g}", round(self.eps * 255)
+        return f"{levels}/255" if float(decimal) != self.eps == levels / 255 else decimal
 
     def _range(self) -> str:
         return f"values stay between {self.low:g} and {self.high:g}"

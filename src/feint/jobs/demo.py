@@ -67,7 +67,8 @@ def _train(x: Tensor, y: Tensor, threat: Threat | None) -> nn.Module:
         points, labels = x[batch], y[batch]
         if threat is not None:
             start = threat.draw(points, torch.default_generator)
-            rows = Contenders(points, labels, engine.margins(start, labels).argmin(1))
+            nearest = engine.margins(start, labels).argmin(1)
+            rows = Contenders(points, labels, nearest, runs=torch.zeros_like(labels))
             points = descent(engine, threat, rows, start, torch.default_generator).points
         optimiser.zero_grad()
         F.cross_entropy(network(points), labels).backward()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor
 
@@ -24,7 +22,6 @@ class Engine:
         self.noise = 0.0
         #: Multiplies gradients, to keep them inside the range of float16.
         self.gain = 1.0
-        self._width = torch.ones((), device=model.device)
 
     def margins(self, points: Tensor, y: Tensor) -> Tensor:
         """The margin of every route at each point."""
@@ -32,23 +29,21 @@ class Engine:
             return self._margins(points, y)
 
     def gradient(
-        self, points: Tensor, y: Tensor, routes: Tensor, width: float = 0.0
+        self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """All margins, and the gradient of each point's own route, smoothed if `width` > 0."""
-        smooth = width > 0 and bool(self.smoothing)
-        if smooth:
-            self._width.fill_(width)
-        return self._gradient(smooth, points, y, routes)
+        """All margins, and the gradient of each point's own route, smoothed by its width."""
+        smoothed = [] if widths is None or not self.smoothing else [widths]
+        return self._gradient(points, y, routes, *smoothed)
 
     def _margins(self, points: Tensor, y: Tensor) -> Tensor:
         return self.goal.margins(self.model(points), y)
 
     def _gradient(
-        self, smooth: bool, points: Tensor, y: Tensor, routes: Tensor
+        self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         points = points.detach().requires_grad_()
         with torch.enable_grad():
-            with self.smoothing.applied(self._width, self.model.dtype) if smooth else nullcontext():
+            with self.smoothing.applied(widths, self.model.dtype):
                 scores = self.model(points)
             margins = self.goal.margins(scores, y)
             total = margins.gather(1, routes[:, None]).sum() * self.gain

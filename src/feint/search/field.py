@@ -8,9 +8,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from feint.core.threat import Threat, per_row
+from feint.core.threat import Threat
 from feint.search.method import Contenders, Method, Start
 from feint.search.runtime import Runtime
+from feint.search.windows import windows
 
 
 class Field:
@@ -74,11 +75,12 @@ class Field:
 
         Returns by how much each run closed its gap: below zero if it did worse than an earlier one.
         """
-        gains = [self.best[:0]]
-        while len(chosen := chosen[self.alive[chosen // self.routes]]):
-            batch, gain = self.runtime.batches.first(chosen, partial(self._run, method))
+        gains, runs = [self.best[:0]], torch.arange(len(method.starts), device=chosen.device)
+        queue = torch.cartesian_prod(chosen, runs)
+        while len(queue := queue[self.alive[queue[:, 0] // self.routes]]):
+            batch, gain = self.runtime.batches.first(queue, partial(self._run, method))
             gains.append(gain)
-            chosen = chosen[len(batch) :]
+            queue = queue[len(batch) :]
             self._on_batch(self)
         return torch.cat(gains)
 
@@ -89,24 +91,32 @@ class Field:
         )
 
     def _start(self, start: Start, inputs: Tensor) -> Tensor:
-        if start == "clean":
-            return self.x[inputs]
         if start == "best":
             return self.points[inputs]
         x = self.x[inputs]
-        drawn = self.threat.draw(x, self.generator)
+        if start == "clean":
+            return x
+        threat, generator = self.threat, self.generator
         if start == "random":
-            return drawn
-        dice = torch.empty_like(x).uniform_(generator=self.generator)
-        share = x.new_empty(len(x)).uniform_(0.1, 0.6, generator=self.generator)
-        shaken = torch.where(dice < per_row(share, x), drawn, self.points[inputs])
-        return self.threat.around(x)(shaken)
+            return threat.draw(x, generator)
+        base, shares = (
+            (x, (1, 0.4, 0.2, 0.1)) if start == "patchy" else (self.points[inputs], (0.3,))
+        )
+        push = torch.zeros_like(x)
+        for share in shares:  # dividing by the share lets a small window override a large one
+            push += windows(x, share, generator) / share
+        return threat.around(x)(base + threat.steepest(push) * (threat.eps * threat.stride))
 
-    def _run(self, method: Method, chosen: Tensor) -> Tensor:
-        engine = self.engine
+    def _run(self, method: Method, batch: Tensor) -> Tensor:
+        engine, (chosen, runs) = self.engine, batch.unbind(1)
         inputs, routes = chosen // self.routes, chosen % self.routes
-        rows = Contenders(self.x[inputs], self.y[inputs], routes)
-        tally = method(engine, self.threat, rows, self._start(method.start, inputs), self.generator)
+        rows = Contenders(self.x[inputs], self.y[inputs], routes, runs)
+        points = rows.x
+        for run, start in enumerate(method.starts):
+            if start != "clean":
+                these = (runs == run).nonzero()[:, 0]
+                points = points.index_copy(0, these, self._start(start, inputs[these]))
+        tally = method(engine, self.threat, rows, points, self.generator)
 
         # An input may have several rows here: take the first of those with its lowest margin.
         reached = tally.margins.amin(1)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -50,10 +49,10 @@ class GraphEngine(Engine):
         return self._play("margins", lambda *inputs: (plain(*inputs),), points, y)[0]
 
     def _gradient(
-        self, smooth: bool, points: Tensor, y: Tensor, routes: Tensor
+        self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        plain = partial(super()._gradient, smooth)
-        margins, gradient = self._play("smooth" if smooth else "true", plain, points, y, routes)
+        name, extra = ("true", []) if widths is None else ("smoothed", [widths])
+        margins, gradient = self._play(name, super()._gradient, points, y, routes, *extra)
         return margins, gradient
 
     def _play(self, name: str, run: Pass, *inputs: Tensor) -> list[Tensor]:

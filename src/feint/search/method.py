@@ -10,9 +10,9 @@ from torch import Tensor
 from feint.core.threat import Threat, per_row
 from feint.search.engine import Engine
 
-#: Where a run begins: at the input, at a random allowed point, at the input's best point so far,
-#: or at that point with a random share of its values drawn again.
-Start = Literal["clean", "random", "best", "shaken"]
+#: Where a run begins: at the input; at a random allowed point; with whole regions of the input
+#: pushed up or down; at the input's best point so far; or there with one region pushed.
+Start = Literal["clean", "random", "patchy", "best", "shaken"]
 
 #: Asking a GPU which inputs fell stalls it, so it is asked only after this many steps.
 _GPU_PATIENCE = 16
@@ -24,9 +24,11 @@ class Contenders(NamedTuple):
     x: Tensor
     y: Tensor
     routes: Tensor
+    #: Which of the method's runs each row is, as a position in its `starts`.
+    runs: Tensor
 
     def only(self, keep: Tensor) -> Contenders:
-        return Contenders(self.x[keep], self.y[keep], self.routes[keep])
+        return Contenders(*(column[keep] for column in self))
 
 
 class Tally:
@@ -72,13 +74,14 @@ class Tally:
 
 
 class Method(Protocol):
-    """One run of a search, on a batch of contenders."""
+    """A way to search, run on a batch of contenders."""
 
     @property
     def name(self) -> str: ...
 
     @property
-    def start(self) -> Start: ...
+    def starts(self) -> tuple[Start, ...]:
+        """Each contender gets one run from each of these."""
 
     @property
     def passes(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from feint.search.descent import Descent
+from feint.search.descent import Descent, Style
 from feint.search.random_search import RandomSearch
 
 
@@ -18,7 +18,7 @@ class Effort:
     caution: float
     #: The fewest and the most laps of restarts.
     laps: tuple[int, int]
-    #: Passes for each surviving input, after which no lap begins.
+    #: Passes for each surviving input, after which laps go on only while inputs fall.
     budget: int
     #: Queries for each surviving input where gradients are of no use.
     queries: int
@@ -38,6 +38,7 @@ class Heat:
     method: Descent
     #: The closest ones, on which it is always checked.
     least: float
+    #: The most, unless the last of them still fall.
     most: float
     #: Its reach is at least this many times the model's roughness.
     depth: float = 0.0
@@ -45,22 +46,26 @@ class Heat:
     sampled: bool = True
 
 
-OPENING = Descent("first descent", 2, (0.3, 0.05))
-ONE_STEP = Descent("one step", 1, (0.25, 0.25))
-SHORT = Heat(Descent("short descent", 4, (0.4, 0.02)), 0.4, 4)
-MIDDLE = Heat(Descent("descent", 12, (0.3, 0.003)), 0.08, 1.5)
-#: How far this one falls short of the smoothed runs is the model's roughness.
-UNSMOOTHED = Heat(Descent("unsmoothed descent", 12, start="random"), 0.02, 1.5)
-WIDE = Heat(Descent("wide descent", 12, (1.2, 0.01), start="random"), 0.05, 1.5, depth=4)
-LAP = [
-    Heat(method, 0.008, 0.12, depth, sampled=False)
-    for method, depth in [
-        (Descent("long descent", 40, (0.15, 0.002), start="random"), 1.5),
-        (Descent("long wide descent", 40, (0.7, 0.002), power=1, start="random"), 1.5),
-        (Descent("careful descent", 40, (0.12, 0.002), stride=0.25, power=1, start="random"), 1),
-        (Descent("shaken descent", 24, (0.06, 0.002), stride=0.5, power=1, start="shaken"), 1.5),
-        (Descent("warm descent", 30, (0.01, 0.002), stride=0.4, power=1, start="best"), 1),
-    ]
-]
-PROBE = RandomSearch("random search", 32, shares=(0.1, 0.005))
-POLISH = Descent("polish", 8, (0.02, 0.002), stride=0.25, start="best")
+def _descent(name: str, steps: int, *styles: Style) -> Descent:
+    return Descent(name, steps, styles)
+
+
+OPENING = _descent("first descent", 2, Style((0.3, 0.05)))
+ONE_STEP = _descent("one step", 1, Style((0.25, 0.25)))
+SHORT = Heat(_descent("short descent", 4, Style((0.4, 0.02))), 0.4, 4)
+MIDDLE = Heat(_descent("descent", 12, Style((0.3, 0.003))), 0.08, 1.5)
+#: How far this one ends from the smoothed runs is the model's roughness.
+UNSMOOTHED = Heat(_descent("unsmoothed descent", 12, Style(start="random")), 0.02, 1.5)
+WIDE = Heat(_descent("wide descent", 12, Style((1.2, 0.01), start="patchy")), 0.05, 1.5, depth=4)
+_RESTARTS = _descent(
+    "restarts",
+    36,
+    Style((0.15, 0.002), start="random"),
+    Style((0.7, 0.002), power=1, start="patchy"),
+    Style((0.06, 0.002), stride=0.4, power=1, start="patchy"),
+    Style((0.12, 0.002), stride=0.3, power=1, start="shaken"),
+    Style((0.01, 0.002), stride=0.4, power=1, start="best"),
+)
+LAP = Heat(_RESTARTS, 0.008, 0.1, depth=1.25, sampled=False)
+PROBE = RandomSearch("random search", 32, shares=(0.5, 0.01))
+POLISH = _descent("polish", 8, Style((0.02, 0.002), stride=0.25, start="best"))

@@ -28,7 +28,7 @@ class Findings:
 
     #: The reach of each method, as a gap.
     reach: dict[str, float] = field(default_factory=dict)
-    #: How far unsmoothed descent stalled above the best known, as a gap.
+    #: How far from the smoothed runs an unsmoothed one from a random start ended, as a gap.
     roughness: float = 0.0
     #: Whether random search gained on descent, so that gradients cannot be relied on.
     masked: bool = False
@@ -53,8 +53,7 @@ class Race:
         self._sweep(plan.MIDDLE)
         gains, _ = self._sweep(plan.UNSMOOTHED)
         if len(gains):
-            shortfall = float(-gains.clamp(max=0).mean())
-            self.findings.roughness = max(self.findings.roughness, shortfall)
+            self.findings.roughness = max(self.findings.roughness, float(gains.abs().mean()))
         self._sweep(plan.WIDE)
         self._restart()
         self._search_blind()
@@ -109,8 +108,8 @@ class Race:
         field, effort, method = self.field, self.effort, heat.method
         gaps, width = field.gaps(), effort.breadth * self._count()
         done = max(4, math.ceil(heat.least * width))
-        limit = min(int(gaps.isfinite().sum()), max(2 * done, int(heat.most * width)))
-        gaps, queue = gaps.topk(limit, largest=False)
+        most = max(2 * done, int(heat.most * width))
+        gaps, queue = gaps.topk(min(int(gaps.isfinite().sum()), 16 * most), largest=False)
         chosen, gains = queue[:done], gaps[:0]
         reach = heat.depth * self.findings.roughness
         if heat.sampled:
@@ -118,11 +117,14 @@ class Race:
             chosen = torch.cat([chosen, sample]).unique()
             reach = max(reach, self.pilot.reach.get(method.name, 0.0))
         while len(chosen):
+            before = self._count()
             gains = torch.cat([gains, field.run(method, chosen)])
             self._spent += len(chosen) * method.passes
             if len(gains):
                 reach = max(reach, effort.caution * float(gains.quantile(0.95)))
-            within = int((gaps <= reach).sum())
+            if done >= most and self._count() < before:  # even the far ones fall
+                most *= 2
+            within = min(most, int((gaps <= reach).sum()))
             chosen, done = queue[done:within], max(done, within)
         if heat.sampled:
             self.findings.reach[method.name] = reach
@@ -133,16 +135,14 @@ class Race:
         fewest, most = self.effort.laps
         fewest += min(6, int(self.findings.roughness / _ROUGHNESS_PER_LAP))
         for lap in range(1, most + 1):
-            before, expected = self._count(), 0.0
-            for heat in plan.LAP:
-                gains, left = self._sweep(heat)
-                # The falls to expect from another such sweep, were its gains dealt out at random.
-                short = torch.searchsorted((self.effort.caution * gains).sort().values, left)
-                expected += float((len(gains) - short).sum()) / max(len(gains), 1)
+            before = self._count()
+            gains, left = self._sweep(plan.LAP)
+            # The falls to expect from another lap, were these gains dealt out at random.
+            short = torch.searchsorted((self.effort.caution * gains).sort().values, left)
+            expected = float((len(gains) - short).sum()) / max(len(left), 1)
             after = self._count()
-            if not after or self._spent > self.effort.budget * max(after, 64):
-                return
-            if lap >= fewest and after == before and expected < 1:
+            spent = self._spent > self.effort.budget * max(after, 64)
+            if not after or (after == before and (spent or (lap >= fewest and expected < 1))):
                 return
 
     def _search_blind(self) -> None:
@@ -155,23 +155,30 @@ class Race:
         gains = field.run(plan.PROBE, field.closest(sample))
         findings.masked |= float((gains > 0.1 * moved[sample]).float().mean()) >= 0.5
 
+        queries = self.effort.queries
         stalled = moved[inputs] <= 0.05 * moved[inputs].median()
-        if not findings.masked:
-            gap = field.gaps().view_as(field.clean)[inputs].amin(1)
-            stalled |= gap < 2 * self.effort.caution * gains.mean()
-        blind = inputs if findings.masked else inputs[stalled]
-        for part in (25, 5, 1):
-            before = self._count()
-            search = replace(plan.PROBE, queries=self.effort.queries // part, shares=(0.3, 0.002))
-            field.run(search, field.closest(blind))
-            if self._count() == before and not findings.masked:
-                break
+        self._query(
+            inputs if findings.masked else inputs[stalled], queries // 25, queries // 5, queries
+        )
+        if findings.roughness > 2 * _ROUGHNESS_PER_LAP and not findings.masked:
+            gaps, order = field.gaps().view_as(field.clean)[inputs].amin(1).sort(stable=True)
+            near = inputs[order[gaps < findings.roughness / 2]][: max(4, len(inputs) // 25)]
+            self._query(near, queries // 12, queries // 5)
 
         still = inputs[field.alive[inputs] & (field.lowest == field.clean)[inputs].all(1)]
         if len(still):
             findings.flat = int(
                 (field.margins_at(still, "random") == field.clean[still]).all(1).sum()
             )
+
+    def _query(self, inputs: Tensor, *lengths: int) -> None:
+        """Ever longer random searches, while they bring inputs down or nothing else can."""
+        for queries in lengths:
+            before = self._count()
+            search = replace(plan.PROBE, queries=queries, shares=(0.4, 0.002))
+            self.field.run(search, self.field.closest(inputs))
+            if self._count() == before and not self.findings.masked:
+                return
 
     def _finish(self) -> bool:
         """Check the survivors' best points on the user's own model. False if the copy misled."""

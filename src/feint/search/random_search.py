@@ -14,6 +14,7 @@ from torch import Tensor
 from feint.core.threat import Threat, per_row
 from feint.search.engine import Engine
 from feint.search.method import Contenders, Start, Tally
+from feint.search.windows import windows
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class RandomSearch:
     queries: int
     #: The share of the input that a window covers, at the first and the last move.
     shares: tuple[float, float] = (0.2, 0.002)
-    start: Start = "best"
+    starts: tuple[Start, ...] = ("best",)
 
     @property
     def passes(self) -> int:
-        return self.queries + 1
+        return (self.queries + 1) * len(self.starts)
 
     def __call__(
         self,
@@ -41,10 +42,10 @@ class RandomSearch:
         tally, project = Tally(points, engine.noise), threat.around(rows.x)
         first, last = self.shares
         trial, lowest = points, torch.full_like(rows.y, torch.inf, dtype=points.dtype)
-        for query in range(self.passes):
+        for query in range(self.queries + 1):
             if query:
                 share = first * (last / first) ** (query / self.queries)
-                push = threat.steepest(_windows(points, share, generator))
+                push = threat.steepest(windows(points, share, generator))
                 trial = project(push.mul_(threat.eps * threat.hop).add_(points))
             margins = engine.margins(trial, rows.y)
             # Level moves are kept too: they carry the search across flat ground.
@@ -58,20 +59,3 @@ class RandomSearch:
                 rows, points, lowest = rows.only(keep), points[keep], lowest[keep]
                 project = threat.around(rows.x)
         return tally
-
-
-def _windows(like: Tensor, share: float, generator: torch.Generator) -> Tensor:
-    """For each input, zeros outside a random box, and inside it one sign for each channel."""
-    count, *shape = like.shape
-    # A short axis, first or last, holds channels; the others have a position.
-    places = [axis for axis, n in enumerate(shape) if n > 4] or list(range(len(shape)))
-    signs = [1 if axis in places else n for axis, n in enumerate(shape)]
-    window = like.new_empty(count, *signs).uniform_(-1, 1, generator=generator).sign_()
-    for axis in places:
-        n = shape[axis]
-        side = max(1, round(n * share ** (1 / len(places))))
-        begin = torch.randint(n - side + 1, (count, 1), generator=generator, device=like.device)
-        offset = torch.arange(n, device=like.device) - begin
-        inside = (offset >= 0) & (offset < side)
-        window = window * inside.view(count, *(n if a == axis else 1 for a in range(len(shape))))
-    return window

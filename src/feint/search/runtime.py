@@ -111,8 +111,11 @@ class _Sample:
 def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
     clean = exact.margins(x, y)
     routes = clean.argmin(1)
-    _, gradient = exact.gradient(x, y, routes)
-    points = threat.around(x)(x - threat.steepest(gradient) * threat.eps * threat.stride)
+    # A random change gives the first widths, since the true gradient may be zero at the inputs.
+    points = threat.draw(x, torch.Generator(x.device).manual_seed(0))
+    exact.smoothing.measure(exact.model, x, points)
+    _, gradient = exact.gradient(points, y, routes, x.new_full((len(x),), 0.5))
+    points = threat.around(x)(points - threat.steepest(gradient) * threat.eps * threat.stride)
     exact.smoothing.measure(exact.model, x, points)
     return _Sample(points, y, routes, clean, *exact.gradient(points, y, routes))
 

@@ -42,8 +42,8 @@ def _curved(function: Callable[..., Tensor], scale: float) -> Rule:
     def rule(z: Tensor, sharpness: Tensor, *args: Any, inplace: bool = False, **kw: Any) -> Tensor:
         shrink = (1 + (scale * sharpness.float()) ** -2).rsqrt_().to(z.dtype)
         shrunk = (z * shrink).requires_grad_()
-        out = function(shrunk, *args, **kw)
-        return torch.autograd.grad(out, shrunk, torch.ones_like(out))[0]
+        # A sum, since passing `grad_outputs` makes PyTorch spend a second importing SymPy.
+        return torch.autograd.grad(function(shrunk, *args, **kw).sum(), shrunk)[0]
 
     return rule
 

@@ -8,6 +8,7 @@ channel. Layers are intercepted as function calls, so the model itself is not ed
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -112,15 +113,22 @@ class Smoothing:
         if found:
             self._sharpness = torch.cat([part.flatten() for part in found])
 
-    def applied(self, width: Tensor, dtype: torch.dtype) -> TorchFunctionMode:
-        """A context in which one forward pass records slopes `width` times as wide as measured."""
-        scaled = (self._sharpness / width).clamp_(max=torch.finfo(dtype).max / 8).to(dtype)
-        remaining = zip(self._shapes, scaled.split([s.numel() for s in self._shapes]), strict=True)
+    def applied(self, widths: Tensor | None, dtype: torch.dtype) -> AbstractContextManager[Any]:
+        """A context for one forward pass, in which each input's slopes get its own width."""
+        if widths is None:
+            return nullcontext()
+        scaled = (
+            (self._sharpness / widths[:, None]).clamp_(max=torch.finfo(dtype).max / 8).to(dtype)
+        )
+        sizes = [shape.numel() for shape in self._shapes]
+        remaining = zip(self._shapes, scaled.split(sizes, dim=1), strict=True)
 
         def smooth(z: Tensor, apply: Apply, slope: Slope) -> Tensor:
-            shape, sharpness = next(remaining, (None, scaled))
+            shape, sharpness = next(remaining, (torch.Size(), scaled))
             if shape != _channel_shape(z) or not z.requires_grad:
                 return apply()
-            return _WithSlope.apply(z, apply, slope(sharpness.view(_channel_shape(z)).to(z.dtype)))
+            if len(z) != len(sharpness):  # the layer's first axis is not the batch
+                sharpness = sharpness[:1]
+            return _WithSlope.apply(z, apply, slope(sharpness.view(-1, *shape[1:]).to(z.dtype)))
 
         return _Layers(smooth)

@@ -1,0 +1,1 @@
+"""Targets, measured beside peers. See docs/method.md."""

@@ -1,0 +1,23 @@
+"""Random moves that change one region of an input as a whole, for inputs of any rank."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def windows(like: Tensor, share: float, generator: torch.Generator) -> Tensor:
+    """For each input, zeros outside a random box, and inside it one sign for each channel."""
+    count, *shape = like.shape
+    # A short axis, first or last, holds channels; the others have a position.
+    places = [axis for axis, n in enumerate(shape) if n > 4] or list(range(len(shape)))
+    signs = [1 if axis in places else n for axis, n in enumerate(shape)]
+    window = like.new_empty(count, *signs).uniform_(-1, 1, generator=generator).sign_()
+    for axis in places:
+        n = shape[axis]
+        side = max(1, round(n * share ** (1 / len(places))))
+        begin = torch.randint(n - side + 1, (count, 1), generator=generator, device=like.device)
+        offset = torch.arange(n, device=like.device) - begin
+        inside = (offset >= 0) & (offset < side)
+        window = window * inside.view(count, *(n if a == axis else 1 for a in range(len(shape))))
+    return window

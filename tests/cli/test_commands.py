@@ -1,0 +1,124 @@
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from truth import linear_problem, worst_margins
+from typer.testing import CliRunner
+
+from feint.cli import app
+
+MODEL, X, Y = linear_problem(3, (20,), 50, seed=0)
+ROBUST = int((worst_margins(MODEL, X, Y, 8 / 255, "linf") > 0).sum())
+AUDIT = ["audit", "net.py:build", "data.npz", "--weights", "w.pt", "--eps", "8/255"]
+NET = """
+import sys, time
+from torch import nn
+
+def build():
+    print("building")
+    return nn.Sequential(nn.Flatten(), nn.Linear(20, 3))
+
+def slow():
+    net, calls = build(), []
+    def wait(module, inputs, output):
+        if inputs[0].requires_grad and len(output) > 16:
+            calls.append(1)
+        if len(calls) == 3:  # the first run is over
+            print("searching", file=sys.stderr, flush=True)
+            time.sleep(60)
+    net.register_forward_hook(wait)
+    return net
+"""
+
+
+@pytest.fixture(autouse=True)
+def _project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(NET)
+    torch.save(MODEL.state_dict(), "w.pt")
+    np.savez("data.npz", x=X, y=Y)
+
+
+def feint(*arguments):
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_the_summary():
+    run = feint(*AUDIT)
+    assert run.exit_code == 0
+    for text in (
+        f"{2 * ROBUST}.0% ({ROBUST} of 50; 95% interval",
+        "8/255",
+        "upper bound",
+        "passes",
+    ):
+        assert text in run.stdout
+
+
+def test_json_is_alone_on_stdout_and_equals_the_report(tmp_path):
+    printed = json.loads(feint(*AUDIT, "--json", "--out", "run").stdout)
+    assert printed["robust"]["correct"] == ROBUST
+    assert printed == json.loads((tmp_path / "run/report.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("threshold", "status"), [(2 * ROBUST, 0), (2 * ROBUST + 1, 1), ("0.8%", 0)]
+)
+def test_fail_under(threshold, status):
+    assert feint(*AUDIT, "--fail-under", str(threshold)).exit_code == status
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--eps", "8"], "8/255"),
+        (["--eps", "-0.1"], "negative"),
+        (["--fail-under", "0.8"], "ambiguous"),
+        (["--norm", "l7"], "linf or l2"),
+        (["--effort", "huge"], "thorough"),
+        (["--limit", "0"], "--limit"),
+        (["--range", "1", "0"], "lowest first"),
+        (["--range", "-1", "0"], "outside the range"),
+        (["--device", "abacus"], "--device"),
+        (["--weights", "gone.pt"], "does not exist"),
+        (["--classes", "net.py"], "the model has 3 classes"),
+        (["--out", "."], "not empty"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(options, cause):
+    run = feint(*AUDIT, *options)
+    (message,) = [line for line in run.stderr.splitlines() if line != "building"]
+    assert run.exit_code == 2 and cause in message and not run.stdout
+
+
+def test_ctrl_c(tmp_path):
+    command = [sys.executable, "-m", "feint", "audit", "net.py:slow", *AUDIT[2:], "--out", "run"]
+    with subprocess.Popen(
+        [*command, "--device", "cpu"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell starts background jobs with SIGINT ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as child:
+        next(line for line in child.stderr if "searching" in line)
+        child.send_signal(signal.SIGINT)
+        stdout, stderr = child.communicate()
+    assert child.returncode == 3 and "cut short" in stdout and "Traceback" not in stderr
+    report = json.loads((tmp_path / "run/report.json").read_text())
+    assert report["fooled"] > 0 and report["fooled"] + report["unfinished"] == 50
+
+
+def test_demo(tmp_path):
+    (tmp_path / "feint-demo").mkdir()
+    run = feint("demo", "--json")
+    results = json.loads(run.stdout)
+    ordinary, hardened = (results[key]["robust"]["accuracy"] for key in ("ordinary", "hardened"))
+    assert run.exit_code == 0 and hardened > ordinary + 0.25
+    assert all(results[key]["clean"]["accuracy"] > 0.95 for key in ("ordinary", "hardened"))
+    assert "Adversarially trained" in (tmp_path / "feint-demo-2/report.html").read_text()
+    assert not list((tmp_path / "feint-demo").iterdir())

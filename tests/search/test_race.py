@@ -1,0 +1,102 @@
+"""The search's strength, against closed forms and published figures."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import Wrapped
+from torch import nn
+from truth import linear_problem, worst_margins
+
+import feint
+
+
+@given(
+    classes=st.sampled_from([2, 3, 10, 11, 40]),
+    shape=st.sampled_from([(1,), (24,), (5, 6), (3, 4, 4), (2, 2, 3, 3)]),
+    norm=st.sampled_from(["linf", "l2"]),
+    eps=st.sampled_from([0, 0.003, 0.02, 0.1, 0.4]),
+    seed=st.integers(0, 10**6),
+)
+def test_linear_models_exactly(classes, shape, norm, eps, seed):
+    model, x, y = linear_problem(classes, shape, 60, seed)
+    eps *= x[0].numel() ** 0.5 if norm == "l2" else 1
+    worst = worst_margins(model, x, y, eps, norm)
+    result = feint.audit(model, (x, y), eps=eps, norm=norm, seed=seed)
+    clear = worst.abs() > 1e-5
+    assert torch.equal(result.robust[clear], (worst > 0)[clear])
+    assert result.verdict == "measured"
+
+
+@pytest.mark.parametrize("effort", ["quick", "standard", "thorough"])
+def test_a_far_class_that_moves_fast_among_a_thousand(effort):
+    model, x, y = linear_problem(1000, (50,), 40, seed=1)
+    x = 0.5 + (x - 0.5) / 100
+    model[1].weight.data[7] = 40 * torch.randn(50).sign()
+    model[1].bias.data[7] = -model[1].weight.data[7].sum() / 2 - 8
+    y = model(x).argmax(1)
+    expected = worst_margins(model, x, y, 0.0002, "linf") > 0
+    assert torch.equal(feint.audit(model, (x, y), eps=0.0002, effort=effort).robust, expected)
+
+
+@pytest.mark.parametrize(
+    "after", [lambda z: z * 1e-4, lambda z: z * 1e4, lambda z: z + 100, lambda z: z.softmax(1)]
+)
+def test_the_scale_of_the_scores_does_not_matter(after, device):
+    model, x, y = linear_problem(6, (30,), 150, seed=2)
+    expected = worst_margins(model, x, y, 0.03, "linf") > 0
+    result = feint.audit(Wrapped(model, after=after).to(device), (x, y), eps=0.03)
+    assert torch.equal(result.robust, expected)
+
+
+@pytest.mark.parametrize("before", [torch.Tensor.detach, lambda x: 2 * x.detach() - x])
+def test_random_search_takes_over_from_useless_gradients(before):
+    model, x, y = linear_problem(3, (12,), 60, seed=3)
+    result = feint.audit(Wrapped(model, before), (x, y), eps=0.06, effort="quick", fail_under=0)
+    assert torch.equal(result.robust, worst_margins(model, x, y, 0.06, "linf") > 0)
+    assert result.search["pilot"]["masked"]
+    assert result.verdict == "inconclusive"
+
+
+def test_scores_that_never_move_are_not_a_pass():
+    model, x, y = linear_problem(3, (12,), 20, seed=3)
+    labels_only = Wrapped(model, after=lambda z: nn.functional.one_hot(z.argmax(1), 3).float())
+    result = feint.audit(labels_only, (x, y), eps=0.02, effort="quick", fail_under=5)
+    assert result.verdict == "inconclusive"
+
+
+def test_a_random_model_is_not_a_pass():
+    model, x, y = linear_problem(3, (12,), 20, seed=3)
+    noisy = Wrapped(model, after=lambda z: z + 0.1 * torch.randn_like(z))
+    result = feint.audit(noisy, (x, y), eps=0.001, effort="quick", fail_under=5)
+    assert result.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("name", "autoattack", "passes", "rough"),
+    [
+        ("cifar_cnn_a_adv", 492, 4_853_491, False),
+        ("mnist_wong_kolter", 953, 9_321_119, False),
+        ("mnist_cnn_a_adv", 707, 7_033_087, True),
+        ("mnist_fast_fgsm", 797, 8_048_850, True),
+    ],
+)
+def test_as_strong_as_autoattack(zoo, device, name, autoattack, passes, rough):
+    model, data, eps = zoo(name, 1000)
+    result = feint.audit(model, data, eps=eps, device=device)
+    assert result.robust.sum() <= autoattack
+    assert result.verdict == "measured"
+    assert (result.search["pilot"]["roughness"] > 0.02) == rough
+    assert result.cost.passes < passes / 10
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "proven", "known"),
+    [
+        ("mnist_cnn_a_adv", "mnist_sdp_200.npz", 152, 153),
+        ("cifar_cnn_a_adv", "cifar10_sdp_200.npz", 97, 100),
+    ],
+)
+def test_between_the_published_bounds(reference, zoo, name, data, proven, known):
+    model, _, eps = zoo(name, 1)
+    assert proven <= feint.audit(model, reference / data, eps=eps).robust.sum() <= known
