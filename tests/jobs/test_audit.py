@@ -36,7 +36,10 @@ def test_every_example_is_inside_the_threat_and_fools_the_model(norm, eps, order
     change = (examples.double() - x[fooled].double()).flatten(1)
     assert np.linalg.norm(change, order, axis=1).max() <= eps
     assert examples.min() >= 0 and examples.max() <= 1
-    assert (net(examples.to(device, dtype)).argmax(1).cpu() != y[fooled]).all()
+    scores, true = net(examples.to(device, dtype)).cpu(), y[fooled][:, None]
+    rival = scores.scatter(1, true, -torch.inf).amax(1, keepdim=True)
+    # In another batch, the last bit of a bfloat16 score may round the other way.
+    assert (scores.gather(1, true) - rival < (2**-7 if dtype == torch.bfloat16 else 0)).all()
 
 
 @pytest.mark.parametrize("fast", [True, False])

@@ -18,7 +18,7 @@ class Engine:
         self.model = model
         self.goal = goal
         self.smoothing = Smoothing()
-        #: How far this engine's margins may lie from those of the user's own model.
+        #: How far rounding may move a margin. A run goes on until it is further below zero.
         self.noise = 0.0
         #: Multiplies gradients, to keep them inside the range of float16.
         self.gain = 1.0

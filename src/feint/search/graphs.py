@@ -57,7 +57,7 @@ class GraphEngine(Engine):
 
     def _play(self, name: str, run: Pass, *inputs: Tensor) -> list[Tensor]:
         count, full = len(inputs[0]), self._batches.size
-        size = next((n for n in (full // 8, full) if n >= count), count)
+        size = next((n for n in (full // 16, full // 3, full) if n >= count), count)
         slot = self._slots.get((name, size))
         if slot is None:
             slot = _Slot([t[:1].expand(size, *t.shape[1:]).contiguous().clone() for t in inputs])

@@ -67,5 +67,5 @@ _RESTARTS = _descent(
     Style((0.01, 0.002), stride=0.4, power=1, start="best"),
 )
 LAP = Heat(_RESTARTS, 0.008, 0.1, depth=1.25, sampled=False)
-PROBE = RandomSearch("random search", 32, shares=(0.5, 0.01))
+PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
 POLISH = _descent("polish", 8, Style((0.02, 0.002), stride=0.25, start="best"))

@@ -84,6 +84,7 @@ def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, size: int, fast
     _, sample = runtime.batches.first(
         rows, lambda part: _attack(exact, threat, x[part].to(device), y[part].to(device))
     )
+    exact.noise = 4 * torch.finfo(exact.model.dtype).eps * sample.size
     if not fast or runtime.random:
         return
     for recipe in fast_copy.recipes(exact.model, size):
@@ -103,7 +104,8 @@ class _Sample:
     points: Tensor
     y: Tensor
     routes: Tensor
-    clean: Tensor
+    #: The usual size of a margin.
+    size: float
     margins: Tensor
     gradient: Tensor
 
@@ -117,7 +119,9 @@ def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
     _, gradient = exact.gradient(points, y, routes, x.new_full((len(x),), 0.5))
     points = threat.around(x)(points - threat.steepest(gradient) * threat.eps * threat.stride)
     exact.smoothing.measure(exact.model, x, points)
-    return _Sample(points, y, routes, clean, *exact.gradient(points, y, routes))
+    margins, gradient = exact.gradient(points, y, routes)
+    size = (clean.abs() + margins.abs()).gather(1, routes[:, None]).nan_to_num(0, 0, 0).mean()
+    return _Sample(points, y, routes, float(size), margins, gradient)
 
 
 def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -> Engine | None:
@@ -132,15 +136,10 @@ def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -
         engine.gain = min(2.0**10, 2.0**-4 / max(float(sample.gradient.abs().max()), 1e-30))
     margins, gradient = engine.gradient(sample.points, sample.y, sample.routes)
 
-    routes = sample.routes[:, None]
-    size = sample.clean.gather(1, routes).abs() + sample.margins.gather(1, routes).abs()
-    error = (margins - sample.margins).gather(1, routes).abs().max()
+    error = float((margins - sample.margins).gather(1, sample.routes[:, None]).abs().max())
     wanted = F.normalize(sample.gradient.flatten(1).double(), eps=1e-300)
     cosine = (wanted * F.normalize(gradient.flatten(1).double(), eps=1e-300)).sum(1)
-    if (
-        not error <= _MARGIN_TOLERANCE * size.mean()
-        or (cosine < _LEAST_COSINE)[wanted.any(1)].any()
-    ):
-        return None
-    engine.noise = float(2 * error + 1e-5 * size.mean())
-    return engine
+    if error <= _MARGIN_TOLERANCE * sample.size and (cosine >= _LEAST_COSINE)[wanted.any(1)].all():
+        engine.noise = 2 * error + 1e-5 * sample.size + exact.noise
+        return engine
+    return None
