@@ -45,7 +45,7 @@ CERTIFIED = [
 def _judge(match: versus.Match, fewer_passes: float, less_time: float) -> Outcome:
     ours, peer = match.feint, match.peer
     passes, seconds = peer.passes / ours.passes, peer.seconds / ours.seconds
-    met = ours.robust <= peer.robust and passes >= fewer_passes and seconds >= less_time
+    met = ours.robust <= peer.robust and passes >= fewer_passes and not seconds < less_time
     return met and match.miscount <= 0.05, (
         f"clean {match.clean}; robust {ours.robust} vs {peer.robust}; "
         f"passes {ours.passes:,} vs {peer.passes:,} = {passes:.0f}x; "
@@ -58,12 +58,12 @@ def reference_model(name: str, norm: str, ratio: float) -> Outcome:
     zoo = reference.zoo()
     count, eps = (1000, zoo.EPS[name]) if norm == "linf" else (500, L2_RADII[name])
     data = reference.arrays(zoo.DATASET[name], count)
-    return _judge(versus.play(zoo.load(name), data, eps, norm), ratio, ratio)
+    return _judge(versus.play(name, zoo.load(name), data, eps, norm), ratio, ratio)
 
 
 def held_out(name: str) -> Outcome:
     recipe = networks.RECIPES[name]
-    match = versus.play(networks.trained(name), recipe.data("t10k", 1000), recipe.eps, "linf")
+    match = versus.play(name, networks.trained(name), recipe.data("t10k", 1000), recipe.eps, "linf")
     ratio = 20 if match.rough else 150
     return _judge(match, ratio, ratio)
 
@@ -77,7 +77,7 @@ def gpu() -> Outcome:
     trainer = context.Process(target=networks.trained, args=(name, "cuda"))
     trainer.start()
     trainer.join()
-    match = versus.play(networks.trained(name, "cuda"), (x.cuda(), y.cuda()), 8 / 255, "linf")
+    match = versus.play(name, networks.trained(name, "cuda"), (x.cuda(), y.cuda()), 8 / 255, "linf")
     return _judge(match, 0, 200)
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import math
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +16,12 @@ import torch
 from torch import Tensor, nn
 
 import feint
+from benchmarks.networks import CACHE
 from benchmarks.reference import Data
 
 T = TypeVar("T")
+#: Set in the environment to use AutoAttack's counts and passes from an earlier run.
+REUSE = "FEINT_REUSE_PEER"
 SEEDS = (0, 1, 2)
 
 
@@ -84,7 +90,7 @@ def _autoattack(model: nn.Module, data: Data, eps: float, norm: str) -> tuple[Sc
     return Score(robust, counted.passes, seconds), rough
 
 
-def play(model: nn.Module, data: Data, eps: float, norm: str) -> Match:
+def play(name: str, model: nn.Module, data: Data, eps: float, norm: str) -> Match:
     """Time Feint on its tuned path, count its passes without it, then run AutoAttack."""
     audit = feint.audit
     model.requires_grad_(False)  # AutoAttack is quicker so
@@ -105,5 +111,12 @@ def play(model: nn.Module, data: Data, eps: float, norm: str) -> Match:
         median(seconds for _, seconds in tuned),
     )
     miscount = max(abs(r.cost.passes / c.passes - 1) for r, c in zip(plain, counters, strict=True))
-    peer, rough = _autoattack(model, data, eps, norm)
+    cached = CACHE / f"{name}-{norm}-{eps:.4f}.json"
+    if os.environ.get(REUSE) and cached.exists():
+        *counts, rough = json.loads(cached.read_text())
+        peer = Score(*counts, seconds=math.nan)  # times are only compared side by side
+    else:
+        peer, rough = _autoattack(model, data, eps, norm)
+        CACHE.mkdir(exist_ok=True)
+        cached.write_text(json.dumps([peer.robust, peer.passes, rough]))
     return Match(int(plain[0].clean.sum()), score, peer, rough, miscount, tuned[0][1])

@@ -17,6 +17,7 @@ def net(tmp_path):
     (tmp_path / "net.py").write_text(
         "from torch import nn\nfrom net_sizes import WIDTH\n"
         "def build(): return nn.Linear(WIDTH, 3)\n"
+        "def leaves(): raise SystemExit(0)\n"
         "def number(): return 3\n"
         "def needy(size): pass\n"
     )
@@ -46,6 +47,7 @@ def test_a_factory_with_weights(net, name, save):
         ("{}", "file.py:factory"),
         ("{}:nothing", "defines no nothing"),
         ("{}:number", "return an nn.Module"),
+        ("{}:leaves", "SystemExit"),
         ("{}:needy", "no arguments"),
         ("absent.py:build", "does not exist"),
         ("absent.package:build", "could not be imported"),
@@ -58,7 +60,7 @@ def test_bad_specs(net, spec, message):
 
 def test_a_script_that_exits_is_not_a_pass(tmp_path):
     (tmp_path / "script.py").write_text("raise SystemExit(0)")
-    with pytest.raises(feint.FeintError, match="exits when it is imported"):
+    with pytest.raises(feint.FeintError, match="SystemExit"):
         load_model(f"{tmp_path / 'script.py'}:build")
 
 

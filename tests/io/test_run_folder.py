@@ -63,3 +63,19 @@ def test_out_is_a_file(tmp_path):
     with pytest.raises(feint.FeintError, match="cannot be written"):
         run(tmp_path / "run", overwrite=True)
     assert contents(tmp_path) == {"run": b"mine"}
+
+
+def test_two_runs_cannot_write_one_folder(tmp_path):
+    def second(_):
+        with pytest.raises(feint.FeintError, match="Another run"):
+            run(tmp_path)
+
+    result = run(tmp_path, progress=second)
+    assert len(dict(result.examples)) == result.fooled.sum() > 0
+
+
+def test_a_result_never_reads_a_later_runs_examples(tmp_path):
+    first = run(tmp_path)
+    run(tmp_path, eps=0.3, overwrite=True)
+    with pytest.raises(feint.FeintError, match="replaced"):
+        dict(first.examples)

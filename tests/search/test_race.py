@@ -5,7 +5,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from models import Wrapped
-from torch import nn
 from truth import linear_problem, worst_margins
 
 import feint
@@ -49,7 +48,9 @@ def test_the_scale_of_the_scores_does_not_matter(after, device):
     assert torch.equal(result.robust, expected)
 
 
-@pytest.mark.parametrize("before", [torch.Tensor.detach, lambda x: 2 * x.detach() - x])
+@pytest.mark.parametrize(
+    "before", [torch.Tensor.detach, lambda x: 2 * x.detach() - x, lambda x: torch.tensor(x.numpy())]
+)
 def test_random_search_takes_over_from_useless_gradients(before):
     model, x, y = linear_problem(3, (12,), 60, seed=3)
     result = feint.audit(Wrapped(model, before), (x, y), eps=0.06, effort="quick", fail_under=0)
@@ -60,7 +61,7 @@ def test_random_search_takes_over_from_useless_gradients(before):
 
 def test_scores_that_never_move_are_not_a_pass():
     model, x, y = linear_problem(3, (12,), 20, seed=3)
-    labels_only = Wrapped(model, after=lambda z: nn.functional.one_hot(z.argmax(1), 3).float())
+    labels_only = Wrapped(model, after=lambda z: (z == z.amax(1, keepdim=True)).float())
     result = feint.audit(labels_only, (x, y), eps=0.02, effort="quick", fail_under=5)
     assert result.verdict == "inconclusive"
 

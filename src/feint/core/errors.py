@@ -37,5 +37,5 @@ def explained(what: str, fix: str) -> Iterator[None]:
         yield
     except FeintError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # an exit status would pass for the verdict
         raise FeintError(f"{what} ({brief(error)}); {fix}.") from error

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError, brief, explained, out_of_memory, shape_text
+from feint.core.readout import Readout
 
 
 @dataclass
@@ -35,8 +36,9 @@ class Model:
     device: torch.device
     #: The precision that the module computes in.
     dtype: torch.dtype
-    #: Whether the module returns probabilities, whose logarithms are then the scores.
-    probabilities: bool = False
+    readout: Readout = field(default_factory=Readout)
+    #: False for a module that fails when gradients are asked for, as one that calls NumPy does.
+    differentiable: bool = True
     cost: Cost = field(default_factory=Cost)
 
     @property
@@ -45,9 +47,14 @@ class Model:
         return torch.promote_types(self.dtype, torch.float32)
 
     def __call__(self, x: Tensor) -> Tensor:
+        """The scores that a search follows."""
+        return self.readout(self.output, x)[1]
+
+    def output(self, x: Tensor) -> Tensor:
+        """What the module returns, which alone decides whether it is fooled."""
         try:
             out = self.module(x.to(self.dtype, copy=True))  # some models write to their input
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if out_of_memory(error):
                 raise
             raise FeintError(
@@ -65,15 +72,7 @@ class Model:
                 f"The model returned shape {tuple(out.shape)} for {len(x)} inputs; it must return "
                 "one row for each input, with a score for each of two or more classes."
             )
-        scores = out.flatten(1).to(self.point_dtype)
-        if self.probabilities:
-            return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
-        return scores
-
-
-def are_probabilities(scores: Tensor) -> bool:
-    """Whether every row is a probability distribution."""
-    return bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 0.02).all())
+        return out.flatten(1).to(self.point_dtype)
 
 
 def pick_device(name: str | torch.device | None, module: nn.Module) -> torch.device:

@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from feint.core.errors import FeintError
+from feint.core.errors import FeintError, explained
 
 Projection = Callable[[Tensor], Tensor]
 
@@ -70,6 +70,12 @@ class Threat(ABC):
         rounded = (wide + change).to(x.dtype)
         overshot = (rounded.double() - wide).abs() > change.abs()
         return torch.where(overshot, torch.nextafter(rounded, x), rounded)
+
+    def interior(self) -> tuple[float, float]:
+        """The range without its two ends."""
+        return self.low + max(1e-12, 2e-7 * abs(self.low)), self.high - max(
+            1e-12, 2e-7 * abs(self.high)
+        )
 
     def check_radius(self, shape: tuple[int, ...]) -> None:
         """Refuse a radius that would let any input of this shape become any other."""
@@ -160,7 +166,8 @@ def make_threat(norm: str, eps: float, input_range: tuple[float, float] = (0.0, 
     kind = THREATS.get(str(norm).lower())
     if kind is None:
         raise FeintError(f"--norm {norm} is unknown; choose {' or '.join(THREATS)}.")
-    low, high = map(float, input_range)
+    with explained(f"--range {input_range} is no range", "give two numbers, lowest first"):
+        low, high = map(float, input_range)
     if not (math.isfinite(high - low) and low < high):
         raise FeintError(f"--range {low:g} {high:g} is no range; give two numbers, lowest first.")
     # Data that lies on a bound must still lie inside it after rounding to float32.

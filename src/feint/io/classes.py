@@ -24,7 +24,8 @@ class Classes:
 def read_classes(given: str | os.PathLike[str] | Sequence[str]) -> Classes:
     """Class names from a list, or from a text file with one name on each line."""
     if not isinstance(given, str | os.PathLike):
-        return Classes([str(name) for name in given])
+        with explained(f"classes={given!r} cannot be used", "give a list of names or a file"):
+            return Classes([str(name) for name in given])
     with explained(f"--classes {given} cannot be read", "give a UTF-8 file, one name a line"):
         lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
     names = [line.strip() for line in lines if line.strip()]

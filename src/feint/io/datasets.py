@@ -16,7 +16,7 @@ _ITEMS_AT_ONCE = 32
 
 def _chunks(loader: Iterable[Any]) -> Iterator[Chunk]:
     fix = "each item must be an (input, label) pair of tensors or arrays, all of one shape"
-    with explained("The data could not be read", fix):
+    with explained("The data could not be read", f"check that every item loads; {fix}"):
         for batch in loader:
             if not (isinstance(batch, tuple | list) and len(batch) >= 2):
                 raise FeintError(f"The data gave something other than inputs and labels; {fix}.")

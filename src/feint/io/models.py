@@ -73,18 +73,14 @@ def _import(source: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"_feint_model_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except SystemExit as stop:  # its status would pass for the audit's verdict
-        raise FeintError(
-            f"{source} exits when it is imported; put its script part under "
-            'if __name__ == "__main__".'
-        ) from stop
+    spec.loader.exec_module(module)
     return module
 
 
 def _build(source: str, name: str) -> nn.Module:
-    with explained(f"{source} could not be imported", "check that Python can import it"):
+    with explained(
+        f"{source} could not be imported", "check that Python can import it without exiting"
+    ):
         factory = getattr(_import(source), name, None)
     if factory is None:
         raise FeintError(f"{source} defines no {name}; name a function that returns the model.")

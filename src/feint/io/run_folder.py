@@ -7,10 +7,12 @@ import json
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import TracebackType
 
+from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -42,9 +44,16 @@ class StoredExamples(Mapping[int, Tensor]):
     def __init__(self, folder: Path) -> None:
         self._folder = folder.absolute()
         self.files: dict[int, str] = {}
+        #: Tells this run's files from those of a later run in the same folder.
+        self.mark = {"run": uuid.uuid4().hex}
 
     def __getitem__(self, index: int) -> Tensor:
-        with safe_open(self._folder / self.files[int(index)], framework="pt") as file:
+        path = self._folder / self.files[int(index)]
+        with explained(f"{path} is gone", "keep each run in its own folder"):
+            file = safe_open(path, framework="pt")
+        with file:
+            if file.metadata() != self.mark:
+                raise FeintError(f"{path} was replaced; keep each run in its own folder.")
             return file.get_tensor(str(int(index))).clone()
 
     def __iter__(self) -> Iterator[int]:
@@ -62,6 +71,7 @@ class RunFolder:
         self.examples = StoredExamples(self.path)
         self._overwrite = overwrite
         self._stage = self.path / _STAGE
+        self._lock = FileLock(self._stage / "lock", timeout=0)
         self._written: list[str] = []
         self._existed = True
 
@@ -73,8 +83,13 @@ class RunFolder:
             self._existed = self.path.exists()
             if self._existed:
                 self._check()
-            shutil.rmtree(self._stage, ignore_errors=True)
-            self._stage.mkdir(parents=True)
+            self._stage.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise FeintError(
+                    f"Another run is writing to {self.path}; wait, or choose another --out."
+                ) from None
         return self
 
     def _check(self) -> None:
@@ -104,7 +119,10 @@ class RunFolder:
     def write_examples(self, shard: int, examples: Mapping[int, Tensor]) -> None:
         """Add one shard's examples, each under its input's position in the data."""
         name = f"examples/shard-{shard:05d}.safetensors"
-        self.write(name, save({str(index): example for index, example in examples.items()}))
+        self.write(
+            name,
+            save({str(index): example for index, example in examples.items()}, self.examples.mark),
+        )
         self.examples.files.update(dict.fromkeys(examples, name))
 
     def __exit__(
@@ -117,6 +135,7 @@ class RunFolder:
             if error is None:
                 self._publish()
         finally:
+            self._lock.release()
             shutil.rmtree(self._stage, ignore_errors=True)
             if error is not None and not self._existed:
                 with contextlib.suppress(OSError):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import signal
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -95,7 +97,7 @@ def audit(
         for option, value in (("--limit", limit), ("--size", size), ("--batch-size", batch_size))
     )
 
-    with ExitStack() as stack:
+    with ExitStack() as last, ExitStack() as stack:
         folder = None if out is None else stack.enter_context(RunFolder(out, overwrite))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(derive(seed)))
@@ -122,6 +124,11 @@ def audit(
             if not run.ledger.inputs:
                 raise
             run.cut_short = True
+        if threading.current_thread() is threading.main_thread():
+            # From here on, Ctrl-C could only lose what has been found.
+            last.callback(
+                signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN)
+            )
 
         settings = {
             "model": name or loaded.name,

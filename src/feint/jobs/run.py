@@ -97,12 +97,6 @@ class Run:
         cost, ledger = self.model.cost, self.ledger
         x, y = shard.x.to(self.model.device), shard.y.to(self.model.device)
         before, expected = cost.passes, self._passes_per_input * len(x)
-        scores = self.runtime.scores(x)
-        if (bad := scores.isnan().any(1).cpu()).any():
-            raise FeintError(
-                f"The model returns NaN for input {int(shard.indices[bad][0])}; check its weights "
-                "and its preprocessing."
-            )
 
         def report(field: Field, finished: bool = False) -> None:
             if self.progress is not None:
@@ -111,7 +105,12 @@ class Run:
                 standing = (ledger.robust + int(field.alive.sum())) / (ledger.inputs + len(x))
                 self.progress(Progress(ledger.inputs + part * len(x), self._total(), standing))
 
-        field = Field(self.runtime, self.threat, x, y, scores, derive(self.seed, 2, number), report)
+        field = Field(self.runtime, self.threat, x, y, derive(self.seed, 2, number), report)
+        if field.undefined.any():
+            raise FeintError(
+                f"The model returns NaN for input {int(shard.indices[field.undefined.cpu()][0])}; "
+                "check its weights and its preprocessing."
+            )
         pilot = self.findings[0] if self.findings else Findings()
         try:
             self.findings.append(Race(field, self.effort, pilot).run())

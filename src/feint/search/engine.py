@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -22,6 +24,8 @@ class Engine:
         self.noise = 0.0
         #: Multiplies gradients, to keep them inside the range of float16.
         self.gain = 1.0
+        #: Gradients are taken within these bounds: at 0 itself, a root or a logarithm has none.
+        self.interior = (-math.inf, math.inf)
 
     def margins(self, points: Tensor, y: Tensor) -> Tensor:
         """The margin of every route at each point."""
@@ -41,7 +45,9 @@ class Engine:
     def _gradient(
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        points = points.detach().requires_grad_()
+        if not self.model.differentiable:
+            return Engine.margins(self, points, y), torch.zeros_like(points)
+        points = points.clamp(*self.interior).requires_grad_()
         with torch.enable_grad():
             with self.smoothing.applied(widths, self.model.dtype):
                 scores = self.model(points)

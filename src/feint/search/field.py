@@ -26,7 +26,6 @@ class Field:
         threat: Threat,
         x: Tensor,
         y: Tensor,
-        scores: Tensor,
         seed: int,
         on_batch: Callable[[Field], None] = lambda _: None,
     ) -> None:
@@ -36,12 +35,15 @@ class Field:
         self.engine = runtime.fast
         self._on_batch = on_batch
         goal = runtime.exact.goal
-        self.correct = ~goal.fooled(scores, y)
+        outputs, scores = runtime.judge(x)
+        #: Inputs for which the model has no answer even as they are.
+        self.undefined = outputs.isnan().any(1)
+        self.correct = ~goal.fooled(outputs, y)
         #: Inputs that the model gets right and that nothing has fooled yet.
         self.alive = self.correct.clone()
         #: Each input's best point: a confirmed example once the input has fallen.
         self.points = x.clone()
-        self.predictions = scores.argmax(1)
+        self.predictions = outputs.argmax(1)
         #: The class that the model gives at each fallen input's example.
         self.answers = self.predictions.clone()
         self.clean = goal.margins(scores, y)
@@ -139,13 +141,13 @@ class Field:
         """Retire the inputs whose best point lies in the threat and fools the user's own model."""
         if not len(inputs):
             return
-        x, exact = self.x[inputs], self.runtime.exact
+        x, y, goal = self.x[inputs], self.y[inputs], self.runtime.exact.goal
         points = self.threat.settle(x, self.points[inputs])
-        scores = self.runtime.scores(points)
-        fell = exact.goal.fooled(scores, self.y[inputs]) & self.threat.contains(x, points)
+        outputs, _ = self.runtime.judge(points)
+        fell = goal.fooled(outputs, y) & self.threat.contains(x, points)
         fallen = inputs[fell]
         self.points[fallen] = points[fell]
-        self.answers[fallen] = scores[fell].argmax(1)
+        self.answers[fallen] = outputs[fell].argmax(1)
         self.alive[fallen] = False
         if len(fallen):
             self.falls[name] = self.falls.get(name, 0) + len(fallen)

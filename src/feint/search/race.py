@@ -185,12 +185,16 @@ class Race:
         field, noise = self.field, self.field.engine.noise
         inputs, searched_copy = field.survivors(), field.engine is not field.runtime.exact
         field.engine = field.runtime.exact
-        if not searched_copy or not len(inputs):
+        if not len(inputs):
             return True
-        best, routes = field.margins_at(inputs, "best").min(1)
+        goal, y = field.engine.goal, field.y[inputs]
+        outputs, scores = field.runtime.judge(field.points[inputs])
+        field.confirm(inputs[goal.fooled(outputs, y)], "last check")
+        if not searched_copy:
+            return True
+        best, routes = goal.margins(scores, y).min(1)
         error = (best - field.best[inputs]).abs()
         field.best[inputs] = best
-        field.confirm(inputs[~(best > 0)], plan.POLISH.name)
         if not (error <= 4 * noise + 0.03 * field.scale[inputs, routes]).all():
             return False
         field.run(plan.POLISH, (inputs * field.routes + routes)[best < noise])

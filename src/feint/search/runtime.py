@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feint.core.errors import FeintError
 from feint.core.goal import Goal
-from feint.core.model import Model, are_probabilities
+from feint.core.model import Model
+from feint.core.readout import find_readout
 from feint.core.threat import Threat
 from feint.search import fast_copy
 from feint.search.batches import Batches
@@ -39,11 +41,14 @@ class Runtime:
     #: Whether the same input gave different scores.
     random: bool = False
 
-    def scores(self, points: Tensor) -> Tensor:
-        """The user's own model's scores."""
-        rows = torch.arange(len(points), device=points.device)
+    def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The user's own model's outputs, and its scores."""
+        model, rows = self.exact.model, torch.arange(len(points), device=points.device)
         with torch.no_grad():
-            return self.batches.map(rows, lambda part: self.exact.model(points[part]))
+            both = self.batches.map(
+                rows, lambda part: torch.stack(model.readout(model.output, points[part]), 1)
+            )
+        return both[:, 0], both[:, 1]
 
 
 def meet(model: Model, goal: Goal, x: Tensor, batch_size: int | None) -> tuple[Runtime, int, int]:
@@ -51,11 +56,12 @@ def meet(model: Model, goal: Goal, x: Tensor, batch_size: int | None) -> tuple[R
     exact = Engine(model, goal)
     runtime = Runtime(exact, exact, Batches(batch_size or _SAMPLE))
     x = x[:4].to(model.device)
-    first, again = runtime.scores(x), runtime.scores(x)
+    first, again = runtime.judge(x)[0], runtime.judge(x)[0]
     rows = torch.arange(min(len(x), 2), device=x.device)
     _, size = runtime.batches.first(rows, lambda part: _activation_bytes(model, x[part]))
     runtime.random = bool((first - again).abs().max() > 1e-3 * (first.max() - first.min()))
-    model.probabilities = are_probabilities(first)
+    with torch.no_grad():
+        model.readout = find_readout(model.output, x[: runtime.batches.size])
     if batch_size is None and runtime.batches.size == _SAMPLE:
         room, most = (_CPU_BYTES, _CPU_ROWS) if x.is_cpu else (_GPU_BYTES, _GPU_ROWS)
         runtime.batches.size = min(most, max(8, 2 ** (room // size).bit_length()))
@@ -73,13 +79,17 @@ def _activation_bytes(model: Model, x: Tensor) -> int:
         return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
-        model(x.clone().requires_grad_())
+        try:
+            model(x.clone().requires_grad_())
+        except FeintError:
+            model.differentiable = False
     return sum(size for address, size in kept.items() if address not in weights) // len(x)
 
 
 def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, size: int, fast: bool) -> None:
     """Measure the smoothing on a sample of the inputs, and look for a copy that agrees there."""
     exact, device = runtime.exact, runtime.exact.model.device
+    exact.interior = threat.interior()
     rows = torch.arange(0, len(x), max(1, len(x) // _SAMPLE))[:_SAMPLE]
     _, sample = runtime.batches.first(
         rows, lambda part: _attack(exact, threat, x[part].to(device), y[part].to(device))
@@ -131,7 +141,7 @@ def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -
     engine = (
         GraphEngine(model, exact.goal, runtime.batches) if on_gpu else Engine(model, exact.goal)
     )
-    engine.smoothing = exact.smoothing
+    engine.smoothing, engine.interior = exact.smoothing, exact.interior
     if recipe.dtype == torch.float16:
         engine.gain = min(2.0**10, 2.0**-4 / max(float(sample.gradient.abs().max()), 1e-30))
     margins, gradient = engine.gradient(sample.points, sample.y, sample.routes)
