@@ -68,4 +68,4 @@ _RESTARTS = _descent(
 )
 LAP = Heat(_RESTARTS, 0.008, 0.1, depth=1.25, sampled=False)
 PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
-POLISH = _descent("polish", 8, Style((0.02, 0.002), stride=0.25, start="best"))
+POLISH = _descent("polish", 6, Style(stride=0.2, start="best"))

@@ -138,6 +138,8 @@ class Race:
             before = self._count()
             gains, left = self._sweep(plan.LAP)
             # The falls to expect from another lap, were these gains dealt out at random.
+            # A gap below zero is the copy's rounding, which only the last check can settle.
+            left = left[left > 0]
             short = torch.searchsorted((self.effort.caution * gains).sort().values, left)
             expected = float((len(gains) - short).sum()) / max(len(left), 1)
             after = self._count()
