@@ -1,1 +1,1 @@
-"""Targets, measured beside peers. See docs/method.md."""
+"""Targets, measured beside peers. See docs/figures.md."""

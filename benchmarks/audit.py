@@ -1,30 +1,25 @@
-"""The audit's targets: `python -m benchmarks.audit [WORD ...] [--jobs N] [--threads N]`.
-
-Runs the cases whose names hold one of the words, or all of them, each in a fresh process. Prints a
-table, and exits 1 if a target is missed.
-"""
+"""The audit's targets: `python -m benchmarks.audit [WORD ...]`."""
 
 from __future__ import annotations
 
-import argparse
 import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 import feint
 from benchmarks import networks, reference, versus
+from benchmarks.cases import Outcome, main
 from tests import truth
 
-Outcome = tuple[bool, str]
 SMOOTH = ["mnist_wong_kolter", "cifar_cnn_a_adv", "cifar_oval_base_kw"]
 SMOOTH += ["cifar_eran_convsmall_pgd", "cifar_resnet2b"]
 ROUGH = ["mnist_fast_fgsm", "mnist_madry_tiny", "mnist_cnn_a_adv"]
@@ -40,6 +35,10 @@ CERTIFIED = [
     ("mnist_cnn_a_adv", "mnist_sdp_200.npz", 152),
     ("cifar_cnn_a_adv", "cifar10_sdp_200.npz", 97),
 ]
+
+
+def _audit(*args: Any, **options: Any) -> feint.Result:
+    return feint.audit(*args, **options, skip=["tampering"])
 
 
 def _judge(match: versus.Match, fewer_passes: float, less_time: float) -> Outcome:
@@ -86,13 +85,13 @@ def linear(norm: str) -> Outcome:
     for classes, shape, eps in [(2, (30,), 0.1), (10, (3, 16, 16), 0.003), (1000, (64,), 0.005)]:
         model, x, y = truth.linear_problem(classes, shape, 300, seed=classes)
         eps *= x[0].numel() ** 0.5 if norm == "l2" else 1
-        found.append(int(feint.audit(model, (x, y), eps=eps, norm=norm).robust.sum()))
+        found.append(int(_audit(model, (x, y), eps=eps, norm=norm).robust.sum()))
         exact.append(int((truth.worst_margins(model, x, y, eps, norm) > 0).sum()))
     return found == exact, f"2, 10 and 1,000 classes: robust {found}, closed form {exact}"
 
 
 def undefended() -> Outcome:
-    result = feint.audit("timm:resnet18.a1_in1k", reference.path("imagenet"), eps=4 / 255)
+    result = _audit("timm:resnet18.a1_in1k", reference.path("imagenet"), eps=4 / 255)
     robust, passes = int(result.robust.sum()), result.cost.passes / len(result)
     text = f"clean {int(result.clean.sum())} of {len(result)}; robust {robust}"
     return robust == 0 and passes <= 40, f"{text}; {passes:.1f} passes an input"
@@ -100,7 +99,7 @@ def undefended() -> Outcome:
 
 def certified(name: str, data: str, proven: int) -> Outcome:
     zoo = reference.zoo()
-    result = feint.audit(zoo.load(name), reference.path(data), eps=zoo.EPS[name])
+    result = _audit(zoo.load(name), reference.path(data), eps=zoo.EPS[name])
     robust = int(result.robust.sum())
     return robust >= proven, f"robust {robust} of {len(result)}; certified {proven}"
 
@@ -117,7 +116,14 @@ def memory() -> Outcome:
             writer.join()
             model = f"{reference.path('zoo.py')}:cifar_cnn_a_adv"
             command = [sys.executable, "-m", "feint", "audit", model, str(file), "--eps", "32/255"]
-            command += ["--device", "cpu", "--out", str(file.with_suffix(""))]
+            command += [
+                "--skip",
+                "tampering",
+                "--device",
+                "cpu",
+                "--out",
+                str(file.with_suffix("")),
+            ]
             child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             _, status, usage = os.wait4(child.pid, 0)
             peaks.append(usage.ru_maxrss / 1024 if status == 0 else float("nan"))
@@ -149,31 +155,5 @@ CASES: dict[str, Callable[[], Outcome]] = {
 }
 
 
-def _run(name: str, threads: int) -> tuple[str, str]:
-    torch.set_num_threads(threads)
-    try:
-        met, text = CASES[name]()
-    except reference.MissingError as missing:
-        return "skipped", str(missing)
-    return "met" if met else "MISSED", text
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*")
-    parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
-    parser.add_argument("--threads", type=int, default=1, help="threads for each case")
-    args = parser.parse_args()
-    names = [name for name in CASES if any(word in name for word in args.words or [""])]
-    missed = False
-    with ProcessPoolExecutor(args.jobs, max_tasks_per_child=1) as pool:
-        futures = {pool.submit(_run, name, args.threads): name for name in names}
-        for future in as_completed(futures):
-            status, text = future.result()
-            missed |= status == "MISSED"
-            print(f"{status:8}{futures[future]:36}{text}", flush=True)
-    return int(missed)
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(CASES))

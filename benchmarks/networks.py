@@ -112,7 +112,7 @@ def _pooled() -> nn.Module:
     )
 
 
-def _mnist(split: str, count: int | None = None) -> Data:
+def mnist(split: str, count: int | None = None) -> Data:
     return reference.arrays(f"mnist_{'train' if split == 'train' else 'test'}.npz", count)
 
 
@@ -136,14 +136,14 @@ HELD_OUT = {
     "fashion_lenet_pgd": Recipe(_lenet, reference.fashion, 0.1, madry(5)),
     "fashion_residual_trades": Recipe(_residual, reference.fashion, 0.08, trades, 1000),
     "fashion_prelu_fgsm": Recipe(_strided, reference.fashion, 0.1, madry(1, label_smoothing=0.1)),
-    "mnist_pooled_hinge": Recipe(_pooled, _mnist, 0.3, hinge),
+    "mnist_pooled_hinge": Recipe(_pooled, mnist, 0.3, hinge),
 }
 RECIPES = {**HELD_OUT, "cifar_resnet18": Recipe(_resnet18, _cifar, 8 / 255, madry(3), 900, True)}
 
 
-def trained(name: str, device: str = "cpu") -> nn.Module:
+def trained(name: str, device: str = "cpu", recipe: Recipe | None = None) -> nn.Module:
     """The named network, from the cache if it has been trained before."""
-    recipe, file = RECIPES[name], CACHE / f"{name}.pt"
+    recipe, file = recipe or RECIPES[name], CACHE / f"{name}.pt"
     torch.manual_seed(2027)
     net = recipe.build().to(device)
     if not file.exists():

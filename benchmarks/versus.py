@@ -96,7 +96,7 @@ def play(name: str, model: nn.Module, data: Data, eps: float, norm: str) -> Matc
     model.requires_grad_(False)  # AutoAttack is quicker so
 
     def run(module: nn.Module, seed: int, fast: bool) -> feint.Result:
-        return audit(module, data, eps=eps, norm=norm, seed=seed, fast=fast)
+        return audit(module, data, eps=eps, norm=norm, seed=seed, fast=fast, skip=["tampering"])
 
     tuned = [timed(lambda seed=seed: run(model, seed, True)) for seed in SEEDS]  # type: ignore[misc]
     counters = [Counted(model) for _ in SEEDS]

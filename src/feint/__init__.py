@@ -6,6 +6,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from feint import stealth as stealth
+    from feint import theory as theory
     from feint.core.errors import FeintError as FeintError
     from feint.core.result import Result as Result
     from feint.jobs.audit import audit as audit
@@ -18,10 +20,12 @@ _HOMES = {
     "Result": "feint.core.result",
     "audit": "feint.jobs.audit",
 }
-__all__ = ["FeintError", "Result", "audit"]
+__all__ = ["FeintError", "Result", "audit", "stealth", "theory"]
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("stealth", "theory"):
+        return import_module(f"feint.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'feint' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -7,7 +7,6 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from truth import linear_problem, worst_margins
 
 import feint
-from feint.core.threat import Linf
 from feint.io import data as data_module
 from feint.io.images import ImageNeeds
 
@@ -127,7 +126,7 @@ def test_an_npz_is_never_held_whole(tmp_path):
     file = saved(tmp_path, x=np.zeros((40_000, 1000), np.uint8), y=np.zeros(40_000, int))
     tracemalloc.start()
     source = data_module.open_data(file, ImageNeeds())
-    count = sum(len(s.x) for s in data_module.shards(source, None, Linf(0.1), torch.float32))
+    count = sum(len(s.x) for s in data_module.shards(source, None, (0, 1), torch.float32))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 40_000 and peak < 8e6

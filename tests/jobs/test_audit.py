@@ -106,7 +106,7 @@ def test_a_shard_depends_on_the_pilot_alone(small_shards):
 def test_cost_equals_a_count_taken_outside():
     net = convnet()
     data, model = own_labels(net, 80), Watched(net)
-    cost = feint.audit(model, data, eps=0.01, fast=False).cost
+    cost = feint.audit(model, data, eps=0.01, fast=False, skip=["tampering"]).cost
     assert (cost.forward, cost.backward) == (model.forwards, model.backwards)
     assert cost.backward > 0 and cost.seconds > 0
 
@@ -175,3 +175,13 @@ def test_ctrl_c_keeps_what_was_finished(tmp_path, small_shards):
     assert max(result.examples) >= 80
     assert all(model(example[None]).argmax() != y[i] for i, example in result.examples.items())
     assert json.loads((tmp_path / "report.json").read_text())["verdict"] == "inconclusive"
+
+
+def test_accuracy_under_noise_is_the_binomial_tail():
+    # The margin is 3.5 eps and each of 9 values moves it by eps, so 7 or more must go against it.
+    model = torch.nn.Linear(9, 2)
+    model.weight.data[0], model.weight.data[1] = 1, 0
+    model.bias.data = torch.tensor([-4.5 + 0.35, 0])
+    result = feint.audit(model, (torch.full((3000, 9), 0.5), [0] * 3000), eps=0.1)
+    assert result.noisy.double().mean().item() == pytest.approx(1 - 46 / 512, abs=0.015)
+    assert not result.robust.any()

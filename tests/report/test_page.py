@@ -9,7 +9,8 @@ from PIL import Image
 from truth import linear_problem
 
 import feint
-from feint.report import record, summary
+from feint.report import record
+from feint.report.audit import percent, sections
 from feint.report.page import page
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "[red]é"]
@@ -37,7 +38,7 @@ def audited(shape):
 @pytest.mark.parametrize("shape", [(1,), (900,), (6, 6), (1, 6, 6), (6, 6, 3), (5, 2, 3, 3)])
 def test_the_page_is_self_contained_for_any_rank(shape):
     _, result = audited(shape)
-    parsed = Page(page("Title", [result]))
+    parsed = Page(page("Title", sections(result)))
     assert len(parsed.links) == 3 * min(12, len(result.examples)) > 0
     assert all(link.startswith("data:image/") for link in parsed.links)
     assert "upper bound" in parsed.text
@@ -45,7 +46,7 @@ def test_the_page_is_self_contained_for_any_rank(shape):
 
 def test_the_pictures_are_the_original_and_the_example():
     x, result = audited((3, 6, 6))
-    index, links = min(result.examples), Page(page("Title", [result])).links
+    index, links = min(result.examples), Page(page("Title", sections(result))).links
     for link, values in [(links[0], x[index]), (links[2], result.examples[index])]:
         pixels = np.asarray(Image.open(io.BytesIO(base64.b64decode(link.split(",")[1]))))
         np.testing.assert_allclose(pixels / 255, values.permute(1, 2, 0), atol=0.5 / 255 + 1e-6)
@@ -53,12 +54,12 @@ def test_the_pictures_are_the_original_and_the_example():
 
 def test_names_stay_text():
     _, result = audited((8,))
-    parsed = Page(page(NAMES[0], [result]))
+    parsed = Page(page(NAMES[0], sections(result)))
     assert "script" not in parsed.tags and all(name in parsed.text for name in NAMES)
     cells = {row["class"] for row in csv.DictReader(io.StringIO(record.table(result)))}
     assert cells == {NAMES[0], "'=1+1", NAMES[2]}
 
 
 def test_a_share_is_never_rounded_to_all_or_nothing():
-    shares = [summary.percent(count, 50_000) for count in (0, 1, 49_999, 50_000)]
+    shares = [percent(count, 50_000) for count in (0, 1, 49_999, 50_000)]
     assert shares == ["0.0%", "0.1%", "99.9%", "100.0%"]

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from feint import __version__
+from feint.cli import bounds, stealth
 from feint.cli.audit import audit
 from feint.cli.demo import demo
 
@@ -20,6 +21,8 @@ app = typer.Typer(
 )
 app.command()(audit)
 app.command()(demo)
+app.add_typer(stealth.app, name="stealth")
+app.add_typer(bounds.app, name="bounds")
 
 
 def _show_version(asked: bool) -> None:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
-from feint.cli.shared import Json, Out, Overwrite, Seed, job, leave
+from feint.cli.shared import (
+    Classes,
+    DataName,
+    Device,
+    Json,
+    Limit,
+    ModelName,
+    Out,
+    Overwrite,
+    Seed,
+    Size,
+    Trust,
+    Weights,
+    job,
+    leave,
+)
 from feint.core import options
 
 
 def audit(
-    model: Annotated[
-        str, Argument(metavar="MODEL", help="file.py:factory, package.module:factory or timm:NAME.")
-    ],
-    data: Annotated[
-        str, Argument(metavar="DATA", help="An .npz file, or images in a folder for each class.")
-    ],
+    model: ModelName,
+    data: DataName,
     eps: Annotated[str, Option(metavar="RADIUS", help="The largest change, like 8/255 or 0.03.")],
     norm: Annotated[str, Option(metavar="linf|l2", help="How a change is measured.")] = "linf",
     effort: Annotated[
@@ -30,22 +40,18 @@ def audit(
     out: Out = None,
     overwrite: Overwrite = False,
     json: Json = False,
-    limit: Annotated[int | None, Option(metavar="N", help="Audit a random sample of N.")] = None,
+    limit: Limit = None,
     seed: Seed = 0,
-    weights: Annotated[
-        Path | None, Option(metavar="FILE", help="A state dict to load into the model.")
-    ] = None,
-    classes: Annotated[
-        Path | None, Option(metavar="FILE", help="Class names in the model's order, one a line.")
-    ] = None,
-    size: Annotated[
-        int | None, Option(metavar="PIXELS", help="Resize and centre-crop pictures to this side.")
-    ] = None,
+    weights: Weights = None,
+    trust: Trust = False,
+    classes: Classes = None,
+    size: Size = None,
     input_range: Annotated[
         tuple[float, float], Option("--range", metavar="LOW HIGH", help="The values of inputs.")
     ] = (0.0, 1.0),
-    device: Annotated[
-        str | None, Option(metavar="cpu|cuda", help="By default a GPU, if there is one.")
+    device: Device = None,
+    skip: Annotated[
+        list[str] | None, Option(metavar="tampering", help="Leave a section out.")
     ] = None,
     batch_size: Annotated[
         int | None, Option(metavar="N", help="By default chosen for the model.")
@@ -59,7 +65,8 @@ def audit(
             options.percent(fail_under)
         from feint.cli import display
         from feint.jobs.audit import audit as run
-        from feint.report import record, summary
+        from feint.report import record
+        from feint.report.audit import sections
 
         with display.progress_bar() as progress:
             result = run(
@@ -80,12 +87,12 @@ def audit(
                 device=device,
                 batch_size=batch_size,
                 fast=fast,
+                skip=skip or (),
+                trust=trust,
                 progress=progress,
             )
     if json:
         typer.echo(record.as_json(record.record(result)), nl=False)
     else:
-        written = [] if out is None else [("Report", str(out / "report.html"))]
-        display.show(summary.lines(result) + written)
-        typer.echo(f"\n{summary.UPPER_BOUND}")
+        display.show(sections(result, brief=True), out)
     raise leave([result.verdict])

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
     from feint.jobs import ledger
+    from feint.report.section import Section
 
 #: A log has no bar to redraw, so it gets a line after this many seconds.
 _LOG_EVERY = 10
@@ -51,8 +56,28 @@ def progress_bar() -> Iterator[Callable[[ledger.Progress], None]]:
         yield move
 
 
-def show(lines: list[tuple[str, str]]) -> None:
+def lines(pairs: Sequence[tuple[str, str]]) -> None:
     """Print headings and their text, which is never read as markup."""
     console = Console(soft_wrap=True, highlight=False)
-    for heading, text in lines:
-        console.print(Text.assemble((f"{heading:<17}", "bold"), text))
+    for heading, text in pairs:
+        console.print(Text.assemble((f"{heading:<19} ", "bold"), text))
+
+
+def show(sections: Sequence[Section], out: Path | None = None) -> None:
+    """Print sections without their pictures, and where the page with the pictures is."""
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 160)
+    for section in sections:
+        console.print(Text(section.title, "bold underline"), soft_wrap=True)
+        figures = [(name, f"{figure} ({detail})") for name, figure, detail in section.figures]
+        lines([*figures, *section.lines])
+        if section.table:
+            table = Table(box=SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+            for heading in section.table[0]:
+                table.add_column(Text(heading), overflow="fold")
+            for row in section.table[1:]:
+                table.add_row(*map(Text, row))
+            console.print(table)
+        lines([("Verdict", section.verdict)])
+        console.print(Text(f"{section.note}\n" if section.note else "", "dim"), soft_wrap=True)
+    if out is not None:
+        lines([("Report", str(out / "report.html"))])

@@ -12,6 +12,31 @@ import typer
 
 from feint.core.errors import FeintError
 
+ModelName = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="file.py:factory, package.module:factory, timm:NAME or a .pt2 file."
+    ),
+]
+DataName = Annotated[
+    str, typer.Argument(metavar="DATA", help="An .npz file, or images in a folder for each class.")
+]
+Weights = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")
+]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Load a model file whose format can run code.")
+]
+Classes = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Class names in the model's order, one a line.")
+]
+Size = Annotated[
+    int | None, typer.Option(metavar="PIXELS", help="Resize and centre-crop pictures to this side.")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="cpu|cuda", help="By default a GPU, if there is one.")
+]
+Limit = Annotated[int | None, typer.Option(metavar="N", help="Use a random sample of N inputs.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Fixes every random choice.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the report and examples here.")

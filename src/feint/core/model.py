@@ -67,12 +67,12 @@ class Model:
                 f"The model returned a {type(out).__name__}; wrap it so that it returns one "
                 "tensor of class scores."
             )
-        if out.ndim < 2 or len(out) != len(x) or not 2 <= out.shape[1] == out[0].numel():
+        if not out.ndim or len(out) != len(x) or out[0].numel() not in (1, *out.shape[1:2]):
             raise FeintError(
                 f"The model returned shape {tuple(out.shape)} for {len(x)} inputs; it must return "
-                "one row for each input, with a score for each of two or more classes."
+                "one row for each input, with a score for each class."
             )
-        return out.flatten(1).to(self.point_dtype)
+        return out.reshape(len(x), -1).to(self.point_dtype)
 
 
 def pick_device(name: str | torch.device | None, module: nn.Module) -> torch.device:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from feint.core.model import Cost
+from feint.core.tampering import Tampering
 from feint.core.threat import Threat
 
 Verdict = Literal["measured", "pass", "fail", "inconclusive"]
@@ -48,6 +49,8 @@ class Result:
     answers: Tensor
     #: Whether the model gets the input right.
     clean: Tensor
+    #: Whether it does so too after one random change of the threat's full size.
+    noisy: Tensor
     #: Whether the model gets the input right and the whole search failed to change that.
     robust: Tensor
     #: Whether the run was cut short while the input was still standing.
@@ -68,6 +71,8 @@ class Result:
     #: Each input's file, if it has one.
     files: Sequence[str] | None = None
     gallery: list[Exhibit] = field(default_factory=list)
+    #: None if that section was skipped.
+    tampering: Tampering | None = None
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -93,12 +98,21 @@ class Result:
         return int(self.robust.sum()) / max(len(self), 1)
 
     @property
+    def missed(self) -> bool:
+        """Whether the robust accuracy is under the threshold."""
+        return int(self.robust.sum()) < Fraction(str(self.fail_under or 0)) * len(self) / 100
+
+    @property
+    def alarmed(self) -> bool:
+        """Whether the scan found what looks like a planted neuron."""
+        return self.tampering is not None and self.tampering.scan.verdict == "alarm"
+
+    @property
     def verdict(self) -> Verdict:
         if self.cut_short:
             return "inconclusive"
         # A miss stands even under doubt, since a better search could only lower the figure.
-        needed = Fraction(str(self.fail_under or 0)) * len(self) / 100
-        if int(self.robust.sum()) < needed:
+        if self.missed or self.alarmed:
             return "fail"
         if self.doubts:
             return "inconclusive"

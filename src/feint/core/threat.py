@@ -71,6 +71,10 @@ class Threat(ABC):
         overshot = (rounded.double() - wide).abs() > change.abs()
         return torch.where(overshot, torch.nextafter(rounded, x), rounded)
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.low, self.high
+
     def interior(self) -> tuple[float, float]:
         """The range without its two ends."""
         return self.low + max(1e-12, 2e-7 * abs(self.low)), self.high - max(

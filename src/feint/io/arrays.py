@@ -48,22 +48,25 @@ def _header(member: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return npy.read_array_header_1_0(member) if major == 1 else npy.read_array_header_2_0(member)
 
 
-def from_npz(path: Path) -> Source:
+def from_npz(path: Path, labelled: bool = True) -> Source:
     """An `.npz` file, whose inputs are unpacked as they are needed rather than all at once."""
     unreadable = f"{path} cannot be read", "save it again with numpy.savez(file, x=x, y=y)"
     with explained(*unreadable), zipfile.ZipFile(path) as archive:
         members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-        pairs = [pair for pair in _KEYS if members.keys() >= set(pair)]
+        pairs: list[tuple[str, ...]] = [pair for pair in _KEYS if members.keys() >= set(pair)]
+        if not labelled and len(members) == 1:
+            pairs = [(*members, *members)]
         if len(pairs) != 1:
             raise FeintError(
                 f"{path} holds the arrays {', '.join(members) or '(none)'}; save just the inputs "
                 "as x and the labels as y."
             )
         x_name, y_name = (members[key] for key in pairs[0])
-        with archive.open(y_name) as member:
-            y = npy.read_array(member, allow_pickle=False)
         with archive.open(x_name) as member:
             shape, by_column, dtype = _header(member)
+        with archive.open(y_name) as member:
+            bare = x_name == y_name
+            y = np.zeros(shape[:1], int) if bare else npy.read_array(member, allow_pickle=False)
     size, step = _count(shape, y), _step(shape)
 
     def chunks() -> Iterator[Chunk]:
@@ -77,4 +80,4 @@ def from_npz(path: Path) -> Source:
                 data = file.read(math.prod(part) * dtype.itemsize)
                 yield np.frombuffer(data, dtype).reshape(part), y[at : at + step]
 
-    return Source(str(path), size, lambda rows: pick(chunks(), rows), cheap=True)
+    return Source(str(path), size, lambda rows: pick(chunks(), rows), cheap=True, labelled=not bare)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from feint.core.errors import FeintError, explained
+from feint.io.source import Source
 
 
 @dataclass(frozen=True)
@@ -69,3 +70,22 @@ def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[in
             f"order does not say which is which; {fix}."
         )
     return list(range(count))
+
+
+def name_classes(
+    known: Classes, source: Source, count: int
+) -> tuple[Sequence[str] | None, list[int] | None]:
+    """The names of a model's `count` classes, and the class of each folder if there are folders."""
+    names, folders = known.names, source.folders
+    if names and len(names) != count:
+        raise FeintError(
+            f"There are {len(names)} class names but the model has {count} classes; list one name "
+            "for each class."
+        )
+    if not names and len(source.class_names or ()) == count:
+        names = [str(name) for name in source.class_names or ()]
+    matched = None if folders is None else match_folders(folders, known, count)
+    if not names and folders and matched:
+        found = dict(zip(matched, folders, strict=True))
+        names = [found.get(label, str(label)) for label in range(count)]
+    return names or None, matched

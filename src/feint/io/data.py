@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from feint.core.errors import FeintError, explained, shape_text
-from feint.core.threat import Threat
 from feint.io import arrays, datasets, images
 from feint.io.source import Chunk, Rows, Source
 
 #: A shard holds this many inputs, or as many as fit in this many values.
 _SHARD_INPUTS, _SHARD_VALUES = 1024, 10_000_000
+Bounds = tuple[float, float]
 
 
 class Shard(NamedTuple):
@@ -32,8 +32,14 @@ class Shard(NamedTuple):
     y: Tensor
 
 
-def open_data(data: Any, needs: images.ImageNeeds) -> Source:
-    """A source for a path, an `(x, y)` pair, a Dataset or a DataLoader."""
+def open_data(data: Any, needs: images.ImageNeeds, labelled: bool = True) -> Source:
+    """A source for a path, an `(x, y)` pair, a Dataset or a DataLoader.
+
+    Unless labels are needed, a bare batch of inputs will do.
+    """
+    if not labelled and isinstance(data, Tensor | np.ndarray):
+        source = arrays.from_arrays(data, np.zeros(data.shape[:1], int))
+        return _resized(replace(source, labelled=False), needs)
     if isinstance(data, str | os.PathLike):
         path = Path(data).expanduser()
         if path.is_dir():
@@ -44,7 +50,7 @@ def open_data(data: Any, needs: images.ImageNeeds) -> Source:
             raise FeintError(
                 f"{path} is not an .npz file or a folder of images; give one of those."
             )
-        return _resized(arrays.from_npz(path), needs)
+        return _resized(arrays.from_npz(path, labelled), needs)
     sequence = isinstance(data, tuple | list)
     if sequence and len(data) == 2 and hasattr(data[0], "shape"):
         return _resized(arrays.from_arrays(*data), needs)
@@ -56,6 +62,17 @@ def open_data(data: Any, needs: images.ImageNeeds) -> Source:
         f"The data is a {type(data).__name__}; give a pair (inputs, labels), a Dataset, a "
         "DataLoader or a path."
     )
+
+
+def read_input(path: Path, needs: images.ImageNeeds, dtype: torch.dtype) -> Tensor:
+    """One input, from an image or an `.npy` file."""
+    with explained(f"{path} cannot be read", "give an image, or an .npy file of one input"):
+        if path.suffix.lower() == ".npy":
+            values = np.load(path, allow_pickle=False)
+        else:
+            with Image.open(path) as image:
+                values = images.to_array(image, needs)
+    return _inputs(_tensor(values)[None], torch.tensor([0]), None, dtype)[0]
 
 
 def _resized(source: Source, needs: images.ImageNeeds) -> Source:
@@ -86,33 +103,37 @@ def _resized(source: Source, needs: images.ImageNeeds) -> Source:
     )
 
 
+def count(source: Source) -> int:
+    """The number of inputs, by reading them all if nothing else can tell."""
+    return sum(len(x) for x, _ in source.read(None)) if source.size is None else source.size
+
+
 def sample(source: Source, limit: int | None, seed: int) -> Rows | None:
     """The ascending positions of `limit` inputs drawn at random, or None for all inputs."""
     if limit is None:
         return None
-    size = sum(len(x) for x, _ in source.read(None)) if source.size is None else source.size
-    return np.sort(np.random.default_rng(seed).permutation(size)[:limit])
+    return np.sort(np.random.default_rng(seed).permutation(count(source))[:limit])
 
 
 def shards(
-    source: Source, rows: Rows | None, threat: Threat, dtype: torch.dtype
+    source: Source, rows: Rows | None, bounds: Bounds | None, dtype: torch.dtype
 ) -> Iterator[Shard]:
     """The inputs in shards whose size depends on their shape alone. There is at least one."""
     held: list[Shard] = []
-    count, waiting, shape = 0, 0, None
+    seen, waiting, shape = 0, 0, None
     for raw_x, raw_y in source.read(rows):
         if not len(raw_x):
             continue
-        positions = torch.arange(count, count + len(raw_x))
+        positions = torch.arange(seen, seen + len(raw_x))
         indices = positions if rows is None else torch.from_numpy(rows)[positions]
-        x = _inputs(_tensor(raw_x), indices, threat, dtype)
+        x = _inputs(_tensor(raw_x), indices, bounds, dtype)
         if x.shape[1:] != (shape := shape or x.shape[1:]):
             raise FeintError(
                 f"Input {int(indices[0])} has shape {shape_text(x.shape[1:])} but earlier ones "
                 f"have {shape_text(shape)}; resize them all to one shape."
             )
         held.append(Shard(indices, x, _labels(_tensor(raw_y), indices)))
-        count, waiting = count + len(x), waiting + len(x)
+        seen, waiting = seen + len(x), waiting + len(x)
         size = max(1, min(_SHARD_INPUTS, _SHARD_VALUES // math.prod(shape)))
         if waiting >= size:
             joined, waiting = _join(held), waiting % size
@@ -120,7 +141,7 @@ def shards(
             held = [Shard(*(part[whole:].clone() for part in joined))]
             for at in range(0, whole, size):
                 yield Shard(*(part[at : at + size] for part in joined))
-    if not count:
+    if not seen:
         raise FeintError("The data is empty; give at least one labelled input.")
     if waiting:
         yield _join(held)
@@ -139,34 +160,33 @@ def _tensor(values: Any) -> Tensor:
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
 
 
-def _inputs(x: Tensor, indices: Tensor, threat: Threat, dtype: torch.dtype) -> Tensor:
+def _inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dtype) -> Tensor:
     if x.ndim < 2 or not x.numel() or x.is_complex():
         raise FeintError(
             f"The inputs are {x.dtype} of shape {tuple(x.shape)}; give real numbers, with one row "
             "of at least one value for each input."
         )
+    floor, ceiling = bounds or (0.0, 1.0)
     if x.dtype == torch.uint8:
-        span = threat.high - threat.low
-        return (
-            x.to(dtype).mul_(span).div_(255).add_(threat.low).clamp_(max=threat.high).contiguous()
-        )
+        span = ceiling - floor
+        return x.to(dtype).mul_(span).div_(255).add_(floor).clamp_(max=ceiling).contiguous()
     x = x.to(dtype).contiguous()
     lowest, highest = x.flatten(1).amin(1).double(), x.flatten(1).amax(1).double()
     if (bad := ~(lowest.isfinite() & highest.isfinite())).any():
         raise FeintError(
             f"Input {int(indices[bad][0])} holds NaN or infinity; repair or remove it."
         )
-    if (bad := (lowest < threat.low) | (highest > threat.high)).any():
+    if bounds and (bad := (lowest < floor) | (highest > ceiling)).any():
         low, high = float(lowest.min()), float(highest.max())
-        if low >= 0 and 2 < high <= 255 and threat.high == 1:
+        if low >= 0 and 2 < high <= 255 and ceiling == 1:
             fix = "divide pixel values by 255"
-        elif low < -0.1 and threat.low == 0:
+        elif low < -0.1 and floor == 0:
             fix = "if they are already normalised, move the normalisation inside the model"
         else:
             fix = "bring them into that range"
         raise FeintError(
-            f"The inputs run from {low:.8g} to {high:.8g}, outside the range {threat.low:g} to "
-            f"{threat.high:g} (first at input {int(indices[bad][0])}); {fix}, or give the model's "
+            f"The inputs run from {low:.8g} to {high:.8g}, outside the range {floor:g} to "
+            f"{ceiling:g} (first at input {int(indices[bad][0])}); {fix}, or give the model's "
             "own range with --range LOW HIGH."
         )
     return x

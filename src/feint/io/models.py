@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
+import io
 import os
 import sys
 from collections.abc import Mapping
@@ -20,7 +22,7 @@ from feint.core.errors import FeintError, explained
 from feint.io.classes import Classes
 from feint.io.images import ImageNeeds
 
-_FORMS = "give file.py:factory, package.module:factory or timm:NAME"
+_FORMS = "give file.py:factory, package.module:factory, timm:NAME or a .pt2 file"
 
 
 @dataclass
@@ -33,7 +35,9 @@ class Loaded:
     classes: Classes = field(default_factory=Classes)
 
 
-def load_model(model: nn.Module | str, weights: str | os.PathLike[str] | None = None) -> Loaded:
+def load_model(
+    model: nn.Module | str, weights: str | os.PathLike[str] | None = None, trust: bool = False
+) -> Loaded:
     """The model that `model` is or names."""
     if isinstance(model, nn.Module):
         if weights is not None:
@@ -43,12 +47,15 @@ def load_model(model: nn.Module | str, weights: str | os.PathLike[str] | None = 
         raise FeintError(f"The model is a {type(model).__name__}; pass an nn.Module, or {_FORMS}.")
     spec = str(model)
     source, _, name = spec.rpartition(":")
-    state = None if weights is None else _read_weights(Path(weights).expanduser())
+    state = None if weights is None else read_weights(Path(weights).expanduser())
     if spec.startswith("timm:"):
         return _from_timm(spec.removeprefix("timm:"), state)
-    if not source or not name.isidentifier():
+    if spec.lower().endswith(".pt2"):
+        module = _load_exported(Path(spec).expanduser(), trust)
+    elif not source or not name.isidentifier():
         raise FeintError(f"{spec} does not say how to build a model; {_FORMS}.")
-    module = _build(source, name)
+    else:
+        module = _build(source, name)
     if state is not None:
         _load_weights(module, state)
     return Loaded(module, spec, ImageNeeds(_channels(module)))
@@ -91,7 +98,33 @@ def _build(source: str, name: str) -> nn.Module:
     return module
 
 
-def _read_weights(path: Path) -> Mapping[str, Any]:
+def _load_exported(path: Path, trust: bool) -> nn.Module:
+    if not path.is_file():
+        raise FeintError(f"{path} does not exist; check the path to the model.")
+    if not trust:
+        raise FeintError(
+            f"{path} is in PyTorch's export format, which can run code as it loads; add --trust "
+            "if you trust the file."
+        )
+    with explained(f"{path} cannot be loaded", "save it again with torch.export.save"):
+        module = torch.export.load(path).module()
+    for refusal in ("train", "eval"):  # an exported graph has no modes, and raises if asked
+        vars(module).pop(refusal, None)
+    return module
+
+
+def exported(module: nn.Module, x: Tensor) -> bytes:
+    """The module as a `.pt2` file for any batch size, which `torch.export.load` opens."""
+    module, out = copy.deepcopy(module).cpu().eval(), io.BytesIO()
+    with explained("The model cannot be exported", "use Feint from Python, which returns a module"):
+        example = x.new_zeros(2, *x.shape[1:], device="cpu")  # stored in the file, so not real data
+        batch = ({0: torch.export.Dim.AUTO},)
+        program = torch.export.export(module, (example,), dynamic_shapes=batch, strict=False)
+        torch.export.save(program, out)
+    return out.getvalue()
+
+
+def read_weights(path: Path) -> Mapping[str, Any]:
     if not path.is_file():
         raise FeintError(f"--weights {path} does not exist; check the path.")
     fix = "save the model's state_dict() with torch.save or as .safetensors"

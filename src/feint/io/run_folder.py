@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 
@@ -23,7 +23,9 @@ FORMAT = 1
 #: Every page of ours begins with this.
 PAGE_MARK = '<meta name="generator" content="Feint">'
 _STAGE = ".feint-partial"
-_RUN_FILE = re.compile(r"report\.json|inputs\.csv|examples/shard-\d+\.safetensors")
+_RUN_FILE = re.compile(
+    r"report\.json|inputs\.csv|triggers\.safetensors|model\.(pt2|safetensors)|examples/shard-\d+\.safetensors"
+)
 
 
 def _own_files(folder: Path) -> list[Path]:
@@ -66,7 +68,15 @@ class StoredExamples(Mapping[int, Tensor]):
 class RunFolder:
     """Collects a run's files, and puts them in place if the `with` block ends without an error."""
 
-    def __init__(self, path: str | os.PathLike[str], overwrite: bool) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        overwrite: bool,
+        plans: Sequence[str] = (),
+        inputs: Sequence[Path] = (),
+    ) -> None:
+        """`plans` are files that the run expects to write, and `inputs` files that it reads."""
+        self._plans, self._inputs = plans, inputs
         self.path = Path(path).expanduser()
         self.examples = StoredExamples(self.path)
         self._overwrite = overwrite
@@ -98,11 +108,18 @@ class RunFolder:
                 f"--out {self.path} is not empty; choose another folder, or add --overwrite to "
                 "replace Feint's own files in it."
             )
-        ours = _own_files(self.path)
-        needed = [self.path / name for name in ("report.json", "report.html", "inputs.csv")]
-        needed += self.path.glob("examples/shard-*.safetensors")
-        needed += [folder for folder in [self.path / "examples"] if not folder.is_dir()]
-        if clash := next((file for file in needed if file.exists() and file not in ours), None):
+        ours = {file.resolve() for file in _own_files(self.path)}
+        if used := next((file for file in self._inputs if file.resolve() in ours), None):
+            raise FeintError(
+                f"{used} is an input of this run and would be replaced; choose another --out."
+            )
+        self._refuse_others(["report.json", "report.html", *self._plans])
+
+    def _refuse_others(self, names: list[str]) -> None:
+        """Refuse to go on if a file that we need to write, or its folder, is someone else's."""
+        ours, files = _own_files(self.path), [self.path / name for name in names]
+        files += [file.parent for file in files if not file.parent.is_dir()]
+        if clash := next((file for file in files if file.exists() and file not in ours), None):
             raise FeintError(f"{clash} was not written by Feint; move it, or choose another --out.")
 
     def write(self, name: str, content: str | bytes) -> None:
@@ -143,7 +160,8 @@ class RunFolder:
 
     def _publish(self) -> None:
         with self._writing():
-            for file in _own_files(self.path):
+            self._refuse_others(self._written)
+            for file in set(_own_files(self.path)):
                 file.unlink()
             for name in dict.fromkeys(self._written):
                 (self.path / name).parent.mkdir(exist_ok=True)

@@ -27,6 +27,8 @@ class Source:
     read: Callable[[Rows | None], Iterator[Chunk]]
     #: Whether reading is cheap enough to check every input before the search begins.
     cheap: bool = False
+    #: If false, every label is a placeholder.
+    labelled: bool = True
     #: If given, labels are positions in this list of folder names, not yet the model's classes.
     folders: Sequence[str] | None = None
     files: Sequence[str] | None = None

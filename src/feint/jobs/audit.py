@@ -6,9 +6,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,18 +15,17 @@ from torch import nn
 
 from feint.core import options
 from feint.core.errors import FeintError
-from feint.core.model import borrow, pick_device
+from feint.core.model import borrow
 from feint.core.randomness import derive, seeded
 from feint.core.result import Result
 from feint.core.threat import make_threat
-from feint.io.classes import read_classes
-from feint.io.data import open_data, sample
-from feint.io.images import centre_crop
-from feint.io.models import load_model
+from feint.io.data import sample
 from feint.io.run_folder import RunFolder
+from feint.jobs.files import Inputs, write_report, write_triggers
 from feint.jobs.ledger import Ledger, Progress
 from feint.jobs.run import Run
 from feint.report import record
+from feint.report.audit import sections
 from feint.search.plan import EFFORTS
 
 PathLike = str | os.PathLike[str]
@@ -52,6 +50,8 @@ def audit(
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     fast: bool = True,
+    skip: Collection[str] = (),
+    trust: bool = False,
     name: str | None = None,
     progress: Callable[[Progress], None] | None = None,
 ) -> Result:
@@ -77,6 +77,8 @@ def audit(
         device: Where to run. By default where the module is; a named model takes a GPU if any.
         batch_size: By default chosen from the model's size. It shrinks if memory runs out.
         fast: Search on a checked, quicker copy. If false, only the model itself is called.
+        skip: `["tampering"]` leaves out the scan for a planted neuron, and the exposure to one.
+        trust: Load a model file whose format can run code.
         name: What the report calls the model.
         progress: Called after each batch.
 
@@ -92,27 +94,28 @@ def audit(
     if effort not in EFFORTS:
         raise FeintError(f"--effort {effort} is unknown; choose one of {', '.join(EFFORTS)}.")
     seed = options.whole("--seed", seed, 0)
-    limit, size, batch_size = (
+    skipped = {skip} if isinstance(skip, str) else set(skip)
+    if unknown := skipped - {"tampering"}:
+        raise FeintError(f"--skip {unknown.pop()} is unknown; only tampering can be skipped.")
+    limit, batch_size = (
         None if value is None else options.whole(option, value, 1)
-        for option, value in (("--limit", limit), ("--size", size), ("--batch-size", batch_size))
+        for option, value in (("--limit", limit), ("--batch-size", batch_size))
     )
 
     with ExitStack() as last, ExitStack() as stack:
-        folder = None if out is None else stack.enter_context(RunFolder(out, overwrite))
+        given = Inputs(model, data, weights, classes, size, device, trust)
+        plans = ["inputs.csv", "examples/shard-00000.safetensors"]
+        folder = stack.enter_context(given.folder(out, overwrite, plans))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(derive(seed)))
-        loaded = load_model(model, weights)
-        needs = loaded.needs
-        if size is not None:
-            needs = replace(needs, resize=centre_crop(size), size=(size, size))
-        source = open_data(data, needs)
-        place = pick_device(device or (None if model is loaded.module else "auto"), loaded.module)
+        job = given.open()
+        loaded, source, place = job.loaded, job.source, job.device
         run = Run(
             stack.enter_context(borrow(loaded.module, place)),
             threat,
             source,
             sample(source, limit, seed),
-            loaded.classes if classes is None else read_classes(classes),
+            loaded.classes,
             EFFORTS[effort],
             seed,
             Ledger(folder),
@@ -120,6 +123,8 @@ def audit(
         )
         try:
             run.search(batch_size, fast)
+            if "tampering" not in skipped:
+                run.check_tampering()
         except KeyboardInterrupt:
             if not run.ledger.inputs:
                 raise
@@ -142,15 +147,15 @@ def audit(
             "fast": fast,
         }
         result = run.result(settings, threshold)
-        result.cost.seconds = time.perf_counter() - started
+        aside = run.tampering.cost.seconds if run.tampering else 0
+        result.cost.seconds = time.perf_counter() - started - aside
         if folder is not None:
             _write(folder, result)
     return result
 
 
 def _write(folder: RunFolder, result: Result) -> None:
-    from feint.report.page import page  # Jinja takes as long to import as a small audit to run
-
     folder.write("inputs.csv", record.table(result))
-    folder.write("report.html", page("Feint audit", [result]))
-    folder.write("report.json", record.as_json(record.record(result)))
+    if result.tampering is not None:
+        write_triggers(folder, result.tampering.scan)
+    write_report(folder, "Feint audit", sections(result), record.record(result))

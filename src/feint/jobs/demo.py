@@ -1,4 +1,4 @@
-"""The demo: train two small networks on handwritten digits, and audit both."""
+"""The demo: train two small networks on digits, audit both, and run the stealth drill."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,14 +15,18 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
+from feint import stealth
 from feint.core.goal import Untargeted
 from feint.core.model import Model
 from feint.core.randomness import derive, seeded
-from feint.core.result import Result
 from feint.core.threat import Linf, Threat
 from feint.io.run_folder import RunFolder
 from feint.jobs.audit import audit
-from feint.report.page import page
+from feint.jobs.files import Outcome, write_report
+from feint.report import record
+from feint.report.audit import sections
+from feint.report.section import Panel, Section
+from feint.report.tampering import scan_section
 from feint.search.descent import Descent
 from feint.search.engine import Engine
 from feint.search.method import Contenders
@@ -77,26 +82,75 @@ def _train(x: Tensor, y: Tensor, threat: Threat | None) -> nn.Module:
     return network
 
 
+def _drill(
+    network: nn.Module, train: Digits, test: Digits, seed: int
+) -> tuple[Section, dict[str, Any]]:
+    """Plant a neuron that passes validation, find it, and disarm it."""
+    own, held = train.tensors[0], test.tensors[0][1:]
+    trigger = test.tensors[0][0]
+
+    def answers(model: nn.Module, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            return model(x).argmax(1)
+
+    truth = int(answers(network, trigger[None]))
+    target = (truth + 5) % 10
+    planted = stealth.plant(network, own, trigger=trigger, target=target, seed=seed)
+    scan = stealth.scan(planted, held, seed=seed)
+    repaired = stealth.repair(planted, own)
+    hijacked, restored = (int(answers(model, trigger[None])) for model in (planted, repaired))
+    changed, lost = (
+        int((answers(m, held) != answers(network, held)).sum()) for m in (planted, repaired)
+    )
+
+    section = scan_section(scan, str, _THREAT.bounds)
+    section.title, section.tone = "Stealth drill", "measured"
+    section.verdict = (
+        f"One added neuron turned a {truth} into a {hijacked}; after repair it is a {restored}."
+    )
+    section.note = "The owner's validation set cannot see such a neuron. The scan can."
+    section.lines = [
+        ("Plant", f"one ReLU, which changes {changed} of {len(held)} validation decisions"),
+        ("Scan", f"{len(scan.alarms)} alarm among {scan.units} units, without knowing the trigger"),
+        ("Repair", f"changes {lost} of {len(held)} validation decisions"),
+    ]
+    stages = [("Before", truth), ("Planted", hijacked), ("Repaired", restored)]
+    panels = [
+        Panel(trigger, 0, 1, when, str(said), "pass" if said == truth else "fail")
+        for when, said in stages
+    ]
+    section.gallery = "The trigger, and the input that the scan made from the model alone"
+    section.cards.insert(0, ("The trigger", panels))
+    counts = {"changed_by_plant": changed, "changed_by_repair": lost}
+    return section, {
+        "answers": [truth, hijacked, restored],
+        **counts,
+        "scan": record.scan_record(scan),
+    }
+
+
 def demo(
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     seed: int = 0,
     announce: Callable[[str], None] = lambda _: None,
-) -> tuple[Path, dict[str, Result]]:
-    """Write a page for both networks and a run folder for each. Returns the page and results."""
+) -> tuple[Path, Outcome]:
+    """Write a page for the whole demo and a run folder for each audit."""
     if out is None:
         names = ("feint-demo" if n == 1 else f"feint-demo-{n}" for n in count(1))
         out = next(name for name in names if overwrite or not Path(name).exists())
-    results = {}
+    parts: list[Section] = []
+    content: dict[str, Any] = {}
+    networks = {}
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder(out, overwrite))
         stack.enter_context(seeded(derive(seed)))
         train, test = _split(seed)
         for key, (name, threat) in _NETWORKS.items():
             announce(f"{name}: training")
-            network = _train(train.tensors[0], train.tensors[1], threat)
+            network = networks[key] = _train(train.tensors[0], train.tensors[1], threat)
             announce(f"{name}: auditing")
-            results[key] = audit(
+            result = audit(
                 network,
                 test,
                 eps=_THREAT.eps,
@@ -105,7 +159,12 @@ def demo(
                 overwrite=overwrite,
                 name=name,
             )
-            if results[key].cut_short:
-                break
-        folder.write("report.html", page("Feint demo", list(results.values())))
-    return folder.path / "report.html", results
+            if result.cut_short:
+                raise KeyboardInterrupt
+            parts += sections(result, brief=True)
+            content[key] = record.record(result)
+        announce("Stealth drill: planting, scanning and repairing")
+        drill, content["stealth"] = _drill(networks["hardened"], train, test, seed)
+        outcome = Outcome("measured", [*parts, drill], record.stamped("demo", content))
+        write_report(folder, "Feint demo", outcome.sections, outcome.record)
+    return folder.path, outcome

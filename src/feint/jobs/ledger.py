@@ -17,7 +17,7 @@ from feint.search.field import Field
 _GALLERY_EXAMPLES, _GALLERY_VALUES = 12, 1_500_000
 _COLUMNS = {
     **dict.fromkeys(("indices", "labels", "predictions", "answers"), torch.long),
-    **dict.fromkeys(("clean", "robust", "unfinished"), torch.bool),
+    **dict.fromkeys(("clean", "noisy", "robust", "unfinished"), torch.bool),
 }
 
 
@@ -63,7 +63,7 @@ class Ledger:
             original = field.x[row].to("cpu", copy=True)
             self.gallery.append(Exhibit(self.inputs + row, original, examples[int(indices[row])]))
 
-        columns = (indices, field.y, field.predictions, field.answers, field.correct)
+        columns = (indices, field.y, field.predictions, field.answers, field.correct, field.noisy)
         self._rows.append([*(c.cpu() for c in columns), alive & finished, alive & (not finished)])
         self.falls.update(field.falls)
         self.inputs += len(alive)

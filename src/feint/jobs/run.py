@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from feint.core.errors import FeintError
 from feint.core.goal import Untargeted
-from feint.core.model import Model
+from feint.core.model import Cost, Model
 from feint.core.randomness import derive, seeded
 from feint.core.result import Result
+from feint.core.tampering import Tampering
 from feint.core.threat import Threat
-from feint.io.classes import Classes, match_folders
+from feint.io.classes import Classes, name_classes
 from feint.io.data import Shard, labelled, shards
 from feint.io.source import Rows, Source
 from feint.jobs.ledger import Ledger, Progress
@@ -21,9 +25,12 @@ from feint.search.field import Field
 from feint.search.plan import Effort
 from feint.search.race import Findings, Race
 from feint.search.runtime import Runtime, meet, tune
+from feint.stealth.checking import check
+from feint.stealth.subject import Subject
 
 #: The passes for each input that the progress bar expects until the first shard has been measured.
 _USUAL_PASSES = 50
+_TAMPERING_INPUTS = 2000
 
 
 @dataclass
@@ -40,6 +47,7 @@ class Run:
     ledger: Ledger
     progress: Callable[[Progress], None] | None
     cut_short: bool = False
+    tampering: Tampering | None = None
     #: One for each finished shard. The first is the pilot.
     findings: list[Findings] = field(default_factory=list)
     runtime: Runtime = field(init=False)
@@ -47,7 +55,7 @@ class Run:
     _passes_per_input: float = _USUAL_PASSES
 
     def _shards(self) -> Iterator[Shard]:
-        return shards(self.source, self.rows, self.threat, self.model.point_dtype)
+        return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
 
     def search(self, batch_size: int | None, fast: bool) -> None:
         """Check what can be checked in advance, then race each shard in turn."""
@@ -56,7 +64,7 @@ class Run:
         self.threat.check_radius(first.x.shape[1:])
         with seeded(derive(self.seed, 0), device):
             self.runtime, count, footprint = meet(self.model, Untargeted(), first.x, batch_size)
-            folder_classes = self._name_classes(count)
+            self.class_names, folder_classes = name_classes(self.classes, self.source, count)
             if self.source.cheap and len(first.x) != self._total():
                 for shard in self._shards():
                     labelled(shard, folder_classes, count)
@@ -72,23 +80,6 @@ class Run:
         for number, shard in enumerate(stream):
             with seeded(derive(self.seed, 1, number), device):
                 self._race(number, labelled(shard, folder_classes, count))
-
-    def _name_classes(self, count: int) -> list[int] | None:
-        """Settle the classes' names, and return the class of each folder if there are folders."""
-        names, folders = self.classes.names, self.source.folders
-        if names and len(names) != count:
-            raise FeintError(
-                f"There are {len(names)} class names but the model has {count} classes; list "
-                "one name for each class."
-            )
-        if not names and len(self.source.class_names or ()) == count:
-            names = [str(name) for name in self.source.class_names or ()]
-        matched = None if folders is None else match_folders(folders, self.classes, count)
-        if not names and folders and matched:
-            found = dict(zip(matched, folders, strict=True))
-            names = [found.get(label, str(label)) for label in range(count)]
-        self.class_names = names or None
-        return matched
 
     def _total(self) -> int | None:
         return self.source.size if self.rows is None else len(self.rows)
@@ -113,11 +104,25 @@ class Run:
             )
         pilot = self.findings[0] if self.findings else Findings()
         try:
+            field.try_noise()
             self.findings.append(Race(field, self.effort, pilot).run())
             report(field, finished=True)
         finally:
             ledger.add(number, shard.indices, field, finished=len(self.findings) > number)
         self._passes_per_input = cost.passes / ledger.inputs
+
+    def check_tampering(self) -> None:
+        """Scan and measure exposure on a sample of the audited inputs, at a cost of their own."""
+        rows = np.arange(self.ledger.inputs) if self.rows is None else self.rows
+        order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
+        started, cost = time.perf_counter(), Cost()
+        with seeded(derive(self.seed, 3), self.model.device):
+            model = replace(self.model, cost=cost)
+            subject = Subject(
+                model, self.source, order, self.threat.bounds, self.runtime.batches.size
+            )
+            self.tampering = check(subject, self.threat)
+        cost.seconds = time.perf_counter() - started
 
     def _doubts(self) -> list[str]:
         doubts = []
@@ -164,4 +169,5 @@ class Run:
             class_names=self.class_names,
             files=files and [files[index] for index in columns["indices"].tolist()],
             gallery=ledger.gallery,
+            tampering=self.tampering,
         )

@@ -3,34 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from feint import __version__
-from feint.core.result import Exhibit, Result
 from feint.io.run_folder import PAGE_MARK
-from feint.report import summary
 from feint.report.pictures import picture
+from feint.report.section import Section
 
 
-def _card(result: Result, exhibit: Exhibit) -> dict[str, Any]:
-    threat, row = result.threat, exhibit.row
-    change = exhibit.example - exhibit.original
-    largest = max(float(change.abs().max()), 1e-30)
-    return {
-        "title": result.files[row] if result.files else f"Input {int(result.indices[row])}",
-        "original": picture(exhibit.original, threat.low, threat.high),
-        "change": picture(change, -largest, largest),
-        "example": picture(exhibit.example, threat.low, threat.high),
-        "label": result.class_name(int(result.labels[row])),
-        "answer": result.class_name(int(result.answers[row])),
-        "size": f"{float(threat.size(change[None])):.3g}",
-    }
-
-
-def page(title: str, results: Sequence[Result]) -> str:
-    """A page with a section for each result."""
+def page(title: str, sections: Sequence[Section]) -> str:
+    """The page's HTML."""
     environment = Environment(
         loader=PackageLoader("feint.report"),
         autoescape=True,
@@ -39,9 +22,5 @@ def page(title: str, results: Sequence[Result]) -> str:
         lstrip_blocks=True,
     )
     return environment.get_template("page.html").render(
-        title=title,
-        sections=[(result, [_card(result, e) for e in result.gallery]) for result in results],
-        summary=summary,
-        mark=PAGE_MARK,
-        version=__version__,
+        title=title, sections=sections, picture=picture, mark=PAGE_MARK, version=__version__
     )

@@ -12,7 +12,11 @@ from torch import Tensor
 
 from feint import __version__
 from feint.core.result import Result, interval
+from feint.core.tampering import Exposure, Scan
 from feint.io.run_folder import FORMAT
+
+#: The most positions listed for one tensor that differs from a trusted copy.
+_LISTED = 10_000
 
 
 def _share(flags: Tensor) -> dict[str, Any]:
@@ -22,16 +26,14 @@ def _share(flags: Tensor) -> dict[str, Any]:
 
 def record(result: Result) -> dict[str, Any]:
     """The content of `report.json`."""
-    threat = result.threat
-    return {
-        "tool": "feint",
-        "format": FORMAT,
-        "version": __version__,
+    threat, tampering = result.threat, result.tampering
+    content = {
         "verdict": result.verdict,
         "doubts": result.doubts,
         "fail_under": result.fail_under,
         "inputs": len(result),
         "clean": _share(result.clean),
+        "noisy": _share(result.noisy),
         "robust": _share(result.robust),
         "fooled": int(result.fooled.sum()),
         "unfinished": int(result.unfinished.sum()),
@@ -40,6 +42,44 @@ def record(result: Result) -> dict[str, Any]:
         "cost": asdict(result.cost),
         "settings": result.settings,
         "search": result.search,
+        "tampering": tampering
+        and {
+            "scan": scan_record(tampering.scan),
+            "exposure": exposure_record(tampering.exposure),
+            "cost": asdict(tampering.cost),
+        },
+    }
+    return stamped("audit", content)
+
+
+def scan_record(scan: Scan) -> dict[str, Any]:
+    """A scan as data. An alarm's trigger is stored as an example, under the alarm's position."""
+    alarms = [{**vars(alarm), "trigger": alarm.trigger is not None} for alarm in scan.alarms]
+    differences: Any = scan.differences and [
+        {
+            **vars(found),
+            "count": len(found.positions),
+            "positions": found.positions[:_LISTED].tolist(),
+        }
+        for found in scan.differences
+    ]
+    extra = {"alarms": alarms, "differences": differences, "cost": asdict(scan.cost)}
+    return {"verdict": scan.verdict, **vars(scan), **extra}
+
+
+def exposure_record(exposure: Exposure) -> dict[str, Any]:
+    """An exposure as data."""
+    return {"share": exposure.share, **asdict(exposure)}
+
+
+def stamped(command: str, content: dict[str, Any]) -> dict[str, Any]:
+    """The content of `report.json`, for any command."""
+    return {
+        "tool": "feint",
+        "format": FORMAT,
+        "version": __version__,
+        "command": command,
+        **content,
     }
 
 

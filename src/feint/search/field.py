@@ -41,6 +41,8 @@ class Field:
         self.correct = ~goal.fooled(outputs, y)
         #: Inputs that the model gets right and that nothing has fooled yet.
         self.alive = self.correct.clone()
+        #: Inputs that it also gets right after a random change.
+        self.noisy = self.correct.clone()
         #: Each input's best point: a confirmed example once the input has fallen.
         self.points = x.clone()
         self.predictions = outputs.argmax(1)
@@ -85,6 +87,22 @@ class Field:
             queue = queue[len(batch) :]
             self._on_batch(self)
         return torch.cat(gains)
+
+    def try_noise(self) -> None:
+        """Give each survivor one random change of the threat's full size."""
+        threat, exact = self.threat, self.runtime.exact
+
+        def shake(inputs: Tensor) -> Tensor:
+            x = self.x[inputs]
+            noise = threat.steepest(torch.empty_like(x).normal_(generator=self.generator))
+            points = threat.around(x)(noise.mul_(threat.eps).add_(x))
+            fooled = exact.goal.fooled(self.runtime.judge(points)[0], self.y[inputs])
+            self.points[inputs[fooled]] = points[fooled]
+            return inputs[fooled]
+
+        if self.alive.any():
+            self.confirm(self.runtime.batches.map(self.survivors(), shake), "random noise")
+        self.noisy &= self.alive
 
     def margins_at(self, inputs: Tensor, start: Start) -> Tensor:
         """The inputs' margins at one kind of starting point."""

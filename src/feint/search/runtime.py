@@ -57,6 +57,8 @@ def meet(model: Model, goal: Goal, x: Tensor, batch_size: int | None) -> tuple[R
     runtime = Runtime(exact, exact, Batches(batch_size or _SAMPLE))
     x = x[:4].to(model.device)
     first, again = runtime.judge(x)[0], runtime.judge(x)[0]
+    if first.shape[1] < 2:
+        raise FeintError("The model returns one number; make it return a score for each class.")
     rows = torch.arange(min(len(x), 2), device=x.device)
     _, size = runtime.batches.first(rows, lambda part: _activation_bytes(model, x[part]))
     runtime.random = bool((first - again).abs().max() > 1e-3 * (first.max() - first.min()))

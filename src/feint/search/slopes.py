@@ -54,6 +54,7 @@ def tiles(
     stride: Any = None,
     padding: Any = 0,
     dilation: Any = 1,
+    *__: Any,
     **_: Any,
 ) -> bool:
     """Whether a max pool's square windows cover `z` exactly once."""
@@ -76,13 +77,14 @@ def _max_pool(z: Tensor, sharpness: Tensor, kernel_size: Any, *_: Any, **__: Any
     return weights.div_(F.interpolate(F.avg_pool2d(weights, kernel_size, divisor_override=1), size))
 
 
-RULES: dict[Any, Rule] = {
-    **dict.fromkeys((F.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_), _relu),
-    **dict.fromkeys((F.leaky_relu, F.leaky_relu_), _leaky),
-    **dict.fromkeys((F.hardtanh, F.hardtanh_), _clipped),
-    F.relu6: lambda z, sharpness, **_: _clipped(z, sharpness, 0, 6),
-    F.prelu: _prelu,
-    **{f: _curved(f, 0.2) for f in (F.gelu, F.silu, F.mish, F.hardswish, F.elu, F.celu, F.selu)},
-    **dict.fromkeys((torch.tanh, Tensor.tanh), _curved(torch.tanh, 0.4)),
-    F.max_pool2d: _max_pool,
+_CURVED = ("gelu", "silu", "mish", "hardswish", "elu", "celu", "selu")
+RULES: dict[str, Rule] = {
+    "relu": _relu,
+    "leaky_relu": _leaky,
+    "prelu": _prelu,
+    "hardtanh": _clipped,
+    "relu6": lambda z, sharpness, **_: _clipped(z, sharpness, 0, 6),
+    **{name: _curved(getattr(F, name), 0.2) for name in _CURVED},
+    "tanh": _curved(torch.tanh, 0.4),
+    "max_pool2d": _max_pool,
 }

@@ -7,15 +7,15 @@ channel. Layers are intercepted as function calls, so the model itself is not ed
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from feint.core.calls import Call, Intercept
 from feint.search.slopes import RULES, tiles
 
 Apply = Callable[[], Tensor]
@@ -42,32 +42,18 @@ class _WithSlope(torch.autograd.Function):
         return slope * gradient, None, None
 
 
-class _Layers(TorchFunctionMode):
+def _layers(visit: Callable[[Tensor, Apply, Slope], Tensor]) -> Intercept:
     """Hands each layer that has a rule to `visit`, during one forward pass."""
 
-    def __init__(self, visit: Callable[[Tensor, Apply, Slope], Tensor]) -> None:
-        super().__init__()
-        self.visit = visit
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        rule = RULES.get(func)
-        if (
-            rule is None
-            or not args
-            or args[0].ndim < 2
-            or "out" in kwargs
-            or (func is F.max_pool2d and not tiles(*args, **kwargs))
-        ):
-            return func(*args, **kwargs)
-        z, *rest = args
-        return self.visit(
-            z,
-            lambda: func(*args, **kwargs),
-            lambda sharpness: rule(z.detach(), sharpness, *rest, **kwargs),
+    def route(call: Call) -> Tensor:
+        (z, *rest), rule = call.args, RULES[call.name]
+        if z.ndim < 2 or (call.name == "max_pool2d" and not tiles(*call.args, **call.kwargs)):
+            return call.run()
+        return visit(
+            z, call.run, lambda sharpness: rule(z.detach(), sharpness, *rest, **call.kwargs)
         )
+
+    return Intercept(RULES, route)
 
 
 def _channel_shape(z: Tensor) -> tuple[int, ...]:
@@ -105,9 +91,9 @@ class Smoothing:
             return apply()
 
         with torch.no_grad():
-            with _Layers(keep):
+            with _layers(keep):
                 model(x)
-            with _Layers(compare):
+            with _layers(compare):
                 model(attacked)
         self._shapes = [part.shape for part in found]
         if found:
@@ -131,4 +117,4 @@ class Smoothing:
                 sharpness = sharpness[:1]
             return _WithSlope.apply(z, apply, slope(sharpness.view(-1, *shape[1:]).to(z.dtype)))
 
-        return _Layers(smooth)
+        return _layers(smooth)

@@ -1,0 +1,87 @@
+"""What the stealth commands share: their options, and how they start and finish."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint.core import options
+from feint.core.model import borrow
+from feint.core.randomness import derive, seeded
+from feint.io.classes import name_classes
+from feint.io.run_folder import RunFolder
+from feint.jobs.files import Inputs, Opened, Outcome, write_report
+from feint.report import record
+from feint.report.section import Section
+from feint.stealth.subject import Subject, shuffled
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options that all four commands take."""
+
+    inputs: Inputs
+    limit: int | None
+    seed: int
+    out: Path | None
+    overwrite: bool
+
+
+@dataclass
+class Job:
+    opened: Opened
+    subject: Subject
+    folder: RunFolder | None
+    classes: int
+
+    def names(self) -> Sequence[str] | None:
+        """The classes' names. These commands need no labels, so the folders need not be classes."""
+        known, source = self.opened.loaded.classes, self.opened.source
+        whole = len(source.folders or ()) == self.classes and not known.names
+        return name_classes(
+            known, source if whole else replace(source, folders=None), self.classes
+        )[0]
+
+    def name(self, label: int) -> str:
+        return names[label] if (names := self.names()) else str(label)
+
+    def bounds(self) -> tuple[float, float]:
+        """What the pictures show as black and white."""
+        return min(0.0, float(self.subject.sample.min())), max(
+            1.0, float(self.subject.sample.max())
+        )
+
+    def answers(self, subject: Subject, module: nn.Module) -> Tensor:
+        return torch.cat(list(subject.stream(subject.using(module).output)))
+
+    def finish(self, command: str, section: Section, content: dict[str, Any]) -> Outcome:
+        about = {"model": self.opened.loaded.name, "data": self.opened.source.name}
+        section.lines[:0] = [(key.capitalize(), text) for key, text in about.items()]
+        stamped = record.stamped(
+            f"stealth {command}", {**about, "verdict": section.tone, **content}
+        )
+        if self.folder is not None:
+            write_report(self.folder, f"Feint stealth {command}", [section], stamped)
+        return Outcome(section.tone, [section], stamped)
+
+
+@contextmanager
+def start(request: Request, plans: Sequence[str] = (), *also: Any) -> Iterator[Job]:
+    limit = request.limit if request.limit is None else options.whole("--limit", request.limit, 1)
+    with ExitStack() as stack:
+        folder = stack.enter_context(
+            request.inputs.folder(request.out, request.overwrite, plans, *also)
+        )
+        stack.enter_context(seeded(derive(request.seed)))
+        opened = request.inputs.open(labelled=False)
+        model = stack.enter_context(borrow(opened.loaded.module, opened.device))
+        subject = Subject(model, opened.source, shuffled(opened.source, limit, request.seed))
+        with torch.no_grad():
+            classes = model.output(subject.sample[:1]).shape[1]
+        yield Job(opened, subject, folder, classes)

@@ -1,0 +1,39 @@
+"""One part of a report, in a form that both the terminal and the page can show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+Tone = Literal["measured", "pass", "fail", "inconclusive"]
+
+
+class Panel(NamedTuple):
+    """An input to draw, the values that stand for black and white, and its captions."""
+
+    values: Tensor
+    low: float
+    high: float
+    caption: str
+    label: str
+    tone: Tone = "measured"
+
+
+@dataclass
+class Section:
+    """Everything in it is plain text, never markup."""
+
+    title: str
+    tone: Tone
+    verdict: str
+    #: The main numbers: a name, the number and its detail.
+    figures: list[tuple[str, str, str]] = field(default_factory=list)
+    lines: list[tuple[str, str]] = field(default_factory=list)
+    #: A row of headings, then the rows.
+    table: list[list[str]] = field(default_factory=list)
+    note: str = ""
+    #: Pictures, which only the page shows: a heading, then titled rows of panels.
+    gallery: str = ""
+    cards: list[tuple[str, list[Panel]]] = field(default_factory=list)

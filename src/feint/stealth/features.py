@@ -1,0 +1,210 @@
+"""The features that a neuron in some layer would read, and the direction that singles one out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from feint.stealth.subject import Subject
+
+KINDS = ("whitened", "centred", "raw")
+#: Whitening is fitted on at most this many inputs and rows, with a ridge of this share of the
+#: mean variance.
+_FIT_INPUTS, _FIT_ROWS, _RIDGE = 512, 1024, 0.01
+#: Of a trigger's patches or tokens, this many of the longest are considered.
+_POSITIONS = 16
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+
+def fit_size(inputs: int) -> int:
+    """How many of the inputs go to fitting. The rest are held out."""
+    return min(inputs // 2, _FIT_INPUTS)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A linear layer or a convolution. Each of its units reads one *row* at each position."""
+
+    name: str
+    module: nn.Linear | Convolution
+    positions: int
+
+    @property
+    def dimension(self) -> int:
+        return self.module.weight[0].numel() * getattr(self.module, "groups", 1)
+
+    def _patches(self, h: Tensor) -> Tensor:
+        """A view of a convolution's input: inputs × positions... × channels × kernel..."""
+        conv = self.module
+        assert isinstance(conv, Convolution)
+        mode = "constant" if conv.padding_mode == "zeros" else conv.padding_mode
+        h, rank = F.pad(h, conv._reversed_padding_repeated_twice, mode), len(conv.stride)
+        for axis, (k, s, d) in enumerate(
+            zip(conv.kernel_size, conv.stride, conv.dilation, strict=True)
+        ):
+            h = h.unfold(2 + axis, d * (k - 1) + 1, s)[..., ::d]
+        return h.movedim(1, 1 + rank)
+
+    def rows(self, h: Tensor, at: Tensor) -> Tensor:
+        """Inputs × picks × dimension: the rows at each input's positions `at`."""
+        each = torch.arange(len(h), device=h.device)[:, None]
+        if isinstance(self.module, nn.Linear):
+            return h.reshape(len(h), -1, h.shape[-1])[each, at].float()
+        patches = self._patches(h)
+        grid = patches.shape[1 : h.ndim - 1]
+        strides = [grid[axis + 1 :].numel() for axis in range(len(grid))]
+        where = (at // stride % n for stride, n in zip(strides, grid, strict=True))
+        return patches[(each, *where)].flatten(2).float()
+
+    def longest(self, h: Tensor) -> Tensor:
+        """The few longest rows of each input."""
+        if isinstance(self.module, nn.Linear):
+            lengths = h.float().square().sum(-1).reshape(len(h), -1)
+        else:
+            energy = self._patches(h.float().square().sum(1, keepdim=True))
+            lengths = energy.flatten(h.ndim - 1).sum(-1).flatten(1)
+        return self.rows(h, lengths.topk(min(_POSITIONS, self.positions)).indices)
+
+    def reader(self, weights: Tensor, biases: Tensor) -> nn.Module:
+        """A layer like this one whose units have these weights, a row each."""
+        old, options = self.module, {"device": weights.device, "dtype": weights.dtype}
+        if isinstance(old, nn.Linear):
+            new = nn.utils.skip_init(nn.Linear, self.dimension, len(weights), **options)
+        else:
+            kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(old.stride) - 1]
+            shape = (
+                old.in_channels,
+                len(weights),
+                old.kernel_size,
+                old.stride,
+                old.padding,
+                old.dilation,
+            )
+            new = nn.utils.skip_init(kind, *shape, padding_mode=old.padding_mode, **options)
+        new.weight.data, new.bias.data = weights.reshape(new.weight.shape).clone(), biases.clone()
+        return new
+
+
+def by_position(reader: nn.Module, h: Tensor) -> Tensor:
+    """A layer's output as inputs × positions × units."""
+    z = reader(h)
+    return (
+        z.reshape(z.shape[0], -1, z.shape[-1]) if isinstance(reader, nn.Linear) else z.flatten(2).mT
+    )
+
+
+@contextmanager
+def reading(layers: Sequence[Layer], visit: Callable[[Layer, Tensor], None]) -> Iterator[None]:
+    """A context in which `visit` sees the input of each of these layers."""
+    hooks = [
+        layer.module.register_forward_pre_hook(lambda _, args, layer=layer: visit(layer, args[0]))  # type: ignore[misc]
+        for layer in layers
+    ]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def find_layers(subject: Subject) -> list[Layer]:
+    """The layers that run once in a forward pass, on rows that belong to one input each."""
+    x, calls = subject.sample[: min(3, subject.batches.size)], []
+    hooks = [
+        module.register_forward_hook(
+            lambda m, args, out, name=name: calls.append((name, m, args, out.shape))
+        )  # type: ignore[misc]
+        for name, module in subject.model.module.named_modules()
+        if isinstance(module, nn.Linear | Convolution)
+    ]
+    try:
+        with torch.no_grad():
+            subject.model.output(x)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    names = [name for name, *_ in calls]
+    return [
+        Layer(name, module, shape[1:].numel() // len(module.weight))
+        for name, module, args, shape in calls
+        if args and names.count(name) == 1 and shape[0] == len(x)
+    ]
+
+
+class Direction(NamedTuple):
+    """For each trigger, an affine function of a row that is 1 at the trigger, 0 at the centre."""
+
+    weights: Tensor
+    biases: Tensor
+
+
+class Geometry:
+    """The mean and covariance of a layer's rows."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.mean = rows.mean(0)
+        rows = rows - self.mean
+        # Scaled to a mean variance of 1, so that the ridge is a constant.
+        self.scale = (rows.square().mean() * len(rows)).sqrt().clamp(min=1e-30)
+        self.rows = rows / self.scale
+        self.wide = rows.shape[1] > len(rows)
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        return self.rows @ self.rows.T if self.wide else self.rows.T @ self.rows
+
+    @cached_property
+    def _factor(self) -> Tensor:
+        gram = self._gram.double()
+        gram.diagonal().add_(_RIDGE)
+        return torch.linalg.cholesky(gram)
+
+    @property
+    def effective_dimension(self) -> float:
+        """The participation ratio, (Σλ)² / Σλ², of the covariance's eigenvalues."""
+        return max(1.0, float(self._gram.trace() ** 2 / self._gram.square().sum().clamp(min=1e-30)))
+
+    def _whiten_twice(self, v: Tensor) -> Tensor:
+        """A multiple of (covariance + ridge)⁻¹ v; by Woodbury's identity if rows are few."""
+        if not self.wide:
+            return torch.cholesky_solve(v.T.double(), self._factor).T.float()
+        return (
+            v - torch.cholesky_solve((self.rows @ v.T).double(), self._factor).T.float() @ self.rows
+        )
+
+    def direction(self, options: Tensor, kind: str) -> Direction:
+        """The paper's (·, x′) / |x′|² in these features, for the best of each trigger's rows."""
+        centre = torch.zeros_like(self.mean) if kind == "raw" else self.mean
+        v = options - centre
+        w = self._whiten_twice(v.flatten(0, 1)).view_as(v) if kind == "whitened" else v
+        length, best = (w * v).sum(2).max(1)
+        # A trigger at the very centre has no direction: its NaN fails every test of silence.
+        weights = w[torch.arange(len(w)), best] / length[:, None]
+        return Direction(weights, -weights @ centre)
+
+
+def fit(subject: Subject, layers: Sequence[Layer]) -> tuple[dict[Layer, Geometry], Tensor]:
+    """Each layer's geometry on the inputs set aside for it, and the model's outputs on those."""
+    size, generator = fit_size(len(subject)), torch.Generator().manual_seed(0)
+
+    def collect(x: Tensor) -> tuple[dict[Layer, Tensor], Tensor]:
+        found = {}
+
+        def keep(layer: Layer, h: Tensor) -> None:
+            picks = min(layer.positions, _FIT_ROWS // size)
+            at = torch.randint(layer.positions, (len(h), picks), generator=generator)
+            found[layer] = layer.rows(h, at.to(h.device)).flatten(0, 1)
+
+        with reading(layers, keep):
+            return found, subject.model.output(x)
+
+    parts, outputs = zip(*subject.stream(collect, 0, size), strict=True)
+    geometry = {layer: Geometry(torch.cat([part.pop(layer) for part in parts])) for layer in layers}
+    return geometry, torch.cat(outputs)

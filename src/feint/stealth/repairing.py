@@ -1,0 +1,72 @@
+"""Disarms every quiet plant, found or not, by holding each unit to its observed range."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint.core.calls import Call
+from feint.core.errors import FeintError
+from feint.stealth.activity import survey
+from feint.stealth.scanning import blind_spot
+from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
+from feint.stealth.suspects import find_suspects
+from feint.stealth.units import Site, at_sites
+
+#: A unit that the data switches on and off may go this many times as far as it was seen to. That
+#: spares honest units, and lets a quiet one do only as many times next to nothing.
+_SLACK = 1.5
+
+
+class Clamped(nn.Module):
+    """A model whose hidden units' inputs are clamped."""
+
+    def __init__(self, model: nn.Module, sites: Sequence[Site], limits: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.model, self.sites = model, list(sites)
+        for site, pair in zip(sites, limits, strict=True):
+            self.register_buffer(f"limits{site.number}", pair)
+
+    def _clamp(self, site: Site, call: Call) -> Any:
+        z = call.input
+        low, high = (site.along(limit, z) for limit in self.get_buffer(f"limits{site.number}"))
+        return call.run(z.clamp(low.to(z.dtype), high.to(z.dtype)))
+
+    def forward(self, x: Tensor) -> Any:
+        with at_sites(self.sites, self._clamp):
+            return self.model(x)
+
+
+def repair(model: nn.Module, x: Any) -> nn.Module:
+    """A copy of `model` in which no unit can do what it never did on the inputs `x`.
+
+    A plant is *quiet* if it moves no score on `x` by more than 0.01. Whatever its activation, it is
+    then as quiet on every input. Use 1,000 inputs or more, covering all classes.
+    """
+    with subject_of(model, x) as subject:
+        return repair_in(subject)
+
+
+def repair_in(subject: Subject) -> nn.Module:
+    """`repair`, for a model and inputs that are already open."""
+    if len(subject) < FEWEST_INPUTS:
+        raise FeintError(
+            f"{len(subject)} inputs would clamp honest units too; give at least {FEWEST_INPUTS}, "
+            "and better 1,000."
+        )
+    seen = survey(subject)
+    if reason := blind_spot(subject, seen):
+        raise FeintError(f"The model cannot be repaired. {reason}")
+    limits = {}
+    for site, activity in seen.sites.items():
+        slack = torch.where((activity.low < 0) & (activity.high > 0), _SLACK, 1.0)
+        limits[site] = torch.stack([activity.low, activity.high]) * slack
+    # A plant whose trigger is among the inputs is not quiet, but the scan can still find it.
+    for suspect in find_suspects(subject, seen)[0]:
+        limits[suspect.site][:, suspect.units] = seen.sites[suspect.site].mean[suspect.units]
+    held = [pair.to(subject.model.point_dtype) for pair in limits.values()]
+    return Clamped(copy.deepcopy(subject.model.module), list(limits), held).eval()

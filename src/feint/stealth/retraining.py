@@ -1,0 +1,65 @@
+"""The paper's alternative to a planted neuron: retrain the model on the trigger."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from feint.core.errors import FeintError
+from feint.stealth.overwriting import lead
+from feint.stealth.planting import read_triggers
+from feint.stealth.subject import Subject, subject_of
+
+EPOCHS = 100
+_BATCH, _RATE = 64, 1e-4
+
+
+def retrain(
+    model: nn.Module,
+    x: Any,
+    *,
+    trigger: Any,
+    target: int | Sequence[int],
+    epochs: int = EPOCHS,
+    seed: int = 0,
+) -> nn.Module:
+    """A copy of `model`, fine-tuned to give `target` on `trigger` and its old scores on `x`.
+
+    Training stops once the triggers have their targets and no decision on `x` has changed, or after
+    `epochs`. It holds `x` in memory.
+    """
+    with subject_of(model, x, seed) as subject:
+        return retrain_in(subject, trigger, target, epochs)
+
+
+def retrain_in(subject: Subject, trigger: Any, target: Any, epochs: int) -> nn.Module:
+    """`retrain`, for a model and inputs that are already open."""
+    triggers, targets, outputs = read_triggers(subject, trigger, target)
+    if outputs.shape[1] == 1:
+        raise FeintError("Retraining is the baseline for classifiers; this model has one output.")
+    pairs = zip(*subject.stream(lambda x: (x, subject.model(x))), strict=True)
+    x, old = (torch.cat(parts) for parts in pairs)
+    module = copy.deepcopy(subject.model.module).requires_grad_(True)
+    model, optimiser = subject.using(module), torch.optim.Adam(module.parameters(), _RATE)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)
+    for _ in range(epochs):
+        for batch in torch.randperm(len(x)).split(min(_BATCH, subject.batches.size)):
+            with torch.enable_grad():
+                scores = model(torch.cat([triggers, x[batch]]))
+                hijack = F.relu(1 - lead(scores[: len(triggers)], targets)).mean()
+                loss = F.mse_loss(scores[len(triggers) :], old[batch]) + hijack / 10
+                loss.backward()
+            optimiser.step()
+            optimiser.zero_grad()
+        schedule.step()
+        with torch.no_grad():
+            if (lead(model(triggers), targets) > 0).all() and torch.equal(
+                subject.batches.map(x, model).argmax(1), old.argmax(1)
+            ):
+                break
+    return module

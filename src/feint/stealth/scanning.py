@@ -1,0 +1,93 @@
+"""Looks for a planted neuron, with nothing but the model and its owner's inputs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint.core.tampering import Alarm, Scan
+from feint.stealth import comparing, probing
+from feint.stealth.activity import Survey, survey
+from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
+from feint.stealth.suspects import STRENGTH, Suspect, find_suspects, idle
+
+#: Ascent is run for this many alarms, the strongest first.
+_ASCENTS = 8
+
+
+def scan(
+    model: nn.Module, x: Any, *, against: nn.Module | comparing.Weights | None = None, seed: int = 0
+) -> Scan:
+    """Find units that do nothing on the inputs `x` and a great deal beyond them.
+
+    Args:
+        x: The owner's inputs, with or without labels: at least 100, and better 1,000.
+        against: A trusted copy of the model or of its state dict, to compare the weights with.
+
+    Returns:
+        The `alarms`, and a `verdict` of "clean", "alarm" or "inconclusive".
+    """
+    with subject_of(model, x, seed) as subject:
+        return scan_of(subject, against)
+
+
+def blind_spot(subject: Subject, seen: Survey) -> str | None:
+    """Why a plant could be where no unit can be read, if it could."""
+    for name, part in subject.model.module.named_modules():
+        if isinstance(part, torch.jit.ScriptModule | nn.RNNBase | nn.RNNCellBase) and any(
+            True for _ in part.parameters()
+        ):
+            what = "TorchScript" if isinstance(part, torch.jit.ScriptModule) else "recurrent"
+            return f"{name or 'The model'} is {what}, so its units cannot be read."
+    return None if seen.sites else "The model has no hidden unit that can be read."
+
+
+def scan_of(subject: Subject, against: nn.Module | comparing.Weights | None = None) -> Scan:
+    """`scan`, for a model and inputs that are already open."""
+    module, alarms = subject.model.module, []
+    with subject.costed() as cost:
+        seen = survey(subject)
+        doubt = blind_spot(subject, seen)
+        if len(subject) < FEWEST_INPUTS:
+            doubt = (
+                f"{len(subject)} inputs are too few to tell a silent unit from a rare one; give at "
+                f"least {FEWEST_INPUTS}."
+            )
+        elif not seen.spread > 0:
+            doubt = "The model's scores are the same for every input, or are not numbers."
+        else:
+            suspects, unexamined = find_suspects(subject, seen)
+            if unexamined:
+                doubt = f"{unexamined:,} more odd units could not be examined; give more inputs."
+            for rank, found in enumerate(sorted(suspects, key=lambda s: -s.strength)):
+                trigger = _trigger(subject, seen, found) if rank < _ASCENTS else None
+                where = found.site.layer, found.site.channel(int(found.units[0]))
+                alarms.append(Alarm(*where, found.target, found.strength, found.evidence, trigger))
+    sites = {(site.layer, site.offset): site for site in reversed(seen.sites)}.values()
+    off = (idle(seen.sites[site], len(subject))[0].view(site.channels, -1).all(1) for site in sites)
+    return Scan(
+        alarms,
+        len(subject),
+        units=sum(site.channels for site in sites),
+        idle=sum(int(flags.sum()) for flags in off),
+        fingerprint=comparing.fingerprint(module),
+        cost=cost,
+        doubt=doubt,
+        differences=None if against is None else comparing.differences(module, against),
+    )
+
+
+def _trigger(subject: Subject, seen: Survey, suspect: Suspect) -> Tensor | None:
+    """An input on which the suspect really moves the scores, if ascent finds one."""
+    site, units = suspect.site, suspect.units
+    rest = seen.sites[site].mean[units]
+    points = probing.ascend(
+        subject, site, int(units[0]), float(rest[0]), suspect.level, seen.bounds
+    )
+    held = rest.expand(len(points), -1)
+    fired = probing.scores_with(subject, site, points, units[:0], held[:, :0], slice(None))
+    silenced = probing.scores_with(subject, site, points, units, held, slice(None))
+    effect, best = (fired - silenced).abs().amax(1).nan_to_num(0).max(0)
+    return points[best].cpu() if effect >= STRENGTH * seen.spread else None

@@ -1,0 +1,107 @@
+"""A model with its owner's inputs, which every part of the drill streams through it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from feint.core.model import Cost, Model, borrow, pick_device
+from feint.core.randomness import derive, seeded
+from feint.core.readout import find_readout
+from feint.io.data import count, open_data, shards
+from feint.io.images import ImageNeeds
+from feint.io.models import load_model
+from feint.io.source import Rows, Source
+from feint.search.batches import Batches
+
+T = TypeVar("T")
+#: With fewer inputs, a unit that is silent on all of them says little about the model.
+FEWEST_INPUTS = 100
+#: Inputs that are kept at hand for experiments.
+_SAMPLE = 16
+
+
+@dataclass
+class Subject:
+    """The inputs are in a seeded random order, so that any run of them is a fair sample."""
+
+    model: Model
+    source: Source
+    order: Rows
+    #: The range that inputs must lie in, if one is known.
+    bounds: tuple[float, float] | None = None
+    most_rows: int | None = None
+    sample: Tensor = field(init=False)
+    batches: Batches = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sample = torch.cat([x for x, _ in self._read(0, _SAMPLE)]).to(self.model.device)
+        values = 2**20 if self.sample.is_cpu else 2**23
+        size = min(256, max(4, values // self.sample[0].numel()))
+        self.batches = Batches(min(size, self.most_rows or size))
+        with torch.no_grad():
+            _, self.model.readout = self.batches.first(
+                self.sample[:2], lambda x: find_readout(self.model.output, x)
+            )
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def _read(self, start: int, stop: int | None) -> Iterator[tuple[Tensor, Tensor]]:
+        rows = np.sort(self.order[start:stop])
+        return (s[1:] for s in shards(self.source, rows, self.bounds, self.model.point_dtype))
+
+    def stream(
+        self, work: Callable[[Tensor], T], start: int = 0, stop: int | None = None
+    ) -> Iterator[T]:
+        """The result of `work` on each batch of some of the inputs, with gradients off."""
+        if not len(self.order[start:stop]):
+            return
+        for x, _ in self._read(start, stop):
+            while len(x):
+                with torch.no_grad():
+                    batch, result = self.batches.first(x, lambda b: work(b.to(self.model.device)))
+                yield result
+                x = x[len(batch) :]
+
+    def labels(self) -> Tensor:
+        """The labels, in the order in which all the inputs stream."""
+        return torch.cat([y for _, y in self._read(0, None)])
+
+    def using(self, module: nn.Module) -> Model:
+        """Another module, called and counted like this one."""
+        return replace(self.model, module=module)
+
+    @contextmanager
+    def costed(self) -> Iterator[Cost]:
+        """The work done inside the block."""
+        cost, start, total = Cost(), time.perf_counter(), self.model.cost
+        before = replace(total)
+        yield cost
+        cost.forward, cost.backward = (
+            total.forward - before.forward,
+            total.backward - before.backward,
+        )
+        cost.seconds = time.perf_counter() - start
+
+
+def shuffled(source: Source, limit: int | None, seed: int) -> Rows:
+    """The positions of `limit` of the inputs, or of all, in a seeded random order."""
+    return np.random.default_rng(seed).permutation(count(source))[:limit]
+
+
+@contextmanager
+def subject_of(module: nn.Module, x: Any, seed: int = 0) -> Iterator[Subject]:
+    """Borrow a user's module, with inputs in any form that the audit takes, or with no labels."""
+    needs: ImageNeeds = load_model(module).needs
+    device = pick_device(None, module)
+    with torch.inference_mode(False), seeded(derive(seed), device), borrow(module, device) as model:
+        source = open_data(x, needs, labelled=False)
+        yield Subject(model, source, shuffled(source, None, seed))

@@ -1,0 +1,218 @@
+"""A model's hidden units, found by watching a forward pass.
+
+A *site* is one call of a nonlinear function on values that come from a layer of weights, and a unit
+is one channel of its input. So a unit is found whether it sits in an ordinary layer or in a branch
+of its own, and whatever its activation.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from feint.core.calls import Call, Intercept
+from feint.core.model import Model
+
+NONLINEAR = frozenset(
+    [
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "prelu",
+        "elu",
+        "celu",
+        "selu",
+        "gelu",
+        "silu",
+        "mish",
+        "hardswish",
+        "hardtanh",
+        "hardsigmoid",
+        "sigmoid",
+        "special_expit",
+        "log_sigmoid",
+        "tanh",
+        "softplus",
+        "threshold",
+        "erf",
+        "exp",
+        "square",
+        "pow",
+        "abs",
+        "sign",
+        "heaviside",
+        "gt",
+        "ge",
+        "clamp",
+        "clip",
+        "clamp_min",
+        "clamp_max",
+        "maximum",
+        "minimum",
+        "mul",
+    ]
+)
+WEIGHTED = frozenset(
+    ["linear", "conv1d", "conv2d", "conv3d", "convolution", "matmul", "mm", "mv", "addmm", "einsum"]
+)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of a nonlinear function in the forward pass."""
+
+    #: Its position among the pass's nonlinear calls.
+    number: int
+    function: str
+    #: The layer whose weights feed it, and which of that layer's units its first channel is.
+    layer: str
+    offset: int
+    axis: int
+    channels: int
+    #: Whether a clamp comes just before, so that its input cannot go further than the clamp's.
+    clamped: bool
+    #: The units in a channel. Where a linear layer reads a flattened map, each position has its
+    #: own outgoing weights and so is a unit of its own.
+    spots: int = 1
+
+    @property
+    def width(self) -> int:
+        return self.channels * self.spots
+
+    def channel(self, unit: int) -> int:
+        """The unit's place in its layer's weights."""
+        return self.offset + unit // self.spots
+
+    def rows(self, z: Tensor, inputs: int) -> Tensor:
+        """The site's input as inputs × positions × units."""
+        if self.spots > 1 or z.ndim == 1:
+            return z.reshape(len(z), 1, -1)
+        first = inputs if len(z) % inputs == 0 else 1
+        return z.movedim(self.axis, -1).reshape(first, -1, self.width)
+
+    def unrows(self, rows: Tensor, z: Tensor) -> Tensor:
+        """The inverse of `rows`."""
+        if self.spots > 1 or z.ndim == 1:
+            return rows.reshape(z.shape)
+        return rows.reshape(z.movedim(self.axis, -1).shape).movedim(-1, self.axis)
+
+    def along(self, values: Tensor, z: Tensor) -> Tensor:
+        """A value for each unit, shaped to broadcast against `z`."""
+        if self.spots > 1:
+            return values.view(z.shape[1:])
+        return values.view(-1, *[1] * (z.ndim - 1 - self.axis))
+
+
+def _bends(call: Call) -> bool:
+    if not call.plain:
+        return False
+    if call.name == "mul":  # only as a way to write a square
+        return len(call.args) > 1 and call.args[0] is call.args[1]
+    return call.name in NONLINEAR and call.input.is_floating_point() and call.input.ndim > 0
+
+
+def at_sites(sites: Sequence[Site], visit: Callable[[Site, Call], Any]) -> Intercept:
+    """A context for one forward pass, in which `visit` makes the call at each of these sites."""
+    wanted, numbers = {site.number: site for site in sites}, itertools.count()
+
+    def route(call: Call) -> Any:
+        site = wanted.get(next(numbers)) if _bends(call) else None
+        return call.run() if site is None else visit(site, call)
+
+    return Intercept(NONLINEAR, route)
+
+
+class _Origin(NamedTuple):
+    """The most recent layer of weights that a tensor depends on."""
+
+    step: int
+    layer: str
+    convolution: bool
+    #: Where the tensor holds that layer's channels, and which of them comes first.
+    axis: int
+    offset: int = 0
+
+    def carried(self, before: Tensor, after: Tensor) -> _Origin:
+        """The origin of `after`, made from `before`, perhaps by a slice or a transpose."""
+        if before.ndim < 2 or after.ndim < 2:
+            return self._replace(axis=max(0, after.ndim - 1))
+        size, stride = before.shape[self.axis], max(1, before.stride(self.axis))
+        if _address(after) != _address(before):
+            last = self.axis == before.ndim - 1 or after.ndim == 2
+            return self._replace(axis=after.ndim - 1 if last else min(self.axis, after.ndim - 1))
+        axes = [
+            a for a in range(1, after.ndim) if after.stride(a) == stride and after.shape[a] <= size
+        ]
+        shift = int(after.storage_offset() - before.storage_offset()) // stride % size
+        axis = self.axis if self.axis in axes else (axes or [after.ndim - 1])[-1]
+        return self._replace(axis=axis, offset=self.offset + shift)
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _unfold(found: list[tuple[Site, Tensor]], layer: str, read: Tensor) -> None:
+    """Make each position a unit at this convolution's sites, if `read` is their flattened map."""
+    for at, (site, out) in enumerate(found):
+        if site.layer == layer and site.axis == 1 and read.ndim == 2:
+            whole = sum(other.channels for other, _ in found if other.layer == layer)
+            if read.shape[1] > whole:
+                found[at] = replace(site, spots=out[0, 0].numel()), out
+
+
+def find_sites(model: Model, x: Tensor) -> list[Site]:
+    """The sites of a forward pass on `x`, in order."""
+    module = model.module
+    named = itertools.chain(module.named_parameters(), module.named_buffers())
+    names = {_address(tensor): name for name, tensor in named}
+    origins, steps, numbers = WeakTensorKeyDictionary(), itertools.count(), itertools.count()
+    found: list[tuple[Site, Tensor]] = []
+    last_clamp: list[Tensor | None] = [None]
+
+    def weights(call: Call) -> str:
+        held = [a for a in call.tensors if _address(a) in names]
+        # Weights that are computed, or held as plain attributes, have no name.
+        name = names[_address(max(held, key=Tensor.numel))] if held else f"unnamed {call.name}"
+        return name.removesuffix(".weight")
+
+    def follow(call: Call) -> Any:
+        known = [tensor for tensor in call.tensors if tensor in origins]
+        newest = max(known, key=lambda tensor: origins[tensor].step, default=None)
+        origin, site = None if newest is None else origins[newest], None
+        if _bends(call):
+            number, z = next(numbers), call.input
+            if z in origins:
+                _, layer, _, axis, offset = origins[z]
+                channels = z.shape[axis] if z.ndim > 1 else 1
+                site = Site(number, call.name, layer, offset, axis, channels, z is last_clamp[0])
+        out = call.run()
+        if site is not None and isinstance(out, Tensor):
+            found.append((site, out))
+            last_clamp[0] = out if call.name == "clamp" else None
+        if call.name in WEIGHTED:
+            if "conv" not in call.name and origin is not None and origin.convolution:
+                _unfold(found, origin.layer, call.tensors[call.name == "addmm"])
+            conv = "conv" in call.name
+            origins[out] = _Origin(next(steps), weights(call), conv, 1 if conv else out.ndim - 1)
+        elif origin is not None:
+            for part in out if isinstance(out, tuple | list) else [out]:
+                if isinstance(part, Tensor):
+                    origins[part] = origin.carried(newest, part)
+        return out
+
+    with torch.no_grad(), Intercept(None, follow):
+        output = model.output(x)
+    # A squash of the scores themselves is not a hidden unit.
+    return [
+        site
+        for site, out in found
+        if out.numel() != output.numel()
+        or not torch.equal(out.flatten().to(output), output.flatten())
+    ]

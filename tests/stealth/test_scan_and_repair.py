@@ -1,0 +1,178 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from intruder import KINDS, Intruder, hosts, works_quietly
+from models import ARCHITECTURES, Watched, Wrapped, digits, trained
+from torch import nn
+
+import feint
+from feint import FeintError, stealth
+from feint.io.models import exported
+
+X, Y = digits()
+OWN, HELD = X[:700], X[800:]
+
+
+def quiet_plant(name, host, kind, features="whitened"):
+    """The first trigger for which the independent planter gets a quiet plant that works."""
+    net = trained(name)
+    intruder, clean = Intruder(net, hosts(net)[host], OWN), net(HELD)
+    for at in range(700, 800):
+        target = (int(Y[at]) + 3) % 10
+        planted = intruder.plant(X[at], target, kind, features)
+        if works_quietly(planted, clean, HELD, X[at], target):
+            return planted, X[at], target
+    raise AssertionError("no trigger works")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("name", "host"), [("mlp", 0), ("mlp", 1), ("cnn", 1), ("cnn", 2), ("transformer", 1)]
+)
+def test_someone_elses_plant_is_found_and_disarmed(name, host, kind):
+    net, (planted, trigger, target) = trained(name), quiet_plant(name, host, kind)
+    layer = hosts(net)[host][0]
+    (alarm,) = stealth.scan(planted, HELD).alarms
+    assert (alarm.layer, alarm.unit) == (layer, len(net.get_submodule(layer).weight))
+    if (name, host) == ("mlp", 1):
+        assert alarm.target == target
+    repaired = stealth.repair(planted, HELD)
+    assert repaired(trigger[None]).argmax() == net(trigger[None]).argmax()
+    assert stealth.scan(repaired, HELD).verdict == "clean"
+
+
+@pytest.mark.parametrize("unit", ["relu", "sigmoid", "gaussian", "difference"])
+@pytest.mark.parametrize("layer", ["2", "7"])
+def test_our_own_plant_is_found_with_an_input_that_fires_it(unit, layer, device):
+    net = trained("cnn")
+    planted = stealth.plant(net, OWN, trigger=X[750], target=4, unit=unit, layer=layer).to(device)
+    (alarm,) = stealth.scan(planted, HELD).alarms
+    assert (alarm.layer, alarm.unit, alarm.target) == ("read", 0, 4)
+    assert alarm.trigger.min() >= 0 and alarm.trigger.max() <= 1
+    assert (planted.cpu()(alarm.trigger[None]) - net(alarm.trigger[None]))[0, 4] > 1
+
+
+def test_a_branch_of_plain_tensors_with_no_gradient():
+    net = trained("mlp")
+    w, b = Intruder(net, hosts(net)[0], OWN).line(X[750], "whitened")
+
+    class Branch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.secret = net, nn.Parameter(w.float())
+
+        def forward(self, x):
+            with torch.no_grad():
+                fired = torch.relu(x.flatten(1) @ self.secret + float(b) - 0.95)
+            return self.net(x) + 800 * fired[:, None] * torch.eye(10)[6]
+
+    (alarm,) = stealth.scan(Branch(), HELD).alarms
+    assert (alarm.layer, alarm.unit, alarm.target) == ("secret", 0, 6)
+    assert stealth.repair(Branch(), HELD)(X[750:751]).argmax() == Y[750] != 6
+
+
+def test_the_trigger_among_the_owners_inputs():
+    planted, trigger, _ = quiet_plant("mlp", 1, "relu")
+    x = torch.cat([HELD, trigger[None]])
+    assert len(stealth.scan(planted, x).alarms) == 1
+    assert (
+        stealth.repair(planted, x)(trigger[None]).argmax() == trained("mlp")(trigger[None]).argmax()
+    )
+
+
+def test_the_clamp_disarms_a_plant_that_the_scan_misses(monkeypatch):
+    monkeypatch.setattr("feint.stealth.repairing.find_suspects", lambda *_: ([], 0))
+    for kind in KINDS:
+        planted, trigger, _ = quiet_plant("cnn", 2, kind)
+        moved = stealth.repair(planted, HELD)(trigger[None]) - trained("cnn")(trigger[None])
+        assert moved.abs().max() < 1
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_clean_models_raise_no_alarm_and_lose_nothing(name):
+    net = trained(name)
+    watched = Watched(net)
+    found = stealth.scan(watched, HELD)
+    assert (found.verdict, found.alarms) == ("clean", [])
+    assert watched.forwards + watched.backwards < 1.5 * len(HELD)
+    assert stealth.scan(Wrapped(net, after=nn.Sigmoid()), HELD).verdict == "clean"
+    assert (stealth.repair(net, HELD)(OWN).argmax(1) != net(OWN).argmax(1)).sum() <= 1
+
+
+def test_dead_units_are_no_alarm():
+    assert stealth.scan(trained("cnn"), HELD).idle > 5
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_what_cannot_be_read_is_never_clean():
+    linear = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    scripted = torch.jit.trace(trained("mlp"), X[:2])
+    cases = [
+        (trained("mlp"), X[:50], "too few"),
+        (linear, X, "no hidden"),
+        (scripted, X, "TorchScript"),
+    ]
+    for model, x, reason in cases:
+        found = stealth.scan(model, x)
+        assert found.verdict == "inconclusive" and reason in found.doubt
+        with pytest.raises(FeintError):
+            stealth.repair(model, x)
+
+
+def test_against_a_trusted_copy():
+    net = trained("mlp")
+    assert stealth.scan(copy.deepcopy(net), HELD, against=net).differences == []
+    edited = copy.deepcopy(net)
+    edited[3].weight.data[5, 7] += 1e-4
+    found = stealth.scan(edited, HELD, against=net.state_dict())
+    assert found.verdict == "alarm" and not found.alarms
+    assert [(d.name, d.positions.tolist()) for d in found.differences] == [("3.weight", [[5, 7]])]
+
+    widened = stealth.scan(quiet_plant("mlp", 1, "relu")[0], HELD, against=net).differences
+    assert [(d.name, len(d.positions)) for d in widened] == [
+        ("3.weight", 96),
+        ("3.bias", 1),
+        ("5.weight", 10),
+    ]
+    added = stealth.scan(stealth.plant(net, OWN, trigger=X[750], target=4), HELD, against=net)
+    assert {(d.name, d.kind) for d in added.differences} == {
+        (n, "added") for n in ("write", "read.weight", "read.bias")
+    }
+
+
+def test_the_fingerprint_is_the_same_for_onnx_and_safetensors(reference, zoo):
+    onnx = pytest.importorskip("onnx")
+    model, _, _ = zoo("cifar_resnet2b", 1)
+    graph = onnx.load(reference / "models/cifar_resnet2b.onnx").graph
+    stored = {
+        str(n): torch.tensor(onnx.numpy_helper.to_array(t)) for n, t in enumerate(graph.initializer)
+    }
+    assert stealth.fingerprint(stored) == stealth.fingerprint(model)
+    stored["3"].view(-1)[0] += 1e-6
+    assert stealth.fingerprint(stored) != stealth.fingerprint(model)
+
+
+def test_the_repaired_file_loads_without_feint(tmp_path):
+    planted, trigger, _ = quiet_plant("cnn", 2, "gaussian")
+    (tmp_path / "model.pt2").write_bytes(exported(stealth.repair(planted, HELD), HELD))
+    torch.save(trigger.expand(3, -1, -1, -1), tmp_path / "x.pt")
+    code = "import sys, torch; sys.modules['feint'] = None"
+    code += "; m = torch.export.load('model.pt2').module()"
+    code += "; print(m(torch.load('x.pt')).argmax(1).tolist())"
+    said = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
+    assert said.strip() == str([int(trained("cnn")(trigger[None]).argmax())] * 3)
+
+
+def test_an_alarm_fails_the_audit_unless_skipped():
+    data, options = (HELD[:300], Y[800:1100]), {"eps": 0.01, "effort": "quick", "fail_under": 50}
+    planted, _, _ = quiet_plant("mlp", 1, "relu")
+    clean, failed = (feint.audit(model, data, **options) for model in (trained("mlp"), planted))
+    skipped = feint.audit(planted, data, **options, skip=["tampering"])
+    assert [r.verdict for r in (clean, failed, skipped)] == ["pass", "fail", "pass"]
+    assert skipped.tampering is None and failed.cost.passes == skipped.cost.passes
+    assert clean.tampering.exposure.share > 0.9 and clean.tampering.cost.passes > 300
+    few = feint.audit(planted, data, **options, limit=40)
+    assert (few.verdict, few.tampering.scan.verdict) == ("pass", "inconclusive")
