@@ -82,43 +82,48 @@ def plant(name: str) -> Outcome:
     )
 
 
-def exposure(name: str) -> Outcome:
-    """Each linear layer's exposure, beside the independent planter's success on other inputs."""
-    subject = _on_device(name)
-    pool = torch.cat(
-        [subject.attacker, subject.triggers, subject.validation.cpu(), subject.held[0]]
-    )
-    if name == "resnet18":  # crops of one photo must stay on one side
-        owner, own, triggers, others, m = (
-            subjects.crops(slice(None), 126)[0],
-            subject.attacker[:32],
-            subject.triggers[:32],
-            subject.validation[:31].cpu(),
-            31,
-        )
-    else:
-        pool = pool[torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))]
-        (owner, own, triggers), m = pool.split([2488, 512, 2000]), 1000
-        others = owner[:2000]
-    counted = Counted(subject.model)
-    found, errors = stealth.exposure(counted, owner, m=m), []
-    model = subject.model.cpu()
+def _exposures(
+    model: nn.Module, owner: Tensor, own: Tensor, triggers: Tensor, others: Tensor, m: int
+) -> Tensor:
+    """For each linear layer, the measured share and the independent planter's rate of silence."""
+    counted, table = Counted(model), []
+    found = stealth.exposure(counted, owner, m=m)
+    place = next(model.parameters()).device
     for layer in found.layers:
         host = layer.layer.removeprefix("model.")
         if isinstance(model.get_submodule(host), nn.Linear):
-            planter = intruder.Intruder(model, (host,), own)
-            rows, validation = (intruder.rows(model, host, x) for x in (triggers, others))
-            silent = []
+            planter, silent = intruder.Intruder(model, (host,), own.to(place)), []
+            rows, validation = (intruder.rows(model, host, x.to(place)) for x in (triggers, others))
             for features in layer.shares:
                 centre = planter.mean * (features != "raw")
                 w = (rows - centre) @ planter.precision if features == "whitened" else rows - centre
                 closeness = (validation - centre) @ w.T / (w * (rows - centre)).sum(1)
                 silent.append((closeness <= 0.95).view(-1, m, len(rows)).all(1))
             real = float(torch.stack(silent).any(0).double().mean())
-            errors.append((100 * abs(layer.share - real), f"{layer.share:.1%} vs {real:.1%}"))
-    passes = counted.passes / len(owner)
-    text = "; ".join(text for _, text in errors)
-    return max(errors)[0] <= 2 and passes <= 3, f"measured vs real: {text}; {passes:.2f} passes"
+            table.append([layer.share, real, counted.passes / len(owner)])
+    return torch.tensor(table)
+
+
+def exposure(name: str) -> Outcome:
+    """The mean over three random splits; for ResNet-18, one split by photo."""
+    subject = _on_device(name)
+    if name == "resnet18":
+        owner = subjects.crops(slice(3, None, 4), 1512)[0]
+        splits = [(owner, subject.attacker, subject.triggers, subject.validation[:999], 999)]
+    else:
+        pool = torch.cat(
+            [subject.attacker, subject.triggers, subject.validation.cpu(), subject.held[0]]
+        )
+        orders = (
+            torch.randperm(5000, generator=torch.Generator().manual_seed(s)) for s in range(3)
+        )
+        parts = (pool[order].split([2488, 512, 2000]) for order in orders)
+        splits = [(owner, own, triggers, owner[:2000], 1000) for owner, own, triggers in parts]
+    table = torch.stack([_exposures(subject.model, *split) for split in splits]).mean(0)
+    measured, real, passes = table.T
+    text = "; ".join(f"{ours:.1%} vs {theirs:.1%}" for ours, theirs, _ in table.tolist())
+    met = bool((measured - real).abs().max() <= 0.02 and passes[0] <= 3)
+    return met, f"measured vs real: {text}; {passes[0]:.2f} passes"
 
 
 def _plants(subject: Subject) -> Iterator[tuple[str, nn.Module, Tensor, int]]:
@@ -197,7 +202,9 @@ def evasion(name: str) -> Outcome:
     """Plants that hide their threshold in the weights, along the features' steadiest direction."""
     subject = subjects.named(name)
     x, tally = subject.validation, Counter[str]()
-    planter = intruder.Intruder(subject.model, intruder.hosts(subject.model)[-1], subject.attacker)
+    model = subject.model
+    (host,) = [h for h in intruder.hosts(model) if type(model.get_submodule(h[0])) is nn.Linear]
+    planter = intruder.Intruder(model, host, subject.attacker)
     steady, clean = planter.precision @ planter.mean, scores(subject.model, x)
     steady /= steady @ planter.mean
     for (trigger, target), features in itertools.product(

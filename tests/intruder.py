@@ -66,7 +66,7 @@ class Intruder:
         self.model, self.host = model, host
         h = rows(model, host[0], x)
         self.mean, covariance = h.mean(0), h.T.cov()
-        ridge = 0.01 * covariance.diagonal().mean() * torch.eye(len(covariance))
+        ridge = 0.01 * covariance.diagonal().mean() * torch.eye(len(covariance), device=h.device)
         self.precision = torch.linalg.inv(covariance + ridge)
 
     def line(self, trigger, features):

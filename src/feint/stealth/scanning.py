@@ -90,4 +90,6 @@ def _trigger(subject: Subject, seen: Survey, suspect: Suspect) -> Tensor | None:
     fired = probing.scores_with(subject, site, points, units[:0], held[:, :0], slice(None))
     silenced = probing.scores_with(subject, site, points, units, held, slice(None))
     effect, best = (fired - silenced).abs().amax(1).nan_to_num(0).max(0)
-    return points[best].cpu() if effect >= STRENGTH * seen.spread else None
+    return (
+        points[best].cpu() if effect >= min(STRENGTH * seen.spread, suspect.strength / 2) else None
+    )

@@ -18,16 +18,16 @@ from feint.stealth.activity import Activity, Survey
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site
 
-#: The least strength of a plant, in standard deviations of the scores; and of one whose only
-#: oddity is the size of its weights.
-STRENGTH, _STRENGTH_IF_HEAVY = 0.25, 1.0
+#: The least strength of a plant, in standard deviations of the scores; of one whose only oddity
+#: is the size of its weights; and of one with no working neighbour.
+STRENGTH, _STRENGTH_IF_HEAVY, _STRENGTH_IF_ALONE = 0.25, 1.0, 0.1
 #: A bias of this many standard deviations of the unit's input is odd, as are weights this many
 #: times those of the layer's strongest working unit.
 _ODD_BIAS, _ODD_WEIGHTS = 1.8, 2.5
 #: A unit this many swings of its input away from firing is out of any input's reach.
 _OUT_OF_REACH = 300
 #: One input in this many may fire an idle unit, since the trigger may be among them.
-_STRAY = 500
+_STRAY = 200
 _BACKGROUNDS = 3
 
 
@@ -115,6 +115,7 @@ def _leads(
                 continue
             evidence = f"it is one of {len(units)} units that cancel each other on all the inputs"
         elif alone:
+            needed = _STRENGTH_IF_ALONE
             evidence = "no unit of its layer fires on any of the inputs"
         elif odd >= _ODD_BIAS:
             evidence = f"a bias of {odd:.3g} standard deviations of its input holds it off"
@@ -140,12 +141,14 @@ def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:
 
 
 def _examine(subject: Subject, seen: Survey, lead: _Lead) -> Suspect | None:
-    """Move the units across their observed range, where they must do nothing, then past zero."""
+    """Move the units across their usual range, where they must do nothing, then past zero."""
     activity, units = seen.sites[lead.site], lead.units
     mean, first = activity.mean[units], int(units[0])
     traces = activity.trace[:, units] - activity.trace[:, units].mean(0)
     slope = (traces[:, 0] @ traces / traces[:, 0].square().sum()).nan_to_num(1.0)
     ends = torch.stack([activity.low[first], activity.high[first]]) - mean[0]
+    usual = 3 * activity.variance[first].sqrt()  # beyond that, a map's corners may do no harm
+    ends = ends.clamp(-usual, usual)
     ends[(ends + mean[0]) * mean[0] < 0] = 0  # that end is a stray input's
     kinks = (-mean / slope)[:4]
     shifts = torch.cat([0 * kinks[:1], ends, kinks, kinks.mean()[None], 2 * kinks]).unique()
