@@ -37,7 +37,8 @@ class Ledger:
 
     def __init__(self, folder: RunFolder | None) -> None:
         self._folder = folder
-        self._rows = [[torch.empty(0, dtype=dtype) for dtype in _COLUMNS.values()]]
+        # Lists, since small tensors kept from every shard would fragment the heap between big ones.
+        self._columns: dict[str, list[int]] = {name: [] for name in _COLUMNS}
         self._held: dict[int, Tensor] = {}
         self.inputs = self.robust = 0
         self.falls: Counter[str] = Counter()
@@ -64,12 +65,15 @@ class Ledger:
             self.gallery.append(Exhibit(self.inputs + row, original, examples[int(indices[row])]))
 
         columns = (indices, field.y, field.predictions, field.answers, field.correct, field.noisy)
-        self._rows.append([*(c.cpu() for c in columns), alive & finished, alive & (not finished)])
+        standing = alive & finished, alive & (not finished)
+        for kept, column in zip(self._columns.values(), (*columns, *standing), strict=True):
+            kept += column.tolist()
         self.falls.update(field.falls)
         self.inputs += len(alive)
         self.robust += int(alive.sum())
 
     def columns(self) -> dict[str, Tensor]:
         """The per-input fields of a `Result`."""
-        joined = (torch.cat(parts) for parts in zip(*self._rows, strict=True))
-        return dict(zip(_COLUMNS, joined, strict=True))
+        return {
+            name: torch.tensor(self._columns[name], dtype=kind) for name, kind in _COLUMNS.items()
+        }

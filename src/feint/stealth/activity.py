@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feint.core.calls import Call
 from feint.stealth.subject import Subject
-from feint.stealth.units import Site, at_sites, find_sites
+from feint.stealth.units import Site, at_sites, by_spot, find_sites
 
 #: Values kept of each unit, to tell which units move together.
 _TRACE = 64
@@ -80,9 +80,10 @@ def centred(scores: Tensor) -> Tensor:
     return scores - scores.mean(-1, keepdim=True) if scores.shape[-1] > 1 else scores
 
 
-def survey(subject: Subject) -> Survey:
-    """Run all the inputs through the model once."""
+def survey(subject: Subject, fine: bool = False) -> Survey:
+    """Run all the inputs through the model once. If `fine`, keep positions apart if possible."""
     _, sites = subject.batches.first(subject.sample[:2], lambda x: find_sites(subject.model, x))
+    sites = by_spot(sites) if fine else sites
 
     def watch(x: Tensor) -> tuple[dict[Site, Activity], Activity, Tensor]:
         seen = {}

@@ -58,7 +58,7 @@ def repair_in(subject: Subject) -> nn.Module:
             f"{len(subject)} inputs would clamp honest units too; give at least {FEWEST_INPUTS}, "
             "and better 1,000."
         )
-    seen = survey(subject)
+    seen = survey(subject, fine=True)  # a plant may fire harmlessly at the edge of a map
     if reason := blind_spot(subject, seen):
         raise FeintError(f"The model cannot be repaired. {reason}")
     limits = {}

@@ -18,17 +18,20 @@ from feint.stealth.activity import Activity, Survey
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site
 
-#: The least strength of a plant, in standard deviations of the scores; of one whose only oddity
-#: is the size of its weights; and of one with no working neighbour.
-STRENGTH, _STRENGTH_IF_HEAVY, _STRENGTH_IF_ALONE = 0.25, 1.0, 0.1
-#: A bias of this many standard deviations of the unit's input is odd, as are weights this many
-#: times those of the layer's strongest working unit.
-_ODD_BIAS, _ODD_WEIGHTS = 1.8, 2.5
+#: How far a unit must move the scores to raise an alarm, in their standard deviations: with no
+#: working neighbour, with a bias that no neighbour has, with heavy weights, and with just an odd
+#: bias. Batch norm leaves honest channels with an odd bias and a strength of up to about 0.5.
+_IF_ALONE, STRENGTH, _IF_HEAVY, _IF_ODD = 0.1, 0.25, 1.0, 2.0
+#: A bias of this many standard deviations of the unit's input is odd. Weights are heavy, or at
+#: least full, at these multiples of those of the layer's strongest working unit.
+_ODD_BIAS, _HEAVY, _FULL = 1.8, 2.5, 1.25
 #: A unit this many swings of its input away from firing is out of any input's reach.
 _OUT_OF_REACH = 300
 #: One input in this many may fire an idle unit, since the trigger may be among them.
 _STRAY = 200
 _BACKGROUNDS = 3
+#: A lead is followed up from this promise, and leaves a doubt from this one if it cannot be.
+_WORTH_A_LOOK, _WORTH_A_DOUBT = 0.2, 4
 
 
 @dataclass
@@ -52,7 +55,7 @@ class _Lead:
     units: Tensor
     position: int
     evidence: str
-    #: A guess at its strength, and the least that would raise an alarm.
+    #: A guess at its strength over `needed`, the least that would raise an alarm.
     promise: float
     needed: float
 
@@ -81,7 +84,7 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
             continue
         spare -= 1
         if spare < 0:
-            unexamined += lead.promise >= 4 * STRENGTH
+            unexamined += lead.promise >= _WORTH_A_DOUBT
         elif (suspect := _examine(subject, seen, lead)) is not None:
             found[key] = suspect
     return list(found.values()), unexamined
@@ -106,26 +109,32 @@ def _leads(
         gains = leverage.size * torch.stack([deviation, wiring.swing])
         heavy = (gains / (gains * working).amax(1, keepdim=True)).nan_to_num(0, 0).amax(0)
     reachable = activity.mean.abs() < _OUT_OF_REACH * wiring.swing
-    candidates = ((off | on) & reachable & (promise > STRENGTH / 5)).nonzero()[:, 0]
+    candidates = ((off | on) & reachable & (promise > STRENGTH * _WORTH_A_LOOK)).nonzero()[:, 0]
+
+    usual = 1.25 * float((bias * working).nan_to_num(0).max())
 
     for units in _groups(activity, candidates):
-        needed, odd, big = STRENGTH, float(bias[units].max()), float(heavy[units].max())
+        odd, big = float(bias[units].max()), float(heavy[units].max())
+        held_off = f"a bias of {odd:.3g} standard deviations of its input holds it off"
         if not off[units].all():
             if len(units) == 1:
                 continue
+            needed = STRENGTH
             evidence = f"it is one of {len(units)} units that cancel each other on all the inputs"
         elif alone:
-            needed = _STRENGTH_IF_ALONE
-            evidence = "no unit of its layer fires on any of the inputs"
-        elif odd >= _ODD_BIAS:
-            evidence = f"a bias of {odd:.3g} standard deviations of its input holds it off"
-        elif big >= _ODD_WEIGHTS:
-            needed = _STRENGTH_IF_HEAVY
+            needed, evidence = _IF_ALONE, "no unit of its layer fires on any of the inputs"
+        elif odd >= max(_ODD_BIAS, usual) and (site.area == 1 or big >= _FULL):
+            needed, evidence = STRENGTH, held_off
+        elif big >= _HEAVY:
+            needed = _IF_HEAVY
             evidence = f"its weights are {big:.3g} times those of any working unit in its layer"
+        elif odd >= _ODD_BIAS:
+            needed, evidence = _IF_ODD, held_off
         else:
             continue
         position = 0 if leverage is None else int(leverage.position[units[0]])
-        yield _Lead(site, units, position, evidence, float(promise[units].max()), needed)
+        if (odds := float(promise[units].max()) / needed) > _WORTH_A_LOOK:
+            yield _Lead(site, units, position, evidence, odds, needed)
 
 
 def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:

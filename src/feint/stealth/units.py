@@ -75,6 +75,8 @@ class Site:
     offset: int
     axis: int
     channels: int
+    #: The positions or tokens in a channel.
+    area: int
     #: Whether a clamp comes just before, so that its input cannot go further than the clamp's.
     clamped: bool
     #: The units in a channel. Where a linear layer reads a flattened map, each position has its
@@ -164,7 +166,16 @@ def _unfold(found: list[tuple[Site, Tensor]], layer: str, read: Tensor) -> None:
         if site.layer == layer and site.axis == 1 and read.ndim == 2:
             whole = sum(other.channels for other, _ in found if other.layer == layer)
             if read.shape[1] > whole:
-                found[at] = replace(site, spots=out[0, 0].numel()), out
+                found[at] = replace(site, spots=site.area), out
+
+
+def by_spot(sites: Sequence[Site]) -> list[Site]:
+    """With each position of every small map as a unit, if the model has one input size anyway."""
+    fixed = any(site.spots > 1 for site in sites)
+    return [
+        replace(s, spots=s.area) if fixed and s.axis == 1 and s.channels * s.area <= 2**16 else s
+        for s in sites
+    ]
 
 
 def find_sites(model: Model, x: Tensor) -> list[Site]:
@@ -191,7 +202,8 @@ def find_sites(model: Model, x: Tensor) -> list[Site]:
             if z in origins:
                 _, layer, _, axis, offset = origins[z]
                 channels = z.shape[axis] if z.ndim > 1 else 1
-                site = Site(number, call.name, layer, offset, axis, channels, z is last_clamp[0])
+                size = channels, max(1, z.numel() // (channels * len(x)))
+                site = Site(number, call.name, layer, offset, axis, *size, z is last_clamp[0])
         out = call.run()
         if site is not None and isinstance(out, Tensor):
             found.append((site, out))
