@@ -76,7 +76,7 @@ class Layer:
         """A layer like this one whose units have these weights, a row each."""
         old, options = self.module, {"device": weights.device, "dtype": weights.dtype}
         if isinstance(old, nn.Linear):
-            new = nn.utils.skip_init(nn.Linear, self.dimension, len(weights), **options)
+            new = nn.Linear(self.dimension, len(weights), **options)
         else:
             kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(old.stride) - 1]
             shape = (
@@ -87,7 +87,7 @@ class Layer:
                 old.padding,
                 old.dilation,
             )
-            new = nn.utils.skip_init(kind, *shape, padding_mode=old.padding_mode, **options)
+            new = kind(*shape, padding_mode=old.padding_mode, **options)
         new.weight.data, new.bias.data = weights.reshape(new.weight.shape).clone(), biases.clone()
         return new
 
