@@ -116,7 +116,7 @@ def mnist(split: str, count: int | None = None) -> Data:
     return reference.arrays(f"mnist_{'train' if split == 'train' else 'test'}.npz", count)
 
 
-def _cifar(split: str, count: int | None = None) -> Data:
+def cifar(split: str, count: int | None = None) -> Data:
     return reference.arrays(f"cifar10_{'train' if split == 'train' else 'test_1000'}.npz", count)
 
 
@@ -138,7 +138,7 @@ HELD_OUT = {
     "fashion_prelu_fgsm": Recipe(_strided, reference.fashion, 0.1, madry(1, label_smoothing=0.1)),
     "mnist_pooled_hinge": Recipe(_pooled, mnist, 0.3, hinge),
 }
-RECIPES = {**HELD_OUT, "cifar_resnet18": Recipe(_resnet18, _cifar, 8 / 255, madry(3), 900, True)}
+RECIPES = {**HELD_OUT, "cifar_resnet18": Recipe(_resnet18, cifar, 8 / 255, madry(3), 900, True)}
 
 
 def trained(name: str, device: str = "cpu", recipe: Recipe | None = None) -> nn.Module:

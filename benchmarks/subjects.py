@@ -87,7 +87,7 @@ class VisionTransformer(nn.Module):
         return self.vit(2 * x - 1).logits
 
 
-def _plain(net: nn.Module, x: Tensor, y: Tensor, _: float) -> Tensor:
+def plain(net: nn.Module, x: Tensor, y: Tensor, _: float) -> Tensor:
     return F.cross_entropy(net(x), y)
 
 
@@ -107,7 +107,7 @@ def _cnn(act: type[nn.Module], norm: type[nn.Module] = nn.Identity) -> nn.Module
 FRESH = {
     **networks.HELD_OUT,
     **{
-        name: networks.Recipe(build, data, eps, networks.madry(1) if eps else _plain, 600)
+        name: networks.Recipe(build, data, eps, networks.madry(1) if eps else plain, 600)
         for name, build, data, eps in [
             ("fresh_deep_mlp", lambda: _mlp(128, 64, 64, 32), reference.fashion, 0),
             ("fresh_sigmoid_mlp", lambda: _mlp(128, 64, act=nn.Sigmoid), networks.mnist, 0),

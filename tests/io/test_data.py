@@ -3,12 +3,15 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from models import Wrapped
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from truth import linear_problem, worst_margins
 
 import feint
-from feint.io import data as data_module
+from feint.io import shards as data_module
+from feint.io.data import open_data
 from feint.io.images import ImageNeeds
+from feint.report.audit import sections
 
 MODEL, X, _ = linear_problem(4, (3, 4, 4), 70, seed=0)
 BYTES = (X * 255).round().to(torch.uint8)
@@ -27,7 +30,19 @@ def saved(folder, save=np.savez, **arrays):
     return folder / "data.npz"
 
 
+def pair(folder, inputs, labels):
+    np.save(folder / inputs, X)
+    np.save(folder / labels, Y)
+    return folder / inputs
+
+
 FORMS = {
+    "one-hot": lambda _: (X, torch.eye(4)[Y]),
+    "names": lambda _: (X, np.array(["ant", "bee", "cat", "dog"])[Y]),
+    "channels last": lambda _: (BYTES.permute(0, 2, 3, 1), Y),
+    "train and test": lambda at: saved(at, x_train=X[:5], y_train=Y[:5], x_test=X, y_test=Y),
+    "npy pair": lambda at: pair(at, "x_test.npy", "y_test.npy"),
+    "npy folder": lambda at: pair(at, "test-images.npy", "test-labels.npy").parent,
     "tensors": lambda _: (X, Y),
     "arrays": lambda _: [X.double().numpy(), Y.int().numpy()],
     "uint8 and a list": lambda _: (BYTES, Y.tolist()),
@@ -84,18 +99,18 @@ def changed(tensor, index, value):
         ((changed(X, 7, torch.nan), Y), "Input 7 holds NaN"),
         ((changed(X, 8, torch.inf), Y), "Input 8 holds NaN or infinity"),
         ((X * 255, Y), "divide pixel values by 255"),
-        (((X - 0.45) / 0.22, Y), "normalisation inside the model"),
+        (((X - 0.45) / 0.22, Y), "--mean and --std"),
         ((changed(X, 3, 1.0001), Y), r"1\.0001.* input 3"),
         ((X, changed(Y, 9, 4)), "Input 9 has the label 4.*0 to 3"),
         ((X, changed(Y, 9, -1)), "label -1"),
         ((X, Y + 0.5), "whole class numbers"),
         ((X, changed(Y.float(), 1, torch.nan)), "whole class numbers"),
-        ((X, torch.eye(4)[Y]), "one-hot"),
-        ((X, ["cat"] * 70), "plain numbers"),
+        ((X, torch.eye(4)[Y] / 2), "not one-hot"),
+        ((X, ["cat"] * 70), "--classes"),
         (TensorDataset(X), "pair"),
-        (X, "give a pair"),
+        ({"x": X}, "give a pair"),
         ("missing.npz", "does not exist"),
-        (__file__, "not an .npz file"),
+        (__file__, "not a kind of data"),
     ],
 )
 def test_bad_data(data, message):
@@ -104,8 +119,11 @@ def test_bad_data(data, message):
 
 
 def test_bad_npz(tmp_path):
-    with pytest.raises(feint.FeintError, match="holds the arrays arr_0"):
-        feint.audit(MODEL, saved(tmp_path, arr_0=X), eps=0.02)
+    with pytest.raises(feint.FeintError, match="x, truth; say which holds the labels"):
+        feint.audit(MODEL, saved(tmp_path, x=X, truth=Y), eps=0.02)
+    assert torch.equal(
+        feint.audit(MODEL, tmp_path / "data.npz", eps=0.02, label="truth").robust, ROBUST
+    )
     with pytest.raises(feint.FeintError, match="cannot be read"):
         feint.audit(MODEL, saved(tmp_path, x=X.numpy().astype(object), y=Y), eps=0.02)
     file = saved(tmp_path, x=X, y=Y)
@@ -125,8 +143,56 @@ def test_arrays_are_checked_before_the_search_begins(monkeypatch):
 def test_an_npz_is_never_held_whole(tmp_path):
     file = saved(tmp_path, x=np.zeros((40_000, 1000), np.uint8), y=np.zeros(40_000, int))
     tracemalloc.start()
-    source = data_module.open_data(file, ImageNeeds())
+    source = open_data(file, ImageNeeds())[0]
     count = sum(len(s.x) for s in data_module.shards(source, None, (0, 1), torch.float32))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 40_000 and peak < 8e6
+
+
+def test_without_labels_it_is_stability():
+    result = feint.audit(MODEL, X, eps=0.02)
+    assert torch.equal(result.robust, ROBUST) and not result.labelled
+    assert sections(result)[0].figures[1][0] == "Stability"
+    with pytest.raises(feint.FeintError, match="constant model"):
+        feint.audit(MODEL, X, eps=0.02, fail_under=50)
+
+
+def test_a_file_that_might_be_the_labels(tmp_path):
+    file = pair(tmp_path, "photos.npy", "truth.npy")
+    with pytest.raises(feint.FeintError, match=r"truth\.npy might hold the labels"):
+        feint.audit(MODEL, file, eps=0.02)
+    assert feint.audit(MODEL, file, eps=0.02, label=str(tmp_path / "truth.npy")).labelled
+    assert not feint.audit(MODEL, file, eps=0.02, label="none").labelled
+
+
+def test_a_header_that_promises_too_much(tmp_path):
+    with (tmp_path / "x.npy").open("wb") as file:
+        header = {"descr": "|u1", "fortran_order": False, "shape": (2, 10**5, 10**5)}
+        np.lib.format.write_array_header_1_0(file, header)
+    with pytest.raises(feint.FeintError, match="past the limit"):
+        feint.audit(MODEL, tmp_path / "x.npy", eps=0.02)
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "cause"),
+    [
+        (MODEL, (Y + 1) % 4, "shifted by one"),
+        (MODEL, torch.tensor([2, 3, 0, 1])[Y], "another order"),
+        (Wrapped(MODEL, lambda x: x + 30), torch.arange(70) % 4, "normalisation"),
+    ],
+)
+def test_accuracy_near_chance_stops_the_audit(model, y, cause):
+    result = feint.audit(model, (X, y), eps=0.02, fail_under=50)
+    assert result.verdict == "inconclusive" and cause in result.doubts[0]
+    assert not result.examples and not result.robust.any()
+
+
+def test_mean_and_std_go_inside_the_model():
+    mean, std = (
+        torch.tensor([0.5, 0.4, 0.3]).view(3, 1, 1),
+        torch.tensor([0.2, 0.3, 0.25]).view(3, 1, 1),
+    )
+    bare = Wrapped(MODEL, lambda x: x * std + mean)
+    result = feint.audit(bare, (X, Y), eps=0.02, mean="0.5, 0.4, 0.3", std=[0.2, 0.3, 0.25])
+    assert torch.equal(result.robust, ROBUST)

@@ -7,6 +7,7 @@ from torch import nn
 
 import feint
 from feint.io.classes import Classes, match_folders, read_classes
+from feint.io.data import open_data
 from feint.io.images import ImageNeeds, from_folder
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
@@ -58,6 +59,8 @@ def test_folders_without_classes(tmp_path):
     with pytest.raises(feint.FeintError, match="no images"):
         from_folder(tmp_path, ImageNeeds())
     put(tmp_path, "loose.png")
+    assert not from_folder(tmp_path, ImageNeeds()).labelled
+    put(tmp_path, "cat/1.png")
     with pytest.raises(feint.FeintError, match="has no class"):
         from_folder(tmp_path, ImageNeeds())
 
@@ -95,3 +98,26 @@ def test_folders_that_could_shift_the_labels(folders, known):
 def test_a_class_file_from_notepad(tmp_path):
     (tmp_path / "classes.txt").write_bytes("\ufeffcat \r\ndög\r\n\r\n".encode())
     assert read_classes(tmp_path / "classes.txt").names == ["cat", "dög"]
+
+
+def test_a_list_of_paths_and_hugging_face_parquet(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    for level in (20, 230):
+        put(tmp_path, f"é/{level}.JPG", Image.new("L", (4, 4), level), format="PNG")
+    (tmp_path / "list.csv").write_text("file;kind\né\\230.JPG;light\né/20.JPG;dark\n", "utf-8-sig")
+    cells = [{"bytes": (tmp_path / f"é/{n}.JPG").read_bytes(), "path": None} for n in (230, 20)]
+    names = '{"info": {"features": {"label": {"names": ["dark", "light"]}}}}'
+    table = arrow.table({"image": cells, "label": [1, 0]}, metadata={"huggingface": names})
+    parquet.write_table(table, tmp_path / "test.parquet")
+    for name in ("list.csv", "test.parquet"):
+        source, _ = open_data(tmp_path / name, ImageNeeds())
+        ((x, y),) = source.read(None)
+        assert (x[:, 0, 0, 0].tolist(), y.tolist()) == ([230, 20], [1, 0])
+        assert (source.folders or source.class_names) == ["dark", "light"]
+
+
+def test_too_many_pixels_are_refused_from_the_header(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/huge.pgm").write_bytes(b"P5 13000 13000 255 ")
+    with pytest.raises(feint.FeintError, match="past the limit"), pytest.warns(Warning):
+        next(from_folder(tmp_path, ImageNeeds()).read(None))

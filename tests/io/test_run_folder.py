@@ -3,7 +3,7 @@ import torch
 from truth import linear_problem
 
 import feint
-from feint.io import data as data_module
+from feint.io import shards as data_module
 
 MODEL, X, Y = linear_problem(3, (20,), 30, seed=0)
 

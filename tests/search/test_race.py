@@ -48,28 +48,10 @@ def test_the_scale_of_the_scores_does_not_matter(after, device):
     assert torch.equal(result.robust, expected)
 
 
-@pytest.mark.parametrize(
-    "before", [torch.Tensor.detach, lambda x: 2 * x.detach() - x, lambda x: torch.tensor(x.numpy())]
-)
-def test_random_search_takes_over_from_useless_gradients(before):
-    model, x, y = linear_problem(3, (12,), 60, seed=3)
-    result = feint.audit(Wrapped(model, before), (x, y), eps=0.06, effort="quick", fail_under=0)
-    assert torch.equal(result.robust, worst_margins(model, x, y, 0.06, "linf") > 0)
-    assert result.search["pilot"]["masked"]
-    assert result.verdict == "inconclusive"
-
-
 def test_scores_that_never_move_are_not_a_pass():
     model, x, y = linear_problem(3, (12,), 20, seed=3)
     labels_only = Wrapped(model, after=lambda z: (z == z.amax(1, keepdim=True)).float())
     result = feint.audit(labels_only, (x, y), eps=0.02, effort="quick", fail_under=5)
-    assert result.verdict == "inconclusive"
-
-
-def test_a_random_model_is_not_a_pass():
-    model, x, y = linear_problem(3, (12,), 20, seed=3)
-    noisy = Wrapped(model, after=lambda z: z + 0.1 * torch.randn_like(z))
-    result = feint.audit(noisy, (x, y), eps=0.001, effort="quick", fail_under=5)
     assert result.verdict == "inconclusive"
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import feint
 from feint import FeintError, stealth
-from feint.io.models import exported
+from feint.io.model_files import exported
 
 X, Y = digits()
 OWN, HELD = X[:700], X[800:]

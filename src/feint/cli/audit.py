@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -12,12 +12,15 @@ from feint.cli.shared import (
     DataName,
     Device,
     Json,
+    Label,
     Limit,
+    Mean,
     ModelName,
     Out,
     Overwrite,
     Seed,
     Size,
+    Std,
     Trust,
     Weights,
     job,
@@ -29,7 +32,9 @@ from feint.core import options
 def audit(
     model: ModelName,
     data: DataName,
-    eps: Annotated[str, Option(metavar="RADIUS", help="The largest change, like 8/255 or 0.03.")],
+    eps: Annotated[
+        str, Option(metavar="RADIUS", help="The largest change, like 8/255, 0.03 or 0.5sd.")
+    ],
     norm: Annotated[str, Option(metavar="linf|l2", help="How a change is measured.")] = "linf",
     effort: Annotated[
         str, Option(metavar="quick|standard|thorough", help="How hard to look.")
@@ -47,8 +52,17 @@ def audit(
     classes: Classes = None,
     size: Size = None,
     input_range: Annotated[
-        tuple[float, float], Option("--range", metavar="LOW HIGH", help="The values of inputs.")
-    ] = (0.0, 1.0),
+        tuple[float, float] | None,
+        Option("--range", metavar="LOW HIGH", help="The values of inputs; for pixels 0 1."),
+    ] = None,
+    mean: Mean = None,
+    std: Std = None,
+    label: Label = None,
+    fixed: Annotated[str, Option(metavar="A,B", help="Columns that may not change.")] = "",
+    integer: Annotated[str, Option(metavar="A,B", help="Columns that stay whole numbers.")] = "",
+    categorical: Annotated[
+        str, Option(metavar="A,B", help="Columns that take any value seen.")
+    ] = "",
     device: Device = None,
     skip: Annotated[
         list[str] | None, Option(metavar="tampering", help="Leave a section out.")
@@ -59,8 +73,8 @@ def audit(
     fast: Annotated[bool, Option(help="Search on a checked, quicker copy of the model.")] = True,
 ) -> None:
     """Measure how accurate a classifier is in the worst case."""
+    given: dict[str, Any] = {name: value for name, value in locals().items() if name != "json"}
     with job():
-        radius = options.radius(eps)
         if fail_under is not None:
             options.percent(fail_under)
         from feint.cli import display
@@ -69,28 +83,8 @@ def audit(
         from feint.report.audit import sections
 
         with display.progress_bar() as progress:
-            result = run(
-                model,
-                data,
-                eps=radius,
-                norm=norm,
-                effort=effort,
-                fail_under=fail_under,
-                limit=limit,
-                seed=seed,
-                out=out,
-                overwrite=overwrite,
-                weights=weights,
-                classes=classes,
-                size=size,
-                input_range=input_range,
-                device=device,
-                batch_size=batch_size,
-                fast=fast,
-                skip=skip or (),
-                trust=trust,
-                progress=progress,
-            )
+            given["skip"] = skip or ()
+            result = run(**given, progress=progress)
     if json:
         typer.echo(record.as_json(record.record(result)), nl=False)
     else:

@@ -15,11 +15,12 @@ from feint.core.errors import FeintError
 ModelName = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="file.py:factory, package.module:factory, timm:NAME or a .pt2 file."
+        metavar="MODEL", help="file.py:factory, timm:NAME, hf:NAME, or a file such as model.onnx."
     ),
 ]
 DataName = Annotated[
-    str, typer.Argument(metavar="DATA", help="An .npz file, or images in a folder for each class.")
+    str,
+    typer.Argument(metavar="DATA", help="Arrays, a table, or images in a folder for each class."),
 ]
 Weights = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A state dict to load into the model.")
@@ -37,6 +38,12 @@ Device = Annotated[
     str | None, typer.Option(metavar="cpu|cuda", help="By default a GPU, if there is one.")
 ]
 Limit = Annotated[int | None, typer.Option(metavar="N", help="Use a random sample of N inputs.")]
+Label = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The labels' column, array or .npy file; or none."),
+]
+Mean = Annotated[str | None, typer.Option(metavar="R,G,B", help="Subtract this inside the model.")]
+Std = Annotated[str | None, typer.Option(metavar="R,G,B", help="Then divide by this.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Fixes every random choice.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the report and examples here.")

@@ -14,12 +14,15 @@ from feint.cli.shared import (
     DataName,
     Device,
     Json,
+    Label,
     Limit,
+    Mean,
     ModelName,
     Out,
     Overwrite,
     Seed,
     Size,
+    Std,
     Trust,
     Weights,
     job,
@@ -42,7 +45,18 @@ def _run(given: dict[str, Any], work: Callable[[Request], Outcome]) -> None:
         from feint.jobs.stealth_job import Request
         from feint.report.record import as_json
 
-        names = ("model", "data", "weights", "classes", "size", "device", "trust")
+        names = (
+            "model",
+            "data",
+            "weights",
+            "classes",
+            "size",
+            "device",
+            "trust",
+            "label",
+            "mean",
+            "std",
+        )
         inputs = Inputs(**{name: given[name] for name in names})
         rest = (given[name] for name in ("limit", "seed", "out", "overwrite"))
         outcome = work(Request(inputs, *rest))
@@ -70,6 +84,9 @@ def exposure(
     trust: Trust = False,
     classes: Classes = None,
     size: Size = None,
+    label: Label = None,
+    mean: Mean = None,
+    std: Std = None,
     device: Device = None,
 ) -> None:
     """Per layer, the share of inputs that one silent neuron could single out."""
@@ -112,6 +129,9 @@ def plant(
     trust: Trust = False,
     classes: Classes = None,
     size: Size = None,
+    label: Label = None,
+    mean: Mean = None,
+    std: Std = None,
     device: Device = None,
 ) -> None:
     """The owner's drill: plant a neuron with half of the data, and validate on the other half."""
@@ -142,6 +162,9 @@ def scan(
     trust: Trust = False,
     classes: Classes = None,
     size: Size = None,
+    label: Label = None,
+    mean: Mean = None,
+    std: Std = None,
     device: Device = None,
 ) -> None:
     """Look for a planted neuron. Exits 1 on an alarm, and 3 if it cannot decide."""
@@ -165,6 +188,9 @@ def repair(
     trust: Trust = False,
     classes: Classes = None,
     size: Size = None,
+    label: Label = None,
+    mean: Mean = None,
+    std: Std = None,
     device: Device = None,
 ) -> None:
     """Disarm every quiet plant, found or not."""

@@ -37,13 +37,18 @@ class Call(NamedTuple):
         groups = (a if isinstance(a, list | tuple) else [a] for a in self.args)
         return [item for group in groups for item in group if isinstance(item, Tensor)]
 
+    @property
+    def writes(self) -> bool:
+        """Whether the call changes its first argument."""
+        spelt = _spelling(self.func)
+        operator = spelt in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+        return bool(self.kwargs.get("inplace")) or operator or spelt == f"{self.name}_"
+
     def run(self, first: Tensor | None = None) -> Any:
         """Make the call, with another first argument if one is given."""
         if first is None or first is self.args[0]:
             return self.func(*self.args, **self.kwargs)
-        if self.kwargs.get("inplace") or _spelling(self.func).strip("_") + "_" == _spelling(
-            self.func
-        ):
+        if self.writes:
             first = self.args[0].copy_(first)  # the caller may go on using that tensor
         return self.func(*(first if a is self.args[0] else a for a in self.args), **self.kwargs)
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class FeintError(ValueError):
@@ -39,3 +41,14 @@ def explained(what: str, fix: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:  # an exit status would pass for the verdict
         raise FeintError(f"{what} ({brief(error)}); {fix}.") from error
+
+
+def extra(module: str, name: str) -> Any:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise FeintError(
+            f"{module} is needed for this ({brief(error)}); in Feint's folder, run: "
+            f'pip install ".[{name}]"'
+        ) from error

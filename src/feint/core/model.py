@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError, brief, explained, out_of_memory, shape_text
 from feint.core.readout import Readout
+
+Prepare = Callable[[Tensor], Tensor]
 
 
 @dataclass
@@ -37,6 +40,16 @@ class Model:
     #: The precision that the module computes in.
     dtype: torch.dtype
     readout: Readout = field(default_factory=Readout)
+    #: Steps before the module: another order of axes, then `(x - mean) / std`.
+    layout: Prepare | None = None
+    normalise: Prepare | None = None
+    #: Which of several tensors in the module's output holds the scores.
+    pick: int = 0
+    #: The fewest and the most inputs that it takes at once.
+    least: int = 1
+    most: int | None = None
+    #: For a random module, the number of calls that scores are averaged over.
+    draws: int = 1
     #: False for a module that fails when gradients are asked for, as one that calls NumPy does.
     differentiable: bool = True
     cost: Cost = field(default_factory=Cost)
@@ -47,32 +60,74 @@ class Model:
         return torch.promote_types(self.dtype, torch.float32)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """The scores that a search follows."""
-        return self.readout(self.output, x)[1]
+        """The scores that a search follows, from one call."""
+        return self.read(x)[1]
 
     def output(self, x: Tensor) -> Tensor:
         """What the module returns, which alone decides whether it is fooled."""
+        return self.read(x)[0]
+
+    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Both, for a batch of any size."""
+        if self.most is not None and len(x) > self.most:
+            outputs, scores = zip(*map(self.read, x.split(self.most)), strict=True)
+            return torch.cat(outputs), torch.cat(scores)
+        if len(x) >= self.least:
+            return self.readout(self.raw, x)
+        padded = torch.cat([x, x[:1].detach().expand(self.least - len(x), *x.shape[1:])])
+        output, score = self.readout(self.raw, padded)
+        return output[: len(x)], score[: len(x)]
+
+    def prepared(self, x: Tensor) -> Tensor:
+        """Inputs as the module gets them: a copy, since some models write to theirs."""
+        for step in filter(None, (self.layout, self.normalise)):
+            x = step(x)
+        return x.to(self.dtype, copy=True)
+
+    def returned(self, x: Tensor) -> Any:
+        """Whatever the module returns."""
         try:
-            out = self.module(x.to(self.dtype, copy=True))  # some models write to their input
+            out = self.module(self.prepared(x))
         except (Exception, SystemExit) as error:
-            if out_of_memory(error):
+            if out_of_memory(error) or isinstance(error, FeintError):
                 raise
             raise FeintError(
                 f"The model failed on inputs of shape {shape_text(x.shape[1:])} ({brief(error)}); "
                 "give it data of the size and channel order that it was trained on."
             ) from error
         self.cost.forward += len(x)
-        if not isinstance(out, Tensor):
-            raise FeintError(
-                f"The model returned a {type(out).__name__}; wrap it so that it returns one "
-                "tensor of class scores."
+        return out
+
+    def raw(self, x: Tensor) -> Tensor:
+        """The module's scores as they are, a row for each input."""
+        out = self.returned(x)
+        if not (found := score_tensors(out, len(x))):
+            what = (
+                f"shape {tuple(out.shape)}"
+                if isinstance(out, Tensor)
+                else f"a {type(out).__name__}"
             )
-        if not out.ndim or len(out) != len(x) or out[0].numel() not in (1, *out.shape[1:2]):
             raise FeintError(
-                f"The model returned shape {tuple(out.shape)} for {len(x)} inputs; it must return "
-                "one row for each input, with a score for each class."
+                f"The model returned {what} for {len(x)} inputs; it must return one row for each "
+                "input, with a score for each class."
             )
-        return out.reshape(len(x), -1).to(self.point_dtype)
+        return found[self.pick].reshape(len(x), -1).to(self.point_dtype)
+
+
+def score_tensors(out: Any, rows: int) -> list[Tensor]:
+    """The tensors in a module's output that could be its scores."""
+    if isinstance(out, Tensor):
+        out = out[None] if rows == 1 and (not out.ndim or len(out) > 1 == out.ndim) else out
+        fits = out.ndim and len(out) == rows and out[0].numel() in (1, *out.shape[1:2])
+        return [out] if fits else []
+    logits = out.get("logits") if isinstance(out, Mapping) else getattr(out, "logits", None)
+    if logits is not None:
+        return score_tensors(logits, rows)
+    parts = (
+        out.values() if isinstance(out, Mapping) else out if isinstance(out, tuple | list) else []
+    )
+    found = [tensor for part in parts for tensor in score_tensors(part, rows)]
+    return [tensor for tensor in found if tensor.is_floating_point()]
 
 
 def pick_device(name: str | torch.device | None, module: nn.Module) -> torch.device:
@@ -90,7 +145,9 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 @contextmanager
-def borrow(module: nn.Module, device: torch.device) -> Iterator[Model]:
+def borrow(
+    module: nn.Module, device: torch.device, normalise: Prepare | None = None
+) -> Iterator[Model]:
     """The user's module in evaluation mode, with its modes and buffers put back afterwards."""
     if any(t.device != device for t in _tensors(module)):
         with explained(f"The model could not be copied to {device}", "move it there yourself"):
@@ -105,7 +162,7 @@ def borrow(module: nn.Module, device: torch.device) -> Iterator[Model]:
     dtype = next((t.dtype for t in _tensors(module) if t.is_floating_point()), torch.float32)
     try:
         module.eval()
-        yield Model(module, device, dtype)
+        yield Model(module, device, dtype, normalise=normalise)
     finally:
         for part, training in modes:
             part.training = training

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 from feint.core.errors import FeintError
+
+Numbers = float | str | Iterable[float]
 
 
 def radius(eps: float | str) -> float:
@@ -45,3 +48,17 @@ def whole(option: str, value: Any, least: int) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise FeintError(f"{option} {value} cannot be used; give a whole number, {least} or more.")
     return operator.index(value)
+
+
+def numbers(option: str, given: Numbers) -> list[float]:
+    """One number or several, from text such as `0.485,0.456,0.406`."""
+    try:
+        parts = given.strip("[]() ").replace(",", " ").split() if isinstance(given, str) else given
+        values = [float(part) for part in parts] if isinstance(parts, Iterable) else [float(parts)]
+    except (TypeError, ValueError):
+        values = []
+    if not values or not all(map(math.isfinite, values)):
+        raise FeintError(
+            f"{option} {given} cannot be used; give a number, or one for each channel."
+        )
+    return values

@@ -27,7 +27,7 @@ def _squashes(rows: int, visit: Callable[[int, Tensor], Tensor]) -> Intercept:
 
     def route(call: Call) -> Any:
         z = call.input
-        return call.run(visit(next(numbers), z) if z.ndim == 2 and len(z) == rows else None)
+        return call.run(visit(next(numbers), z) if z.ndim in (1, 2) and len(z) == rows else None)
 
     return Intercept(_SQUASHES, route)
 
@@ -40,13 +40,17 @@ class Readout:
     squash: int = 0
     #: Whether to take logarithms: for probabilities from an ensemble, or from TorchScript.
     log: bool = False
+    #: For one output that stands for two classes, the value above which it means the second.
+    threshold: float | None = None
 
     def __call__(self, call: Forward, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The model's output, and the scores."""
+        """Values whose largest is the model's answer, and the scores."""
+        out, inputs = _record(call, x) if self.squash else (call(x), [])
+        if self.threshold is not None:
+            out = torch.cat([2 * self.threshold - out, out], 1)
         if self.squash:
-            out, inputs = _record(call, x)
-            return out, inputs[self.squash - 1].to(out.dtype)
-        out = call(x)
+            z = inputs[self.squash - 1].reshape(len(x), -1).to(out.dtype)
+            return out, z if self.threshold is None else torch.cat([-z, z], 1)
         return out, out.clamp(min=torch.finfo(out.dtype).tiny).log() if self.log else out
 
 
@@ -62,7 +66,7 @@ def _record(call: Forward, x: Tensor) -> tuple[Tensor, list[Tensor]]:
 
 
 def find_readout(call: Forward, x: Tensor) -> Readout:
-    """The readout for a model, from a few inputs."""
+    """The readout for a model, from a few inputs. A single output is left as it is."""
     out, inputs = _record(call, x)
     if out.shape[1] == 1:
         return Readout()
@@ -70,6 +74,16 @@ def find_readout(call: Forward, x: Tensor) -> Readout:
         if z.shape == out.shape and z.is_floating_point() and _decides(call, x, number, z):
             return Readout(squash=number)
     return Readout(log=bool((out >= 0).all() and ((out.sum(1) - 1).abs() < 0.02).all()))
+
+
+def two_class_readout(call: Forward, x: Tensor, seen: Tensor) -> Readout:
+    """The readout for one logit or one probability, of which `seen` are many examples."""
+    out, inputs = _record(call, x)
+    for number, z in enumerate(inputs, 1):
+        if z.numel() == len(x) and torch.allclose(z.reshape_as(out).sigmoid().to(out), out):
+            return Readout(squash=number, threshold=0.5)
+    shares = bool(((seen >= 0) & (seen <= 1)).all())
+    return Readout(log=shares, threshold=0.5 if shares else 0.0)
 
 
 def _decides(call: Forward, x: Tensor, number: int, z: Tensor) -> bool:

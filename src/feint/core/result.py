@@ -65,6 +65,8 @@ class Result:
     #: Reasons not to rely on the robust accuracy.
     doubts: list[str] = field(default_factory=list)
     cut_short: bool = False
+    #: If false, the labels are the model's own predictions, and "robust" means stable.
+    labelled: bool = True
     #: The least robust accuracy that passes, in percent.
     fail_under: float | None = None
     class_names: Sequence[str] | None = None

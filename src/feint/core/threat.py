@@ -56,6 +56,10 @@ class Threat(ABC):
         noise = torch.empty_like(x).uniform_(-1, 1, generator=generator)
         return self.around(x)(x + noise * per_row(self.eps / self.size(noise), x))
 
+    def jump(self, signs: Tensor, generator: torch.Generator) -> Tensor:
+        """One move of a random search, in the places and directions that `signs` gives."""
+        return self.steepest(signs).mul_(self.eps * self.hop)
+
     def contains(self, x: Tensor, points: Tensor) -> Tensor:
         """Whether each point is allowed, in float64 and with no tolerance."""
         points = points.double()

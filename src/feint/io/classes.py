@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from feint.core.errors import FeintError, explained
+from feint.core.errors import FeintError, explained, extra
 from feint.io.source import Source
 
 
@@ -20,6 +21,14 @@ class Classes:
     names: Sequence[str] = ()
     #: Other names for the same classes, such as ImageNet's `n01440764`.
     ids: Sequence[str] = ()
+    #: Whether a label that is a number is one of the names, as for an estimator, not a position.
+    by_value: bool = False
+
+
+def imagenet_classes(subset: str = "imagenet-1k") -> Classes:
+    """ImageNet's names and ids, as timm ships them."""
+    info = extra("timm.data", "timm").ImageNetInfo(subset)
+    return Classes([text.split(",")[0] for text in info.label_descriptions()], info.label_names())
 
 
 def read_classes(given: str | os.PathLike[str] | Sequence[str]) -> Classes:
@@ -55,18 +64,19 @@ def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[in
     if all(folder.isdecimal() for folder in folders):
         if (largest := max(map(int, folders))) >= count:
             raise FeintError(
-                f"There is a folder for class {largest}, but the model's classes run from 0 to "
-                f"{count - 1}; rename the folders, or list them in order with --classes FILE."
+                f"The data has a class {largest}, but the model's classes run from 0 to "
+                f"{count - 1}; renumber them, or list them in order with --classes FILE."
             )
         return [int(folder) for folder in folders]
-    fix = "list the folder name of every class, in the model's order, with --classes FILE"
+    fix = "list the name of every class, in the model's order, with --classes FILE"
     if known.names:
         uses = Counter(_loose_key(name) for name in [*known.ids, *known.names])
         odd = next((folder for folder in folders if uses[_loose_key(folder)] != 1), folders[0])
-        raise FeintError(f"The folder {odd} does not name exactly one of the classes; {fix}.")
+        raise FeintError(f"The label {odd} does not name exactly one of the classes; {fix}.")
     if len(folders) != count:
         raise FeintError(
-            f"There are {len(folders)} class folders but the model has {count} classes, so their "
+            f"There are {len(folders)} class names in the data but the model has {count} classes, "
+            "so their "
             f"order does not say which is which; {fix}."
         )
     return list(range(count))
@@ -76,7 +86,16 @@ def name_classes(
     known: Classes, source: Source, count: int
 ) -> tuple[Sequence[str] | None, list[int] | None]:
     """The names of a model's `count` classes, and the class of each folder if there are folders."""
-    names, folders = known.names, source.folders
+    folders = source.folders
+    if (
+        count == 1000
+        and not known.ids
+        and folders
+        and all(re.fullmatch(r"n\d{8}", f) for f in folders)
+    ):
+        imagenet = imagenet_classes()
+        known = Classes(known.names or imagenet.names, imagenet.ids)
+    names = known.names
     if names and len(names) != count:
         raise FeintError(
             f"There are {len(names)} class names but the model has {count} classes; list one name "

@@ -1,13 +1,12 @@
-"""Any supported data, as checked shards of a fixed size."""
+"""Any supported data, as a source of inputs."""
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,52 +15,60 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from feint.core.errors import FeintError, explained, shape_text
-from feint.io import arrays, datasets, images
-from feint.io.source import Chunk, Rows, Source
+from feint.io import arrays, datasets, images, listings, sheets, tables
+from feint.io.shards import as_inputs, as_tensor
+from feint.io.source import Chunk, Source
 
-#: A shard holds this many inputs, or as many as fit in this many values.
-_SHARD_INPUTS, _SHARD_VALUES = 1024, 10_000_000
-Bounds = tuple[float, float]
-
-
-class Shard(NamedTuple):
-    """Inputs that are searched together, and their positions in the data."""
-
-    indices: Tensor
-    x: Tensor
-    y: Tensor
+_FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or a folder of images"
 
 
-def open_data(data: Any, needs: images.ImageNeeds, labelled: bool = True) -> Source:
-    """A source for a path, an `(x, y)` pair, a Dataset or a DataLoader.
+def open_data(
+    data: Any, needs: images.ImageNeeds, label: str | None = None, columns: Sequence[str] = ()
+) -> tuple[Source, tables.Table | None]:
+    """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
 
-    Unless labels are needed, a bare batch of inputs will do.
+    `label` names the labels' column, array or file. A table comes back with its columns, of which
+    `columns` are those that the model asks for.
     """
-    if not labelled and isinstance(data, Tensor | np.ndarray):
-        source = arrays.from_arrays(data, np.zeros(data.shape[:1], int))
-        return _resized(replace(source, labelled=False), needs)
+    name = type(data).__name__
     if isinstance(data, str | os.PathLike):
-        path = Path(data).expanduser()
-        if path.is_dir():
-            return images.from_folder(path, needs)
-        if not path.exists():
-            raise FeintError(f"{path} does not exist; give an .npz file or a folder of images.")
-        if path.suffix.lower() != ".npz":
-            raise FeintError(
-                f"{path} is not an .npz file or a folder of images; give one of those."
-            )
-        return _resized(arrays.from_npz(path, labelled), needs)
+        name, data = str(data), _from_path(Path(data).expanduser(), needs, label)
+        if isinstance(data, Source):
+            return data, None
+    if hasattr(data, "columns"):
+        return tables.from_frame(name, *tables.split_labels(data, label, columns), columns)
+    data = (data, None) if hasattr(data, "shape") else data
     sequence = isinstance(data, tuple | list)
+    if sequence and len(data) == 2 and hasattr(data[0], "columns"):
+        return tables.from_frame("DataFrame", data[0], data[1], columns)
     if sequence and len(data) == 2 and hasattr(data[0], "shape"):
-        return _resized(arrays.from_arrays(*data), needs)
+        return _resized(arrays.from_arrays(*data), needs), None
     if isinstance(data, DataLoader):
-        return _resized(datasets.from_loader(data), needs)
+        return _resized(datasets.from_loader(data), needs), None
     if sequence or isinstance(data, Dataset):
-        return _resized(datasets.from_dataset(data), needs)
+        return _resized(datasets.from_dataset(data), needs), None
     raise FeintError(
-        f"The data is a {type(data).__name__}; give a pair (inputs, labels), a Dataset, a "
-        "DataLoader or a path."
+        f"The data is a {name}; give a pair (inputs, labels), a Dataset, a DataLoader or a path."
     )
+
+
+def _from_path(path: Path, needs: images.ImageNeeds, label: str | None) -> Any:
+    """A source, or a table that is still to be split."""
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise FeintError(f"{path} does not exist; {_FORMS}.")
+    if suffix == ".npy" or (path.is_dir() and any(path.glob("*.npy"))):
+        return _resized(arrays.from_npy(path, label), needs)
+    if path.is_dir():
+        return images.from_folder(path, needs)
+    if suffix == ".npz":
+        return _resized(arrays.from_npz(path, label), needs)
+    if suffix not in sheets.SUFFIXES:
+        raise FeintError(f"{path} is not a kind of data that Feint reads; {_FORMS}.")
+    if suffix == ".parquet" and (source := listings.from_parquet(path, label, needs)):
+        return source
+    frame = sheets.read_sheet(path)
+    return listings.from_paths(path, frame, label, needs) or frame
 
 
 def read_input(path: Path, needs: images.ImageNeeds, dtype: torch.dtype) -> Tensor:
@@ -70,9 +77,8 @@ def read_input(path: Path, needs: images.ImageNeeds, dtype: torch.dtype) -> Tens
         if path.suffix.lower() == ".npy":
             values = np.load(path, allow_pickle=False)
         else:
-            with Image.open(path) as image:
-                values = images.to_array(image, needs)
-    return _inputs(_tensor(values)[None], torch.tensor([0]), None, dtype)[0]
+            values = images.opened(path, path, lambda image: images.to_array(image, needs))
+    return as_inputs(as_tensor(values)[None], torch.tensor([0]), None, dtype)[0]
 
 
 def _resized(source: Source, needs: images.ImageNeeds) -> Source:
@@ -81,15 +87,17 @@ def _resized(source: Source, needs: images.ImageNeeds) -> Source:
         return source
 
     def fit(chunk: Chunk) -> Iterator[Chunk]:
-        x, y = _tensor(chunk[0]), chunk[1]
+        x, y = as_tensor(chunk[0]), chunk[1]
+        if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
+            x = x.permute(0, 3, 1, 2)
         if x.shape[2:] == needs.size:
             yield x, y
             return
         if x.dtype != torch.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
             raise FeintError(
                 f"The inputs have shape {shape_text(x.shape[1:])} but the model takes pictures of "
-                f"{shape_text(needs.size or ())}; resize them, or give them as uint8 with the "
-                "channels first and Feint will."
+                f"{shape_text(needs.size or ())}; resize them, or give them as uint8 and "
+                "Feint will."
             )
         wanted = replace(needs, channels=needs.channels or x.shape[1])
         for at, picture in enumerate(x):
@@ -101,118 +109,3 @@ def _resized(source: Source, needs: images.ImageNeeds) -> Source:
         read=lambda rows: (part for chunk in source.read(rows) for part in fit(chunk)),
         cheap=False,
     )
-
-
-def count(source: Source) -> int:
-    """The number of inputs, by reading them all if nothing else can tell."""
-    return sum(len(x) for x, _ in source.read(None)) if source.size is None else source.size
-
-
-def sample(source: Source, limit: int | None, seed: int) -> Rows | None:
-    """The ascending positions of `limit` inputs drawn at random, or None for all inputs."""
-    if limit is None:
-        return None
-    return np.sort(np.random.default_rng(seed).permutation(count(source))[:limit])
-
-
-def shards(
-    source: Source, rows: Rows | None, bounds: Bounds | None, dtype: torch.dtype
-) -> Iterator[Shard]:
-    """The inputs in shards whose size depends on their shape alone. There is at least one."""
-    held: list[Shard] = []
-    seen, waiting, shape = 0, 0, None
-    for raw_x, raw_y in source.read(rows):
-        if not len(raw_x):
-            continue
-        positions = torch.arange(seen, seen + len(raw_x))
-        indices = positions if rows is None else torch.from_numpy(rows)[positions]
-        x = _inputs(_tensor(raw_x), indices, bounds, dtype)
-        if x.shape[1:] != (shape := shape or x.shape[1:]):
-            raise FeintError(
-                f"Input {int(indices[0])} has shape {shape_text(x.shape[1:])} but earlier ones "
-                f"have {shape_text(shape)}; resize them all to one shape."
-            )
-        held.append(Shard(indices, x, _labels(_tensor(raw_y), indices)))
-        seen, waiting = seen + len(x), waiting + len(x)
-        size = max(1, min(_SHARD_INPUTS, _SHARD_VALUES // math.prod(shape)))
-        if waiting >= size:
-            joined, waiting = _join(held), waiting % size
-            whole = len(joined.x) - waiting
-            held = [Shard(*(part[whole:].clone() for part in joined))]
-            for at in range(0, whole, size):
-                yield Shard(*(part[at : at + size] for part in joined))
-    if not seen:
-        raise FeintError("The data is empty; give at least one labelled input.")
-    if waiting:
-        yield _join(held)
-
-
-def _join(parts: list[Shard]) -> Shard:
-    return Shard(*(torch.cat(column) for column in zip(*parts, strict=True)))
-
-
-def _tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().cpu()
-    with explained("The data does not hold plain numbers", "convert inputs and labels to numbers"):
-        values = np.asarray(values)
-        # A copy, since PyTorch takes neither read-only nor reversed nor big-endian arrays.
-        return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
-
-
-def _inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dtype) -> Tensor:
-    if x.ndim < 2 or not x.numel() or x.is_complex():
-        raise FeintError(
-            f"The inputs are {x.dtype} of shape {tuple(x.shape)}; give real numbers, with one row "
-            "of at least one value for each input."
-        )
-    floor, ceiling = bounds or (0.0, 1.0)
-    if x.dtype == torch.uint8:
-        span = ceiling - floor
-        return x.to(dtype).mul_(span).div_(255).add_(floor).clamp_(max=ceiling).contiguous()
-    x = x.to(dtype).contiguous()
-    lowest, highest = x.flatten(1).amin(1).double(), x.flatten(1).amax(1).double()
-    if (bad := ~(lowest.isfinite() & highest.isfinite())).any():
-        raise FeintError(
-            f"Input {int(indices[bad][0])} holds NaN or infinity; repair or remove it."
-        )
-    if bounds and (bad := (lowest < floor) | (highest > ceiling)).any():
-        low, high = float(lowest.min()), float(highest.max())
-        if low >= 0 and 2 < high <= 255 and ceiling == 1:
-            fix = "divide pixel values by 255"
-        elif low < -0.1 and floor == 0:
-            fix = "if they are already normalised, move the normalisation inside the model"
-        else:
-            fix = "bring them into that range"
-        raise FeintError(
-            f"The inputs run from {low:.8g} to {high:.8g}, outside the range {floor:g} to "
-            f"{ceiling:g} (first at input {int(indices[bad][0])}); {fix}, or give the model's "
-            "own range with --range LOW HIGH."
-        )
-    return x
-
-
-def _labels(y: Tensor, indices: Tensor) -> Tensor:
-    if y.numel() != len(y):
-        raise FeintError(
-            f"Each label has shape {shape_text(y.shape[1:])}; give one class number for each input "
-            "(for one-hot labels, their argmax)."
-        )
-    values = y.flatten().double()
-    if (bad := values.frac() != 0).any():
-        raise FeintError(
-            f"Input {int(indices[bad][0])} has the label {float(values[bad][0]):g}; labels must "
-            "be whole class numbers."
-        )
-    return values.long()
-
-
-def labelled(shard: Shard, folder_classes: Sequence[int] | None, classes: int) -> Shard:
-    """The shard with labels that are known to be among the model's classes."""
-    y = shard.y if folder_classes is None else torch.tensor(folder_classes)[shard.y]
-    if (bad := (y < 0) | (y >= classes)).any():
-        raise FeintError(
-            f"Input {int(shard.indices[bad][0])} has the label {int(y[bad][0])}, but the model's "
-            f"classes run from 0 to {classes - 1}; number the labels as the model does, from 0."
-        )
-    return shard._replace(y=y)

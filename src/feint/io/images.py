@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,12 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from feint.core.errors import FeintError, explained, shape_text
+from feint.io import limits
+from feint.io.labels import read_labels
 from feint.io.source import Chunk, Rows, Source
 
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
-_SUFFIXES |= {".ppm", ".pgm", ".avif", ".heic"}
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
+SUFFIXES |= {".ppm", ".pgm", ".avif", ".heic"}
 _IMAGES_AT_ONCE = 32
 
 Resize = Callable[[Image.Image], Image.Image]
@@ -34,9 +38,9 @@ class ImageNeeds:
     size: tuple[int, ...] | None = None
 
 
-def centre_crop(side: int) -> Resize:
-    """Scale the shorter side to `side` pixels and keep the central square."""
-    return lambda image: ImageOps.fit(image, (side, side), Image.Resampling.BILINEAR)
+def centre_crop(height: int, width: int) -> Resize:
+    """Scale a picture until it covers this size, and keep the centre."""
+    return lambda image: ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
 
 
 def to_array(image: Image.Image, needs: ImageNeeds) -> NDArray[np.uint8]:
@@ -64,49 +68,70 @@ def _images_under(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         folders[:] = [name for name in folders if not _hidden(name)]
         found += [Path(parent, name) for name in names if not _hidden(name)]
-    return sorted(path for path in found if path.suffix.lower() in _SUFFIXES)
+    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
 
 
-def _opened(path: Path, use: Callable[[Image.Image], Any]) -> Any:
-    with explained(f"{path} cannot be read", "replace or remove it"), Image.open(path) as image:
+def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
+    """Use the image in a file, once its header shows that it is not too large."""
+    with explained(f"{name} cannot be read", "replace or remove it"), Image.open(file) as image:
+        limits.require(name, image.width * image.height, limits.PIXELS, "pixels")
         return use(image)
 
 
-def from_folder(root: Path, needs: ImageNeeds) -> Source:
-    """Every image under `root`, labelled by the first folder on its path."""
-    with explained(f"{root} cannot be listed", "check its permissions"):
-        files = [path.relative_to(root) for path in _images_under(root)]
-        folders = sorted(p.name for p in root.iterdir() if p.is_dir() and not _hidden(p.name))
-    layout = "put each image in a folder named after its class"
-    if not files:
-        raise FeintError(f"{root} holds no images; {layout}.")
-    if loose := [file for file in files if len(file.parts) == 1]:
-        raise FeintError(f"{root / loose[0]} has no class; {layout}.")
-    position = {name: at for at, name in enumerate(folders)}
-    labels = np.array([position[file.parts[0]] for file in files])
+def decoded(
+    files: Callable[[], Iterator[tuple[str, Any]]], labels: Any, needs: ImageNeeds
+) -> Iterator[Chunk]:
+    """The pictures in these named files, with their labels."""
+    # Headers are cheap, and a file that is no image is better found now than in an hour.
+    modes = {opened(*file, lambda image: image.mode) for file in files()}
+    grey = all(Image.getmodebase(mode) == "L" and mode != "P" for mode in modes)
+    convert = partial(to_array, needs=replace(needs, channels=needs.channels or (1 if grey else 3)))
+    stream, first, at = files(), None, 0
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        while part := list(islice(stream, _IMAGES_AT_ONCE)):
+            arrays = list(pool.map(lambda file: opened(file[0], file[1], convert), part))
+            first = first or (part[0][0], arrays[0].shape)
+            for (name, _), array in zip(part, arrays, strict=True):
+                if array.shape != first[1]:
+                    raise FeintError(
+                        f"{name} is {shape_text(array.shape[1:])} pixels but {first[0]} is "
+                        f"{shape_text(first[1][1:])}; give --size to resize all images to the size "
+                        "that the model takes."
+                    )
+            yield np.stack(arrays), labels[at : at + len(part)]
+            at += len(part)
+
+
+def from_files(root: Path, files: list[str], y: Any, needs: ImageNeeds, name: str) -> Source:
+    """The images at these paths under `root`, and their labels if there are any."""
+    labels, names = read_labels(np.zeros(len(files), int) if y is None else y)
 
     def read(rows: Rows | None) -> Iterator[Chunk]:
         rows = np.arange(len(files)) if rows is None else rows
-        # Headers are cheap, and a file that is no image is better found now than in an hour.
-        modes = {_opened(root / files[row], lambda image: image.mode) for row in rows}
-        grey = all(Image.getmodebase(mode) == "L" and mode != "P" for mode in modes)
-        wanted = ImageNeeds(needs.channels or (1 if grey else 3), needs.resize)
+        paths = [root / files[row] for row in rows]
+        return decoded(lambda: ((str(path), path) for path in paths), labels[rows], needs)
 
-        def decode(row: int) -> NDArray[np.uint8]:
-            return _opened(root / files[row], lambda image: to_array(image, wanted))
+    return Source(name, len(files), read, labelled=y is not None, folders=names, files=files)
 
-        shape = decode(rows[0]).shape
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for part in np.split(rows, range(_IMAGES_AT_ONCE, len(rows), _IMAGES_AT_ONCE)):
-                arrays = list(pool.map(decode, part))
-                for row, array in zip(part, arrays, strict=True):
-                    if array.shape != shape:
-                        raise FeintError(
-                            f"{files[row]} is {shape_text(array.shape[1:])} pixels but "
-                            f"{files[rows[0]]} is {shape_text(shape[1:])}; give --size to resize "
-                            "all images to the size that the model takes."
-                        )
-                yield np.stack(arrays), labels[part]
 
-    names = [file.as_posix() for file in files]
-    return Source(str(root), len(files), read, folders=folders, files=names)
+def from_folder(root: Path, needs: ImageNeeds) -> Source:
+    """Every image under `root`, labelled by the first folder on its path if all are in one."""
+    with explained(f"{root} cannot be listed", "check its permissions"):
+        files = [path.relative_to(root) for path in _images_under(root)]
+        entries = sorted(entry for entry in root.iterdir() if not _hidden(entry.name))
+    folders, names = [e.name for e in entries if e.is_dir()], [file.as_posix() for file in files]
+    layout = "put each image in a folder named after its class"
+    if not files:
+        raise FeintError(f"{root} holds no images; {layout}.")
+    loose = [file for file in files if len(file.parts) == 1]
+    if len(loose) == len(files):
+        if lists := [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]:
+            raise FeintError(
+                f"{lists[0]} might hold the images' labels; give that file as the data."
+            )
+        return from_files(root, names, None, needs, str(root))
+    if loose:
+        raise FeintError(f"{root / loose[0]} has no class; {layout}.")
+    position = {name: at for at, name in enumerate(folders)}
+    labels = np.array([position[file.parts[0]] for file in files])
+    return replace(from_files(root, names, labels, needs, str(root)), folders=folders)

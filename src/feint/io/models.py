@@ -1,28 +1,27 @@
-"""Models from a module, a Python factory or timm."""
+"""Any supported model, as a module with what is known about it."""
 
 from __future__ import annotations
 
-import copy
 import importlib
 import importlib.util
-import io
 import os
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from torch import nn
 
-from feint.core.errors import FeintError, explained
+from feint.core.errors import FeintError, explained, extra
+from feint.io import hubs
 from feint.io.classes import Classes
+from feint.io.functions import Function, from_estimator, is_estimator
 from feint.io.images import ImageNeeds
+from feint.io.model_files import read_model
+from feint.io.weights import load_weights, read_weights
 
-_FORMS = "give file.py:factory, package.module:factory, timm:NAME or a .pt2 file"
+_FORMS = "give file.py:factory, package.module:factory, timm:NAME, hf:NAME or a model file"
 
 
 @dataclass
@@ -33,32 +32,67 @@ class Loaded:
     name: str
     needs: ImageNeeds = field(default_factory=ImageNeeds)
     classes: Classes = field(default_factory=Classes)
+    #: Whether it normalises its inputs by what its publisher says.
+    pretrained: bool = False
+    #: The scikit-learn estimator, or the ONNX model, that it was made from.
+    estimator: Any = None
+    onnx: Any = None
+    #: Why an ONNX graph is run by ONNX Runtime, without gradients.
+    opaque: str | None = None
 
 
 def load_model(
-    model: nn.Module | str, weights: str | os.PathLike[str] | None = None, trust: bool = False
+    model: Any, weights: str | os.PathLike[str] | None = None, trust: bool = False
 ) -> Loaded:
     """The model that `model` is or names."""
-    if isinstance(model, nn.Module):
+    if not isinstance(model, str | os.PathLike):
         if weights is not None:
             raise FeintError("Feint does not change your module; load the weights into it first.")
-        return Loaded(model, type(model).__name__, ImageNeeds(_channels(model)))
-    if not isinstance(model, str | os.PathLike):
-        raise FeintError(f"The model is a {type(model).__name__}; pass an nn.Module, or {_FORMS}.")
-    spec = str(model)
+        return _adopt(model, getattr(model, "__name__", type(model).__name__))
+    spec, path = str(model), Path(model).expanduser()
     source, _, name = spec.rpartition(":")
-    state = None if weights is None else read_weights(Path(weights).expanduser())
-    if spec.startswith("timm:"):
-        return _from_timm(spec.removeprefix("timm:"), state)
-    if spec.lower().endswith(".pt2"):
-        module = _load_exported(Path(spec).expanduser(), trust)
-    elif not source or not name.isidentifier():
+    state = None if weights is None else read_weights(Path(weights).expanduser(), trust)
+    hub, _, rest = spec.partition(":")
+    if hub in ("timm", "hf") and rest:
+        found = (
+            hubs.from_timm(rest, state)
+            if hub == "timm"
+            else hubs.from_hugging_face(rest, state, trust)
+        )
+        return Loaded(found[0], spec, *found[1:], pretrained=True)
+    if source and name.isidentifier():
+        loaded = _adopt(_build(source, name), spec)
+    elif path.suffix.lower() in ("", ".py") or path.is_dir():
         raise FeintError(f"{spec} does not say how to build a model; {_FORMS}.")
+    elif not path.is_file():
+        raise FeintError(f"{spec} does not exist; check the path to the model.")
+    elif path.suffix.lower() == ".onnx":
+        extra("onnx", "onnx"), extra("onnxruntime", "onnx")
+        from feint.io import onnx_files
+
+        proto = onnx_files.read(path)
+        module, needs, opaque = onnx_files.load(proto, path)
+        loaded = Loaded(module, spec, needs, onnx=proto, opaque=opaque)
     else:
-        module = _build(source, name)
+        loaded = _adopt(read_model(path, trust), spec)
     if state is not None:
-        _load_weights(module, state)
-    return Loaded(module, spec, ImageNeeds(_channels(module)))
+        load_weights(loaded.module, state)
+    return loaded
+
+
+def _adopt(model: Any, name: str) -> Loaded:
+    if isinstance(model, nn.Module):
+        return Loaded(model, name, ImageNeeds(_channels(model)))
+    if is_estimator(model):
+        function, classes = from_estimator(model)
+        return Loaded(function, name, classes=classes, estimator=model)
+    if callable(model):
+        return Loaded(Function(model), name)
+    if isinstance(model, dict):
+        raise FeintError(
+            f"{name} holds weights alone; give file.py:factory, and this with --weights."
+        )
+    raise FeintError(f"The model is a {type(model).__name__}; pass an nn.Module, or {_FORMS}.")
 
 
 def _channels(module: nn.Module) -> int | None:
@@ -84,7 +118,7 @@ def _import(source: str) -> ModuleType:
     return module
 
 
-def _build(source: str, name: str) -> nn.Module:
+def _build(source: str, name: str) -> Any:
     with explained(
         f"{source} could not be imported", "check that Python can import it without exiting"
     ):
@@ -92,97 +126,10 @@ def _build(source: str, name: str) -> nn.Module:
     if factory is None:
         raise FeintError(f"{source} defines no {name}; name a function that returns the model.")
     with explained(f"{name}() failed", "it must build the model when called with no arguments"):
-        module = factory if isinstance(factory, nn.Module) else factory()
-    if not isinstance(module, nn.Module):
-        raise FeintError(f"{name}() returned a {type(module).__name__}; return an nn.Module.")
-    return module
-
-
-def _load_exported(path: Path, trust: bool) -> nn.Module:
-    if not path.is_file():
-        raise FeintError(f"{path} does not exist; check the path to the model.")
-    if not trust:
+        module = factory if isinstance(factory, nn.Module) or is_estimator(factory) else factory()
+    if not (callable(module) or is_estimator(module)):
         raise FeintError(
-            f"{path} is in PyTorch's export format, which can run code as it loads; add --trust "
-            "if you trust the file."
+            f"{name}() returned a {type(module).__name__}; return an nn.Module, an estimator or a "
+            "function."
         )
-    with explained(f"{path} cannot be loaded", "save it again with torch.export.save"):
-        module = torch.export.load(path).module()
-    for refusal in ("train", "eval"):  # an exported graph has no modes, and raises if asked
-        vars(module).pop(refusal, None)
     return module
-
-
-def exported(module: nn.Module, x: Tensor) -> bytes:
-    """The module as a `.pt2` file for any batch size, which `torch.export.load` opens."""
-    module, out = copy.deepcopy(module).cpu().eval(), io.BytesIO()
-    with explained("The model cannot be exported", "use Feint from Python, which returns a module"):
-        example = x.new_zeros(2, *x.shape[1:], device="cpu")  # stored in the file, so not real data
-        batch = ({0: torch.export.Dim.AUTO},)
-        program = torch.export.export(module, (example,), dynamic_shapes=batch, strict=False)
-        torch.export.save(program, out)
-    return out.getvalue()
-
-
-def read_weights(path: Path) -> Mapping[str, Any]:
-    if not path.is_file():
-        raise FeintError(f"--weights {path} does not exist; check the path.")
-    fix = "save the model's state_dict() with torch.save or as .safetensors"
-    with explained(f"--weights {path} is not a file of plain tensors", fix):
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)  # runs no code
-        return dict(state.get("state_dict", state))
-
-
-def _load_weights(module: nn.Module, state: Mapping[str, Any]) -> None:
-    if state.keys() != module.state_dict().keys():
-        state = {str(key).removeprefix("module."): value for key, value in state.items()}
-    with explained("The weights do not fit the model", "give the file saved from this model"):
-        module.load_state_dict(state)
-
-
-class Normalised(nn.Module):
-    """A network behind its own `(x - mean) / std`."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, network: nn.Module, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
-        super().__init__()
-        self.network = network
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.network((x - self.mean) / self.std)
-
-
-def _from_timm(name: str, state: Mapping[str, Any] | None) -> Loaded:
-    with explained("timm is needed for this model", "install it with: pip install timm"):
-        import timm
-        import timm.data
-    with explained(f"timm could not load {name}", "check the name with timm.list_pretrained()"):
-        network = timm.create_model(name, pretrained=state is None)
-        if state is not None:
-            head = f"{network.pretrained_cfg.get('classifier')}.weight"
-            rows = [
-                len(value) for key, value in state.items() if key.removeprefix("module.") == head
-            ]
-            if rows and rows[0] != network.num_classes:
-                network.reset_classifier(rows[0])
-            _load_weights(network, state)
-    config = timm.data.resolve_model_data_config(network)
-    # Without normalisation, timm's pipeline is its resize and crop, then one step to a tensor.
-    steps = timm.data.create_transform(**config, normalize=False)
-    resize = type(steps)(steps.transforms[:-1])
-    channels, *size = config["input_size"]
-
-    classes = Classes(network.pretrained_cfg.get("label_names") or ())
-    if not classes.names and (subset := timm.data.infer_imagenet_subset(network)):
-        info = timm.data.ImageNetInfo(subset)
-        classes = Classes(
-            [text.split(",")[0] for text in info.label_descriptions()], info.label_names()
-        )
-    module = Normalised(network, config["mean"], config["std"])
-    return Loaded(module, f"timm:{name}", ImageNeeds(channels, resize, tuple(size)), classes)

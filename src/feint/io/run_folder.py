@@ -14,7 +14,7 @@ from types import TracebackType
 
 from filelock import FileLock, Timeout
 from safetensors import safe_open
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from feint.core.errors import FeintError, explained
@@ -24,7 +24,7 @@ FORMAT = 1
 PAGE_MARK = '<meta name="generator" content="Feint">'
 _STAGE = ".feint-partial"
 _RUN_FILE = re.compile(
-    r"report\.json|inputs\.csv|triggers\.safetensors|model\.(pt2|safetensors)|examples/shard-\d+\.safetensors"
+    r"report\.json|(inputs|examples)\.csv|triggers\.safetensors|model\.(pt2|onnx|safetensors)|examples/shard-\d+\.safetensors"
 )
 
 
@@ -141,6 +141,12 @@ class RunFolder:
             save({str(index): example for index, example in examples.items()}, self.examples.mark),
         )
         self.examples.files.update(dict.fromkeys(examples, name))
+
+    def staged_examples(self) -> Iterator[dict[str, Tensor]]:
+        """Each shard's examples, before the run has been put in place."""
+        return (
+            load_file(self._stage / name) for name in dict.fromkeys(self.examples.files.values())
+        )
 
     def __exit__(
         self,

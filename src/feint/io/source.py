@@ -29,7 +29,7 @@ class Source:
     cheap: bool = False
     #: If false, every label is a placeholder.
     labelled: bool = True
-    #: If given, labels are positions in this list of folder names, not yet the model's classes.
+    #: If given, labels are positions in this list of names, not yet the model's classes.
     folders: Sequence[str] | None = None
     files: Sequence[str] | None = None
     class_names: Sequence[str] | None = None

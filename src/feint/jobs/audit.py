@@ -6,24 +6,22 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 
 from feint.core import options
 from feint.core.errors import FeintError
-from feint.core.model import borrow
 from feint.core.randomness import derive, seeded
 from feint.core.result import Result
-from feint.core.threat import make_threat
-from feint.io.data import sample
 from feint.io.run_folder import RunFolder
+from feint.io.shards import sample
 from feint.jobs.files import Inputs, write_report, write_triggers
 from feint.jobs.ledger import Ledger, Progress
 from feint.jobs.run import Run
+from feint.jobs.threats import threat_for
 from feint.report import record
 from feint.report.audit import sections
 from feint.search.plan import EFFORTS
@@ -32,10 +30,10 @@ PathLike = str | os.PathLike[str]
 
 
 def audit(
-    model: nn.Module | str,
+    model: Any,
     data: Any,
     *,
-    eps: float | str,
+    eps: float | str | Mapping[str, float | str],
     norm: str = "linf",
     effort: str = "standard",
     fail_under: float | str | None = None,
@@ -46,7 +44,13 @@ def audit(
     weights: PathLike | None = None,
     classes: PathLike | Sequence[str] | None = None,
     size: int | None = None,
-    input_range: tuple[float, float] = (0.0, 1.0),
+    input_range: tuple[float, float] | None = None,
+    mean: options.Numbers | None = None,
+    std: options.Numbers | None = None,
+    label: str | None = None,
+    fixed: str | Sequence[str] = (),
+    integer: str | Sequence[str] = (),
+    categorical: str | Sequence[str] = (),
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     fast: bool = True,
@@ -58,11 +62,12 @@ def audit(
     """Search around every input for a change of size at most `eps` that the model gets wrong.
 
     Args:
-        model: A module from a batch of inputs to class scores, with any normalisation inside it;
-            or `"file.py:factory"`, `"package.module:factory"` or `"timm:NAME"`.
-        data: `(inputs, labels)` as tensors or arrays, a Dataset or DataLoader of such pairs, an
-            `.npz` file, or a folder of images with one folder for each class.
-        eps: The radius, in the inputs' units: a number, or text such as `"8/255"`.
+        model: A module, a function or a scikit-learn estimator, from a batch of inputs to class
+            scores; or `"file.py:factory"`, `"timm:NAME"`, `"hf:NAME"` or a model file.
+        data: `(inputs, labels)`, a Dataset, a DataLoader, a DataFrame, or the path of arrays, a
+            table or a folder of images. Without labels, the audit measures stability.
+        eps: The radius, in the inputs' units: a number, or text such as `"8/255"`. For a table
+            also `"0.5sd"`, or a radius for each column.
         norm: `"linf"` or `"l2"`.
         effort: `"quick"`, `"standard"` or `"thorough"`.
         fail_under: The least robust accuracy that passes, in percent: `80` or `"0.8%"`.
@@ -73,7 +78,13 @@ def audit(
         weights: A state dict for a model that is given by name.
         classes: The class names in the model's order, or a file with one on each line.
         size: Resize and centre-crop pictures to this many pixels a side.
-        input_range: The lowest and highest value that the model takes.
+        input_range: The lowest and highest value that the model takes. By default 0 and 1, and
+            none for a table or an estimator.
+        mean: With `std`, the normalisation for a model that lacks it.
+        label: The column, array or `.npy` file that holds the labels, or `"none"`.
+        fixed: A table's columns that may not change.
+        integer: Those that stay whole numbers.
+        categorical: Those that may take any value that they have somewhere in the table.
         device: Where to run. By default where the module is; a named model takes a GPU if any.
         batch_size: By default chosen from the model's size. It shrinks if memory runs out.
         fast: Search on a checked, quicker copy. If false, only the model itself is called.
@@ -89,7 +100,6 @@ def audit(
         FeintError: For bad input, with the cause and the fix.
     """
     started = time.perf_counter()
-    threat = make_threat(norm, options.radius(eps), input_range)
     threshold = None if fail_under is None else options.percent(fail_under)
     if effort not in EFFORTS:
         raise FeintError(f"--effort {effort} is unknown; choose one of {', '.join(EFFORTS)}.")
@@ -103,15 +113,22 @@ def audit(
     )
 
     with ExitStack() as last, ExitStack() as stack:
-        given = Inputs(model, data, weights, classes, size, device, trust)
+        given = Inputs(model, data, weights, classes, size, device, trust, label, mean, std)
         plans = ["inputs.csv", "examples/shard-00000.safetensors"]
         folder = stack.enter_context(given.folder(out, overwrite, plans))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(derive(seed)))
         job = given.open()
         loaded, source, place = job.loaded, job.source, job.device
+        if threshold is not None and not source.labelled:
+            raise FeintError(
+                "--fail-under needs labels, since without them a constant model would pass; add "
+                "the labels, or leave it out."
+            )
+        kinds = {"fixed": fixed, "integer": integer, "categorical": categorical}
+        threat = threat_for(job, eps, norm, input_range, kinds)
         run = Run(
-            stack.enter_context(borrow(loaded.module, place)),
+            stack.enter_context(job.borrowed()),
             threat,
             source,
             sample(source, limit, seed),
@@ -123,7 +140,7 @@ def audit(
         )
         try:
             run.search(batch_size, fast)
-            if "tampering" not in skipped:
+            if "tampering" not in skipped and not run.cut_short:
                 run.check_tampering()
         except KeyboardInterrupt:
             if not run.ledger.inputs:
@@ -147,10 +164,15 @@ def audit(
             "fast": fast,
         }
         result = run.result(settings, threshold)
+        result.search["no_gradients_because"] = loaded.opaque
         aside = run.tampering.cost.seconds if run.tampering else 0
         result.cost.seconds = time.perf_counter() - started - aside
         if folder is not None:
             _write(folder, result)
+            if job.table is not None and result.examples:
+                folder.write(
+                    "examples.csv", record.rows(job.table, result, folder.staged_examples())
+                )
     return result
 
 

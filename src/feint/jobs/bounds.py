@@ -62,7 +62,9 @@ class Answer:
         points = [self.curves(n, True) for n in dimensions]
         curves = {_NAMES[key]: [point[key] for point in points] for key in points[0]}
         with explained(f"--plot {path} cannot be written", "name a .png, .svg or .pdf file"):
-            path.write_bytes(against_dimension(f"That {self.claim}", dimensions, curves, path.suffix[1:]))
+            path.write_bytes(
+                against_dimension(f"That {self.claim}", dimensions, curves, path.suffix[1:])
+            )
 
 
 _TRIALS = 20_000

@@ -12,12 +12,14 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError
-from feint.io.data import count, read_input, shards
-from feint.io.models import exported
+from feint.core.threat import Linf
+from feint.io.data import read_input
+from feint.io.model_files import exported
+from feint.io.shards import count, shards
 from feint.jobs.files import Outcome
 from feint.jobs.stealth_job import Job, Request, start
 from feint.report.section import Panel, Section
-from feint.stealth import trigger_survival
+from feint.stealth import planting
 from feint.stealth.planting import Design, Plant, plant_in, read_triggers
 from feint.stealth.retraining import EPOCHS, retrain_in
 from feint.stealth.subject import Subject
@@ -117,9 +119,9 @@ def plant(
         section, survival, bounds = _section(found, design, methods, len(held)), {}, job.bounds()
         if job.classes > 1:
             for level in _NOISE_LEVELS:
-                first = triggers[0], int(targets[0]), (bounds[1] - bounds[0]) * level / 255
-                survival[f"{level}/255"] = trigger_survival(
-                    found.module, *first, input_range=bounds
+                noise = Linf((bounds[1] - bounds[0]) * level / 255, *bounds)
+                survival[f"{level}/255"] = planting.survival(
+                    own.using(found.module), triggers[0], int(targets[0]), noise
                 )
             shares = (f"{share:.0%} at {size}" for size, share in survival.items())
             section.lines.append(("Fires under noise", ", ".join(shares)))
@@ -129,7 +131,7 @@ def plant(
                     (name, [before, Panel(x, *bounds, "Planted", job.name(int(new)), "fail")])
                 )
         if job.folder is not None:
-            job.folder.write("model.pt2", exported(found.module, triggers.to(own.model.dtype)))
+            job.folder.write("model.pt2", exported(found.module, own.model.prepared(triggers)))
             if design.mode == "overwrite":
                 state = found.module.state_dict().items()
                 job.folder.write(

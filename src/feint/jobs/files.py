@@ -6,22 +6,28 @@ import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from safetensors.torch import save
-from torch import nn
 
 from feint.core import options
-from feint.core.model import pick_device
+from feint.core.errors import FeintError
+from feint.core.fitting import normaliser
+from feint.core.model import Model, Prepare, borrow, pick_device
 from feint.core.tampering import Scan
 from feint.io.classes import read_classes
 from feint.io.data import open_data
+from feint.io.functions import Function, as_array
 from feint.io.images import centre_crop
 from feint.io.models import Loaded, load_model
 from feint.io.run_folder import RunFolder
+from feint.io.shards import shards
 from feint.io.source import Source
+from feint.io.tables import Table
 from feint.report.record import as_json
 from feint.report.section import Section, Tone
 
@@ -34,30 +40,55 @@ class Opened(NamedTuple):
     loaded: Loaded
     source: Source
     device: torch.device
+    table: Table | None
+    normalise: Prepare | None
+
+    def borrowed(self) -> AbstractContextManager[Model]:
+        return borrow(self.loaded.module, self.device, self.normalise)
 
 
 @dataclass(frozen=True)
 class Inputs:
     """A model and its data as the user named them. See `feint.audit`."""
 
-    model: nn.Module | str
+    model: Any
     data: Any
     weights: PathLike | None = None
     classes: PathLike | Sequence[str] | None = None
     size: int | None = None
     device: str | torch.device | None = None
     trust: bool = False
+    label: str | None = None
+    mean: options.Numbers | None = None
+    std: options.Numbers | None = None
 
-    def open(self, labelled: bool = True) -> Opened:
+    def open(self) -> Opened:
         loaded = load_model(self.model, self.weights, self.trust)
         if self.classes is not None:
             loaded.classes = read_classes(self.classes)
         if self.size is not None:
             side = options.whole("--size", self.size, 1)
-            loaded.needs = replace(loaded.needs, resize=centre_crop(side), size=(side, side))
-        source = open_data(self.data, loaded.needs, labelled)
-        default = None if self.model is loaded.module else "auto"
-        return Opened(loaded, source, pick_device(self.device or default, loaded.module))
+            loaded.needs = replace(loaded.needs, resize=centre_crop(side, side), size=(side, side))
+        columns = list(getattr(loaded.estimator, "feature_names_in_", ()))
+        source, table = open_data(self.data, loaded.needs, self.label, columns)
+        if isinstance(loaded.module, Function):
+            _connect(loaded, source, table, columns)
+        elif table is not None and table.texts:
+            raise FeintError(
+                f"The column {table.names[min(table.texts)]} holds text but the model takes "
+                "numbers; encode it as the model expects, or remove it."
+            )
+        named = isinstance(self.model, str | os.PathLike) and not isinstance(
+            loaded.module, Function
+        )
+        device = pick_device(self.device or ("auto" if named else None), loaded.module)
+        if (self.mean, self.std) == (None, None):
+            return Opened(loaded, source, device, table, None)
+        if loaded.pretrained:
+            raise FeintError(
+                f"{loaded.name} has its own normalisation; leave out --mean and --std."
+            )
+        return Opened(loaded, source, device, table, normaliser(self.mean, self.std, device))
 
     def folder(
         self, out: PathLike | None, overwrite: bool, plans: Sequence[str] = (), *also: Any
@@ -66,6 +97,28 @@ class Inputs:
         named = (self.model, self.data, self.weights, *also)
         files = [Path(name).expanduser() for name in named if isinstance(name, str | os.PathLike)]
         return nullcontext() if out is None else RunFolder(out, overwrite, plans, files)
+
+
+def _connect(loaded: Loaded, source: Source, table: Table | None, columns: Sequence[str]) -> None:
+    """Tell a function how to take the data's rows, and which labels it may give."""
+    function = loaded.module
+    assert isinstance(function, Function)
+    if table is not None:
+        function.double()
+    if table is not None and (columns or table.texts):
+        function.convert = lambda x: table.frame(as_array(x))
+    elif columns:
+        function.convert = lambda x: Table(list(columns), np.empty(0), {}).frame(as_array(x))
+
+    @cache
+    def labels() -> list[str]:
+        names = list(loaded.classes.names or source.folders or ())
+        if source.labelled and not source.folders:
+            top = max(int(shard.y.max()) for shard in shards(source, None, None, torch.float32))
+            return [str(label) for label in range(max(top + 1, len(names), 2))]
+        return names
+
+    function.labels = labels
 
 
 class Outcome(NamedTuple):

@@ -9,8 +9,10 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from feint.core.errors import FeintError
+from feint.core.fitting import fitted
 from feint.core.goal import Untargeted
 from feint.core.model import Cost, Model
 from feint.core.randomness import derive, seeded
@@ -18,13 +20,15 @@ from feint.core.result import Result
 from feint.core.tampering import Tampering
 from feint.core.threat import Threat
 from feint.io.classes import Classes, name_classes
-from feint.io.data import Shard, labelled, shards
+from feint.io.shards import Shard, labelled, shards
 from feint.io.source import Rows, Source
 from feint.jobs.ledger import Ledger, Progress
+from feint.jobs.sanity import near_chance
+from feint.search import gradients
 from feint.search.field import Field
 from feint.search.plan import Effort
 from feint.search.race import Findings, Race
-from feint.search.runtime import Runtime, meet, tune
+from feint.search.runtime import VOTES, Runtime, meet, tune
 from feint.stealth.checking import check
 from feint.stealth.subject import Subject
 
@@ -52,6 +56,10 @@ class Run:
     findings: list[Findings] = field(default_factory=list)
     runtime: Runtime = field(init=False)
     class_names: Sequence[str] | None = None
+    #: Why the clean accuracy is near chance, if it is.
+    _misfit: str | None = None
+    _count: int = 0
+    _folders: list[int] | None = None
     _passes_per_input: float = _USUAL_PASSES
 
     def _shards(self) -> Iterator[Shard]:
@@ -63,23 +71,31 @@ class Run:
         first = next(stream)
         self.threat.check_radius(first.x.shape[1:])
         with seeded(derive(self.seed, 0), device):
-            self.runtime, count, footprint = meet(self.model, Untargeted(), first.x, batch_size)
-            self.class_names, folder_classes = name_classes(self.classes, self.source, count)
-            if self.source.cheap and len(first.x) != self._total():
-                for shard in self._shards():
-                    labelled(shard, folder_classes, count)
-            tune(
-                self.runtime,
-                self.threat,
-                *labelled(first, folder_classes, count)[1:],
-                footprint,
-                fast,
+            self.model = fitted(self.model, first.x, first.y if self.source.labelled else None)
+            self.runtime, self._count, footprint = meet(
+                self.model, Untargeted(), first.x, batch_size
             )
+            self.class_names, self._folders = name_classes(self.classes, self.source, self._count)
+            if self.source.cheap and self.source.labelled and len(first.x) != self._total():
+                for shard in self._shards():
+                    self._labelled(shard)
+            _, x, y = self._labelled(first)
+            gradients.choose(self.runtime, self.threat, x, y)
+            tune(self.runtime, self.threat, x, y, footprint, fast)
         stream = chain(iter([first]), stream)
-        del first
+        del first, x
         for number, shard in enumerate(stream):
             with seeded(derive(self.seed, 1, number), device):
-                self._race(number, labelled(shard, folder_classes, count))
+                self._race(number, self._labelled(shard))
+            if self.cut_short:
+                return
+
+    def _labelled(self, shard: Shard) -> Shard:
+        if not self.source.labelled:
+            outputs, _ = self.runtime.judge(shard.x.to(self.model.device))
+            return shard._replace(y=outputs.argmax(1).cpu())
+        values = self.classes.names if self.classes.by_value else ()
+        return labelled(shard, self._folders, self._count, values)
 
     def _total(self) -> int | None:
         return self.source.size if self.rows is None else len(self.rows)
@@ -104,6 +120,12 @@ class Run:
             )
         pilot = self.findings[0] if self.findings else Findings()
         try:
+            # Sorted data may begin with one hard class, so a pilot of one class decides nothing.
+            if number == 0 and (len(y.unique()) > 1 or len(x) == self._total()):
+                self._misfit = near_chance(y.cpu(), field.predictions.cpu(), self._count)
+                if self._misfit:
+                    self.cut_short = True
+                    return
             field.try_noise()
             self.findings.append(Race(field, self.effort, pilot).run())
             report(field, finished=True)
@@ -124,24 +146,29 @@ class Run:
             self.tampering = check(subject, self.threat)
         cost.seconds = time.perf_counter() - started
 
-    def _doubts(self) -> list[str]:
+    def _doubts(self, labels: Tensor, predictions: Tensor) -> list[str]:
+        if misfit := self._misfit or near_chance(labels, predictions, self._count):
+            self.cut_short = True  # whatever was measured, it was not the model that was meant
+            return [misfit]
         doubts = []
         if self.cut_short:
             doubts.append(f"The run was cut short after reaching {self.ledger.inputs:,} inputs.")
-        if self.runtime.random:
-            doubts.append(
-                "The model gives different scores for the same input, so one answer settles "
-                "nothing; audit it with its randomness turned off."
-            )
+        if not self.ledger.robust:
+            return doubts
         if flat := sum(found.flat for found in self.findings):
             doubts.append(
                 f"For {flat:,} surviving inputs no change moved the model's scores, so the search "
-                "had nothing to follow; audit the logits, without any rounding or softmax."
+                "had nothing to follow; audit a model that returns unrounded scores."
             )
-        elif self.ledger.robust and any(found.masked for found in self.findings):
+        if any(found.unbounded_failed for found in self.findings):
             doubts.append(
-                "Random search did better than the model's gradients, so attacks may be hidden "
-                "rather than absent; audit it without the step that blocks its gradients."
+                "Even an attack with no bound on the change failed, so the search does not work "
+                "on this model; audit it without the step that hides its gradients."
+            )
+        if any(found.still_falling for found in self.findings):
+            doubts.append(
+                "Inputs were still falling when the search ran out, so the true figure is probably "
+                "lower; try --effort thorough, or a model with true gradients."
             )
         return doubts
 
@@ -151,11 +178,14 @@ class Run:
         columns = ledger.columns()
         search = {
             "ran_on": self.runtime.path,
+            "gradients": self.runtime.gradients,
+            "draws": VOTES if self.runtime.random else 1,
             "batch_size": self.runtime.batches.size,
             "pilot": asdict(self.findings[0]) if self.findings else None,
             "shards_rerun_without_copy": sum(found.copy_strayed for found in self.findings),
             "fooled_by": dict(ledger.falls),
         }
+        doubts = self._doubts(columns["labels"], columns["predictions"])
         return Result(
             self.threat,
             **columns,
@@ -163,7 +193,8 @@ class Run:
             cost=self.model.cost,
             settings=settings,
             search=search,
-            doubts=self._doubts(),
+            doubts=doubts,
+            labelled=self.source.labelled,
             cut_short=self.cut_short,
             fail_under=fail_under,
             class_names=self.class_names,

@@ -8,20 +8,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from feint.core import options
+from feint.core.calls import Call
 from feint.core.threat import make_threat
 from feint.io.classes import name_classes
-from feint.io.data import Shard, labelled
-from feint.io.models import exported, load_model, read_weights
+from feint.io.model_files import exported
+from feint.io.models import Loaded, load_model
+from feint.io.shards import Shard, labelled
+from feint.io.weights import read_weights
 from feint.jobs.files import Outcome, write_triggers
-from feint.jobs.stealth_job import Request, start
+from feint.jobs.stealth_job import Job, Request, start
 from feint.report import record, tampering
 from feint.report.audit import percent
 from feint.report.section import Section
+from feint.stealth import comparing
 from feint.stealth.exposing import exposure_of
-from feint.stealth.repairing import repair_in
+from feint.stealth.repairing import Clamped, repair_in
 from feint.stealth.scanning import scan_of
+from feint.stealth.units import Site, at_sites
 
 
 def exposure(request: Request, m: int | None, gamma: float, eps: str | None, norm: str) -> Outcome:
@@ -36,18 +42,53 @@ def exposure(request: Request, m: int | None, gamma: float, eps: str | None, nor
         )
 
 
+def _contents(loaded: Loaded) -> tuple[dict[str, Tensor], list[str] | None]:
+    """A model's weights and, if it is a graph, a line for each node."""
+    if loaded.onnx is not None:
+        from feint.io import onnx_files
+
+        return onnx_files.contents(loaded.onnx)
+    return comparing.weights_of(loaded.module), comparing.graph_of(loaded.module)
+
+
+def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
+    """The repaired model as a file: ONNX for ONNX, and otherwise an exported program."""
+    model = job.subject.model
+    x = model.prepared(job.subject.sample[: model.most or 2])
+    if job.opened.loaded.onnx is None:
+        return "model.pt2", exported(module, x, model.most)
+    from feint.io import onnx_files
+
+    graph: Any = module.model
+    clamps = {}
+
+    def note(site: Site, call: Call) -> Any:
+        clamps[graph.current.outputs[0]] = module.limits(site, call.input)
+        return call.run()
+
+    with torch.no_grad(), at_sites(module.sites, note):
+        graph(x)
+    return "model.onnx", onnx_files.with_clamps(job.opened.loaded.onnx, clamps)
+
+
 def scan(request: Request, against: str | None) -> Outcome:
     """Has one?"""
     with start(request, ["triggers.safetensors"], against) as job:
-        trusted: Any = None
+        found, loaded = scan_of(job.subject), job.opened.loaded
+        weights, graph = _contents(loaded)
+        found.fingerprint = comparing.fingerprint(weights)
         if against is not None:
-            is_weights = Path(against).is_file() and not against.lower().endswith(".pt2")
-            trusted = (
-                read_weights(Path(against))
-                if is_weights
-                else load_model(against, None, request.inputs.trust).module
-            )
-        found = scan_of(job.subject, trusted)
+            trust = request.inputs.trust
+            if Path(against).is_file() and not against.lower().endswith((".pt2", ".onnx")):
+                old_weights, old_graph = (
+                    comparing.weights_of(read_weights(Path(against), trust)),
+                    None,
+                )
+            else:
+                old_weights, old_graph = _contents(load_model(against, None, trust))
+            found.differences = comparing.differences(weights, old_weights)
+            if graph is not None and old_graph is not None:
+                found.differences += comparing.graph_differences(graph, old_graph)
         if job.folder is not None:
             write_triggers(job.folder, found)
         section = tampering.scan_section(found, job.name, job.bounds())
@@ -75,7 +116,6 @@ def repair(request: Request) -> Outcome:
             lines=[
                 ("Held out", f"{changed} of {held:,} decisions changed"),
                 ("Largest change", f"{float((after - before).abs().max()):.3g} in an output"),
-                ("Saved", "model.pt2; open it with torch.export.load(file).module()"),
             ],
             note="This disarms quiet plants. One that fires on these inputs can survive it.",
         )
@@ -94,5 +134,7 @@ def repair(request: Request) -> Outcome:
                     )
                 )
         assert job.folder is not None
-        job.folder.write("model.pt2", exported(module, whole.sample.to(whole.model.dtype)))
+        name, file = _saved(job, module)
+        job.folder.write(name, file)
+        section.lines.append(("Saved", f"{name}, which loads without Feint"))
         return job.finish("repair", section, content)

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from feint.core import options
-from feint.core.model import borrow
 from feint.core.randomness import derive, seeded
 from feint.io.classes import name_classes
 from feint.io.run_folder import RunFolder
@@ -79,9 +78,9 @@ def start(request: Request, plans: Sequence[str] = (), *also: Any) -> Iterator[J
             request.inputs.folder(request.out, request.overwrite, plans, *also)
         )
         stack.enter_context(seeded(derive(request.seed)))
-        opened = request.inputs.open(labelled=False)
-        model = stack.enter_context(borrow(opened.loaded.module, opened.device))
+        opened = request.inputs.open()
+        model = stack.enter_context(opened.borrowed())
         subject = Subject(model, opened.source, shuffled(opened.source, limit, request.seed))
         with torch.no_grad():
-            classes = model.output(subject.sample[:1]).shape[1]
+            classes = subject.model.output(subject.sample[:1]).shape[1]
         yield Job(opened, subject, folder, classes)

@@ -12,6 +12,10 @@ _UPPER_BOUND = (
     "Robust accuracy is an upper bound: no attack was found on those inputs, which does not prove "
     "that none exists."
 )
+_STABILITY = (
+    "There are no labels, so this is stability: the share of inputs on which no change was found "
+    "that alters the model's own answer. It is an upper bound, and says nothing of being right."
+)
 
 
 def percent(count: int, total: int) -> str:
@@ -94,6 +98,14 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
         gallery=f"Inputs that fool it: {shown} of {found:,}, with each change at full contrast",
         cards=[_card(result, exhibit) for exhibit in result.gallery],
     )
+    if not result.labelled:
+        main.figures = [main.figures[1], ("Stability", *robust_share(result))]
+        main.note = _STABILITY
+    if result.search["draws"] > 1:
+        rule = f"its answer is the commonest of {result.search['draws']} fresh draws"
+        main.lines.append(("Random model", rule))
+    if result.search["gradients"] != "the model's own":
+        main.lines.append(("Gradients", result.search["gradients"]))
     if result.tampering is None:
         return [main]
     scan = tampering.scan_section(result.tampering.scan, result.class_name, result.threat.bounds)

@@ -5,15 +5,19 @@ from __future__ import annotations
 import csv
 import io
 import json
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from feint import __version__
+from feint.core.columns import Columns
 from feint.core.result import Result, interval
 from feint.core.tampering import Exposure, Scan
 from feint.io.run_folder import FORMAT
+from feint.io.tables import Table
 
 #: The most positions listed for one tensor that differs from a trusted copy.
 _LISTED = 10_000
@@ -27,11 +31,12 @@ def _share(flags: Tensor) -> dict[str, Any]:
 def record(result: Result) -> dict[str, Any]:
     """The content of `report.json`."""
     threat, tampering = result.threat, result.tampering
-    content = {
+    content: dict[str, Any] = {
         "verdict": result.verdict,
         "doubts": result.doubts,
         "fail_under": result.fail_under,
         "inputs": len(result),
+        "measure": "accuracy" if result.labelled else "stability",
         "clean": _share(result.clean),
         "noisy": _share(result.noisy),
         "robust": _share(result.robust),
@@ -49,6 +54,8 @@ def record(result: Result) -> dict[str, Any]:
             "cost": asdict(tampering.cost),
         },
     }
+    if isinstance(threat, Columns):
+        content["columns"] = dict(threat.radii)
     return stamped("audit", content)
 
 
@@ -108,4 +115,24 @@ def table(result: Result) -> str:
         file, name = result.files[row] if result.files else "", result.class_name(label)
         fooled_into = answer if outcome == "fooled" else ""
         writer.writerow([index, _text(file), label, _text(name), prediction, outcome, fooled_into])
+    return out.getvalue()
+
+
+def rows(columns: Table, result: Result, shards: Iterable[Mapping[str, Tensor]]) -> str:
+    """The content of `examples.csv`: each example in the table's own units and words."""
+    out = io.StringIO("\ufeff")
+    out.seek(1)
+    writer, answers = (
+        csv.writer(out),
+        dict(zip(result.indices.tolist(), result.answers.tolist(), strict=True)),
+    )
+    writer.writerow(["index", *map(_text, columns.names), "fooled_into"])
+    for examples in shards:
+        order = sorted(examples, key=int)
+        frame = columns.frame(torch.stack([examples[index] for index in order]).double())
+        for index, row in zip(order, frame.itertuples(index=False), strict=True):
+            cells = [
+                _text(c) if isinstance(c, str) else repr(float(c)).removesuffix(".0") for c in row
+            ]
+            writer.writerow([index, *cells, _text(result.class_name(answers[int(index)]))])
     return out.getvalue()

@@ -25,6 +25,8 @@ def in_brief(tampering: Tampering) -> str:
 
 def _where(difference: Difference) -> str:
     """The rows and columns that differ, where they are few."""
+    if not difference.positions.shape[1]:
+        return f"the node {difference.name}"
     parts = []
     for name, column in zip(("row", "column"), difference.positions.T, strict=False):
         places = column.unique().tolist()
@@ -39,7 +41,7 @@ def scan_section(
 ) -> Section:
     """The alarms, and any differences from a trusted copy."""
     found = [f"{len(scan.alarms)} of the model's units looks planted"] if scan.alarms else []
-    found += ["the weights differ from the trusted copy"] * bool(scan.differences)
+    found += ["it differs from the trusted copy"] * bool(scan.differences)
     verdicts = {
         "clean": "Clean: no unit looks planted.",
         "alarm": f"Alarm: {', and '.join(found)}. Repair the model, or go back to a trusted copy.",

@@ -13,8 +13,12 @@ from feint.core.model import Model
 from feint.search.smoothing import Smoothing
 
 
+def _mean(draws: list[Tensor]) -> Tensor:
+    return draws[0] if len(draws) == 1 else torch.stack(draws).mean(0)
+
+
 class Engine:
-    """Runs a model for a goal."""
+    """Runs a model for a goal. A random model's margins and gradients are means over draws."""
 
     def __init__(self, model: Model, goal: Goal) -> None:
         self.model = model
@@ -30,14 +34,16 @@ class Engine:
     def margins(self, points: Tensor, y: Tensor) -> Tensor:
         """The margin of every route at each point."""
         with torch.no_grad():
-            return self._margins(points, y)
+            draws = (self._margins(points, y) for _ in range(self.model.draws))
+            return _mean(list(draws))
 
     def gradient(
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """All margins, and the gradient of each point's own route, smoothed by its width."""
         smoothed = [] if widths is None or not self.smoothing else [widths]
-        return self._gradient(points, y, routes, *smoothed)
+        draws = [self._gradient(points, y, routes, *smoothed) for _ in range(self.model.draws)]
+        return _mean([margins for margins, _ in draws]), _mean([gradient for _, gradient in draws])
 
     def _margins(self, points: Tensor, y: Tensor) -> Tensor:
         return self.goal.margins(self.model(points), y)
@@ -46,7 +52,8 @@ class Engine:
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         if not self.model.differentiable:
-            return Engine.margins(self, points, y), torch.zeros_like(points)
+            with torch.no_grad():
+                return self._margins(points, y), torch.zeros_like(points)
         points = points.clamp(*self.interior).requires_grad_()
         with torch.enable_grad():
             with self.smoothing.applied(widths, self.model.dtype):

@@ -67,5 +67,6 @@ _RESTARTS = _descent(
     Style((0.01, 0.002), stride=0.4, power=1, start="best"),
 )
 LAP = Heat(_RESTARTS, 0.008, 0.1, depth=1.25, sampled=False)
+UNBOUNDED = _descent("unbounded descent", 16, Style((1.0, 0.1), stride=0.15, power=1))
 PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
 POLISH = _descent("polish", 6, Style(stride=0.2, start="best"))

@@ -14,10 +14,13 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from feint.search import plan
+from feint.search import checks, plan
+from feint.search.estimates import Differences, Transfer
 from feint.search.field import Field
 
 _ROUTES_AT_ONCE = 9
+#: A last stage that brings down more than this share of the inputs has not settled them.
+_SETTLED = 0.005
 #: Each such amount of roughness adds a lap to those that are run whatever they find.
 _ROUGHNESS_PER_LAP = 0.01
 
@@ -32,8 +35,12 @@ class Findings:
     roughness: float = 0.0
     #: Whether random search gained on descent, so that gradients cannot be relied on.
     masked: bool = False
-    #: How many surviving inputs had scores that never moved at all.
+    #: How many surviving inputs had scores that sat at their limit and never moved.
     flat: int = 0
+    #: Whether inputs were still falling when the longest search ended.
+    still_falling: bool = False
+    #: Whether an attack with no bound on the change failed.
+    unbounded_failed: bool = False
     #: Whether the fast copy strayed from the model, so that the race was run again without it.
     copy_strayed: bool = False
 
@@ -56,6 +63,10 @@ class Race:
             self.findings.roughness = max(self.findings.roughness, float(gains.abs().mean()))
         self._sweep(plan.WIDE)
         self._restart()
+        if not self.pilot.reach and checks.unbounded_attack_fails(self.field, plan.UNBOUNDED):
+            self.findings.masked = True
+            search = replace(plan.PROBE, queries=self.effort.queries // 5)
+            self.findings.unbounded_failed = checks.unbounded_attack_fails(self.field, search)
         self._search_blind()
         if not self._finish():
             self.field.lowest, self.field.best = self.field.clean.clone(), self.field.clean.amin(1)
@@ -146,6 +157,9 @@ class Race:
             spent = self._spent > self.effort.budget * max(after, 64)
             if not after or (after == before and (spent or (lap >= fewest and expected < 1))):
                 return
+            self.findings.still_falling = lap == most and before - after > _SETTLED * len(
+                self.field.x
+            )
 
     def _search_blind(self) -> None:
         """Random search on a sample, and at length wherever it does what descent could not."""
@@ -155,9 +169,12 @@ class Race:
         moved = ((field.clean - field.lowest) / field.scale).nan_to_num(0.0).amax(1)
         sample = self._sample(max(4, math.ceil(0.01 * self.effort.breadth * len(inputs))))
         gains = field.run(plan.PROBE, field.closest(sample))
-        findings.masked |= float((gains > 0.1 * moved[sample]).float().mean()) >= 0.5
+        chance = 3 * field.engine.noise / field.scale[sample].amin(1)
+        findings.masked |= float((gains > 0.1 * moved[sample] + chance).float().mean()) >= 0.5
+        # Without true gradients, what descent could not do says little.
+        findings.masked |= type(field.engine) in (Differences, Transfer)
 
-        queries = self.effort.queries
+        queries = min(self.effort.queries, 100 * field.x[0].numel())  # few values allow few moves
         stalled = moved[inputs] <= 0.05 * moved[inputs].median()
         self._query(
             inputs if findings.masked else inputs[stalled], queries // 25, queries // 5, queries
@@ -167,20 +184,19 @@ class Race:
             near = inputs[order[gaps < findings.roughness / 2]][: max(4, len(inputs) // 25)]
             self._query(near, queries // 12, queries // 5)
 
-        still = inputs[field.alive[inputs] & (field.lowest == field.clean)[inputs].all(1)]
-        if len(still):
-            findings.flat = int(
-                (field.margins_at(still, "random") == field.clean[still]).all(1).sum()
-            )
+        if field.alive.any():
+            findings.flat = checks.saturated(field)
 
     def _query(self, inputs: Tensor, *lengths: int) -> None:
         """Ever longer random searches, while they bring inputs down or nothing else can."""
         for queries in lengths:
             before = self._count()
-            search = replace(plan.PROBE, queries=queries, shares=(0.4, 0.002))
+            search = replace(plan.PROBE, queries=max(1, queries), shares=(0.4, 0.002))
             self.field.run(search, self.field.closest(inputs))
             if self._count() == before and not self.findings.masked:
                 return
+        if self.findings.masked:
+            self.findings.still_falling = before - self._count() > _SETTLED * len(self.field.x)
 
     def _finish(self) -> bool:
         """Check the survivors' best points on the user's own model. False if the copy misled."""

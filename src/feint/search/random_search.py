@@ -45,8 +45,9 @@ class RandomSearch:
         for query in range(self.queries + 1):
             if query:
                 share = first * (last / first) ** (query / self.queries)
-                push = threat.steepest(windows(points, share, generator))
-                trial = project(push.mul_(threat.eps * threat.hop).add_(points))
+                trial = project(
+                    threat.jump(windows(points, share, generator), generator).add_(points)
+                )
             margins = engine.margins(trial, rows.y)
             # Level moves are kept too: they carry the search across flat ground.
             accept = margins.amin(1) <= lowest

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +14,7 @@ from torch import Tensor
 from feint.core.errors import FeintError
 from feint.core.goal import Goal
 from feint.core.model import Model
-from feint.core.readout import find_readout
+from feint.core.readout import two_class_readout
 from feint.core.threat import Threat
 from feint.search import fast_copy
 from feint.search.batches import Batches
@@ -25,6 +28,10 @@ _CPU_BYTES, _GPU_BYTES = 2**23, 2**31
 _CPU_ROWS, _GPU_ROWS = 256, 512
 #: A copy's margins may differ by this share of their size, and its gradients by this cosine.
 _MARGIN_TOLERANCE, _LEAST_COSINE = 0.03, 0.9
+_TINY_BYTES = 2**11
+#: A random model's gradients are means over this many draws, and its answer a vote of this many.
+_DRAWS, VOTES = 8, 64
+T = TypeVar("T")
 
 
 @dataclass
@@ -38,35 +45,64 @@ class Runtime:
     batches: Batches
     #: What `fast` is, in words.
     path: str = "the model's own module"
-    #: Whether the same input gave different scores.
-    random: bool = False
+    #: Where the gradients come from, in words.
+    gradients: str = "the model's own"
+
+    @property
+    def random(self) -> bool:
+        return self.exact.model.draws > 1
 
     def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The user's own model's outputs, and its scores."""
+        """The user's own model's outputs, and its scores.
+
+        A random model's outputs are its votes over fresh draws, and its scores their mean.
+        """
         model, rows = self.exact.model, torch.arange(len(points), device=points.device)
-        with torch.no_grad():
-            both = self.batches.map(
-                rows, lambda part: torch.stack(model.readout(model.output, points[part]), 1)
+
+        def read(part: Tensor) -> Tensor:
+            if not self.random:
+                return torch.stack(model.read(points[part]), 1)
+            outputs, scores = map(
+                torch.stack, zip(*(model.read(points[part]) for _ in range(VOTES)), strict=True)
             )
+            votes = F.one_hot(outputs.argmax(2), outputs.shape[2]).to(scores)
+            return torch.stack([votes.mean(0), scores.mean(0)], 1)
+
+        with torch.no_grad():
+            both = self.batches.map(rows, read)
         return both[:, 0], both[:, 1]
+
+    def on_sample(
+        self, x: Tensor, y: Tensor, work: Callable[[Tensor, Tensor], T], count: int = _SAMPLE
+    ) -> T:
+        """Do `work` on a few of the inputs and their labels, spread over the whole."""
+        rows, device = (
+            torch.arange(0, len(x), max(1, len(x) // count))[:count],
+            self.exact.model.device,
+        )
+        return self.batches.first(rows, lambda part: work(x[part].to(device), y[part].to(device)))[
+            1
+        ]
 
 
 def meet(model: Model, goal: Goal, x: Tensor, batch_size: int | None) -> tuple[Runtime, int, int]:
-    """Try the model on a few inputs. Returns a runtime, its classes and its bytes an input."""
+    """Try a fitted model on a few inputs. Returns a runtime, its classes and its bytes an input."""
     exact = Engine(model, goal)
-    runtime = Runtime(exact, exact, Batches(batch_size or _SAMPLE))
-    x = x[:4].to(model.device)
-    first, again = runtime.judge(x)[0], runtime.judge(x)[0]
-    if first.shape[1] < 2:
-        raise FeintError("The model returns one number; make it return a score for each class.")
-    rows = torch.arange(min(len(x), 2), device=x.device)
-    _, size = runtime.batches.first(rows, lambda part: _activation_bytes(model, x[part]))
-    runtime.random = bool((first - again).abs().max() > 1e-3 * (first.max() - first.min()))
-    with torch.no_grad():
-        model.readout = find_readout(model.output, x[: runtime.batches.size])
-    if batch_size is None and runtime.batches.size == _SAMPLE:
-        room, most = (_CPU_BYTES, _CPU_ROWS) if x.is_cpu else (_GPU_BYTES, _GPU_ROWS)
+    runtime = Runtime(exact, exact, Batches(model.most or batch_size or _SAMPLE))
+    start, few = runtime.batches.size, x[:8].to(model.device)
+    if runtime.judge(few[:1])[0].shape[1] == 1:
+        seen = runtime.judge(x[:: max(1, len(x) // 128)].to(model.device))[0]
+        with torch.no_grad():
+            model.readout = two_class_readout(model.raw, few[[0] * model.least], seen)
+    first, again = (runtime.judge(few)[1].nan_to_num(0, 0, 0) for _ in range(2))
+    if (first - again).abs().max() > 1e-3 * (first.amax(1) - first.amin(1)).max():
+        model.draws = _DRAWS
+    _, size = runtime.batches.first(few[:2], partial(_activation_bytes, model))
+    if batch_size is None and model.most is None and runtime.batches.size == start:
+        room, most = (_CPU_BYTES, _CPU_ROWS) if few.is_cpu else (_GPU_BYTES, _GPU_ROWS)
         runtime.batches.size = min(most, max(8, 2 ** (room // size).bit_length()))
+        if size < _TINY_BYTES:  # where each call costs more than its inputs, as for an estimator
+            runtime.batches.size *= 8
     return runtime, first.shape[1], size
 
 
@@ -90,14 +126,15 @@ def _activation_bytes(model: Model, x: Tensor) -> int:
 
 def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, size: int, fast: bool) -> None:
     """Measure the smoothing on a sample of the inputs, and look for a copy that agrees there."""
-    exact, device = runtime.exact, runtime.exact.model.device
-    exact.interior = threat.interior()
-    rows = torch.arange(0, len(x), max(1, len(x) // _SAMPLE))[:_SAMPLE]
-    _, sample = runtime.batches.first(
-        rows, lambda part: _attack(exact, threat, x[part].to(device), y[part].to(device))
-    )
+    exact = runtime.exact
+    sample = runtime.on_sample(x, y, partial(_attack, exact, threat))
     exact.noise = 4 * torch.finfo(exact.model.dtype).eps * sample.size
-    if not fast or runtime.random:
+    if runtime.random:
+        again = exact.margins(sample.points, sample.y) - sample.margins
+        exact.noise += float(
+            again.gather(1, sample.routes[:, None]).nan_to_num(0, 0, 0).std(correction=0)
+        )
+    if not fast or runtime.random or type(exact) is not Engine or not exact.model.differentiable:
         return
     for recipe in fast_copy.recipes(exact.model, size):
         try:
@@ -139,7 +176,7 @@ def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
 def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -> Engine | None:
     exact = runtime.exact
     model = fast_copy.make(exact.model, recipe, sample.points)
-    on_gpu = model.device.type == "cuda"
+    on_gpu = model.device.type == "cuda" and model.most is None
     engine = (
         GraphEngine(model, exact.goal, runtime.batches) if on_gpu else Engine(model, exact.goal)
     )

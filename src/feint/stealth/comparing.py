@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,10 @@ Weights = Mapping[str, Tensor]
 
 def weights_of(model: nn.Module | Weights) -> dict[str, Tensor]:
     """The tensors that decide a model's outputs."""
-    state = model.state_dict() if isinstance(model, nn.Module) else model
+    state = dict(model.state_dict() if isinstance(model, nn.Module) else model)
+    if isinstance(model, torch.fx.GraphModule):  # its constants are not in its state dict
+        held = (str(node.target) for node in model.graph.nodes if node.op == "get_attr")
+        state |= {name: attrgetter(name)(model) for name in held}
     return {
         name: (value.dequantize() if value.is_quantized else value).detach().cpu()
         for name, value in state.items()
@@ -34,7 +38,7 @@ def fingerprint(model: nn.Module | Weights) -> str:
         exact = values.to(torch.float64).contiguous().numpy().astype("<f8", copy=False)
         return hashlib.sha256(str(exact.shape).encode() + exact.tobytes()).digest()
 
-    tensors = (tensor.squeeze() for tensor in weights_of(model).values())
+    tensors = (t.squeeze() for t in weights_of(model).values() if t.is_floating_point())
     digests = (min(digest(t), digest(t.T)) if t.ndim == 2 else digest(t) for t in tensors)
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
@@ -83,3 +87,21 @@ def differences(model: nn.Module | Weights, original: nn.Module | Weights) -> li
             kind = "changed" if new.shape == old.shape else "reshaped"
             found.append(Difference(name, kind, differs.nonzero(), float(gap.nan_to_num().max())))  # type: ignore[arg-type]
     return found
+
+
+def graph_of(module: nn.Module) -> list[str] | None:
+    """A line for each node, if the module is an exported graph."""
+    if not isinstance(module, torch.fx.GraphModule):
+        return None
+    return [
+        f"{node.name} = {node.target}{node.args}{node.kwargs or ''}" for node in module.graph.nodes
+    ]
+
+
+def graph_differences(graph: Sequence[str], original: Sequence[str]) -> list[Difference]:
+    """The nodes that only one of two graphs has."""
+    nowhere, ours, theirs = torch.empty(0, 0, dtype=torch.long), set(graph), set(original)
+    found = [Difference(node, "added", nowhere, 0.0) for node in graph if node not in theirs]
+    return found + [
+        Difference(node, "removed", nowhere, 0.0) for node in original if node not in ours
+    ]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -74,11 +74,11 @@ class Layer:
 
     def reader(self, weights: Tensor, biases: Tensor) -> nn.Module:
         """A layer like this one whose units have these weights, a row each."""
-        old, options = self.module, {"device": weights.device, "dtype": weights.dtype}
+        old = self.module
         if isinstance(old, nn.Linear):
-            new = nn.Linear(self.dimension, len(weights), **options)
+            new: Any = nn.Linear(self.dimension, len(weights))
         else:
-            kind = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(old.stride) - 1]
+            kind: Any = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(old.stride) - 1]
             shape = (
                 old.in_channels,
                 len(weights),
@@ -87,8 +87,9 @@ class Layer:
                 old.padding,
                 old.dilation,
             )
-            new = kind(*shape, padding_mode=old.padding_mode, **options)
-        new.weight.data, new.bias.data = weights.reshape(new.weight.shape).clone(), biases.clone()
+            new = kind(*shape, padding_mode=old.padding_mode)
+        new.weight = nn.Parameter(weights.reshape(new.weight.shape).clone())
+        new.bias = nn.Parameter(biases.clone())
         return new
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from feint.core.model import score_tensors
 from feint.stealth.features import by_position
 
 UNITS = ("relu", "sigmoid", "gaussian", "difference")
@@ -40,10 +41,11 @@ class Planted(nn.Module):
     """F(x) + D g((h, w) − b), where h is the input of one of the model's layers."""
 
     def __init__(
-        self, model: nn.Module, layer: str, unit: str, read: nn.Module, outputs: int
+        self, model: nn.Module, layer: str, unit: str, read: nn.Module, outputs: int, pick: int
     ) -> None:
         super().__init__()
         self.model, self.layer, self.unit, self.read = model, layer, unit, read
+        self.pick = pick
         weight = read.get_parameter("weight")
         neurons = len(weight) // (2 if unit == "difference" else 1)
         self.write = nn.Parameter(weight.new_zeros(neurons, outputs))
@@ -64,4 +66,5 @@ class Planted(nn.Module):
 
         with self.model.get_submodule(self.layer).register_forward_pre_hook(listen):
             out = self.model(x)
-        return out + (fired[0] @ self.write).view_as(out)
+        scores = score_tensors(out, len(x))[self.pick]
+        return scores + (fired[0] @ self.write).view_as(scores)

@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError, explained, shape_text
+from feint.core.fitting import fitted
 from feint.core.model import Model, borrow, pick_device
 from feint.core.threat import Linf
 from feint.io.arrays import from_arrays
-from feint.io.data import shards
+from feint.io.shards import shards
 from feint.stealth import neurons
 from feint.stealth.features import (
     KINDS,
@@ -253,7 +254,7 @@ def _try(
     subject: Subject, layer: Layer, kinds: Sequence[str], triggers: Tensor
 ) -> tuple[list[float], dict[str, Direction], Tensor]:
     """For each kind of features, how near a held-out input comes to any trigger."""
-    geometry, fitted = fit(subject, [layer])
+    geometry, first = fit(subject, [layer])
     held: list[Tensor] = []
     with torch.no_grad(), reading([layer], lambda _, h: held.append(layer.longest(h))):
         subject.model.output(triggers)
@@ -269,7 +270,7 @@ def _try(
 
     values, outputs = zip(*subject.stream(nearest, fit_size(len(subject))), strict=True)
     closeness = torch.stack(values).amax(0).view(len(kinds), -1).amax(1).nan_to_num(torch.inf)
-    return closeness.tolist(), directions, torch.cat([fitted, *outputs])
+    return closeness.tolist(), directions, torch.cat([first, *outputs])
 
 
 def _add(
@@ -288,7 +289,9 @@ def _add(
     biases = (slope * direction.biases[:, None] + weights.new_tensor(offsets)).flatten()
     read = layer.reader(weights, biases).to(layer.module.weight.dtype)
     twin = copy.deepcopy(subject.model.module)
-    module = neurons.Planted(twin, layer.name, design.unit, read, outputs.shape[1])
+    module = neurons.Planted(
+        twin, layer.name, design.unit, read, outputs.shape[1], subject.model.pick
+    )
     # Equation 11 only promises at least Δ. Dividing by what the unit really gives makes it exact.
     fired: list[Tensor] = []
     with torch.no_grad(), reading([layer], lambda _, h: fired.append(module.fire(h).diagonal())):
@@ -308,10 +311,18 @@ def trigger_survival(
     seed: int = 0,
 ) -> float:
     """The share of copies of one trigger that keep `target` under uniform noise up to `eps`."""
-    with borrow(model, pick_device(None, model)) as planted, torch.no_grad():
-        generator = torch.Generator().manual_seed(seed)
-        noisy = Linf(eps, *input_range).draw(
-            trigger.cpu().expand(draws, *trigger.shape).contiguous(), generator
+    with borrow(model, pick_device(None, model)) as planted:
+        return survival(
+            fitted(planted, trigger[None]), trigger, target, Linf(eps, *input_range), draws, seed
         )
-        answers = [planted.output(part.to(planted.device)).argmax(1) for part in noisy.split(10)]
+
+
+@torch.no_grad()
+def survival(
+    planted: Model, trigger: Tensor, target: int, noise: Linf, draws: int = 100, seed: int = 0
+) -> float:
+    """`trigger_survival`, for a model that is already open."""
+    copies = trigger.cpu().expand(draws, *trigger.shape).contiguous()
+    noisy = noise.draw(copies, torch.Generator().manual_seed(seed))
+    answers = [planted.output(part.to(planted.device)).argmax(1) for part in noisy.split(10)]
     return float((torch.cat(answers) == target).double().mean())

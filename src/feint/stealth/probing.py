@@ -157,7 +157,7 @@ def ascend(
 ) -> Tensor:
     """Inputs that take a unit from its usual value `rest` to `level`, or as near as ascent gets."""
     meter = _Meter(subject.model.module, site, unit, level, 1.0 if level > rest else -1.0)
-    engine = Engine(replace(subject.using(meter), readout=Readout()), Untargeted())
+    engine = Engine(replace(subject.using(meter), readout=Readout(), pick=0), Untargeted())
     threat, generator = Linf(bounds[1] - bounds[0], *bounds), torch.Generator(subject.model.device)
 
     def climb(x: Tensor) -> Tensor:

@@ -31,10 +31,13 @@ class Clamped(nn.Module):
         for site, pair in zip(sites, limits, strict=True):
             self.register_buffer(f"limits{site.number}", pair)
 
+    def limits(self, site: Site, z: Tensor) -> tuple[Tensor, Tensor]:
+        """The site's lower and upper limits, shaped for its input `z`."""
+        low, high = self.get_buffer(f"limits{site.number}").to(z.dtype)
+        return site.along(low, z), site.along(high, z)
+
     def _clamp(self, site: Site, call: Call) -> Any:
-        z = call.input
-        low, high = (site.along(limit, z) for limit in self.get_buffer(f"limits{site.number}"))
-        return call.run(z.clamp(low.to(z.dtype), high.to(z.dtype)))
+        return call.run(call.input.clamp(*self.limits(site, call.input)))
 
     def forward(self, x: Tensor) -> Any:
         with at_sites(self.sites, self._clamp):
@@ -51,7 +54,7 @@ def repair(model: nn.Module, x: Any) -> nn.Module:
         return repair_in(subject)
 
 
-def repair_in(subject: Subject) -> nn.Module:
+def repair_in(subject: Subject) -> Clamped:
     """`repair`, for a model and inputs that are already open."""
     if len(subject) < FEWEST_INPUTS:
         raise FeintError(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.tampering import Alarm, Scan
+from feint.io.functions import Function
 from feint.stealth import comparing, probing
 from feint.stealth.activity import Survey, survey
 from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
@@ -35,12 +36,16 @@ def scan(
 
 def blind_spot(subject: Subject, seen: Survey) -> str | None:
     """Why a plant could be where no unit can be read, if it could."""
+    if isinstance(subject.model.module, Function):
+        return "The model is a function, an estimator or an unknown graph, with no units to read."
     for name, part in subject.model.module.named_modules():
         if isinstance(part, torch.jit.ScriptModule | nn.RNNBase | nn.RNNCellBase) and any(
             True for _ in part.parameters()
         ):
             what = "TorchScript" if isinstance(part, torch.jit.ScriptModule) else "recurrent"
             return f"{name or 'The model'} is {what}, so its units cannot be read."
+    if subject.model.least > 1 and subject.model.most:
+        return "The model takes one batch size only, so its units cannot be read."
     return None if seen.sites else "The model has no hidden unit that can be read."
 
 
@@ -55,6 +60,8 @@ def scan_of(subject: Subject, against: nn.Module | comparing.Weights | None = No
                 f"{len(subject)} inputs are too few to tell a silent unit from a rare one; give at "
                 f"least {FEWEST_INPUTS}."
             )
+        elif subject.model.draws > 1:
+            doubt = "The model is random, so what one unit does cannot be told."
         elif not seen.spread > 0:
             doubt = "The model's scores are the same for every input, or are not numbers."
         else:

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from feint.core.fitting import fitted
 from feint.core.model import Cost, Model, borrow, pick_device
 from feint.core.randomness import derive, seeded
-from feint.core.readout import find_readout
-from feint.io.data import count, open_data, shards
-from feint.io.images import ImageNeeds
+from feint.core.readout import Readout
+from feint.io.data import open_data
 from feint.io.models import load_model
+from feint.io.shards import count, shards
 from feint.io.source import Rows, Source
 from feint.search.batches import Batches
 
@@ -46,10 +47,8 @@ class Subject:
         values = 2**20 if self.sample.is_cpu else 2**23
         size = min(256, max(4, values // self.sample[0].numel()))
         self.batches = Batches(min(size, self.most_rows or size))
-        with torch.no_grad():
-            _, self.model.readout = self.batches.first(
-                self.sample[:2], lambda x: find_readout(self.model.output, x)
-            )
+        self.model = fitted(replace(self.model, readout=Readout()), self.sample)
+        self.batches.size = self.model.most or self.batches.size
 
     def __len__(self) -> int:
         return len(self.order)
@@ -100,8 +99,9 @@ def shuffled(source: Source, limit: int | None, seed: int) -> Rows:
 @contextmanager
 def subject_of(module: nn.Module, x: Any, seed: int = 0) -> Iterator[Subject]:
     """Borrow a user's module, with inputs in any form that the audit takes, or with no labels."""
-    needs: ImageNeeds = load_model(module).needs
+    loaded = load_model(module)
+    module, needs = loaded.module, loaded.needs
     device = pick_device(None, module)
     with torch.inference_mode(False), seeded(derive(seed), device), borrow(module, device) as model:
-        source = open_data(x, needs, labelled=False)
+        source, _ = open_data(x, needs)
         yield Subject(model, source, shuffled(source, None, seed))

@@ -1,0 +1,113 @@
+"""Finds out how a model wants to be called: its layout, its batch size and where its scores are."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from feint.core import options
+from feint.core.errors import FeintError, out_of_memory
+from feint.core.model import Model, Prepare, score_tensors
+from feint.core.readout import find_readout
+
+_FIXED_SIZES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
+_JUDGED_ON = 32
+
+
+def normaliser(
+    mean: options.Numbers | None, std: options.Numbers | None, device: torch.device
+) -> Prepare:
+    """`(x - mean) / std`, along whichever of the first and last axes holds the channels."""
+    shift = torch.tensor(options.numbers("--mean", 0 if mean is None else mean), device=device)
+    scale = torch.tensor(options.numbers("--std", 1 if std is None else std), device=device)
+    count = max(len(shift), len(scale))
+    if not (scale > 0).all() or {len(shift), len(scale)} - {1, count}:
+        raise FeintError("--std must be above 0, and have as many values as --mean or just one.")
+
+    def normalise(x: Tensor) -> Tensor:
+        if count not in (1, x.shape[1], x.shape[-1]):
+            raise FeintError(f"--mean and --std have {count} values; give one for each channel.")
+        shape = (-1, *[1] * (x.ndim - 2)) if x.shape[1] == count else (-1,)
+        return (x - shift.view(shape)) / scale.view(shape)
+
+    return normalise
+
+
+def _layouts(shape: torch.Size) -> Iterator[Prepare]:
+    """Other ways to lay out the same values."""
+    if len(shape) == 3 and shape[2] in (1, 3, 4):
+        yield lambda x: x.permute(0, 3, 1, 2).contiguous()
+    if len(shape) == 3 and shape[0] in (1, 3, 4):
+        yield lambda x: x.permute(0, 2, 3, 1).contiguous()
+    flat, side = shape.numel(), math.isqrt(shape.numel())
+    shapes = [(1, *shape), (*shape, 1), [n for n in shape if n > 1], (flat,)]
+    if len(shape) == 1 and side * side == flat:
+        shapes += [(1, side, side), (side, side, 1)]
+    for other in shapes:
+        yield partial(torch.reshape, shape=(-1, *other))
+
+
+def _failure(model: Model, x: Tensor, count: int) -> FeintError | None:
+    try:
+        model.raw(x[torch.arange(count) % len(x)])
+    except FeintError as error:
+        return error
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+    return None
+
+
+def _callable(model: Model, x: Tensor) -> Model:
+    """The first way to call the model that works."""
+    ways = [model, *(replace(model, layout=layout) for layout in _layouts(x.shape[1:]))]
+    errors = []
+    for option in ways:
+        if (error := _failure(option, x, 2) or _failure(option, x, 3)) is None:
+            return replace(option, least=2 if _failure(option, x, 1) else 1)
+        errors.append(error)
+    named = [int(n) for n in re.findall(r"\d+", str(errors[0].__cause__)) if 0 < int(n) <= 1024]
+    for option in ways[:3]:
+        for size in dict.fromkeys([1, *named[:6], *_FIXED_SIZES]):
+            if _failure(option, x, size) is None:
+                return replace(option, least=size, most=size)
+    raise errors[0]
+
+
+def _accuracy(model: Model, x: Tensor, y: Tensor) -> float:
+    answers = torch.cat([model.output(part).argmax(1) for part in x.split(2)]).cpu()
+    return float((answers == y).double().mean())
+
+
+@torch.no_grad()
+def fitted(model: Model, x: Tensor, y: Tensor | None = None) -> Model:
+    """The model, set up for inputs like `x`. Labels settle what the model's code leaves open."""
+    step = max(1, len(x) // _JUDGED_ON)
+    x = x[::step][:_JUDGED_ON].to(model.device)
+    model = _callable(model, x)
+    few = x[torch.arange(max(model.least, min(2, model.most or 2))) % len(x)]
+    try:
+        choices = len(score_tensors(model.returned(few), len(few)))
+    except (RuntimeError, MemoryError) as error:
+        if not out_of_memory(error):
+            raise
+        return model
+    if y is not None:
+        y = y[::step][:_JUDGED_ON].cpu()
+        if choices > 1:
+            picks = (replace(model, pick=pick) for pick in range(choices))
+            model = max(picks, key=lambda option: _accuracy(option, x, y))
+        # A model that flattens its input takes channels in the wrong order without complaint.
+        if model.layout is None and x.ndim == 4 and 3 in (x.shape[1], x.shape[3]):
+            other = replace(model, layout=next(_layouts(x.shape[1:])))
+            works = _failure(other, x, len(few)) is None
+            chance = 1 / max(2, int(y.max()) + 1)
+            if works and _accuracy(other, x, y) > max(chance, _accuracy(model, x, y)) + 0.3:
+                model = other
+    return replace(model, readout=find_readout(model.raw, few))

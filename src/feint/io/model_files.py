@@ -1,0 +1,75 @@
+"""Files that hold a whole model. Loading one runs no code from it unless it is trusted."""
+
+from __future__ import annotations
+
+import copy
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint.core.errors import FeintError, explained, extra
+from feint.io import limits
+
+
+def _format(path: Path) -> str:
+    """Which of the formats that can run code this is."""
+    if not zipfile.is_zipfile(path):
+        return "a pickle"
+    with zipfile.ZipFile(path) as archive:
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+    if path.suffix.lower() == ".pt2":
+        return "an exported program"
+    return "TorchScript" if "constants.pkl" in names else "a pickle"
+
+
+def read_model(path: Path, trust: bool) -> Any:
+    """A module or an estimator."""
+    with explained(
+        f"{path} cannot be loaded", "check that it is a whole model, saved by its library"
+    ):
+        limits.require_file(path, limits.MODEL_BYTES)
+        if path.suffix.lower() == ".safetensors":
+            return {}
+        if path.suffix.lower() == ".skops":
+            skops = extra("skops.io", "skops")
+            unknown = skops.get_untrusted_types(file=path)
+            if unknown and not trust:
+                raise FeintError(
+                    f"{path} holds {unknown[0]}, which skops cannot vouch for; add --trust if you "
+                    "trust the file."
+                )
+            return skops.load(path, trusted=unknown)
+        kind = _format(path)
+        if not trust:
+            raise FeintError(
+                f"{path} is {kind}, which can run code as it loads; add --trust if you trust the "
+                "file, or if it holds weights alone, give file.py:factory with --weights."
+            )
+        if kind == "TorchScript":
+            return torch.jit.load(path, map_location="cpu")
+        if kind == "an exported program":
+            module = torch.export.load(path).module()
+            for refusal in ("train", "eval"):  # an exported graph has no modes, and raises if asked
+                vars(module).pop(refusal, None)
+            return module
+        if path.suffix.lower() in (".pkl", ".pickle", ".joblib") and not zipfile.is_zipfile(path):
+            import joblib
+
+            return joblib.load(path)
+        return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def exported(module: nn.Module, x: Tensor, fixed: int | None = None) -> bytes:
+    """The module as a `.pt2` file, for any batch size unless one is `fixed`."""
+    module, out = copy.deepcopy(module).cpu(), io.BytesIO()
+    with explained("The model cannot be exported", "use Feint from Python, which returns a module"):
+        example = x.new_zeros(fixed or 2, *x.shape[1:], device="cpu")  # stored, so not real data
+        batch = None if fixed else ({0: torch.export.Dim.AUTO},)
+        torch.export.save(
+            torch.export.export(module, (example,), dynamic_shapes=batch, strict=False), out
+        )
+    return out.getvalue()

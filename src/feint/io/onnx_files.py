@@ -1,0 +1,148 @@
+"""ONNX files: loading them, comparing their graphs, and writing them with clamps."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import ModelProto, external_data_helper, helper, numpy_helper
+from torch import Tensor, nn
+
+from feint.core.errors import FeintError, brief, explained
+from feint.io import limits
+from feint.io.functions import Function, as_array
+from feint.io.images import ImageNeeds, centre_crop
+from feint.io.onnx_graph import Graph, constants
+
+
+def read(path: Path) -> ModelProto:
+    """The model, with any weights that are stored in files inside its own folder."""
+    limits.require_file(path, limits.MODEL_BYTES)
+    with explained(f"{path} is not a valid ONNX file", "export it again"):
+        proto, home = (
+            onnx.load(path, format="protobuf", load_external_data=False),
+            path.parent.resolve(),
+        )
+        for item in external_data_helper._get_all_tensors(proto):
+            if external_data_helper.uses_external_data(item):
+                file = (home / external_data_helper.ExternalDataInfo(item).location).resolve()
+                if not file.is_relative_to(home):
+                    raise FeintError(
+                        f"{path} wants weights from outside its folder; put them beside it, and "
+                        "export it again."
+                    )
+                limits.require(file, file.stat().st_size, limits.MODEL_BYTES)
+        onnx.load_external_data_for_model(proto, str(home))
+    return proto
+
+
+def load(proto: ModelProto, path: Path) -> tuple[nn.Module, ImageNeeds, str | None]:
+    """The graph as a module, what it wants of pictures, and why it has no gradients, if so."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    with explained(f"ONNX Runtime cannot load {path}", "export it again"):
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+    if len(session.get_inputs()) != 1:
+        raise FeintError(f"{path} takes {len(session.get_inputs())} inputs; export it with one.")
+    (entry,) = session.get_inputs()
+    # scikit-learn's converter gives labels first, and then probabilities as a list of maps.
+    floats = [out for out in session.get_outputs() if "float" in out.type or "double" in out.type]
+    result = min(
+        floats or session.get_outputs(), key=lambda out: "logit" not in out.name.lower()
+    ).name
+    declared = next(item for item in proto.graph.input if item.name == entry.name)
+    dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+    batch, *shape = (n if isinstance(n, int) and n > 0 else None for n in entry.shape)
+
+    def run(x: Any) -> Any:
+        step = batch or len(x)
+        padded = np.resize(x.astype(dtype), (-(-len(x) // step) * step, *x.shape[1:]))
+        parts = [
+            session.run([result], {entry.name: part})[0]
+            for part in np.split(padded, len(padded) // step)
+        ]
+        rows = [
+            list(row.values()) if isinstance(row, dict) else row for part in parts for row in part
+        ]
+        return np.array(rows[: len(x)])
+
+    needs = ImageNeeds()
+    if len(shape) == 3 and None not in shape:
+        channels, *size = shape if shape[0] in (1, 3) else (shape[2], *shape[:2])
+        needs = ImageNeeds(channels, centre_crop(*size))  # type: ignore[arg-type]
+    try:
+        graph = Graph(proto, entry.name, result, batch, shape)
+        _compare(graph, run, shape, dtype)
+    except Exception as error:
+        function = Function(run)
+        function.convert = as_array
+        return function, needs, brief(error).partition(": ")[2]
+    return graph, needs, None
+
+
+def _compare(graph: Graph, run: Any, shape: list[int | None], dtype: Any) -> None:
+    """Raise unless the module gives what ONNX Runtime gives."""
+    error: Exception = ValueError("its input has no shape")
+    for side in (32, 224) if None in shape else (0,):
+        x = np.random.default_rng(0).random((3, *(n or side for n in shape))).astype(dtype)
+        try:
+            expected = torch.tensor(run(x)).double()
+        except Exception as failure:
+            error = failure
+            continue
+        with torch.no_grad():
+            found = graph(torch.tensor(x)).double()
+        tolerance = max(1e-3, 20 * np.finfo(dtype).eps) * float(expected.abs().max())
+        if found.shape != expected.shape or not (found - expected).abs().max() <= tolerance:
+            raise ValueError("PyTorch and ONNX Runtime disagree on it")
+        return
+    raise error
+
+
+def contents(proto: ModelProto) -> tuple[dict[str, Tensor], list[str]]:
+    """The graph's weights, and a line for each of its nodes and outputs."""
+
+    def line(node: Any) -> str:
+        settings = b"".join(
+            a.SerializeToString() for a in sorted(node.attribute, key=lambda a: a.name)
+        )
+        mark = f" [{hashlib.sha256(settings).hexdigest()[:8]}]" if settings else ""
+        return (
+            f"{', '.join(node.output)} = {node.domain}{node.op_type}({', '.join(node.input)}){mark}"
+        )
+
+    nodes = [node for node in proto.graph.node if node.op_type != "Constant"]
+    nodes += [node for function in proto.functions for node in function.node]
+    return constants(proto), [
+        *map(line, nodes),
+        *(f"output {out.name}" for out in proto.graph.output),
+    ]
+
+
+def with_clamps(proto: ModelProto, clamps: Mapping[str, tuple[Tensor, Tensor]]) -> bytes:
+    """The file, with the first input of each node that makes one of these outputs clamped."""
+    proto, nodes = copy.deepcopy(proto), []
+    for node in proto.graph.node:
+        name = node.output[0]
+        if name in clamps:
+            value = first = node.input[0]
+            for operator, limit in zip(("Max", "Min"), clamps[name], strict=True):
+                bound, held = f"{name}/clamp/{operator}/limit", f"{name}/clamp/{operator}"
+                proto.graph.initializer.append(numpy_helper.from_array(limit.cpu().numpy(), bound))
+                nodes.append(helper.make_node(operator, [value, bound], [held]))
+                value = held
+            node.input[:] = [value if item == first else item for item in node.input]
+        nodes.append(copy.deepcopy(node))
+    del proto.graph.node[:]
+    proto.graph.node.extend(nodes)
+    proto.ir_version = max(proto.ir_version, 4)  # before 4, every initializer had to be an input
+    return proto.SerializeToString()

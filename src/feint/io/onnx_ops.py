@@ -1,0 +1,267 @@
+"""ONNX operators in PyTorch, after the ONNX operator specification.
+
+Each takes the node's inputs, with None for one that is left out, and then its attributes. One that
+meets an attribute it does not know raises, and the graph is then run by ONNX Runtime instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Ints = Tensor | Sequence[int]
+#: By `TensorProto.DataType`.
+DTYPES = {1: torch.float32, 2: torch.uint8, 3: torch.int8, 6: torch.int32, 7: torch.int64}
+DTYPES |= {9: torch.bool, 10: torch.float16, 11: torch.float64}
+
+
+def _ints(values: Ints) -> list[int]:
+    return values.flatten().tolist() if isinstance(values, Tensor) else list(values)
+
+
+def _flipped(pads: Sequence[int]) -> list[int]:
+    """From ONNX's starts and then ends, to PyTorch's pairs from the last axis."""
+    half = len(pads) // 2
+    return [pads[at + side] for at in reversed(range(half)) for side in (0, half)]
+
+
+def padding(
+    x: Tensor, kernel: Sequence[int], auto_pad: bytes, pads: Any, strides: Any, dilations: Any
+) -> list[int]:
+    """A window's padding, in PyTorch's order."""
+    if not auto_pad.startswith(b"SAME"):
+        return _flipped(pads or [0] * 2 * len(kernel))
+    ones, starts, ends = [1] * len(kernel), [], []
+    for n, k, s, d in zip(x.shape[2:], kernel, strides or ones, dilations or ones, strict=True):
+        total = max(0, (math.ceil(n / s) - 1) * s + d * (k - 1) + 1 - n)
+        starts.append((total + (auto_pad == b"SAME_LOWER")) // 2)
+        ends.append(total - starts[-1])
+    return _flipped(starts + ends)
+
+
+def _conv(
+    x: Tensor,
+    w: Tensor,
+    b: Tensor | None = None,
+    *,
+    auto_pad: bytes = b"",
+    pads: Any = None,
+    strides: Any = None,
+    dilations: Any = None,
+    group: int = 1,
+    kernel_shape: Any = None,
+) -> Tensor:
+    x = F.pad(x, padding(x, w.shape[2:], auto_pad, pads, strides, dilations))
+    return getattr(F, f"conv{w.ndim - 2}d")(x, w, b, strides or 1, 0, dilations or 1, group)
+
+
+def _pool(kind: str) -> Callable[..., Tensor]:
+    def pool(
+        x: Tensor,
+        *,
+        kernel_shape: Sequence[int],
+        auto_pad: bytes = b"",
+        pads: Any = None,
+        strides: Any = None,
+        dilations: Any = None,
+        ceil_mode: int = 0,
+        count_include_pad: int = 0,
+        storage_order: int = 0,
+    ) -> Tensor:
+        edges = padding(x, kernel_shape, auto_pad, pads, strides, dilations)
+        function = getattr(F, f"{kind}_pool{len(kernel_shape)}d")
+
+        def run(values: Tensor, fill: float) -> Tensor:
+            values = F.pad(values, edges, value=fill) if any(edges) else values
+            more = {"dilation": dilations} if dilations and max(dilations) > 1 else {}
+            return function(values, kernel_shape, strides or 1, ceil_mode=bool(ceil_mode), **more)
+
+        if kind == "max":
+            return run(x, -math.inf)
+        return (
+            run(x, 0) / run(torch.ones_like(x[:1, :1]), 0)
+            if any(edges) and not count_include_pad
+            else run(x, 0)
+        )
+
+    return pool
+
+
+def _gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    out = alpha * ((a.T if transA else a) @ (b.T if transB else b))
+    return out if c is None else out + beta * c
+
+
+def _reduce(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def run(
+        x: Tensor,
+        given: Ints | None = None,
+        *,
+        axes: Ints = (),
+        keepdims: int = 1,
+        noop_with_empty_axes: int = 0,
+    ) -> Tensor:
+        over = _ints(axes if given is None else given)
+        if not over and noop_with_empty_axes:
+            return x
+        return function(x, dim=over or list(range(x.ndim)), keepdim=bool(keepdims))
+
+    return run
+
+
+def _reshape(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
+    return x.reshape(
+        [x.shape[at] if not (n or allowzero) else n for at, n in enumerate(_ints(shape))]
+    )
+
+
+def _slice(
+    x: Tensor, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None
+) -> Tensor:
+    first = _ints(starts)
+    along = range(len(first)) if axes is None else _ints(axes)
+    by = [1] * len(first) if steps is None else _ints(steps)
+    for start, end, axis, step in zip(first, _ints(ends), along, by, strict=True):
+        kept = range(x.shape[axis])[start:end:step]
+        if step == 1:
+            x = x.narrow(axis, kept.start, len(kept))
+        else:
+            x = x.index_select(axis, torch.tensor(kept, dtype=torch.long, device=x.device))
+    return x
+
+
+def _split(
+    x: Tensor, sizes: Ints | None = None, *, axis: int = 0, split: Any = None, num_outputs: int = 1
+) -> Any:
+    sizes = split if sizes is None else sizes
+    return x.chunk(num_outputs, axis) if sizes is None else x.split(_ints(sizes), axis)
+
+
+def _pad(
+    x: Tensor,
+    given: Ints | None = None,
+    fill: Any = None,
+    *,
+    pads: Ints = (),
+    value: float = 0,
+    mode: bytes = b"constant",
+) -> Tensor:
+    edges = _flipped(_ints(pads if given is None else given))
+    if mode == b"constant":
+        return F.pad(x, edges, value=value if fill is None else float(fill))
+    return F.pad(x, edges[:-4], {b"reflect": "reflect", b"edge": "replicate"}[mode])
+
+
+def _clip(
+    x: Tensor, low: Any = None, high: Any = None, *, min: Any = None, max: Any = None
+) -> Tensor:
+    low, high = min if low is None else low, max if high is None else high
+    return F.hardtanh(
+        x, -math.inf if low is None else float(low), math.inf if high is None else float(high)
+    )
+
+
+def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
+    rank = x.ndim + len(_ints(axes))
+    return reduce(torch.unsqueeze, sorted(axis % rank for axis in _ints(axes)), x)
+
+
+def _softmax(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, *, axis=-1: function(x, axis)
+
+
+def _batch_norm(
+    x: Tensor, w: Tensor, b: Tensor, mean: Tensor, var: Tensor, *, epsilon: float = 1e-5, **_: Any
+) -> Tensor:
+    return F.batch_norm(x, mean, var, w, b, eps=epsilon)
+
+
+def _divide(a: Tensor, b: Tensor) -> Tensor:
+    return torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")
+
+
+def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    where: Any = (*[slice(None)] * (axis % x.ndim), indices.to(x.device, torch.long))
+    return x[where]
+
+
+_SAME = "Abs Add Ceil Cos Erf Exp Floor Log MatMul Mul Neg Pow Reciprocal Relu Round Selu Sigmoid"
+_SAME += " Sign Sin Sqrt Sub Tanh Where"
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(torch, name.lower()) for name in _SAME.split()},
+    "AveragePool": _pool("avg"),
+    "BatchNormalization": _batch_norm,
+    "Cast": lambda x, *, to, saturate=1: x.to(DTYPES[to]),
+    "Clip": _clip,
+    "Concat": lambda *parts, axis: torch.cat([part.to(parts[0].device) for part in parts], axis),
+    "ConstantOfShape": lambda shape, *, value=None: (
+        (torch.zeros(1) if value is None else value).reshape(()).expand(_ints(shape))
+    ),
+    "Conv": _conv,
+    "Div": _divide,
+    "Dropout": lambda x, *_, **__: x,
+    "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
+    "Equal": torch.eq,
+    "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, _ints(shape))),
+    "Flatten": lambda x, *, axis=1: x.reshape(x.shape[:axis].numel(), -1),
+    "Gather": _gather,
+    "Gelu": lambda x, *, approximate=b"none": F.gelu(x, approximate=approximate.decode()),
+    "Gemm": _gemm,
+    "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
+    "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), keepdim=True),
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (
+        F.hardtanh(x, -beta / alpha, (1 - beta) / alpha) * alpha + beta
+    ),
+    "HardSwish": F.hardswish,
+    "Identity": lambda x: x,
+    "InstanceNormalization": lambda x, w, b, *, epsilon=1e-5: F.instance_norm(
+        x, weight=w, bias=b, eps=epsilon
+    ),
+    "LayerNormalization": lambda x, w, b=None, *, axis=-1, epsilon=1e-5, stash_type=1: F.layer_norm(
+        x, x.shape[axis:], w, b, epsilon
+    ),
+    "LeakyRelu": lambda x, *, alpha=0.01: F.leaky_relu(x, alpha),
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "LogSoftmax": _softmax(torch.log_softmax),
+    "Max": lambda *parts: reduce(torch.clamp, parts),
+    "MaxPool": _pool("max"),
+    "Min": lambda *parts: reduce(lambda a, b: a.clamp(max=b), parts),
+    "Mish": F.mish,
+    "Mod": lambda a, b, *, fmod=0: torch.fmod(a, b) if fmod else torch.remainder(a, b),
+    "Not": torch.logical_not,
+    "PRelu": lambda x, slope: (positive := x.relu()) + slope * (x - positive),
+    "Pad": _pad,
+    "ReduceL2": _reduce(torch.linalg.vector_norm),
+    "ReduceMax": _reduce(torch.amax),
+    "ReduceMean": _reduce(torch.mean),
+    "ReduceMin": _reduce(torch.amin),
+    "ReduceSum": _reduce(torch.sum),
+    "Reshape": _reshape,
+    "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end]),
+    "Slice": _slice,
+    "Softmax": _softmax(torch.softmax),
+    "Softplus": F.softplus,
+    "Split": _split,
+    "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(_ints(axes)),
+    "Sum": lambda *parts: reduce(torch.add, parts),
+    "Transpose": lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
+    "Unsqueeze": _unsqueeze,
+}

@@ -1,0 +1,158 @@
+"""Inputs as checked shards of a fixed size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.core.errors import FeintError, explained, shape_text
+from feint.io.source import Rows, Source
+
+#: A shard holds this many inputs, or as many as fit in this many values.
+_SHARD_INPUTS, _SHARD_VALUES = 1024, 10_000_000
+Bounds = tuple[float, float]
+
+
+class Shard(NamedTuple):
+    """Inputs that are searched together, and their positions in the data."""
+
+    indices: Tensor
+    x: Tensor
+    y: Tensor
+
+
+def count(source: Source) -> int:
+    """The number of inputs, by reading them all if nothing else can tell."""
+    return sum(len(x) for x, _ in source.read(None)) if source.size is None else source.size
+
+
+def sample(source: Source, limit: int | None, seed: int) -> Rows | None:
+    """The ascending positions of `limit` inputs drawn at random, or None for all inputs."""
+    if limit is None:
+        return None
+    return np.sort(np.random.default_rng(seed).permutation(count(source))[:limit])
+
+
+def shards(
+    source: Source, rows: Rows | None, bounds: Bounds | None, dtype: torch.dtype
+) -> Iterator[Shard]:
+    """The inputs in shards whose size depends on their shape alone. There is at least one."""
+    held: list[Shard] = []
+    seen, waiting, shape = 0, 0, None
+    for raw_x, raw_y in source.read(rows):
+        if not len(raw_x):
+            continue
+        positions = torch.arange(seen, seen + len(raw_x))
+        indices = positions if rows is None else torch.from_numpy(rows)[positions]
+        x = as_inputs(as_tensor(raw_x), indices, bounds, dtype)
+        if x.shape[1:] != (shape := shape or x.shape[1:]):
+            raise FeintError(
+                f"Input {int(indices[0])} has shape {shape_text(x.shape[1:])} but earlier ones "
+                f"have {shape_text(shape)}; resize them all to one shape."
+            )
+        held.append(Shard(indices, x, _labels(as_tensor(raw_y), indices)))
+        seen, waiting = seen + len(x), waiting + len(x)
+        size = max(1, min(_SHARD_INPUTS, _SHARD_VALUES // math.prod(shape)))
+        if waiting >= size:
+            joined, waiting = _join(held), waiting % size
+            whole = len(joined.x) - waiting
+            held = [Shard(*(part[whole:].clone() for part in joined))]
+            for at in range(0, whole, size):
+                yield Shard(*(part[at : at + size] for part in joined))
+    if not seen:
+        raise FeintError("The data is empty; give at least one labelled input.")
+    if waiting:
+        yield _join(held)
+
+
+def _join(parts: list[Shard]) -> Shard:
+    return Shard(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    with explained("The data does not hold plain numbers", "convert inputs and labels to numbers"):
+        values = np.asarray(values)
+        # A copy, since PyTorch takes neither read-only nor reversed nor big-endian arrays.
+        return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
+
+
+def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dtype) -> Tensor:
+    if x.ndim < 2 or not x.numel() or x.is_complex():
+        raise FeintError(
+            f"The inputs are {x.dtype} of shape {tuple(x.shape)}; give real numbers, with one row "
+            "of at least one value for each input."
+        )
+    floor, ceiling = bounds or (0.0, 1.0)
+    if x.dtype == torch.uint8:
+        span = ceiling - floor
+        return x.to(dtype).mul_(span).div_(255).add_(floor).clamp_(max=ceiling).contiguous()
+    x = x.to(dtype).contiguous()
+    lowest, highest = x.flatten(1).amin(1).double(), x.flatten(1).amax(1).double()
+    if (bad := ~(lowest.isfinite() & highest.isfinite())).any():
+        raise FeintError(
+            f"Input {int(indices[bad][0])} holds NaN or infinity; repair or remove it."
+        )
+    if bounds and (bad := (lowest < floor) | (highest > ceiling)).any():
+        low, high = float(lowest.min()), float(highest.max())
+        if low >= 0 and 2 < high <= 255 and ceiling == 1:
+            fix = "divide pixel values by 255"
+        elif low < -0.1 and floor == 0:
+            fix = "if they are already normalised, undo that and give --mean and --std"
+        else:
+            fix = "bring them into that range"
+        raise FeintError(
+            f"The inputs run from {low:.8g} to {high:.8g}, outside the range {floor:g} to "
+            f"{ceiling:g} (first at input {int(indices[bad][0])}); {fix}, or give the model's "
+            "own range with --range LOW HIGH."
+        )
+    return x
+
+
+def _labels(y: Tensor, indices: Tensor) -> Tensor:
+    if y.ndim == 2 and y.shape[1] > 1 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
+        return y.long().argmax(1)
+    if y.numel() != len(y):
+        raise FeintError(
+            f"Each label has shape {shape_text(y.shape[1:])} and is not one-hot; give one class "
+            "for "
+            "each input."
+        )
+    values = y.flatten().double()
+    if (bad := values.frac() != 0).any():
+        raise FeintError(
+            f"Input {int(indices[bad][0])} has the label {float(values[bad][0]):g}; labels must "
+            "be whole class numbers."
+        )
+    return values.long()
+
+
+def labelled(
+    shard: Shard, folder_classes: Sequence[int] | None, classes: int, values: Sequence[str] = ()
+) -> Shard:
+    """The shard with labels that are known to be among the model's classes.
+
+    If `values` are given, a label is one of those rather than a position.
+    """
+    if values and folder_classes is None:
+        place = {"False": "0", "True": "1"}
+        known = {place.get(value, value): at for at, value in enumerate(values)}
+        if odd := {str(label) for label in shard.y.tolist()} - known.keys():
+            raise FeintError(
+                f"The label {min(odd)} is not one of the model's classes, "
+                f"{', '.join(values[:12])}; use those."
+            )
+        return shard._replace(y=torch.tensor([known[str(label)] for label in shard.y.tolist()]))
+    y = shard.y if folder_classes is None else torch.tensor(folder_classes)[shard.y]
+    if (bad := (y < 0) | (y >= classes)).any():
+        raise FeintError(
+            f"Input {int(shard.indices[bad][0])} has the label {int(y[bad][0])}, but the model's "
+            f"classes run from 0 to {classes - 1}; number the labels as the model does, from 0."
+        )
+    return shard._replace(y=y)

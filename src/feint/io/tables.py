@@ -1,0 +1,161 @@
+"""Data from a table: a row for each input, and the threat that suits its columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feint.core import options
+from feint.core.columns import Columns
+from feint.core.errors import FeintError, extra
+from feint.io.arrays import from_arrays
+from feint.io.labels import NAMES
+from feint.io.sheets import as_numbers, require_filled
+from feint.io.source import Source
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True)
+class Table:
+    """The inputs' columns. Text is held as positions in a sorted list of the column's values."""
+
+    names: list[str]
+    values: NDArray[np.float64]
+    texts: dict[int, list[str]]
+
+    def frame(self, rows: Any) -> pd.DataFrame:
+        """Rows in the user's own units and words."""
+        columns = dict(zip(self.names, np.asarray(rows).T, strict=True))
+        for at, words in self.texts.items():
+            codes = np.rint(columns[self.names[at]]).astype(int)
+            columns[self.names[at]] = np.array(words)[codes.clip(0, len(words) - 1)]
+        return extra("pandas", "tables").DataFrame(columns)
+
+
+def find_column(names: Sequence[str], wanted: str, option: str) -> str:
+    """The column with this name, in any letter case if no other fits."""
+    found = [n for n in names if n == wanted] or [
+        n for n in names if n.casefold() == wanted.casefold()
+    ]
+    if len(found) != 1:
+        raise FeintError(f"{option} {wanted} is not a column; some are {', '.join(names[:20])}.")
+    return found[0]
+
+
+def split_labels(
+    frame: pd.DataFrame, label: str | None, inputs: Collection[str] = ()
+) -> tuple[pd.DataFrame, Any]:
+    """The table without its labels, and those. `inputs` are columns known not to be labels."""
+    frame = frame.rename(columns=str)
+    names = [name for name in frame.columns if name not in inputs]
+    if label is None:
+        usual = [name for name in names if name.lower() in NAMES[1:]]
+        likely = [
+            n for n in names if frame[n].nunique() <= max(2, len(frame) // 2) or n.lower() in NAMES
+        ]
+        if len(usual) != 1 and likely:
+            raise FeintError(
+                f"The column {likely[-1]} might hold the labels; name their column with --label, "
+                "or give --label none."
+            )
+        label = usual[0] if len(usual) == 1 else "none"
+    if label == "none" and label not in names:
+        return frame, None
+    label = find_column(list(frame.columns), label, "--label")
+    require_filled(frame[label])
+    numbers = extra("pandas", "tables").to_numeric(
+        frame[label].astype(str).str.replace(",", "."), errors="coerce"
+    )
+    y = frame[label].to_numpy(str) if numbers.isna().any() else numbers.to_numpy(float)
+    return frame.drop(columns=label), y
+
+
+def from_frame(
+    name: str, frame: pd.DataFrame, y: Any, wanted: Sequence[str] = ()
+) -> tuple[Source, Table]:
+    """A table of inputs. `wanted` are the columns that the model asks for, in its order."""
+    frame = frame.rename(columns=str)
+    if wanted:
+        found = [find_column(list(frame.columns), column, "The model's input") for column in wanted]
+        frame = frame[found].set_axis(list(wanted), axis=1)
+    if frame.empty:
+        raise FeintError("The data is empty; give at least one labelled input.")
+    columns, texts = [], {}
+    for at, column in enumerate(frame.columns):
+        if (numbers := as_numbers(frame[column])) is None:
+            words, codes = np.unique(frame[column].to_numpy(str), return_inverse=True)
+            texts[at] = words.tolist()
+        columns.append(codes if numbers is None else numbers.to_numpy())
+    table = Table(list(frame.columns), np.stack(columns, 1).astype(float), texts)
+    return replace(from_arrays(table.values, y), name=name), table
+
+
+def _listed(given: str | Sequence[str]) -> list[str]:
+    parts = given.split(",") if isinstance(given, str) else given
+    return [part.strip() for part in parts if part.strip()]
+
+
+def _radius(text: Any, column: NDArray[np.float64]) -> float:
+    if isinstance(text, str) and text.strip().endswith("sd"):
+        return options.radius(text.strip().removesuffix("sd")) * float(column.std())
+    return options.radius(text)
+
+
+def column_threat(
+    table: Table,
+    eps: float | str | Mapping[str, float | str],
+    bounds: tuple[float, float] | None,
+    **kinds: str | Sequence[str],
+) -> Columns:
+    """`eps` is one radius, such as `0.5sd`, or `name=radius` pairs with `*` for the other columns.
+
+    `kinds` lists the `fixed`, `integer` and `categorical` columns.
+    """
+    names, values = table.names, table.values
+    fixed, integer, categorical = (
+        {names.index(find_column(names, name, f"--{kind}")) for name in _listed(kinds[kind])}
+        for kind in ("fixed", "integer", "categorical")
+    )
+    if not isinstance(eps, Mapping):
+        pairs = (
+            (part.rpartition("=") for part in _listed(str(eps)))
+            if "=" in str(eps)
+            else [("", "", eps)]
+        )
+        eps = {name.strip() or "*": radius for name, _, radius in pairs}
+    given = {
+        "*" if name == "*" else find_column(names, name, "--eps"): r for name, r in eps.items()
+    }
+    allowed = {
+        at: tuple(np.unique(values[:, at]).tolist()) for at in categorical | table.texts.keys()
+    }
+    radii = {}
+    for at, name in enumerate(names):
+        if at in fixed:
+            radii[name] = 0.0
+        elif at in allowed:
+            radii[name] = allowed[at][-1] - allowed[at][0]
+        elif (radius := given.get(name, given.get("*"))) is None:
+            raise FeintError(
+                f"--eps gives no radius for {name}; add {name}=RADIUS or *=RADIUS, or list it in "
+                "--fixed."
+            )
+        else:
+            radii[name] = _radius(radius, values[:, at])
+        if at in integer and (values[:, at] % 1).any():
+            raise FeintError(
+                f"--integer {name} holds fractions; leave it out, or round the column."
+            )
+    reach = np.array(list(radii.values()))
+    low, high = bounds or (
+        math.floor((values - reach).min()) - 1,
+        math.ceil((values + reach).max()) + 1,
+    )
+    return Columns(1.0, low, high, radii, tuple(sorted(integer)), allowed)

@@ -1,0 +1,90 @@
+"""Gradients for models that hide theirs.
+
+`Unmasked` follows a forward pass call by call and keeps a differentiable twin of every tensor, out
+of the model's sight. So `detach`, `no_grad`, hooks and custom backward passes have no effect, and
+steps such as rounding pass gradients straight through (Athalye, Carlini and Wagner, 2018).
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from feint.core.calls import Call, Intercept
+
+_UNSEEN = {"detach", "get", "set", "requires_grad", "register_hook", "retain_grad", "backward"}
+_UNSEEN |= {"numpy", "array", "tolist", "item", "data_ptr", "untyped_storage"}
+_STEPS = {"round", "floor", "ceil", "trunc", "sign", "heaviside", "gt", "ge", "lt", "le"}
+_CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
+_LAYERS = {"conv1d", "conv2d", "conv3d", "linear", "matmul", "mm"}
+
+
+def _key(tensor: Tensor) -> tuple[Any, ...]:
+    """The same for a tensor and for any detached alias of it."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+class Unmasked(nn.Module):
+    """A module's exact outputs, with the gradient of the arithmetic that produced them."""
+
+    def __init__(self, module: nn.Module, bridge: bool) -> None:
+        """With `bridge`, all before the first layer of weights counts as the identity."""
+        super().__init__()
+        self.module, self.bridge = module, bridge
+
+    def forward(self, x: Tensor) -> Any:
+        if not x.requires_grad:
+            return self.module(x)
+        source, x = x, x.clone()
+        twins, unbridged = {_key(x): x}, [source] * self.bridge
+
+        def twin(value: Any, any_type: bool = False) -> Any:
+            if not isinstance(value, Tensor) or value.layout != torch.strided:
+                return value
+            return twins.get(_key(value), value) if any_type or value.is_floating_point() else value
+
+        def follow(call: Call) -> Any:
+            if call.name in _UNSEEN or not call.tensors:
+                return call.run()
+            args, kwargs = pytree.tree_map(twin, (list(call.args), call.kwargs))
+            with torch.enable_grad():
+                if unbridged and call.name in _LAYERS and args[0].numel() == source.numel():
+                    args[0] = _through(args[0], _laid_out(unbridged.pop(), args[0]))
+                target = call.args[0] if call.plain else None
+                if target is not None and args[0] is target and call.writes:
+                    args[0] = target.detach()  # so that the model's own tensor stays plain
+                before = args[0].clone() if call.name in _STEPS else None
+                out = call.func(*args, **kwargs)
+                if call.name in _CASTS and target is not None and isinstance(out, Tensor):
+                    before = twin(target, any_type=True) if not target.is_floating_point() else None
+                    if not out.is_floating_point():  # to integers, which is rounding
+                        before = args[0]
+                if before is not None and before.requires_grad and isinstance(out, Tensor):
+                    falls = call.name in ("lt", "le")
+                    twins[_key(out)] = _through(out.to(before.dtype), -before if falls else before)
+                    plain.append(out)
+                else:
+                    for part in pytree.tree_leaves([out, args[0] if call.writes else None]):
+                        if isinstance(part, Tensor) and part.requires_grad:
+                            twins[_key(part)] = part
+            return pytree.tree_map_only(Tensor, Tensor.detach, out)
+
+        plain: list[Tensor] = []  # kept alive, so that no other tensor gets their address
+        plain_input = x.detach()
+        with Intercept(None, follow):
+            out = self.module(plain_input)
+        return pytree.tree_map(twin, out)
+
+
+def _through(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, with the gradient of `source`."""
+    return value.detach() + (source - source.detach()).to(value.dtype)
+
+
+def _laid_out(x: Tensor, like: Tensor) -> Tensor:
+    if x.ndim == like.ndim == 4 and x.shape != like.shape and x.shape[3] == like.shape[1]:
+        x = x.permute(0, 3, 1, 2)
+    return x.reshape_as(like)
