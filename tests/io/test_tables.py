@@ -11,6 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import feint
 from feint.core.columns import Columns
+from feint.io.sheets import as_numbers
 
 pd = pytest.importorskip("pandas")
 RNG = np.random.default_rng(0)
@@ -68,6 +69,9 @@ SAVERS = {
     ),
     "reordered.csv": lambda f, p: (
         f[f.columns[::-1]].rename(columns=str.upper).to_csv(p, index=False)
+    ),
+    "grouped.csv": lambda f, p: f.assign(income=f.income.map("{:,.2f}".format)).to_csv(
+        p, index=False
     ),
     "titled.csv": titled,
     "book.xlsx": lambda f, p: f.to_excel(p, index=False, startrow=1, startcol=1),
@@ -130,3 +134,8 @@ def test_the_column_threat_keeps_rows_valid(seed, radius, scale):
         assert not (point[:, 1] % 1).any() and torch.equal(point[:, 3], x[:, 3])
         assert set(point[:, 2].tolist()) <= {0, 2.5, 7}
     assert not threat.contains(x, x + torch.tensor([0, 0, 0.1, 0])).any()
+
+
+@pytest.mark.parametrize("cells", [["1.234,5", "7"], ["1,234.5", "7"], ["1\u00a0234,5", "7,0"]])
+def test_separators_of_thousands(cells):
+    assert as_numbers(pd.Series(cells, dtype=object)).tolist() == [1234.5, 7]

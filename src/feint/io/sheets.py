@@ -106,7 +106,14 @@ def as_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
     require_filled(column)
     if column.dtype.kind in "biuf":
         return column.astype(float)
-    text = column.astype(str).str.replace("\u2212", "-")
+    text = column.astype(str).str.normalize("NFKC").str.replace("\u2212", "-")
+    # A separator of thousands is plain to see if it is a space, is repeated or has decimals after.
+    text = text.str.replace(r"(?<=\d)[ '](?=\d{3}(?!\d))", "", regex=True)
+    for group, point in (",.", ".,"):
+        sure = rf"[-+]?\d{{1,3}}(\{group}\d{{3}})+(\{point}\d+|\{group}\d{{3}})"
+        any_form = rf"[-+]?(\d+|\d{{1,3}}(\{group}\d{{3}})+)(\{point}\d+)?"
+        if text.str.fullmatch(sure).any() and text.str.fullmatch(any_form).all():
+            text = text.str.replace(group, "").str.replace(point, ".")
     commas = text.str.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
     if commas.any() and not text.str.contains(".", regex=False).any():
         if text[commas].str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from feint.core.model import Model
-from feint.search import strided
+from feint.search import thin
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -26,7 +26,7 @@ class Recipe:
     """One way to make a copy. Not every model survives every one."""
 
     dtype: torch.dtype
-    #: Fold batch norm, and on a CPU reroute the backward pass of strided convolutions.
+    #: Fold batch norm, and on a CPU reroute the backward pass of thin convolutions.
     rewrite: bool
     channels_last: bool
 
@@ -54,7 +54,7 @@ def make(model: Model, recipe: Recipe, sample: Tensor) -> Model:
     if recipe.rewrite:
         _fold_batch_norm(replace(model, module=module), sample)
         if model.device.type == "cpu":
-            _swap(module, lambda part: strided.StridedConv(part) if strided.suits(part) else part)
+            _swap(module, lambda part: thin.ThinConv(part) if thin.suits(part) else part)
     if recipe.dtype != model.dtype:
         module.to(recipe.dtype)
     if recipe.channels_last:

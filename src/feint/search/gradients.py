@@ -67,9 +67,20 @@ def _honest(exact: Engine, x: Tensor, y: Tensor) -> bool:
     return bool(own.any() and (not implied.any() or (own - implied).norm(dim=1).max() < 0.1))
 
 
-def _restored(runtime: Runtime) -> Iterator[tuple[str, Engine]]:
+def _restored(runtime: Runtime, threat: Threat, x: Tensor) -> Iterator[tuple[str, Engine]]:
     yield "restored from its arithmetic", _unmasked(runtime.exact, bridge=False)
     yield "restored, with its preprocessing as the identity", _unmasked(runtime.exact, bridge=True)
+    model, few = (
+        runtime.exact.model,
+        x[: min(16, runtime.batches.size)].to(runtime.exact.model.device),
+    )
+    if model.prepared(few).ndim == 4 and model.most is None:
+        engine = _unmasked(runtime.exact, bridge=True)
+        assert isinstance(engine.model.module, Unmasked)
+        noise = torch.empty_like(few).normal_(generator=torch.Generator(few.device).manual_seed(0))
+        moved = threat.around(few)(few + threat.steepest(noise) * threat.eps)
+        engine.model.module.fit_filter(model.prepared(few), model.prepared(moved))
+        yield "restored, with its preprocessing as a filter", engine
 
 
 def _estimated(runtime: Runtime, threat: Threat, x: Tensor) -> Iterator[tuple[str, Engine]]:
@@ -87,7 +98,7 @@ def choose(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
     if threat.eps == 0 or runtime.on_sample(x, y, partial(_honest, exact), 4):
         return
     best = runtime.on_sample(x, y, partial(_probe, exact, threat))
-    for options in (_restored(runtime), _estimated(runtime, threat, x)):
+    for options in (_restored(runtime, threat, x), _estimated(runtime, threat, x)):
         chosen = None
         for name, engine in options:
             with suppress(

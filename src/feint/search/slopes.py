@@ -69,12 +69,13 @@ def _pair(value: Any) -> tuple[int, ...]:
     return (value,) if isinstance(value, int) else tuple(value)
 
 
-def _max_pool(z: Tensor, sharpness: Tensor, kernel_size: Any, *_: Any, **__: Any) -> Tensor:
-    """A softmax over each window, so that runners-up get some of the gradient."""
-    size = z.shape[2:]
-    top = F.interpolate(F.max_pool2d(z, kernel_size), size)
-    weights = torch.sub(z, top).mul_(sharpness * 4).clamp_(min=-30).exp_()
-    return weights.div_(F.interpolate(F.avg_pool2d(weights, kernel_size, divisor_override=1), size))
+def pool_shares(z: Tensor, sharpness: Tensor, pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """A softmax over each window of a max pool, so that runners-up get some of the gradient.
+
+    Returns its numerators, and each window's denominator.
+    """
+    weights = F.interpolate(pooled, z.shape[2:]).sub_(z).mul_(sharpness * -4).clamp_(min=-30).exp_()
+    return weights, F.avg_pool2d(weights, z.shape[2] // pooled.shape[2], divisor_override=1)
 
 
 _CURVED = ("gelu", "silu", "mish", "hardswish", "elu", "celu", "selu")
@@ -86,5 +87,4 @@ RULES: dict[str, Rule] = {
     "relu6": lambda z, sharpness, **_: _clipped(z, sharpness, 0, 6),
     **{name: _curved(getattr(F, name), 0.2) for name in _CURVED},
     "tanh": _curved(torch.tanh, 0.4),
-    "max_pool2d": _max_pool,
 }

@@ -16,11 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.calls import Call, Intercept
-from feint.search.slopes import RULES, tiles
+from feint.search.slopes import RULES, pool_shares, tiles
 
 Apply = Callable[[], Tensor]
-#: From each channel's sharpness to the factor for gradients.
-Slope = Callable[[Tensor], Tensor]
+#: Applies the layer so that its gradient is smoothed, given each channel's sharpness.
+Smooth = Callable[[Tensor], Tensor]
+_NAMES = {*RULES, "max_pool2d"}
 
 
 class _WithSlope(torch.autograd.Function):
@@ -36,24 +37,45 @@ class _WithSlope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (slope,) = ctx.saved_tensors
-        if gradient.shape != slope.shape:  # pooling
-            gradient = F.interpolate(gradient, slope.shape[2:])
-        return slope * gradient, None, None
+        return ctx.saved_tensors[0] * gradient, None, None
 
 
-def _layers(visit: Callable[[Tensor, Apply, Slope], Tensor]) -> Intercept:
-    """Hands each layer that has a rule to `visit`, during one forward pass."""
+class _SoftPool(torch.autograd.Function):
+    """Applies a max pool as it is, and shares gradients out within each window."""
 
-    def route(call: Call) -> Tensor:
-        (z, *rest), rule = call.args, RULES[call.name]
-        if z.ndim < 2 or (call.name == "max_pool2d" and not tiles(*call.args, **call.kwargs)):
-            return call.run()
-        return visit(
-            z, call.run, lambda sharpness: rule(z.detach(), sharpness, *rest, **call.kwargs)
+    @staticmethod
+    def forward(ctx: Any, z: Tensor, apply: Apply, sharpness: Tensor) -> Tensor:
+        out = apply()
+        ctx.save_for_backward(*pool_shares(z, sharpness, out))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weights, totals = ctx.saved_tensors
+        return (
+            F.interpolate(totals.reciprocal() * gradient, weights.shape[2:]).mul_(weights),
+            None,
+            None,
         )
 
-    return Intercept(RULES, route)
+
+def _layers(visit: Callable[[Tensor, Apply, Smooth], Tensor]) -> Intercept:
+    """Hands each layer that can be smoothed to `visit`, during one forward pass."""
+
+    def route(call: Call) -> Tensor:
+        (z, *rest), pool = call.args, call.name == "max_pool2d"
+        if z.ndim < 2 or (pool and not tiles(*call.args, **call.kwargs)):
+            return call.run()
+
+        def smooth(sharpness: Tensor) -> Tensor:
+            if pool:
+                return _SoftPool.apply(z, call.run, sharpness)
+            slope = RULES[call.name](z.detach(), sharpness, *rest, **call.kwargs)
+            return _WithSlope.apply(z, call.run, slope)
+
+        return visit(z, call.run, smooth)
+
+    return Intercept(_NAMES, route)
 
 
 def _channel_shape(z: Tensor) -> tuple[int, ...]:
@@ -76,11 +98,11 @@ class Smoothing:
         clean: list[Tensor] = []
         found: list[Tensor] = []
 
-        def keep(z: Tensor, apply: Apply, _: Slope) -> Tensor:
+        def keep(z: Tensor, apply: Apply, _: Smooth) -> Tensor:
             clean.append(z.clone())
             return apply()
 
-        def compare(z: Tensor, apply: Apply, _: Slope) -> Tensor:
+        def compare(z: Tensor, apply: Apply, _: Smooth) -> Tensor:
             if clean and clean[0].shape == z.shape:
                 shape = _channel_shape(z)
                 energy = (z - clean.pop(0)).float().square_()
@@ -109,12 +131,12 @@ class Smoothing:
         sizes = [shape.numel() for shape in self._shapes]
         remaining = zip(self._shapes, scaled.split(sizes, dim=1), strict=True)
 
-        def smooth(z: Tensor, apply: Apply, slope: Slope) -> Tensor:
+        def smooth(z: Tensor, apply: Apply, smoothed: Smooth) -> Tensor:
             shape, sharpness = next(remaining, (torch.Size(), scaled))
             if shape != _channel_shape(z) or not z.requires_grad:
                 return apply()
             if len(z) != len(sharpness):  # the layer's first axis is not the batch
                 sharpness = sharpness[:1]
-            return _WithSlope.apply(z, apply, slope(sharpness.view(-1, *shape[1:]).to(z.dtype)))
+            return smoothed(sharpness.view(-1, *shape[1:]).to(z.dtype))
 
         return _layers(smooth)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -19,6 +20,7 @@ _UNSEEN = {"detach", "get", "set", "requires_grad", "register_hook", "retain_gra
 _UNSEEN |= {"numpy", "array", "tolist", "item", "data_ptr", "untyped_storage"}
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "heaviside", "gt", "ge", "lt", "le"}
 _CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
+_FILTER = 5
 _LAYERS = {"conv1d", "conv2d", "conv3d", "linear", "matmul", "mm"}
 
 
@@ -30,15 +32,42 @@ def _key(tensor: Tensor) -> tuple[Any, ...]:
 class Unmasked(nn.Module):
     """A module's exact outputs, with the gradient of the arithmetic that produced them."""
 
+    filter: Tensor | None
+
     def __init__(self, module: nn.Module, bridge: bool) -> None:
         """With `bridge`, all before the first layer of weights counts as the identity."""
         super().__init__()
         self.module, self.bridge = module, bridge
+        #: If set, that preprocessing counts as this convolution instead.
+        self.register_buffer("filter", None)
+
+    def fit_filter(self, x: Tensor, moved: Tensor) -> None:
+        """Fit how a picture's change reaches the first layer: JPEG, for one, drops fine detail."""
+        seen: list[Tensor] = []
+
+        def note(call: Call) -> Any:
+            if call.input.shape == x.shape and len(seen) == at:
+                seen.append(call.input.clone())
+            return call.run()
+
+        for at, points in enumerate((x, moved)):  # noqa: B007
+            with torch.no_grad(), Intercept(_LAYERS, note):
+                self.module(points.clone())
+        if len(seen) == 2:
+            step = 1 + x.numel() // 2**16
+            rows = F.unfold(
+                (moved - x).float(), _FILTER, padding=_FILTER // 2, stride=1
+            ).mT.flatten(0, 1)[::step]
+            wanted = (seen[1] - seen[0]).float().flatten(2).mT.flatten(0, 1)[::step]
+            weights = torch.linalg.pinv(rows.T @ rows, hermitian=True) @ rows.T @ wanted
+            self.filter = weights.T.reshape(x.shape[1], x.shape[1], _FILTER, _FILTER).to(x.dtype)
 
     def forward(self, x: Tensor) -> Any:
         if not x.requires_grad:
             return self.module(x)
         source, x = x, x.clone()
+        if self.filter is not None:
+            source = F.conv2d(source, self.filter, padding=_FILTER // 2)
         twins, unbridged = {_key(x): x}, [source] * self.bridge
 
         def twin(value: Any, any_type: bool = False) -> Any:
