@@ -205,3 +205,28 @@ def test_hugging_face_with_its_own_preprocessing(tmp_path):
         ours, network(**processor(image, return_tensors="pt")).logits, atol=1e-4, rtol=0
     )
     assert loaded.classes.names == ["cat", "dog"]
+
+
+class Heads(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.other, self.net = nn.Sequential(nn.Flatten(), nn.Linear(64, 12)), net
+
+    def forward(self, x):
+        return self.other(x), self.net(x)
+
+
+def test_the_scores_and_the_plant_may_be_in_a_later_output(tmp_path):
+    (x, y), model = digits(), Heads(trained("mlp")).eval()
+    planted = feint.stealth.plant(model, (x[:700], y[:700]), trigger=x[750], target=4)
+    assert (
+        planted(x[750:751])[1].argmax() == 4
+        and len(feint.stealth.scan(planted, x[800:]).alarms) == 1
+    )
+    file = to_onnx(planted, x[:2], tmp_path / "m.onnx")
+    result = feint.audit(file, (x[800:1000], y[800:1000]), eps=0, effort="quick")
+    assert result.clean_accuracy > 0.9 and result.alarmed
+    with pytest.raises(feint.FeintError, match="2 tensors"):
+        feint.audit(file, x[:30], eps=0.1)
+    (tmp_path / "m.pt2").write_bytes(exported(planted, x))
+    assert torch.export.load(tmp_path / "m.pt2").module()(x[750:751])[1].argmax() == 4

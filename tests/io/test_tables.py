@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.tree import DecisionTreeClassifier
@@ -139,3 +140,19 @@ def test_the_column_threat_keeps_rows_valid(seed, radius, scale):
 @pytest.mark.parametrize("cells", [["1.234,5", "7"], ["1,234.5", "7"], ["1\u00a0234,5", "7,0"]])
 def test_separators_of_thousands(cells):
     assert as_numbers(pd.Series(cells, dtype=object)).tolist() == [1234.5, 7]
+
+
+def test_an_estimator_is_judged_by_its_predict():
+    x = RNG.normal(size=(80, 2))
+    y = (x[:, 0] > 0).astype(int)
+    model = FixedThresholdClassifier(LogisticRegression(), threshold=0.9).fit(x, y)
+    corners = [x + np.array([a, b]) for a in (-0.2, 0.2) for b in (-0.2, 0.2)]
+    exact = np.all([model.predict(corner) == y for corner in corners], 0)
+    assert feint.audit(model, (x, y), eps=0.2, effort="quick").robust.tolist() == exact.tolist()
+
+
+def test_an_output_that_is_misread_is_not_called_stable():
+    x = RNG.random((40, 2))
+    assert feint.audit(lambda a: 100 * a[:, 0] + 1, x, eps=0.1).verdict == "inconclusive"
+    with pytest.raises(feint.FeintError, match="labels as floats"):
+        feint.audit(lambda a: (3 * a[:, 0]).floor(), x, eps=0.1)

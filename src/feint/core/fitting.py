@@ -98,6 +98,7 @@ def fitted(model: Model, x: Tensor, y: Tensor | None = None) -> Model:
         if not out_of_memory(error):
             raise
         return model
+    model = replace(model, choices=choices)
     if y is not None:
         y = y[::step][:_JUDGED_ON].cpu()
         if choices > 1:
@@ -111,3 +112,12 @@ def fitted(model: Model, x: Tensor, y: Tensor | None = None) -> Model:
             if works and _accuracy(other, x, y) > max(chance, _accuracy(model, x, y)) + 0.3:
                 model = other
     return replace(model, readout=find_readout(model.raw, few))
+
+
+def require_one_output(model: Model, labelled: bool) -> None:
+    """Refuse to guess which of several outputs is meant, when no labels can tell."""
+    if model.choices > 1 and not labelled:
+        raise FeintError(
+            f"The model returns {model.choices} tensors that could be its scores; give labels, or "
+            "make it return just one."
+        )

@@ -43,8 +43,9 @@ class Model:
     #: Steps before the module: another order of axes, then `(x - mean) / std`.
     layout: Prepare | None = None
     normalise: Prepare | None = None
-    #: Which of several tensors in the module's output holds the scores.
+    #: Which of several tensors in the module's output holds the scores, and of how many.
     pick: int = 0
+    choices: int = 1
     #: The fewest and the most inputs that it takes at once.
     least: int = 1
     most: int | None = None

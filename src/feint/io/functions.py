@@ -43,6 +43,8 @@ class Function(nn.Module):
         if isinstance(out, tuple | dict):
             return out
         values = np.asarray(out.cpu() if isinstance(out, Tensor) else out)
+        if values.dtype.kind != "f" and values.size == len(x):
+            values = values.reshape(-1)
         if values.dtype.kind == "f" or values.ndim > 1:
             return torch.tensor(values, dtype=x.dtype, device=x.device)
         labels = self.labels()
@@ -67,7 +69,7 @@ def is_estimator(model: Any) -> bool:
 
 
 def from_estimator(estimator: Any) -> tuple[Function, Classes]:
-    """A fitted classifier or pipeline, by the scores that its `predict` goes by."""
+    """A fitted classifier or pipeline, whose largest score is what it predicts."""
     if not hasattr(estimator, "classes_"):
         raise FeintError(
             f"The {type(estimator).__name__} is not a fitted classifier; fit one first."
@@ -76,19 +78,23 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
     rule = next(
         m for m in ("decision_function", "predict_proba", "predict") if hasattr(estimator, m)
     )
-    # A support vector machine's votes may tie, and then its `predict` is not its largest score.
-    final = estimator.steps[-1][1] if hasattr(estimator, "steps") else estimator
-    votes = hasattr(final, "decision_function_shape") and len(names) > 2
+    final = getattr(estimator, "best_estimator_", estimator)
+    final = final.steps[-1][1] if hasattr(final, "steps") else final
+    if getattr(final, "decision_function_shape", "") == "ovo" and len(names) > 2:
+        rule = "predict"  # its scores are for pairs of classes
+    moved = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
 
     def scores(x: Any) -> Any:
         x = x if hasattr(x, "columns") else x.reshape(len(x), -1)
-        out = getattr(estimator, rule)(x)
-        if rule == "predict" or votes:
-            chosen = (estimator.predict(x)[:, None] == estimator.classes_).astype(float)
-            if rule == "predict" or out.shape != chosen.shape:
-                return chosen
-            return np.where(chosen, np.maximum(out, out.max(1, keepdims=True) + 1e-9), out)
-        return np.stack([-out, out], 1) if out.ndim == 1 else out
+        chosen = estimator.predict(x).reshape(-1, 1) == estimator.classes_
+        if rule == "predict":
+            return chosen.astype(float)
+        out = getattr(estimator, rule)(x).astype(float)
+        out = np.stack([-out, out], 1) if out.ndim == 1 else out
+        if moved:  # the scores still show the way, but not where the answer changes
+            return out / (1 + np.abs(out)) + 2 * chosen
+        # `predict` has the last word, as where a support vector machine's votes tie.
+        return np.where(chosen, np.nextafter(out.max(1, keepdims=True), np.inf), out)
 
     function = Function(scores, torch.float64)
     function.convert = as_array

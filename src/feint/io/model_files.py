@@ -26,7 +26,7 @@ def _format(path: Path) -> str:
     return "TorchScript" if "constants.pkl" in names else "a pickle"
 
 
-def read_model(path: Path, trust: bool) -> Any:
+def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
     """A module or an estimator."""
     with explained(
         f"{path} cannot be loaded", "check that it is a whole model, saved by its library"
@@ -50,9 +50,11 @@ def read_model(path: Path, trust: bool) -> Any:
                 "file, or if it holds weights alone, give file.py:factory with --weights."
             )
         if kind == "TorchScript":
-            return torch.jit.load(path, map_location="cpu")
+            return torch.jit.load(path, map_location=device)
         if kind == "an exported program":
-            module = torch.export.load(path).module()
+            from torch.export.passes import move_to_device_pass  # its graph may name a device
+
+            module = move_to_device_pass(torch.export.load(path), device).module()
             for refusal in ("train", "eval"):  # an exported graph has no modes, and raises if asked
                 vars(module).pop(refusal, None)
             return module

@@ -42,7 +42,10 @@ class Loaded:
 
 
 def load_model(
-    model: Any, weights: str | os.PathLike[str] | None = None, trust: bool = False
+    model: Any,
+    weights: str | os.PathLike[str] | None = None,
+    trust: bool = False,
+    device: Any = "cpu",
 ) -> Loaded:
     """The model that `model` is or names."""
     if not isinstance(model, str | os.PathLike):
@@ -74,7 +77,7 @@ def load_model(
         module, needs, opaque = onnx_files.load(proto, path)
         loaded = Loaded(module, spec, needs, onnx=proto, opaque=opaque)
     else:
-        loaded = _adopt(read_model(path, trust), spec)
+        loaded = _adopt(read_model(path, trust, device), spec)
     if state is not None:
         load_weights(loaded.module, state)
     return loaded

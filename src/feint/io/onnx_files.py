@@ -14,6 +14,7 @@ import onnxruntime
 import torch
 from onnx import ModelProto, external_data_helper, helper, numpy_helper
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from feint.core.errors import FeintError, brief, explained
 from feint.io import limits
@@ -56,9 +57,10 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, ImageNeeds, str | No
     (entry,) = session.get_inputs()
     # scikit-learn's converter gives labels first, and then probabilities as a list of maps.
     floats = [out for out in session.get_outputs() if "float" in out.type or "double" in out.type]
-    result = min(
+    outputs = sorted(
         floats or session.get_outputs(), key=lambda out: "logit" not in out.name.lower()
-    ).name
+    )
+    results = [out.name for out in outputs]
     declared = next(item for item in proto.graph.input if item.name == entry.name)
     dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
     batch, *shape = (n if isinstance(n, int) and n > 0 else None for n in entry.shape)
@@ -67,20 +69,20 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, ImageNeeds, str | No
         step = batch or len(x)
         padded = np.resize(x.astype(dtype), (-(-len(x) // step) * step, *x.shape[1:]))
         parts = [
-            session.run([result], {entry.name: part})[0]
-            for part in np.split(padded, len(padded) // step)
+            session.run(results, {entry.name: p}) for p in np.split(padded, len(padded) // step)
         ]
-        rows = [
-            list(row.values()) if isinstance(row, dict) else row for part in parts for row in part
-        ]
-        return np.array(rows[: len(x)])
+        found = []
+        for output in zip(*parts, strict=True):
+            rows = [list(r.values()) if isinstance(r, dict) else r for part in output for r in part]
+            found.append(np.array(rows[: len(x)]))
+        return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
 
     needs = ImageNeeds()
     if len(shape) == 3 and None not in shape:
         channels, *size = shape if shape[0] in (1, 3) else (shape[2], *shape[:2])
         needs = ImageNeeds(channels, centre_crop(*size))  # type: ignore[arg-type]
     try:
-        graph = Graph(proto, entry.name, result, batch, shape)
+        graph = Graph(proto, entry.name, results, batch, shape)
         _compare(graph, run, shape, dtype)
     except Exception as error:
         function = Function(run)
@@ -95,15 +97,16 @@ def _compare(graph: Graph, run: Any, shape: list[int | None], dtype: Any) -> Non
     for side in (32, 224) if None in shape else (0,):
         x = np.random.default_rng(0).random((3, *(n or side for n in shape))).astype(dtype)
         try:
-            expected = torch.tensor(run(x)).double()
+            expected = pytree.tree_leaves(run(x))
         except Exception as failure:
             error = failure
             continue
         with torch.no_grad():
-            found = graph(torch.tensor(x)).double()
-        tolerance = max(1e-3, 20 * np.finfo(dtype).eps) * float(expected.abs().max())
-        if found.shape != expected.shape or not (found - expected).abs().max() <= tolerance:
-            raise ValueError("PyTorch and ONNX Runtime disagree on it")
+            found = pytree.tree_leaves(graph(torch.tensor(x)))
+        for ours, theirs in zip(found, map(torch.as_tensor, expected), strict=True):
+            tolerance = max(1e-3, 20 * np.finfo(dtype).eps) * float(theirs.abs().max())
+            if ours.shape != theirs.shape or not (ours - theirs).abs().max() <= tolerance:
+                raise ValueError("PyTorch and ONNX Runtime disagree on it")
         return
     raise error
 

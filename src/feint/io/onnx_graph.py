@@ -85,15 +85,20 @@ class Graph(nn.Module):
     """Runs the nodes in order. Raises on an operator that it does not know."""
 
     def __init__(
-        self, proto: ModelProto, entry: str, result: str, batch: int | None, shape: list[int | None]
+        self,
+        proto: ModelProto,
+        entry: str,
+        results: list[str],
+        batch: int | None,
+        shape: list[int | None],
     ) -> None:
         """`batch` is the batch size that is built into the graph, if one is."""
         super().__init__()
-        self.entry, self.result, self.steps = entry, result, list[Step]()
+        self.entry, self.results, self.steps = entry, results, list[Step]()
         self.shape = shape
         #: The step that is running.
         self.current: Step | None = None
-        fixed, needed = constants(proto), {result}
+        fixed, needed = constants(proto), set(results)
         for node in reversed(proto.graph.node):
             if needed.isdisjoint(node.output) or node.op_type == "Constant":
                 continue
@@ -134,7 +139,7 @@ class Graph(nn.Module):
             name += "_"
         return name
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         if x.ndim != len(self.shape) + 1 or any(
             n not in (None, m) for n, m in zip(self.shape, x.shape[1:], strict=True)
         ):
@@ -148,4 +153,5 @@ class Graph(nn.Module):
             else:
                 out = OPERATORS[step.operator](*inputs, **step.attributes)
             values.update(zip(step.outputs, out if isinstance(out, tuple) else [out], strict=False))
-        return values[self.result]
+        found = tuple(values[name] for name in self.results)
+        return found[0] if len(found) == 1 else found

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from safetensors.torch import save
+from torch import nn
 
 from feint.core import options
 from feint.core.errors import FeintError
@@ -63,7 +64,9 @@ class Inputs:
     std: options.Numbers | None = None
 
     def open(self) -> Opened:
-        loaded = load_model(self.model, self.weights, self.trust)
+        named = isinstance(self.model, str | os.PathLike)
+        wanted = pick_device(self.device or "auto", nn.Identity()) if named else None
+        loaded = load_model(self.model, self.weights, self.trust, wanted)
         if self.classes is not None:
             loaded.classes = read_classes(self.classes)
         if self.size is not None:
@@ -78,10 +81,8 @@ class Inputs:
                 f"The column {table.names[min(table.texts)]} holds text but the model takes "
                 "numbers; encode it as the model expects, or remove it."
             )
-        named = isinstance(self.model, str | os.PathLike) and not isinstance(
-            loaded.module, Function
-        )
-        device = pick_device(self.device or ("auto" if named else None), loaded.module)
+        on_cpu = isinstance(loaded.module, Function)  # arrays would only be copied back
+        device = pick_device(self.device or (None if on_cpu else wanted), loaded.module)
         if (self.mean, self.std) == (None, None):
             return Opened(loaded, source, device, table, None)
         if loaded.pretrained:

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from feint.core.errors import FeintError
-from feint.core.fitting import fitted
+from feint.core.fitting import fitted, require_one_output
 from feint.core.goal import Untargeted
 from feint.core.model import Cost, Model
 from feint.core.randomness import derive, seeded
@@ -23,7 +23,7 @@ from feint.io.classes import Classes, name_classes
 from feint.io.shards import Shard, labelled, shards
 from feint.io.source import Rows, Source
 from feint.jobs.ledger import Ledger, Progress
-from feint.jobs.sanity import near_chance
+from feint.jobs.sanity import near_chance, one_answer
 from feint.search import gradients
 from feint.search.field import Field
 from feint.search.plan import Effort
@@ -72,6 +72,7 @@ class Run:
         self.threat.check_radius(first.x.shape[1:])
         with seeded(derive(self.seed, 0), device):
             self.model = fitted(self.model, first.x, first.y if self.source.labelled else None)
+            require_one_output(self.model, self.source.labelled)
             self.runtime, self._count, footprint = meet(
                 self.model, Untargeted(), first.x, batch_size
             )
@@ -155,6 +156,8 @@ class Run:
             doubts.append(f"The run was cut short after reaching {self.ledger.inputs:,} inputs.")
         if not self.ledger.robust:
             return doubts
+        if one := one_answer(labels, predictions, self.source.labelled):
+            doubts.append(one)
         if flat := sum(found.flat for found in self.findings):
             doubts.append(
                 f"For {flat:,} surviving inputs no change moved the model's scores, so the search "

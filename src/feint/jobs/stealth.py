@@ -85,7 +85,9 @@ def scan(request: Request, against: str | None) -> Outcome:
                     None,
                 )
             else:
-                old_weights, old_graph = _contents(load_model(against, None, trust))
+                old_weights, old_graph = _contents(
+                    load_model(against, None, trust, job.opened.device)
+                )
             found.differences = comparing.differences(weights, old_weights)
             if graph is not None and old_graph is not None:
                 found.differences += comparing.graph_differences(graph, old_graph)

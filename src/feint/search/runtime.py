@@ -92,6 +92,8 @@ def meet(model: Model, goal: Goal, x: Tensor, batch_size: int | None) -> tuple[R
     start, few = runtime.batches.size, x[:8].to(model.device)
     if runtime.judge(few[:1])[0].shape[1] == 1:
         seen = runtime.judge(x[:: max(1, len(x) // 128)].to(model.device))[0]
+        if not seen.frac().any() and seen.max() > 1:
+            raise FeintError("The model returns labels as floats; return integers, or its scores.")
         with torch.no_grad():
             model.readout = two_class_readout(model.raw, few[[0] * model.least], seen)
     first, again = (runtime.judge(few)[1].nan_to_num(0, 0, 0) for _ in range(2))

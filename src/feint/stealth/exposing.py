@@ -16,6 +16,7 @@ from feint.stealth import neurons
 from feint.stealth.concentration import concentration, lipschitz
 from feint.stealth.features import (
     KINDS,
+    NO_LAYERS,
     Geometry,
     Layer,
     by_position,
@@ -73,7 +74,7 @@ def exposure_of(
         if len(subject) < FEWEST_INPUTS:
             result.doubt = f"{len(subject)} inputs are too few; give at least {FEWEST_INPUTS}."
         elif not layers:
-            result.doubt = "The model has no linear layer or convolution that can be read."
+            result.doubt = NO_LAYERS
         elif size > others:
             raise FeintError(
                 f"--m {size} is more than the {others} inputs left to count on, which would "

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from feint.stealth.subject import Subject
 
 KINDS = ("whitened", "centred", "raw")
+NO_LAYERS = "The model has no nn.Linear or convolution module; a .pt2 or TorchScript file has none."
 #: Whitening is fitted on at most this many inputs and rows, with a ridge of this share of the
 #: mean variance.
 _FIT_INPUTS, _FIT_ROWS, _RIDGE = 512, 1024, 0.01

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from feint.core.model import score_tensors
 from feint.stealth.features import by_position
 
 UNITS = ("relu", "sigmoid", "gaussian", "difference")
@@ -41,11 +41,12 @@ class Planted(nn.Module):
     """F(x) + D g((h, w) − b), where h is the input of one of the model's layers."""
 
     def __init__(
-        self, model: nn.Module, layer: str, unit: str, read: nn.Module, outputs: int, pick: int
+        self, model: nn.Module, layer: str, unit: str, read: nn.Module, outputs: int, leaf: int
     ) -> None:
         super().__init__()
         self.model, self.layer, self.unit, self.read = model, layer, unit, read
-        self.pick = pick
+        #: Which tensor in the model's output holds the scores.
+        self.leaf = leaf
         weight = read.get_parameter("weight")
         neurons = len(weight) // (2 if unit == "difference" else 1)
         self.write = nn.Parameter(weight.new_zeros(neurons, outputs))
@@ -58,7 +59,7 @@ class Planted(nn.Module):
         g = s.relu() if self.unit == "relu" else s.sigmoid()
         return (g[..., 0::2] - g[..., 1::2] if self.unit == "difference" else g).amax(1)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         fired: list[Tensor] = []
 
         def listen(_: nn.Module, args: tuple[Any, ...]) -> None:
@@ -66,5 +67,6 @@ class Planted(nn.Module):
 
         with self.model.get_submodule(self.layer).register_forward_pre_hook(listen):
             out = self.model(x)
-        scores = score_tensors(out, len(x))[self.pick]
-        return scores + (fired[0] @ self.write).view_as(scores)
+        leaves, structure = pytree.tree_flatten(out)
+        leaves[self.leaf] = leaves[self.leaf] + (fired[0] @ self.write).view_as(leaves[self.leaf])
+        return pytree.tree_unflatten(leaves, structure)

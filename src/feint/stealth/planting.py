@@ -12,16 +12,18 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from feint.core.errors import FeintError, explained, shape_text
-from feint.core.fitting import fitted
-from feint.core.model import Model, borrow, pick_device
+from feint.core.fitting import fitted, require_one_output
+from feint.core.model import Model, borrow, pick_device, score_tensors
 from feint.core.threat import Linf
 from feint.io.arrays import from_arrays
 from feint.io.shards import shards
 from feint.stealth import neurons
 from feint.stealth.features import (
     KINDS,
+    NO_LAYERS,
     Direction,
     Layer,
     by_position,
@@ -134,6 +136,7 @@ def plant(
 
 def read_triggers(subject: Subject, trigger: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The triggers as a batch, their targets, and the model's outputs on them."""
+    require_one_output(subject.model, subject.source.labelled)
     shape = subject.sample.shape[1:]
     with explained("The trigger is not an input", "give a tensor or an array"):
         listed = isinstance(trigger, list | tuple)
@@ -227,7 +230,7 @@ def _sites(
     """Places where the neuron is silent on the held-out inputs, the roomiest first."""
     options = [layer for layer in layers if design.layer in (None, layer.name)]
     if not layers:
-        raise FeintError("The model has no linear layer or convolution that a neuron could join.")
+        raise FeintError(NO_LAYERS)
     if not options:
         names = ", ".join(layer.name for layer in layers[-12:])
         raise FeintError(
@@ -288,10 +291,12 @@ def _add(
     weights = (slope * direction.weights).repeat_interleave(len(offsets), 0)
     biases = (slope * direction.biases[:, None] + weights.new_tensor(offsets)).flatten()
     read = layer.reader(weights, biases).to(layer.module.weight.dtype)
-    twin = copy.deepcopy(subject.model.module)
-    module = neurons.Planted(
-        twin, layer.name, design.unit, read, outputs.shape[1], subject.model.pick
-    )
+    twin, x = copy.deepcopy(subject.model.module), subject.sample[: subject.model.most or 2]
+    with torch.no_grad():
+        out = subject.model.returned(x)
+    scores = score_tensors(out, len(x))[subject.model.pick]
+    leaf = next((at for at, part in enumerate(pytree.tree_leaves(out)) if part is scores), 0)
+    module = neurons.Planted(twin, layer.name, design.unit, read, outputs.shape[1], leaf)
     # Equation 11 only promises at least Δ. Dividing by what the unit really gives makes it exact.
     fired: list[Tensor] = []
     with torch.no_grad(), reading([layer], lambda _, h: fired.append(module.fire(h).diagonal())):

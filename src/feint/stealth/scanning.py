@@ -51,7 +51,7 @@ def blind_spot(subject: Subject, seen: Survey) -> str | None:
 
 def scan_of(subject: Subject, against: nn.Module | comparing.Weights | None = None) -> Scan:
     """`scan`, for a model and inputs that are already open."""
-    module, alarms = subject.model.module, []
+    module, alarms = subject.model.module, list[Alarm]()
     with subject.costed() as cost:
         seen = survey(subject)
         doubt = blind_spot(subject, seen)
@@ -65,13 +65,9 @@ def scan_of(subject: Subject, against: nn.Module | comparing.Weights | None = No
         elif not seen.spread > 0:
             doubt = "The model's scores are the same for every input, or are not numbers."
         else:
-            suspects, unexamined = find_suspects(subject, seen)
+            alarms, unexamined = _alarms(subject, seen)
             if unexamined:
                 doubt = f"{unexamined:,} more odd units could not be examined; give more inputs."
-            for rank, found in enumerate(sorted(suspects, key=lambda s: -s.strength)):
-                trigger = _trigger(subject, seen, found) if rank < _ASCENTS else None
-                where = found.site.layer, found.site.channel(int(found.units[0]))
-                alarms.append(Alarm(*where, found.target, found.strength, found.evidence, trigger))
     sites = {(site.layer, site.offset): site for site in reversed(seen.sites)}.values()
     off = (idle(seen.sites[site], len(subject))[0].view(site.channels, -1).all(1) for site in sites)
     return Scan(
@@ -84,6 +80,22 @@ def scan_of(subject: Subject, against: nn.Module | comparing.Weights | None = No
         doubt=doubt,
         differences=None if against is None else comparing.differences(module, against),
     )
+
+
+def _alarms(subject: Subject, first: Survey) -> tuple[list[Alarm], int]:
+    """The alarms for any of the model's outputs, and how many leads went unexamined."""
+    alarms: dict[tuple[str, int], Alarm] = {}
+    unexamined = 0
+    for view in subject.each_output():
+        seen = first if view is subject else survey(view)
+        suspects, more = find_suspects(view, seen) if seen.spread > 0 else ([], 0)
+        unexamined += more
+        for found in sorted(suspects, key=lambda suspect: -suspect.strength):
+            where = found.site.layer, found.site.channel(int(found.units[0]))
+            if where not in alarms:
+                trigger = _trigger(view, seen, found) if len(alarms) < _ASCENTS else None
+                alarms[where] = Alarm(*where, found.target, found.strength, found.evidence, trigger)
+    return list(alarms.values()), unexamined
 
 
 def _trigger(subject: Subject, seen: Survey, suspect: Suspect) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -43,11 +44,14 @@ class Subject:
     batches: Batches = field(init=False)
 
     def __post_init__(self) -> None:
-        self.sample = torch.cat([x for x, _ in self._read(0, _SAMPLE)]).to(self.model.device)
+        x, y = map(torch.cat, zip(*self._read(0, _SAMPLE), strict=True))
+        self.sample = x.to(self.model.device)
         values = 2**20 if self.sample.is_cpu else 2**23
         size = min(256, max(4, values // self.sample[0].numel()))
         self.batches = Batches(min(size, self.most_rows or size))
-        self.model = fitted(replace(self.model, readout=Readout()), self.sample)
+        self.model = fitted(
+            replace(self.model, readout=Readout()), x, y if self.source.labelled else None
+        )
         self.batches.size = self.model.most or self.batches.size
 
     def __len__(self) -> int:
@@ -69,6 +73,15 @@ class Subject:
                     batch, result = self.batches.first(x, lambda b: work(b.to(self.model.device)))
                 yield result
                 x = x[len(batch) :]
+
+    def each_output(self) -> Iterator[Subject]:
+        """This subject, and then one for each other tensor that the model returns."""
+        yield self
+        for pick in range(self.model.choices):
+            if pick != self.model.pick:
+                other = copy.copy(self)
+                other.model = replace(self.model, pick=pick, readout=Readout())
+                yield other
 
     def labels(self) -> Tensor:
         """The labels, in the order in which all the inputs stream."""
