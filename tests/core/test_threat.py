@@ -95,3 +95,9 @@ def test_the_threat_in_words():
     assert "8/255" in make_threat("linf", 8 / 255).describe()
     assert "0.03 " in make_threat("Linf", 0.03).describe()
     assert "0.2 " in make_threat("linf", 0.2).describe()
+
+
+def test_l2_keeps_points_that_lie_on_the_sphere():
+    threat, x = L2(0.05), 0.1 + 0.8 * torch.rand(20_000, 2)
+    on_sphere = x + 0.05 * torch.nn.functional.normalize(torch.randn(20_000, 2))
+    torch.testing.assert_close(threat.around(x)(on_sphere.clone()), on_sphere)

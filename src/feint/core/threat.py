@@ -155,7 +155,7 @@ class L2(Threat):
             t2 = torch.zeros_like(flat[:, :1])
             for _ in range(3):
                 used = torch.minimum(wanted * t2, room)
-                spare = self.eps**2 - used.sum(1, keepdim=True)
+                spare = (self.eps**2 - used.sum(1, keepdim=True)).clamp_(min=0)
                 free = used.sub_(room).sign_().mul_(wanted).sum(1, keepdim=True).neg_()
                 t2 = (t2 + spare / free.clamp_(min=tiny)).clamp_(0, 1)
             return change.mul_(t2.sqrt()).add_(flat).clamp_(self.low, self.high).view_as(x)
