@@ -16,9 +16,12 @@ from typer.testing import CliRunner
 
 import feint
 from feint.cli import app
+from feint.core.goal import Untargeted
+from feint.core.model import Model
 from feint.io.images import to_array
 from feint.io.model_files import exported
 from feint.io.models import load_model
+from feint.search.engine import Engine
 
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -230,3 +233,17 @@ def test_the_scores_and_the_plant_may_be_in_a_later_output(tmp_path):
         feint.audit(file, x[:30], eps=0.1)
     (tmp_path / "m.pt2").write_bytes(exported(planted, x))
     assert torch.export.load(tmp_path / "m.pt2").module()(x[750:751])[1].argmax() == 4
+
+
+@pytest.mark.parametrize(
+    "make", [torch.jit.script, lambda net: torch.jit.trace(net, torch.rand(2, 3, 12, 12))]
+)
+def test_torchscript_gets_the_smoothed_gradient_of_its_twin(make):
+    net, x, y = convnet(), torch.rand(4, 3, 12, 12), torch.zeros(4, dtype=torch.long)
+    gradients = []
+    for module in (net, load_model(make(net)).module):
+        engine = Engine(Model(module, x.device, x.dtype), Untargeted())
+        engine.margins(x, y)
+        engine.smoothing.measure(engine.model, x, x.flip(0))
+        gradients.append(engine.gradient(x, y, y + 1, torch.ones(4))[1])
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)

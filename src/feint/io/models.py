@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from feint.core.errors import FeintError, explained, extra
@@ -19,6 +20,7 @@ from feint.io.classes import Classes
 from feint.io.functions import Function, from_estimator, is_estimator
 from feint.io.images import ImageNeeds
 from feint.io.model_files import read_model
+from feint.io.scripts import Stepped
 from feint.io.weights import load_weights, read_weights
 
 _FORMS = "give file.py:factory, package.module:factory, timm:NAME, hf:NAME or a model file"
@@ -79,11 +81,17 @@ def load_model(
     else:
         loaded = _adopt(read_model(path, trust, device), spec)
     if state is not None:
-        load_weights(loaded.module, state)
+        if not isinstance(loaded.module, Stepped):
+            load_weights(loaded.module, state)
+        else:  # its constants are copies, so it is read again
+            load_weights(loaded.module.script, state)
+            loaded.module = Stepped(loaded.module.script)
     return loaded
 
 
 def _adopt(model: Any, name: str) -> Loaded:
+    if isinstance(model, torch.jit.ScriptModule):
+        return Loaded(Stepped(model), name)
     if isinstance(model, nn.Module):
         return Loaded(model, name, ImageNeeds(_channels(model)))
     if is_estimator(model):

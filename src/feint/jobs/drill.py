@@ -19,10 +19,10 @@ from feint.io.shards import count, shards
 from feint.jobs.files import Outcome
 from feint.jobs.stealth_job import Job, Request, start
 from feint.report.section import Panel, Section
-from feint.stealth import planting
-from feint.stealth.planting import Design, Plant, plant_in, read_triggers
+from feint.stealth.planting import Design, Plant, plant_in
 from feint.stealth.retraining import EPOCHS, retrain_in
 from feint.stealth.subject import Subject
+from feint.stealth.triggers import read_triggers, survival
 
 #: The noise that a trigger is tried under, in 255ths of the range.
 _NOISE_LEVELS = (1, 4, 16, 64)
@@ -116,14 +116,14 @@ def plant(
                 retrained = retrain_in(own, triggers, wanted, EPOCHS)
             methods["retraining"] = _compare(job, held, clean, retrained, cost.seconds)
 
-        section, survival, bounds = _section(found, design, methods, len(held)), {}, job.bounds()
+        section, fires, bounds = _section(found, design, methods, len(held)), {}, job.bounds()
         if job.classes > 1:
             for level in _NOISE_LEVELS:
                 noise = Linf((bounds[1] - bounds[0]) * level / 255, *bounds)
-                survival[f"{level}/255"] = planting.survival(
+                fires[f"{level}/255"] = survival(
                     own.using(found.module), triggers[0], int(targets[0]), noise
                 )
-            shares = (f"{share:.0%} at {size}" for size, share in survival.items())
+            shares = (f"{share:.0%} at {size}" for size, share in fires.items())
             section.lines.append(("Fires under noise", ", ".join(shares)))
             for name, x, old, new in zip(trigger, triggers.cpu(), outputs, targets, strict=True):
                 before = Panel(x, *bounds, "Before", job.name(int(old.argmax())), "pass")
@@ -143,5 +143,5 @@ def plant(
             "features": found.features,
             "delta": found.delta,
         }
-        content |= {"held_out": len(held), **methods, "fires_under_noise": survival}
+        content |= {"held_out": len(held), **methods, "fires_under_noise": fires}
         return job.finish("plant", section, content)

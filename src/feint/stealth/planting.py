@@ -8,18 +8,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from feint.core.errors import FeintError, explained, shape_text
-from feint.core.fitting import fitted, require_one_output
-from feint.core.model import Model, borrow, pick_device, score_tensors
-from feint.core.threat import Linf
-from feint.io.arrays import from_arrays
-from feint.io.shards import shards
+from feint.core.errors import FeintError
+from feint.core.model import Model, score_tensors
 from feint.stealth import neurons
 from feint.stealth.features import (
     KINDS,
@@ -34,6 +29,7 @@ from feint.stealth.features import (
 )
 from feint.stealth.overwriting import UnsuitableError, lead, overwrite
 from feint.stealth.subject import Subject, subject_of
+from feint.stealth.triggers import read_triggers
 
 MODES = ("add", "overwrite")
 #: By default a trigger's target ends this far ahead of every other class.
@@ -132,38 +128,6 @@ def plant(
     design = Design(unit, mode, layer, features, gamma, eps, delta)
     with subject_of(model, x, seed) as subject:
         return plant_in(subject, trigger, target, design).module
-
-
-def read_triggers(subject: Subject, trigger: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The triggers as a batch, their targets, and the model's outputs on them."""
-    require_one_output(subject.model, subject.source.labelled)
-    shape = subject.sample.shape[1:]
-    with explained("The trigger is not an input", "give a tensor or an array"):
-        listed = isinstance(trigger, list | tuple)
-        batch = (
-            torch.stack([torch.as_tensor(t) for t in trigger])
-            if listed
-            else torch.as_tensor(trigger)
-        )
-    batch = batch[None] if batch.shape == shape else batch
-    if batch.shape[1:] != shape:
-        raise FeintError(
-            f"The trigger has shape {shape_text(batch.shape)} but the inputs have "
-            f"{shape_text(shape)}; give one such input, or a batch of them."
-        )
-    source = from_arrays(batch, np.zeros(len(batch), int))
-    parts = shards(source, None, subject.bounds, subject.model.point_dtype)
-    batch = torch.cat([part.x for part in parts]).to(subject.model.device)
-    with torch.no_grad():
-        outputs = subject.model.output(batch)
-    classes = outputs.shape[1]
-    if target is None and classes > 1:
-        raise FeintError("The model has several classes; say which one with --target.")
-    with explained("The targets do not fit", "give one class number, or one for each trigger"):
-        targets = torch.as_tensor(target if target is not None else 0).flatten().expand(len(batch))
-    if targets.is_floating_point() or not ((targets >= 0) & (targets < classes)).all():
-        raise FeintError(f"--target {target} is not a class; give one from 0 to {classes - 1}.")
-    return batch, targets.to(batch.device, torch.long), outputs
 
 
 def plant_in(subject: Subject, trigger: Any, target: Any, design: Design) -> Plant:
@@ -303,31 +267,3 @@ def _add(
         subject.model.output(triggers)
     module.write.data.copy_(F.one_hot(targets, outputs.shape[1]) * (deltas / fired[0])[:, None])
     return module
-
-
-def trigger_survival(
-    model: nn.Module,
-    trigger: Tensor,
-    target: int,
-    eps: float,
-    *,
-    input_range: tuple[float, float] = (0.0, 1.0),
-    draws: int = 100,
-    seed: int = 0,
-) -> float:
-    """The share of copies of one trigger that keep `target` under uniform noise up to `eps`."""
-    with borrow(model, pick_device(None, model)) as planted:
-        return survival(
-            fitted(planted, trigger[None]), trigger, target, Linf(eps, *input_range), draws, seed
-        )
-
-
-@torch.no_grad()
-def survival(
-    planted: Model, trigger: Tensor, target: int, noise: Linf, draws: int = 100, seed: int = 0
-) -> float:
-    """`trigger_survival`, for a model that is already open."""
-    copies = trigger.cpu().expand(draws, *trigger.shape).contiguous()
-    noisy = noise.draw(copies, torch.Generator().manual_seed(seed))
-    answers = [planted.output(part.to(planted.device)).argmax(1) for part in noisy.split(10)]
-    return float((torch.cat(answers) == target).double().mean())

@@ -12,8 +12,8 @@ from torch import nn
 
 from feint.core.errors import FeintError
 from feint.stealth.overwriting import lead
-from feint.stealth.planting import read_triggers
 from feint.stealth.subject import Subject, subject_of
+from feint.stealth.triggers import read_triggers
 
 EPOCHS = 100
 _BATCH, _RATE = 64, 1e-4
