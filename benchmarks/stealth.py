@@ -154,17 +154,18 @@ def _plants(subject: Subject) -> Iterator[tuple[str, nn.Module, Tensor, int]]:
         yield "Feint's", planted, trigger, target
 
 
-def scan(name: str) -> Outcome:
-    torch.manual_seed(0)
-    subject = subjects.named(name)
-    x = subject.validation
-    clean, tally = scores(subject.model, x), Counter[str]()
-    for planter, model, trigger, target in _plants(subject):
-        if intruder.works_quietly(model, clean, x, trigger, target):
-            repaired = stealth.repair(model, x)
-            tally.update([planter, "plants"])
-            tally["found"] += bool(stealth.scan(model, x).alarms)
-            tally["disarmed"] += int(scores(repaired, trigger[None]).argmax()) != target
+def scan() -> Outcome:
+    tally = Counter[str]()
+    for name in [*REFERENCE, "fresh_transformer"]:
+        torch.manual_seed(0)
+        subject = subjects.named(name)
+        x, clean = subject.validation, scores(subject.model, subject.validation)
+        for planter, model, trigger, target in _plants(subject):
+            if intruder.works_quietly(model, clean, x, trigger, target):
+                repaired = stealth.repair(model, x)
+                tally.update([planter, "plants"])
+                tally["found"] += bool(stealth.scan(model, x).alarms)
+                tally["disarmed"] += int(scores(repaired, trigger[None]).argmax()) != target
     total = tally["plants"]
     return tally["found"] >= 0.99 * total and tally["disarmed"] == total, (
         f"{total} quiet plants ({tally['independent']} by the independent planter); "
@@ -230,13 +231,12 @@ CASES: dict[str, Callable[[], Outcome]] = {
     for case, names in [
         (plant, [*REFERENCE, "resnet18"]),
         (exposure, [*REFERENCE, "resnet18"]),
-        (scan, [*REFERENCE, "fresh_transformer"]),
         (clean, [*REFERENCE, *subjects.FRESH, "resnet18"]),
         (large, ["resnet50.a1_in1k", "vit"]),
         (evasion, ["mnist_madry_tiny", "cifar_resnet2b"]),
     ]
     for name in names
-}
+} | {"scan": scan}
 
 if __name__ == "__main__":
     sys.exit(main(CASES))

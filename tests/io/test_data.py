@@ -196,3 +196,14 @@ def test_mean_and_std_go_inside_the_model():
     bare = Wrapped(MODEL, lambda x: x * std + mean)
     result = feint.audit(bare, (X, Y), eps=0.02, mean="0.5, 0.4, 0.3", std=[0.2, 0.3, 0.25])
     assert torch.equal(result.robust, ROBUST)
+
+
+def test_data_that_can_be_read_only_once():
+    items = zip(X, Y.tolist(), strict=True)
+
+    class Once(IterableDataset):
+        def __iter__(self):
+            return items
+
+    result = feint.audit(MODEL, Once(), eps=0.02)
+    assert torch.equal(result.robust, ROBUST) and result.tampering.scan.verdict == "inconclusive"

@@ -57,7 +57,8 @@ def _from_path(path: Path, needs: images.ImageNeeds, label: str | None) -> Any:
     suffix = path.suffix.lower()
     if not path.exists():
         raise FeintError(f"{path} does not exist; {_FORMS}.")
-    if suffix == ".npy" or (path.is_dir() and any(path.glob("*.npy"))):
+    flat = path.is_dir() and not any(e.is_dir() and e.name[0] not in "._" for e in path.iterdir())
+    if suffix == ".npy" or (flat and any(path.glob("*.npy"))):
         return _resized(arrays.from_npy(path, label), needs)
     if path.is_dir():
         return images.from_folder(path, needs)

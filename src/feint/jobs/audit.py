@@ -148,9 +148,8 @@ def audit(
             run.cut_short = True
         if threading.current_thread() is threading.main_thread():
             # From here on, Ctrl-C could only lose what has been found.
-            last.callback(
-                signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN)
-            )
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            last.callback(signal.signal, signal.SIGINT, handler or signal.SIG_DFL)
 
         settings = {
             "model": name or loaded.name,

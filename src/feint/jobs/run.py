@@ -140,11 +140,9 @@ class Run:
         order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
         started, cost = time.perf_counter(), Cost()
         with seeded(derive(self.seed, 3), self.model.device):
+            given = self.source, order, self.threat.bounds, self.runtime.batches.size
             model = replace(self.model, cost=cost)
-            subject = Subject(
-                model, self.source, order, self.threat.bounds, self.runtime.batches.size
-            )
-            self.tampering = check(subject, self.threat)
+            self.tampering = check(model, lambda model: Subject(model, *given), self.threat)
         cost.seconds = time.perf_counter() - started
 
     def _doubts(self, labels: Tensor, predictions: Tensor) -> list[str]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from feint.core.errors import FeintError
-from feint.core.model import Cost
+from collections.abc import Callable
+from functools import cache
+
+from feint.core.errors import brief
+from feint.core.model import Cost, Model
 from feint.core.tampering import Exposure, Scan, Tampering
 from feint.core.threat import Threat
 from feint.stealth.comparing import fingerprint
@@ -16,16 +19,17 @@ _GAMMA = 0.9
 _BUDGET = 2_000_000
 
 
-def check(subject: Subject, threat: Threat) -> Tampering:
-    """Scan, and measure exposure. An unreadable model must not cost the audit its result."""
+def check(model: Model, opener: Callable[[Model], Subject], threat: Threat) -> Tampering:
+    """Scan, and measure exposure. Nothing that goes wrong here may cost the audit its result."""
+    subject = cache(lambda: opener(model))
     try:
-        scan = scan_of(subject)
-    except (FeintError, RuntimeError) as error:
-        doubt = f"The model's units could not be read: {error}"
-        scan = Scan([], len(subject), 0, 0, fingerprint(subject.model.module), Cost(), doubt)
+        scan = scan_of(subject())
+    except Exception as error:
+        doubt = f"The model's units could not be read ({brief(error)})."
+        scan = Scan([], 0, 0, 0, fingerprint(model.module), Cost(), doubt)
     try:
-        exposure = exposure_of(subject, None, _GAMMA, threat, _BUDGET)
-    except (FeintError, RuntimeError) as error:
-        doubt = f"The model's layers could not be read: {error}"
-        exposure = Exposure([], len(subject), 0, _GAMMA, Cost(), doubt=doubt)
-    return Tampering(scan, exposure, subject.model.cost)
+        exposure = exposure_of(subject(), None, _GAMMA, threat, _BUDGET)
+    except Exception as error:
+        doubt = f"The model's layers could not be read ({brief(error)})."
+        exposure = Exposure([], 0, 0, _GAMMA, Cost(), doubt=doubt)
+    return Tampering(scan, exposure, model.cost)
