@@ -31,11 +31,14 @@ def count(source: Source) -> int:
     return sum(len(x) for x, _ in source.read(None)) if source.size is None else source.size
 
 
+def shuffled(source: Source, limit: int | None, seed: int) -> Rows:
+    """The positions of `limit` of the inputs, or of all, in a seeded random order."""
+    return np.random.default_rng(seed).permutation(count(source))[:limit]
+
+
 def sample(source: Source, limit: int | None, seed: int) -> Rows | None:
     """The ascending positions of `limit` inputs drawn at random, or None for all inputs."""
-    if limit is None:
-        return None
-    return np.sort(np.random.default_rng(seed).permutation(count(source))[:limit])
+    return None if limit is None else np.sort(shuffled(source, limit, seed))
 
 
 def shards(
@@ -121,8 +124,7 @@ def _labels(y: Tensor, indices: Tensor) -> Tensor:
     if y.numel() != len(y):
         raise FeintError(
             f"Each label has shape {shape_text(y.shape[1:])} and is not one-hot; give one class "
-            "for "
-            "each input."
+            "for each input."
         )
     values = y.flatten().double()
     if (bad := values.frac() != 0).any():

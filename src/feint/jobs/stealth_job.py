@@ -15,10 +15,11 @@ from feint.core import options
 from feint.core.randomness import derive, seeded
 from feint.io.classes import name_classes
 from feint.io.run_folder import RunFolder
+from feint.io.shards import shuffled
 from feint.jobs.files import Inputs, Opened, Outcome, write_report
 from feint.report import record
 from feint.report.section import Section
-from feint.stealth.subject import Subject, shuffled
+from feint.stealth.subject import Subject
 
 
 @dataclass(frozen=True)

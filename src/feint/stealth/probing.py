@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from feint.core.calls import Call, Intercept
 from feint.core.goal import Untargeted
 from feint.core.readout import Readout
-from feint.core.threat import Linf
+from feint.core.threat import Linf, per_row
 from feint.search.descent import Descent, Style
 from feint.search.engine import Engine
 from feint.search.method import Contenders
@@ -149,7 +149,7 @@ class _Meter(nn.Module):
 
         with at_sites([self.site], note):
             self.model(x)
-        return F.pad(seen[0].amax(1, keepdim=True).expand(len(x), 1), (1, 0))
+        return F.pad(seen[0].amax(1, keepdim=True), (1, 0))
 
 
 def ascend(
@@ -169,7 +169,7 @@ def ascend(
         passed = engine.margins(far, y)[:, 1] < 0
         for _ in range(_HALVINGS if passed.any() else 0):
             middle = (near + far) / 2
-            beyond = (engine.margins(middle, y)[:, 1] < 0).view(-1, *[1] * (x.ndim - 1))
+            beyond = per_row(engine.margins(middle, y)[:, 1] < 0, x)
             near, far = torch.where(beyond, near, middle), torch.where(beyond, middle, far)
         return far
 

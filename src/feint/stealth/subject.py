@@ -19,7 +19,7 @@ from feint.core.randomness import derive, seeded
 from feint.core.readout import Readout
 from feint.io.data import open_data
 from feint.io.models import load_model
-from feint.io.shards import count, shards
+from feint.io.shards import shards, shuffled
 from feint.io.source import Rows, Source
 from feint.search.batches import Batches
 
@@ -102,11 +102,6 @@ class Subject:
             total.backward - before.backward,
         )
         cost.seconds = time.perf_counter() - start
-
-
-def shuffled(source: Source, limit: int | None, seed: int) -> Rows:
-    """The positions of `limit` of the inputs, or of all, in a seeded random order."""
-    return np.random.default_rng(seed).permutation(count(source))[:limit]
 
 
 @contextmanager
