@@ -37,5 +37,5 @@ def main(cases: Mapping[str, Callable[[], Outcome]]) -> int:
         for future in as_completed(futures):
             status, text = future.result()
             missed |= status == "MISSED"
-            print(f"{status:8}{futures[future]:36}{text}", flush=True)
+            print(f"{status:8}{futures[future]:44}{text}", flush=True)
     return int(missed)

@@ -75,7 +75,7 @@ def _conv(before: int, after: int, kernel: int, stride: int) -> list[nn.Module]:
     ]
 
 
-def _resnet18() -> nn.Module:
+def resnet18() -> nn.Module:
     layers, before = [*_conv(3, 64, 3, 1), nn.ReLU()], 64
     for width in (64, 128, 256, 512):
         layers += [Block(before, width, width // before, nn.ReLU), Block(width, width, 1, nn.ReLU)]
@@ -83,7 +83,7 @@ def _resnet18() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10))
 
 
-def _lenet() -> nn.Module:
+def lenet() -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()),
@@ -133,12 +133,12 @@ class Recipe:
 
 
 HELD_OUT = {
-    "fashion_lenet_pgd": Recipe(_lenet, reference.fashion, 0.1, madry(5)),
+    "fashion_lenet_pgd": Recipe(lenet, reference.fashion, 0.1, madry(5)),
     "fashion_residual_trades": Recipe(_residual, reference.fashion, 0.08, trades, 1000),
     "fashion_prelu_fgsm": Recipe(_strided, reference.fashion, 0.1, madry(1, label_smoothing=0.1)),
     "mnist_pooled_hinge": Recipe(_pooled, mnist, 0.3, hinge),
 }
-RECIPES = {**HELD_OUT, "cifar_resnet18": Recipe(_resnet18, cifar, 8 / 255, madry(3), 900, True)}
+RECIPES = {**HELD_OUT, "cifar_resnet18": Recipe(resnet18, cifar, 8 / 255, madry(3), 900, True)}
 
 
 def trained(name: str, device: str = "cpu", recipe: Recipe | None = None) -> nn.Module:

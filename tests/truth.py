@@ -23,6 +23,7 @@ def worst_margins(model, x, y, eps, norm):
 
     Under L-infinity every value goes to the end of its interval. Under L2 the optimum is the
     gradient, scaled and clipped to the range (by the KKT conditions); bisection finds the scale.
+    Under L1 the steepest values go to their ends first, and under L0 those that gain most.
     """
     weight, bias = (p.detach().double().numpy() for p in model[1].parameters())
     worst = []
@@ -31,6 +32,14 @@ def worst_margins(model, x, y, eps, norm):
         offset = np.delete(bias[label] - bias, label)
         if norm == "linf":
             change = np.clip(-eps * np.sign(slope), -point, 1 - point)
+        elif norm == "l0":
+            ends = np.where(slope > 0, -point, 1 - point)
+            change = ends * ((slope * ends).argsort(1).argsort(1) < eps)
+        elif norm == "l1":
+            ends, order = np.where(slope > 0, -point, 1 - point), (-abs(slope)).argsort(1)
+            room = np.take_along_axis(abs(ends), order, 1)
+            used = np.clip(eps - (room.cumsum(1) - room), 0, room)
+            change = np.sign(ends) * np.take_along_axis(used, order.argsort(1), 1)
         else:
             low, high = np.full((len(slope), 1), -30.0), np.full((len(slope), 1), 30.0)
             for _ in range(50):
@@ -40,3 +49,17 @@ def worst_margins(model, x, y, eps, norm):
                 low, high = np.where(fits, middle, low), np.where(fits, high, middle)
         worst.append(((slope * (point + change)).sum(1) + offset).min())
     return torch.tensor(worst)
+
+
+def smallest_changes(model, x, y, norm):
+    """The size of each input's smallest fooling change, by bisection on `worst_margins`."""
+    sizes = []
+    for point, label in zip(x.split(1), y.split(1), strict=True):
+        low, high = 0.0, float(point.numel())
+        for _ in range(26):
+            middle = (low + high) / 2
+            eps = int(middle) if norm == "l0" else middle
+            fooled = worst_margins(model, point, label, eps, norm) < 0
+            low, high = (low, middle) if fooled else (middle, high)
+        sizes.append(round(high) if norm == "l0" else high)
+    return torch.tensor(sizes).double()

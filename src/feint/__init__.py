@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from feint import attacks as attacks
     from feint import stealth as stealth
     from feint import theory as theory
     from feint.core.errors import FeintError as FeintError
@@ -20,11 +21,11 @@ _HOMES = {
     "Result": "feint.core.result",
     "audit": "feint.jobs.audit",
 }
-__all__ = ["FeintError", "Result", "audit", "stealth", "theory"]
+__all__ = ["FeintError", "Result", "attacks", "audit", "stealth", "theory"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("stealth", "theory"):
+    if name in ("attacks", "stealth", "theory"):
         return import_module(f"feint.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'feint' has no attribute {name!r}")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,26 +8,34 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 from feint import FeintError
-from feint.core.threat import L2, THREATS, make_threat
+from feint.core.norms import L2, THREATS, make_threat
 
-ORDER = {"linf": np.inf, "l2": 2}
+ORDER = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
 
 
 @st.composite
 def cases(draw, norm):
     """A threat, inputs with values on its bounds, and points that are mostly outside it."""
     low, high = draw(st.sampled_from([(0, 1), (-1, 1), (0, 255), (-0.4242, 2.8215), (0.1, 0.9)]))
-    threat = make_threat(norm, draw(st.floats(0, 0.9)) * (high - low), (low, high))
-    shape = (4, *draw(st.lists(st.integers(1, 6), min_size=1, max_size=4)))
+    eps = draw(st.integers(0, 5)) if "l0" in norm else draw(st.floats(0, 0.9)) * (high - low)
+    threat, ranks = make_threat(norm, eps, (low, high)), (3, 3) if "pixel" in norm else (1, 4)
+    shape = (4, *draw(st.lists(st.integers(1, 4), min_size=ranks[0], max_size=ranks[1])))
     generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    if draw(st.booleans()):
+        mask = torch.rand(shape[1:], generator=generator) < 0.6
+        mask.view(-1)[0] = True
+        threat = replace(threat, mask=mask)
     x = (low + (high - low) * (1.4 * torch.rand(shape, generator=generator) - 0.2)).clamp(low, high)
     scale = draw(st.sampled_from([0, 1e-3, 0.3, 30])) * (high - low)
     return threat, x, x + scale * torch.randn(shape, generator=generator), generator
 
 
 def allowed(threat, x, points):
-    change = (points.double() - x.double()).flatten(1).numpy()
-    small = np.linalg.norm(change, ORDER[threat.name], axis=1) <= threat.eps
+    change = points.double() - x.double()
+    units = (change.abs().sum(1) if threat.name == "l0-pixel" else change).flatten(1).numpy()
+    small = np.linalg.norm(units, ORDER.get(threat.name, 0), axis=1) <= threat.eps
+    if threat.mask is not None:
+        small &= ~change[:, ~threat.mask].numpy().any(1)
     values = points.double().flatten(1).numpy()
     return small & (values.min(1) >= threat.low) & (values.max(1) <= threat.high)
 
@@ -53,21 +63,27 @@ class TestEveryThreat:
         projected = threat.around(x)(inside.clone())
         torch.testing.assert_close(projected, inside, rtol=0, atol=1e-5 * threat.high)
 
-    @given(data=st.data(), scale=st.sampled_from([1e-30, 1, 1e30]))
-    def test_steepest_step_reaches_the_dual_norm(self, norm, data, scale):
-        threat, x, _, generator = data.draw(cases(norm))
-        gradient = torch.randn(x.shape, generator=generator)
-        step = threat.steepest(gradient * scale)
-        dual = np.linalg.norm(gradient.flatten(1), {"linf": 1, "l2": 2}[norm], axis=1)
-        np.testing.assert_allclose((step * gradient).flatten(1).sum(1), dual, rtol=1e-4)
-        np.testing.assert_allclose(threat.size(step), 1, rtol=1e-5)
-
     def test_no_gradient_is_no_step(self, norm):
         assert not make_threat(norm, 0.1).steepest(torch.zeros(2, 3)).any()
 
     def test_nan_is_outside(self, norm):
-        x = torch.full((1, 2), 0.5)
-        assert not make_threat(norm, 0.1).contains(x, torch.tensor([[0.5, torch.nan]]))
+        x = torch.full((1, 1, 1, 2), 0.5)
+        assert not make_threat(norm, 0.1).contains(x, torch.tensor([[[[0.5, torch.nan]]]]))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_l1_projection_is_the_nearest_allowed_point(seed):
+    rng = np.random.default_rng(seed)
+    x, change = rng.random(12), rng.normal(0, 1, 12)
+    amounts = minimize(
+        lambda a: ((a - abs(change)) ** 2).sum(),
+        np.zeros(12),
+        bounds=[(0, room) for room in np.where(change > 0, 1 - x, x)],
+        constraints={"type": "ineq", "fun": lambda a: 1.5 - a.sum()},
+        tol=1e-12,
+    ).x
+    projected = make_threat("l1", 1.5).around(torch.tensor(x)[None])(torch.tensor(x + change)[None])
+    np.testing.assert_allclose(projected[0], x + np.sign(change) * amounts, atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -101,3 +117,14 @@ def test_l2_keeps_points_that_lie_on_the_sphere():
     threat, x = L2(0.05), 0.1 + 0.8 * torch.rand(20_000, 2)
     on_sphere = x + 0.05 * torch.nn.functional.normalize(torch.randn(20_000, 2))
     torch.testing.assert_close(threat.around(x)(on_sphere.clone()), on_sphere)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@given(data=st.data(), scale=st.sampled_from([1e-30, 1, 1e30]))
+def test_steepest_step_reaches_the_dual_norm(norm, data, scale):
+    threat, x, _, generator = data.draw(cases(norm))
+    gradient = torch.randn(x.shape, generator=generator)
+    step = threat.steepest(gradient * scale)
+    dual = np.linalg.norm(gradient.flatten(1), {"linf": 1, "l2": 2}[norm], axis=1)
+    np.testing.assert_allclose((step * gradient).flatten(1).sum(1), dual, rtol=1e-4)
+    np.testing.assert_allclose(threat.size(step), 1, rtol=1e-5)

@@ -13,15 +13,16 @@ import feint
 @given(
     classes=st.sampled_from([2, 3, 10, 11, 40]),
     shape=st.sampled_from([(1,), (24,), (5, 6), (3, 4, 4), (2, 2, 3, 3)]),
-    norm=st.sampled_from(["linf", "l2"]),
+    norm=st.sampled_from(["linf", "l2", "l1", "l0"]),
     eps=st.sampled_from([0, 0.003, 0.02, 0.1, 0.4]),
     seed=st.integers(0, 10**6),
 )
 def test_linear_models_exactly(classes, shape, norm, eps, seed):
     model, x, y = linear_problem(classes, shape, 60, seed)
-    eps *= x[0].numel() ** 0.5 if norm == "l2" else 1
+    eps *= x[0].numel() ** {"linf": 0, "l2": 0.5}.get(norm, 1)
+    eps = int(eps) if norm == "l0" else eps
     worst = worst_margins(model, x, y, eps, norm)
-    result = feint.audit(model, (x, y), eps=eps, norm=norm, seed=seed)
+    result = feint.audit(model, (x, y), eps=eps, norm=norm, seed=seed, skip=["tampering"])
     clear = worst.abs() > 1e-5
     assert torch.equal(result.robust[clear], (worst > 0)[clear])
     assert result.verdict == "measured"

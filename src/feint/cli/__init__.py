@@ -9,6 +9,7 @@ import typer
 
 from feint import __version__
 from feint.cli import bounds, stealth
+from feint.cli.attack import attack
 from feint.cli.audit import audit
 from feint.cli.demo import demo
 
@@ -20,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(audit)
+app.command()(attack)
 app.command()(demo)
 app.add_typer(stealth.app, name="stealth")
 app.add_typer(bounds.app, name="bounds")

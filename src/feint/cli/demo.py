@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from feint.cli.shared import Json, Out, Overwrite, Seed, job, leave
+from feint.cli.shared import Json, Out, Overwrite, Seed, fresh_folder, job, leave
 
 
 def demo(out: Out = None, overwrite: Overwrite = False, json: Json = False, seed: Seed = 0) -> None:
@@ -17,7 +17,9 @@ def demo(out: Out = None, overwrite: Overwrite = False, json: Json = False, seed
         from feint.jobs.demo import demo as run
         from feint.report import record
 
-        folder, outcome = run(out, overwrite, seed, announce=print)
+        folder, outcome = run(
+            out or fresh_folder("feint-demo", overwrite), overwrite, seed, announce=print
+        )
     if json:
         typer.echo(record.as_json(outcome.record), nl=False)
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from itertools import count
 from pathlib import Path
 from typing import Annotated
 
@@ -53,9 +54,53 @@ Overwrite = Annotated[
     typer.Option("--overwrite", help="Replace Feint's own files in a folder that is not empty."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+NORMS = "linf|l2|l1|l0|l0-pixel"
+PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
+Radii = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--eps",
+        metavar="RADIUS",
+        help="The largest change, like 8/255, 0.03 or 0.5sd. Several, or none, give a curve.",
+    ),
+]
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="CLASS", help="The class to reach, or a file with one for each input."),
+]
+TopK = Annotated[int, typer.Option(metavar="K", help="Judge by the K highest classes.")]
+Tolerance = Annotated[
+    str | None, typer.Option(metavar="AMOUNT", help="For a quantity: the most that it may move.")
+]
+Logit = Annotated[bool, typer.Option("--logit", help="A single output is a logit or probability.")]
+Mask = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A picture or .npy: white may change.")
+]
+Queries = Annotated[
+    int | None, typer.Option(metavar="N", help="An outside attacker's budget for each input.")
+]
+Surrogates = Annotated[
+    list[str] | None, typer.Option(metavar="MODEL", help="A model to transfer from. Repeatable.")
+]
+Range = Annotated[
+    tuple[float, float] | None,
+    typer.Option("--range", metavar="LOW HIGH", help="The values of inputs; for pixels 0 1."),
+]
+Fixed = Annotated[str, typer.Option(metavar="A,B", help="Columns that may not change.")]
+Integer = Annotated[str, typer.Option(metavar="A,B", help="Columns that stay whole numbers.")]
+Categorical = Annotated[str, typer.Option(metavar="A,B", help="Columns that take any value seen.")]
+BatchSize = Annotated[
+    int | None, typer.Option(metavar="N", help="By default chosen for the model.")
+]
 
 _STATUS = {"measured": 0, "pass": 0, "fail": 1, "inconclusive": 3}
 _BAD_INPUT = 2
+
+
+def fresh_folder(name: str, overwrite: bool) -> Path:
+    """The first of `name`, `name-2` and so on that is not there yet."""
+    paths = (Path(name if n == 1 else f"{name}-{n}") for n in count(1))
+    return next(path for path in paths if overwrite or not path.exists())
 
 
 def leave(verdicts: Iterable[str]) -> typer.Exit:

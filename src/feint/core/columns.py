@@ -8,31 +8,46 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from feint.core.threat import Linf, Projection
+from feint.core.norms import Linf
+from feint.core.threat import Projection, Threat
 
 
 @dataclass(frozen=True)
 class Columns(Linf):
-    """Each column moves by at most its own radius. Sizes are in radii, so `eps` is 1."""
+    """Each column moves by at most `eps` times its own limit. Categories change freely."""
 
     #: By column name, in the order of the inputs. A fixed column has 0.
-    radii: Mapping[str, float] = field(default_factory=dict)
+    limits: Mapping[str, float] = field(default_factory=dict)
     integers: tuple[int, ...] = ()
     #: For each categorical column, the values that it may take, in ascending order.
     categories: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
+    #: What the limits are, if they are all one of something.
+    unit: str = ""
 
-    def _radii(self, like: Tensor) -> Tensor:
-        return like.new_tensor(list(self.radii.values()))
+    def size_text(self, size: float) -> str:
+        return f"{size:.4g}{self.unit}"
+
+    def _limits(self, like: Tensor) -> Tensor:
+        return like.new_tensor(list(self.limits.values()))
+
+    def _reach(self, radii: Tensor) -> Tensor:
+        """How far each column of each input may move."""
+        limits, free = self._limits(radii), list(self.categories)
+        reach = limits * radii[:, None]
+        reach[:, free] = limits[free]
+        return reach
 
     def size(self, change: Tensor) -> Tensor:
-        return (change.abs() / self._radii(change)).nan_to_num(0.0, torch.inf).amax(1)
+        sizes = (change.abs() / self._limits(change)).nan_to_num(0.0, torch.inf)
+        sizes[:, [at for at in self.categories if list(self.limits.values())[at]]] = 0
+        return sizes.amax(1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
-        return gradient.sign_() * self._radii(gradient)
+        return gradient.sign_() * self._limits(gradient)
 
-    def around(self, x: Tensor) -> Projection:
-        radii, whole = self._radii(x), list(self.integers)
-        low, high = (x - radii).clamp_(min=self.low), (x + radii).clamp_(max=self.high)
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        reach, whole = self._reach(radii), list(self.integers)
+        low, high = (x - reach).clamp_(min=self.low), (x + reach).clamp_(max=self.high)
         low[:, whole], high[:, whole] = low[:, whole].ceil(), high[:, whole].floor()
         return lambda points: self._valid(points.clamp_(low, high))
 
@@ -46,20 +61,26 @@ class Columns(Linf):
             points[:, column] = values[nearest]
         return points
 
-    def draw(self, x: Tensor, generator: torch.Generator) -> Tensor:
+    def draw(self, x: Tensor, generator: torch.Generator, radii: Tensor | None = None) -> Tensor:
+        radii = self.radii(x) if radii is None else radii
         noise = torch.empty_like(x).uniform_(-1, 1, generator=generator)
-        return self.around(x)(x + noise * self._radii(x))
+        return self.around(x, radii)(x + noise * self._reach(radii.to(x.dtype)))
 
-    def jump(self, signs: Tensor, generator: torch.Generator) -> Tensor:
+    def jumped(
+        self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
+    ) -> Tensor:
         # Half of the moves stop short: a category, or a tree's leaf, may lie between the ends.
         length = torch.empty_like(signs).uniform_(0, 2, generator=generator)
-        return self.steepest(signs) * torch.where(length > 1, 2, length)
+        return points + signs * self._reach(radii.to(x.dtype)) * torch.where(length > 1, 2, length)
 
-    def contains(self, x: Tensor, points: Tensor) -> Tensor:
-        return super().contains(x, points) & (self._valid(points.clone()) == points).all(1)
+    def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
+        return super().contains(x, points, radii) & (self._valid(points.clone()) == points).all(1)
 
-    def settle(self, x: Tensor, points: Tensor) -> Tensor:
-        return self._valid(super().settle(x, points))
+    def settle(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
+        return self._valid(Threat.settle(self, x, points, radii))
+
+    def widest(self, shape: tuple[int, ...]) -> float:
+        return self.eps
 
     def check_radius(self, shape: tuple[int, ...]) -> None:
         """Each column's radius was checked against that column."""
@@ -70,8 +91,8 @@ class Columns(Linf):
                 return f"{name} is fixed"
             if at in self.categories:
                 return f"{name} may take any of its {len(self.categories[at])} values"
-            return f"{name} ± {radius:.4g}" + " in whole numbers" * (at in self.integers)
+            return f"{name} ± {radius * self.eps:.4g}" + " in whole numbers" * (at in self.integers)
 
-        parts = [words(at, *pair) for at, pair in enumerate(self.radii.items())]
+        parts = [words(at, *pair) for at, pair in enumerate(self.limits.items())]
         more = f"; and {len(parts) - 12} more columns" if len(parts) > 12 else ""
         return "; ".join(parts[:12]) + more

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from feint.core import options
 from feint.core.errors import FeintError, out_of_memory
-from feint.core.model import Model, Prepare, score_tensors
+from feint.core.model import Model, Prepare
 from feint.core.readout import find_readout
 
 _FIXED_SIZES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
@@ -86,23 +86,25 @@ def _accuracy(model: Model, x: Tensor, y: Tensor) -> float:
 
 
 @torch.no_grad()
-def fitted(model: Model, x: Tensor, y: Tensor | None = None) -> Model:
-    """The model, set up for inputs like `x`. Labels settle what the model's code leaves open."""
+def fitted(model: Model, x: Tensor, y: Tensor | None = None, quantities: bool = False) -> Model:
+    """The model, set up for inputs like `x`. Labels settle what the model's code leaves open.
+
+    Outputs that are `quantities`, and not class scores, are read as they are.
+    """
     step = max(1, len(x) // _JUDGED_ON)
     x = x[::step][:_JUDGED_ON].to(model.device)
     model = _callable(model, x)
     few = x[torch.arange(max(model.least, min(2, model.most or 2))) % len(x)]
     try:
-        choices = len(score_tensors(model.returned(few), len(few)))
+        model.raw(few)
     except (RuntimeError, MemoryError) as error:
         if not out_of_memory(error):
             raise
         return model
-    model = replace(model, choices=choices)
     if y is not None:
         y = y[::step][:_JUDGED_ON].cpu()
-        if choices > 1:
-            picks = (replace(model, pick=pick) for pick in range(choices))
+        if model.choices > 1:
+            picks = (replace(model, pick=pick) for pick in range(model.choices))
             model = max(picks, key=lambda option: _accuracy(option, x, y))
         # A model that flattens its input takes channels in the wrong order without complaint.
         if model.layout is None and x.ndim == 4 and 3 in (x.shape[1], x.shape[3]):
@@ -111,7 +113,9 @@ def fitted(model: Model, x: Tensor, y: Tensor | None = None) -> Model:
             chance = 1 / max(2, int(y.max()) + 1)
             if works and _accuracy(other, x, y) > max(chance, _accuracy(model, x, y)) + 0.3:
                 model = other
-    return replace(model, readout=find_readout(model.raw, few))
+    return (
+        model if quantities else replace(model, readout=find_readout(model.raw, few, model.inside))
+    )
 
 
 def require_one_output(model: Model, labelled: bool) -> None:

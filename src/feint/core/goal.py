@@ -2,29 +2,151 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from feint.core import options
+from feint.core.errors import FeintError
 
-class Goal(Protocol):
-    """A goal can be reached by several *routes*, such as one for each wrong class."""
+#: Past this margin the gradient of the cross-entropy underflows in float32.
+_SATURATED = 80
 
+
+class Goal(ABC):
+    """A goal can be reached by several *routes*, such as one for each wrong class.
+
+    `y` holds a row for each input, with whatever the goal needs to know of it.
+    """
+
+    @abstractmethod
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         """Per input and route, a margin: below zero when fooled, infinite if there is no route."""
 
-    def fooled(self, scores: Tensor, y: Tensor) -> Tensor:
-        """The exact test of success, per input."""
+    def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """The exact test of success, per input. An output of NaN is never a right answer."""
+        return ~(self.margins(outputs, y) >= 0).all(1)
+
+    def right(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Whether the model is right on the inputs as they are."""
+        return ~self.fooled(outputs, y)
+
+    def nearest(self, scores: Tensor, y: Tensor) -> Tensor:
+        """The margin of the nearest route."""
+        return self.margins(scores, y).min(1).values
+
+    def loss(self, scores: Tensor, y: Tensor) -> Tensor:
+        """What the textbook methods lower."""
+        return self.nearest(scores, y)
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """What the model says of each input."""
+        return outputs.argmax(1)
 
 
-class Untargeted:
+def _steered(margins: Tensor, guide: Tensor) -> Tensor:
+    """The values of `margins` with the gradient of `guide`, which moves several classes at once."""
+    return margins.detach() + (guide - guide.detach()) if guide.requires_grad else margins
+
+
+class Untargeted(Goal):
     """Any class but the true one."""
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         true = y[:, None]
         return (scores.gather(1, true) - scores).scatter(1, true, torch.inf)
 
-    def fooled(self, scores: Tensor, y: Tensor) -> Tensor:
-        # A model that answers NaN has not given the right answer, wherever argmax points.
-        return (scores.argmax(1) != y) | scores.isnan().any(1)
+    def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (outputs.argmax(1) != y) | outputs.isnan().any(1)
+
+    def loss(self, scores: Tensor, y: Tensor) -> Tensor:
+        loss = -F.cross_entropy(scores, y, reduction="none")
+        if loss.is_cpu and loss.all():  # nothing is near saturation, and a GPU may not be asked
+            return loss
+        margin = self.nearest(scores, y)
+        return torch.where(margin > _SATURATED, margin, loss)
+
+
+def _ahead(scores: Tensor, y: Tensor) -> Tensor:
+    """How many other classes score higher than `y`; of equal ones, the first counts as higher."""
+    own, first = scores.gather(1, y[:, None]), torch.arange(scores.shape[1], device=y.device)
+    return ((scores > own) | ((scores == own) & (first < y[:, None]))).sum(1)
+
+
+@dataclass(frozen=True)
+class TopK(Goal):
+    """The true class is not among the `k` highest. A route is one class and the `k - 1` nearest."""
+
+    k: int
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        each = Untargeted().margins(scores, y)
+        nearest = each.topk(self.k, largest=False).values
+        margins = torch.maximum(each, nearest[:, -1:])
+        finite = margins.nan_to_num(posinf=0.0)
+        left = nearest[:, :-1].relu().square().sum(1, keepdim=True) + finite.relu().square()
+        return _steered(margins, finite / 4 + (left + 1e-30).sqrt() * 0.75)
+
+    def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (_ahead(outputs, y) >= self.k) | outputs.isnan().any(1)
+
+
+@dataclass(frozen=True)
+class Targeted(Goal):
+    """A chosen class is among the `k` highest. Each row of `y` is the true class and that one."""
+
+    k: int = 1
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        true, target = y.unbind(1)
+        leads = -Untargeted().margins(scores, target)
+        margin = leads.topk(self.k).values[:, -1:]
+        # Rivals nearly level with the one to beat share the gradient, or the path would zigzag.
+        near = -(leads - margin).abs() / (0.2 * margin.abs() + 1e-30)
+        guide = (near.detach().softmax(1) * leads.nan_to_num(neginf=0.0)).sum(1, keepdim=True)
+        return _steered(margin, guide).masked_fill((true == target)[:, None], torch.inf)
+
+    def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
+        true, target = y.unbind(1)
+        return ((_ahead(outputs, target) < self.k) | outputs.isnan().any(1)) & (true != target)
+
+    def right(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (_ahead(outputs, y[:, 0]) < self.k) & ~self.fooled(outputs, y)
+
+    def loss(self, scores: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(scores, y[:, 1], reduction="none")
+
+
+@dataclass(frozen=True)
+class Moved(Goal):
+    """An output moves by more than `tolerance` from `y`, the model's outputs before the change."""
+
+    tolerance: float
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        return self.tolerance - torch.cat([scores - y, y - scores], 1)
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return outputs.squeeze(1)
+
+
+def make_goal(targeted: bool, top_k: int = 1, tolerance: float | str | None = None) -> Goal:
+    """The goal that the options `target`, `top_k` and `tolerance` name."""
+    top_k = options.whole("--top-k", top_k, 1)
+    if tolerance is None:
+        return Targeted(top_k) if targeted else TopK(top_k) if top_k > 1 else Untargeted()
+    if targeted or top_k > 1:
+        raise FeintError(
+            "--tolerance is for quantities, and --target and --top-k are for classes; give one "
+            "kind."
+        )
+    return Moved(options.positive("--tolerance", tolerance))
+
+
+def check_classes(goal: Goal, classes: int) -> None:
+    """Refuse a goal that a model with this many classes could never, or would always, meet."""
+    if isinstance(goal, TopK | Targeted) and goal.k >= classes:
+        raise FeintError(f"--top-k {goal.k} covers all {classes} classes; give a smaller one.")

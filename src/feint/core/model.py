@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,11 @@ class Model:
     draws: int = 1
     #: False for a module that fails when gradients are asked for, as one that calls NumPy does.
     differentiable: bool = True
+    #: False if only its outputs may be read, as by an attacker outside it.
+    inside: bool = True
+    #: For a module that returns class numbers, how many there are; and whether it is one.
+    label_count: Callable[[], int] | None = None
+    gives_labels: bool = False
     cost: Cost = field(default_factory=Cost)
 
     @property
@@ -112,7 +117,23 @@ class Model:
                 f"The model returned {what} for {len(x)} inputs; it must return one row for each "
                 "input, with a score for each class."
             )
-        return found[self.pick].reshape(len(x), -1).to(self.point_dtype)
+        scores, self.choices = found[self.pick].reshape(len(x), -1), len(found)
+        if self.label_count and scores.shape[1] == 1 and not scores.is_floating_point():
+            count, self.gives_labels = self.label_count(), True
+            if (odd := (scores < 0) | (scores >= count)).any():
+                raise unknown_label(int(scores[odd][0]))
+            scores = torch.zeros(len(x), count, device=x.device).scatter_(
+                1, scores.long().to(x.device), 1
+            )
+        self.gives_labels |= getattr(self.module, "gives_labels", False)
+        return scores.to(self.point_dtype)
+
+
+def unknown_label(label: object) -> FeintError:
+    return FeintError(
+        f"The model gave the label {label}, which is not in the data; list all of its classes "
+        "with --classes."
+    )
 
 
 def score_tensors(out: Any, rows: int) -> list[Tensor]:
@@ -150,23 +171,28 @@ def borrow(
     module: nn.Module, device: torch.device, normalise: Prepare | None = None
 ) -> Iterator[Model]:
     """The user's module in evaluation mode, with its modes and buffers put back afterwards."""
-    if any(t.device != device for t in _tensors(module)):
+    parts = list(module.modules())
+    weights = [t for part in parts for t in part._parameters.values() if t is not None]
+    held = [
+        (part, *item) for part in parts for item in part._buffers.items() if item[1] is not None
+    ]
+    tensors: list[Any] = [*weights, *(buffer for _, _, buffer in held)]
+    if any(t.device != device for t in tensors):
         with explained(f"The model could not be copied to {device}", "move it there yourself"):
             module = copy.deepcopy(module).to(device)
-    modes = [(part, part.training) for part in module.modules()]
-    buffers = [
-        (part, name, buffer, buffer.detach().clone())
-        for part in module.modules()
-        for name, buffer in part.named_buffers(recurse=False)
-    ]
+        parts, held = [], []
+    modes = [(part, part.training) for part in parts]
+    buffers: list[Any] = [(*item, cast(Tensor, item[2]).detach().clone()) for item in held]
     # Where precisions are mixed, the first weights are the ones that the input meets.
-    dtype = next((t.dtype for t in _tensors(module) if t.is_floating_point()), torch.float32)
+    dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
     try:
-        module.eval()
+        if not parts or any(training for _, training in modes):
+            module.eval()
         yield Model(module, device, dtype, normalise=normalise)
     finally:
         for part, training in modes:
-            part.training = training
+            if part.training != training:
+                part.training = training
         for part, name, buffer, value in buffers:
             if getattr(part, name) is not buffer:
                 setattr(part, name, buffer)

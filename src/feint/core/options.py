@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from feint.core.errors import FeintError
@@ -12,7 +13,7 @@ from feint.core.errors import FeintError
 Numbers = float | str | Iterable[float]
 
 
-def radius(eps: float | str) -> float:
+def radius(eps: float | str, option: str = "--eps") -> float:
     """A radius from a number, or from text such as `0.03` or `8/255`."""
     try:
         top, slash, bottom = eps.partition("/") if isinstance(eps, str) else (eps, "", "")
@@ -20,10 +21,32 @@ def radius(eps: float | str) -> float:
     except (TypeError, ValueError, ZeroDivisionError):
         value = math.nan
     if not math.isfinite(value):
-        raise FeintError(f"--eps {eps} is not a number; write it like 8/255 or 0.03.")
+        raise FeintError(f"{option} {eps} is not a number; write it like 8/255 or 0.03.")
     if value < 0:
-        raise FeintError(f"--eps {eps} is negative; give the size of the change, such as 8/255.")
+        raise FeintError(f"{option} {eps} is negative; give the size of the change, such as 8/255.")
     return value
+
+
+def positive(option: str, value: float | str) -> float:
+    """A number above zero."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise FeintError(f"{option} {value} cannot be used; give a number above 0.")
+    return number
+
+
+def several(eps: Any) -> list[Any]:
+    """Each radius that `eps` lists, as it was given: none, one or more."""
+    if eps is None or isinstance(eps, Mapping) or not isinstance(eps, Iterable):
+        return [] if eps is None else [eps]
+    if not isinstance(eps, str):
+        return [eps] if getattr(eps, "ndim", 1) == 0 else [one for e in eps for one in several(e)]
+    if re.fullmatch(r"\s*0,\d+(sd)?\s*", eps):
+        raise FeintError(f"--eps {eps} has a decimal comma; write {eps.replace(',', '.')}.")
+    return [eps] if "=" in eps else [part.strip() for part in eps.split(",")]
 
 
 def percent(threshold: float | str) -> float:

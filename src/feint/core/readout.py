@@ -65,20 +65,25 @@ def _record(call: Forward, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         return call(x), inputs
 
 
-def find_readout(call: Forward, x: Tensor) -> Readout:
+def are_shares(out: Tensor) -> bool:
+    """Whether these outputs are probabilities."""
+    return bool(out.min() >= 0 and ((out.sum(1) - 1).abs() < 0.02).all())
+
+
+def find_readout(call: Forward, x: Tensor, inside: bool = True) -> Readout:
     """The readout for a model, from a few inputs. A single output is left as it is."""
-    out, inputs = _record(call, x)
+    out, inputs = _record(call, x) if inside else (call(x), [])
     if out.shape[1] == 1:
         return Readout()
     for number, z in enumerate(inputs, 1):
         if z.shape == out.shape and z.is_floating_point() and _decides(call, x, number, z):
             return Readout(squash=number)
-    return Readout(log=bool((out >= 0).all() and ((out.sum(1) - 1).abs() < 0.02).all()))
+    return Readout(log=are_shares(out))
 
 
-def two_class_readout(call: Forward, x: Tensor, seen: Tensor) -> Readout:
+def two_class_readout(call: Forward, x: Tensor, seen: Tensor, inside: bool = True) -> Readout:
     """The readout for one logit or one probability, of which `seen` are many examples."""
-    out, inputs = _record(call, x)
+    out, inputs = _record(call, x) if inside else (seen, [])
     for number, z in enumerate(inputs, 1):
         if z.numel() == len(x) and torch.allclose(z.reshape_as(out).sigmoid().to(out), out):
             return Readout(squash=number, threshold=0.5)

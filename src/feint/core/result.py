@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from feint.core.goal import Goal
 from feint.core.model import Cost
 from feint.core.tampering import Tampering
 from feint.core.threat import Threat
@@ -33,17 +34,23 @@ class Exhibit(NamedTuple):
     row: int
     original: Tensor
     example: Tensor
+    #: What the model says of the example, and how sure it is before and after the change.
+    answer: Any
+    before: float | None = None
+    after: float | None = None
 
 
 @dataclass(repr=False)
 class Result:
     """The outcome for each audited input, in the order of the data, and what follows from it."""
 
+    #: At the largest radius, if there are several.
     threat: Threat
+    goal: Goal
     #: Each input's position in the data: 0, 1, 2, ... unless `limit` took a sample.
     indices: Tensor
     labels: Tensor
-    #: The model's class for each input as it is.
+    #: The model's class, or quantity, for each input as it is.
     predictions: Tensor
     #: The model's class for each input's example; the same as `predictions` where there is none.
     answers: Tensor
@@ -55,6 +62,10 @@ class Result:
     robust: Tensor
     #: Whether the run was cut short while the input was still standing.
     unfinished: Tensor
+    #: Whether the goal leaves the input alone, because it is of the target class already.
+    exempt: Tensor
+    #: The size of each example: 0 for an input that is wrong as it is, and infinite if none.
+    sizes: Tensor
     #: From position in the data to a changed input that fools the model, for each fooled input.
     examples: Mapping[int, Tensor]
     cost: Cost
@@ -75,6 +86,11 @@ class Result:
     gallery: list[Exhibit] = field(default_factory=list)
     #: None if that section was skipped.
     tampering: Tampering | None = None
+    #: The radii of the curve, ascending. They were chosen by the audit unless `radii_given`.
+    radii: Sequence[float] = ()
+    radii_given: bool = True
+    #: From position in the data to the example's own file in the run folder, if it has one.
+    saved: Mapping[int, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -99,6 +115,21 @@ class Result:
         """The share of inputs for which no attack was found: an upper bound on the true share."""
         return int(self.robust.sum()) / max(len(self), 1)
 
+    def withstood(self, radius: float) -> Tensor:
+        """Whether the model gets each input right, and no example this small was found."""
+        return self.clean & ~self.unfinished & (self.sizes > radius)
+
+    @property
+    def curve(self) -> dict[float, float]:
+        """From each radius to the robust accuracy there."""
+        return {r: int(self.withstood(r).sum()) / max(len(self), 1) for r in self.radii}
+
+    @property
+    def median_size(self) -> float | None:
+        """The size that half of the correct inputs fell to, if that many fell."""
+        median = float(self.sizes[self.clean & ~self.exempt].median())
+        return median if math.isfinite(median) else None
+
     @property
     def missed(self) -> bool:
         """Whether the robust accuracy is under the threshold."""
@@ -120,5 +151,9 @@ class Result:
             return "inconclusive"
         return "measured" if self.fail_under is None else "pass"
 
-    def class_name(self, label: int) -> str:
-        return self.class_names[label] if self.class_names else str(label)
+    def class_name(self, answer: Any) -> str:
+        """A class, or the quantities that a model gave, in words."""
+        if isinstance(answer, int):
+            return self.class_names[answer] if self.class_names else str(answer)
+        values = answer if isinstance(answer, list) else [answer]
+        return ", ".join(f"{value:.5g}" for value in values[:6]) + ", …" * (len(values) > 6)

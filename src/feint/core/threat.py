@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from feint.core.errors import FeintError, explained
+from feint.core.errors import FeintError
 
 Projection = Callable[[Tensor], Tensor]
 
@@ -21,19 +20,37 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.ndim - 1))
 
 
+def unit_length(gradient: Tensor) -> Tensor:
+    """Each row scaled, in place, to a Euclidean length of 1. A row of zeros stays so."""
+    tiny = torch.finfo(gradient.dtype).tiny
+    # Two divisions, because squaring a very small or very large gradient leaves the format.
+    gradient /= per_row(gradient.flatten(1).abs().amax(1).clamp_(min=tiny), gradient)
+    length = torch.linalg.vector_norm(gradient.flatten(1), dim=1)
+    return gradient.div_(per_row(length.clamp_(min=1), gradient))
+
+
 @dataclass(frozen=True)
 class Threat(ABC):
-    """Changes of size at most `eps` that keep every value between `low` and `high`."""
+    """Changes of size at most `eps` that keep every value between `low` and `high`.
+
+    Where a method takes `radii`, they give each input a radius of its own in place of `eps`.
+    """
 
     eps: float
     low: float = 0.0
     high: float = 1.0
+    #: Which of an input's values may change, if not all.
+    mask: Tensor | None = field(default=None, kw_only=True, compare=False)
 
     name: ClassVar[str]
     #: The first step of a descent, in radii: long enough to reach a linear model's worst case.
     stride: ClassVar[float]
     #: One move of a random search, in radii.
-    hop: ClassVar[float]
+    hop: ClassVar[float] = 1.0
+    #: The share of what the projection cut off that a descent carries into its next step.
+    memory: ClassVar[float] = 0.0
+    #: Whether sizes are counts.
+    whole: ClassVar[bool] = False
 
     @abstractmethod
     def size(self, change: Tensor) -> Tensor:
@@ -41,35 +58,82 @@ class Threat(ABC):
 
     @abstractmethod
     def steepest(self, gradient: Tensor) -> Tensor:
-        """The change of size 1 that gains most along `gradient`, which it may overwrite."""
+        """The unit step along `gradient`, which it may overwrite."""
 
     @abstractmethod
-    def around(self, x: Tensor) -> Projection:
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        """The projection, for points that differ from `x` only inside the mask."""
+
+    @abstractmethod
+    def _limit(self) -> str:
+        """The limit on a change, in words."""
+
+    def radii(self, x: Tensor) -> Tensor:
+        """Each input's radius, in float64."""
+        return torch.full((len(x),), self.eps, dtype=torch.float64, device=x.device)
+
+    def masked(self, change: Tensor) -> Tensor:
+        """The change, with zeros outside the mask. It may be overwritten."""
+        return change if self.mask is None else change.mul_(self.mask.to(change.device))
+
+    def clipped(self, points: Tensor) -> Tensor:
+        """The points, with each value inside its range."""
+        return points.clamp(self.low, self.high)
+
+    def around(self, x: Tensor, radii: Tensor | None = None) -> Projection:
         """A function that moves points into the threat around `x`, and may overwrite them."""
+        nearest = self._nearest(x, (self.radii(x) if radii is None else radii).to(x.dtype))
+        if self.mask is None:
+            return nearest
+        mask = self.mask.to(x.device)
+        return lambda points: nearest(torch.where(mask, points, x))
 
-    @abstractmethod
-    def describe(self) -> str:
-        """The threat in words."""
+    def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
+        """The length of steps that are these shares of the first step of a descent."""
+        return radii * (shares * self.stride)
 
-    def draw(self, x: Tensor, generator: torch.Generator) -> Tensor:
+    def stepped(self, points: Tensor, direction: Tensor, lengths: Tensor) -> Tensor:
+        """Points after a step, not yet projected. `direction` may be overwritten."""
+        lengths = per_row(lengths.to(points.dtype), points)
+        return points.addcmul(self.steepest(self.masked(direction)), lengths)
+
+    def pushed(
+        self,
+        x: Tensor,
+        points: Tensor,
+        direction: Tensor,
+        share: float = 1.0,
+        radii: Tensor | None = None,
+    ) -> Tensor:
+        """Allowed points after a step that is this share of the first step of a descent."""
+        radii = self.radii(x) if radii is None else radii
+        return self.around(x, radii)(self.stepped(points, direction, self.strides(radii, share)))
+
+    def draw(self, x: Tensor, generator: torch.Generator, radii: Tensor | None = None) -> Tensor:
         """A random allowed point around each input."""
-        noise = torch.empty_like(x).uniform_(-1, 1, generator=generator)
-        return self.around(x)(x + noise * per_row(self.eps / self.size(noise), x))
+        radii = self.radii(x) if radii is None else radii
+        noise = self.masked(torch.empty_like(x).uniform_(-1, 1, generator=generator))
+        return self.around(x, radii)(x + noise * per_row(radii.to(x.dtype) / self.size(noise), x))
 
-    def jump(self, signs: Tensor, generator: torch.Generator) -> Tensor:
-        """One move of a random search, in the places and directions that `signs` gives."""
-        return self.steepest(signs).mul_(self.eps * self.hop)
+    def jumped(
+        self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        """Points after one move of a random search, in the places and directions of `signs`."""
+        return self.stepped(points, signs, radii * self.hop)
 
-    def contains(self, x: Tensor, points: Tensor) -> Tensor:
+    def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         """Whether each point is allowed, in float64 and with no tolerance."""
         points = points.double()
-        in_range = ((points >= self.low) & (points <= self.high)).flatten(1).all(1)
-        return in_range & (self.size(points - x.double()) <= self.eps)
+        allowed = (points >= self.low) & (points <= self.high)
+        if self.mask is not None:
+            allowed &= self.mask.to(x.device) | (points == x)
+        small = self.size(points - x.double()) <= (self.radii(x) if radii is None else radii)
+        return allowed.flatten(1).all(1) & small
 
-    def settle(self, x: Tensor, points: Tensor) -> Tensor:
+    def settle(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         """Undo the rounding that leaves a projected point just outside the threat."""
         wide = x.double()
-        change = self.around(wide)(points.to(torch.float64, copy=True)) - wide
+        change = self.around(wide, radii)(points.to(torch.float64, copy=True)) - wide
         change *= 1 - 1e-12
         rounded = (wide + change).to(x.dtype)
         overshot = (rounded.double() - wide).abs() > change.abs()
@@ -85,99 +149,35 @@ class Threat(ABC):
             1e-12, 2e-7 * abs(self.high)
         )
 
+    def widest(self, shape: tuple[int, ...]) -> float:
+        """The radius that lets any input of this shape become any other."""
+        return float(self.size(torch.full((1, *shape), self.high - self.low, dtype=torch.float64)))
+
     def check_radius(self, shape: tuple[int, ...]) -> None:
         """Refuse a radius that would let any input of this shape become any other."""
-        widest = float(self.size(torch.full((1, *shape), self.high - self.low)))
-        if self.eps >= widest:
+        if self.eps >= self.widest(shape) and self.mask is None:
+            fix = f"if you meant {self.eps:g} levels out of 255, write --eps {self.eps:g}/255"
             raise FeintError(
                 f"--eps {self.eps:g} lets any input become any other, since values run from "
-                f"{self.low:g} to {self.high:g}; if you meant {self.eps:g} levels out of 255, "
-                f"write --eps {self.eps:g}/255."
+                f"{self.low:g} to {self.high:g}; {'give a smaller one' if self.whole else fix}."
             )
 
-    def _radius(self) -> str:
-        decimal, levels = f"{self.eps:.6g}", round(self.eps * 255)
-        return f"{levels}/255" if float(decimal) != self.eps == levels / 255 else decimal
+    def describe(self) -> str:
+        """The threat in words."""
+        where = "" if self.mask is None else f", in {float(self.mask.double().mean()):.1%} of it"
+        return f"{self._limit()}{where}; {self._range()}"
+
+    def size_text(self, size: float) -> str:
+        """A radius or a size, in the units that suit this threat."""
+        text = radius_text(size)
+        return text if len(text) < 8 or "/" in text else f"{size:.4g}"
 
     def _range(self) -> str:
         return f"values stay between {self.low:g} and {self.high:g}"
 
 
-class Linf(Threat):
-    """Every value moves by at most `eps`."""
-
-    name = "linf"
-    stride = 2.0
-    hop = 2.0
-
-    def size(self, change: Tensor) -> Tensor:
-        return change.flatten(1).abs().amax(1)
-
-    def steepest(self, gradient: Tensor) -> Tensor:
-        return gradient.sign_()
-
-    def around(self, x: Tensor) -> Projection:
-        low, high = (x - self.eps).clamp_(min=self.low), (x + self.eps).clamp_(max=self.high)
-        return lambda points: points.clamp_(low, high)
-
-    def describe(self) -> str:
-        return f"each value may change by up to {self._radius()} (L∞); {self._range()}"
-
-
-class L2(Threat):
-    """The change has Euclidean length at most `eps`."""
-
-    name = "l2"
-    stride = 4.0
-    hop = 0.25
-
-    def size(self, change: Tensor) -> Tensor:
-        return torch.linalg.vector_norm(change.flatten(1), dim=1)
-
-    def steepest(self, gradient: Tensor) -> Tensor:
-        tiny = torch.finfo(gradient.dtype).tiny
-        # Two divisions, because squaring a very small or very large gradient leaves the format.
-        gradient /= per_row(gradient.flatten(1).abs().amax(1).clamp_(min=tiny), gradient)
-        return gradient.div_(per_row(self.size(gradient).clamp_(min=1), gradient))
-
-    def around(self, x: Tensor) -> Projection:
-        """The nearest allowed point is `x + clip(t * change)` for the largest `t` ≤ 1 that fits.
-
-        Its squared length is concave in t², so Newton's method from 0 never leaves the ball.
-        """
-        flat = x.flatten(1)
-        down, up = self.low - flat, self.high - flat
-        tiny = torch.finfo(x.dtype).tiny
-
-        def project(points: Tensor) -> Tensor:
-            change = points.flatten(1).sub_(flat)
-            wanted, room = change.square(), change.clamp(down, up).square_()
-            t2 = torch.zeros_like(flat[:, :1])
-            for _ in range(3):
-                used = torch.minimum(wanted * t2, room)
-                spare = (self.eps**2 - used.sum(1, keepdim=True)).clamp_(min=0)
-                free = used.sub_(room).sign_().mul_(wanted).sum(1, keepdim=True).neg_()
-                t2 = (t2 + spare / free.clamp_(min=tiny)).clamp_(0, 1)
-            return change.mul_(t2.sqrt()).add_(flat).clamp_(self.low, self.high).view_as(x)
-
-        return project
-
-    def describe(self) -> str:
-        return f"a change of Euclidean length up to {self._radius()} (L2); {self._range()}"
-
-
-THREATS: dict[str, type[Threat]] = {kind.name: kind for kind in (Linf, L2)}
-
-
-def make_threat(norm: str, eps: float, input_range: tuple[float, float] = (0.0, 1.0)) -> Threat:
-    """The threat that the options `norm`, `eps` and `input_range` name."""
-    kind = THREATS.get(str(norm).lower())
-    if kind is None:
-        raise FeintError(f"--norm {norm} is unknown; choose {' or '.join(THREATS)}.")
-    with explained(f"--range {input_range} is no range", "give two numbers, lowest first"):
-        low, high = map(float, input_range)
-    if not (math.isfinite(high - low) and low < high):
-        raise FeintError(f"--range {low:g} {high:g} is no range; give two numbers, lowest first.")
-    # Data that lies on a bound must still lie inside it after rounding to float32.
-    rounded = torch.tensor([low, high], dtype=torch.float32).tolist()
-    return kind(eps, min(low, rounded[0]), max(high, rounded[1]))
+def radius_text(radius: float) -> str:
+    """A radius as it was probably typed."""
+    decimal, levels = f"{radius:.6g}", round(radius * 255, 2)
+    typed = float(decimal) != radius and abs(radius - levels / 255) < 1e-12 * radius
+    return f"{levels:g}/255" if typed and abs(float(decimal) - radius) > 1e-12 else decimal

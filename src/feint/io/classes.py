@@ -8,6 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 
 from feint.core.errors import FeintError, explained, extra
@@ -80,6 +81,27 @@ def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[in
             f"order does not say which is which; {fix}."
         )
     return list(range(count))
+
+
+def find_class(given: object, known: Classes, count: int) -> int:
+    """The class that `--target` names, by its name or else by its number."""
+    text = str(int(given) if isinstance(given, float) and not given % 1 else given).strip()
+    for key in (_key, _loose_key):
+        for names in (known.ids, known.names) if known.by_value or not text.isdecimal() else ():
+            found = [at for at, name in enumerate(names) if key(name) == key(text)]
+            if len(found) == 1:
+                return found[0]
+            if found:
+                numbers = " and ".join(map(str, found))
+                raise FeintError(f"--target {text} names the classes {numbers}; give a number.")
+    if text.isdecimal() and int(text) < count and not known.by_value:
+        return int(text)
+    near = get_close_matches(_loose_key(text), [_loose_key(name) for name in known.names], 3)
+    names = f"a name such as {' or '.join(near or known.names[:3])}" if known.names else ""
+    choices = filter(None, ["" if known.by_value else f"a number from 0 to {count - 1}", names])
+    raise FeintError(
+        f"--target {text} is not one of the model's classes; give {', or '.join(choices)}."
+    )
 
 
 def name_classes(

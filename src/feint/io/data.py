@@ -19,7 +19,7 @@ from feint.io import arrays, datasets, images, listings, sheets, tables
 from feint.io.shards import as_inputs, as_tensor
 from feint.io.source import Chunk, Source
 
-_FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or a folder of images"
+_FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or images"
 
 
 def open_data(
@@ -62,6 +62,8 @@ def _from_path(path: Path, needs: images.ImageNeeds, label: str | None) -> Any:
         return _resized(arrays.from_npy(path, label), needs)
     if path.is_dir():
         return images.from_folder(path, needs)
+    if suffix in images.SUFFIXES:
+        return images.from_files(path.parent, [path.name], None, needs, str(path))
     if suffix == ".npz":
         return _resized(arrays.from_npz(path, label), needs)
     if suffix not in sheets.SUFFIXES:

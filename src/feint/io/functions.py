@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError
+from feint.core.model import unknown_label
 from feint.io.classes import Classes
 
 
@@ -26,6 +27,8 @@ class Function(nn.Module):
         self.convert: Callable[[Tensor], Any] | None = None
         #: The labels that a function of labels may give, as text.
         self.labels: Callable[[], list[str]] = list
+        self._places: dict[str, int] = {}
+        self.gives_labels = False
 
     def __deepcopy__(self, _: Any) -> Function:
         return self  # it has no weights to change, and its function may not be copyable
@@ -33,11 +36,11 @@ class Function(nn.Module):
     def forward(self, x: Tensor) -> Any:
         if self.convert is None:
             try:
-                self.function(x.clone())
-                self.convert = lambda batch: batch
+                out, self.convert = self.function(x.clone()), lambda batch: batch
             except Exception:
-                self.convert = as_array
-        out = self.function(self.convert(x))
+                out, self.convert = self.function(as_array(x)), as_array
+        else:
+            out = self.function(self.convert(x))
         if isinstance(out, Tensor) and (out.is_floating_point() or out.ndim > 1):
             return out
         if isinstance(out, tuple | dict):
@@ -47,17 +50,15 @@ class Function(nn.Module):
             values = values.reshape(-1)
         if values.dtype.kind == "f" or values.ndim > 1:
             return torch.tensor(values, dtype=x.dtype, device=x.device)
-        labels = self.labels()
-        if not labels:
+        self._places = self._places or {label: at for at, label in enumerate(self.labels())}
+        if not self._places:
             raise FeintError("The model returns labels; list all that it can give with --classes.")
-        values = values.astype(int) if values.dtype.kind == "b" else values
-        hits = values.astype(str)[:, None] == np.array(labels)
-        if not hits.any(1).all():
-            raise FeintError(
-                f"The model gave the label {values[~hits.any(1)][0]}, which is not in the data; "
-                "list all of its classes with --classes."
-            )
-        return torch.tensor(hits, dtype=x.dtype, device=x.device)
+        said = (values.astype(int) if values.dtype.kind == "b" else values).astype(str).tolist()
+        if odd := set(said) - self._places.keys():
+            raise unknown_label(min(odd))
+        self.gives_labels = True
+        places = torch.tensor([self._places[label] for label in said], device=x.device)
+        return x.new_zeros(len(x), len(self._places)).scatter_(1, places[:, None], 1)
 
 
 def as_array(x: Tensor) -> Any:
@@ -69,11 +70,15 @@ def is_estimator(model: Any) -> bool:
 
 
 def from_estimator(estimator: Any) -> tuple[Function, Classes]:
-    """A fitted classifier or pipeline, whose largest score is what it predicts."""
+    """A fitted regressor, or a classifier whose largest score is what it predicts."""
     if not hasattr(estimator, "classes_"):
-        raise FeintError(
-            f"The {type(estimator).__name__} is not a fitted classifier; fit one first."
-        )
+        from sklearn.base import is_regressor
+
+        if not is_regressor(estimator) or not hasattr(estimator, "n_features_in_"):
+            raise FeintError(
+                f"The {type(estimator).__name__} is not a fitted classifier or regressor; fit one."
+            )
+        return _on_rows(lambda x: estimator.predict(x).astype(float)), Classes()
     names = [f"{c:g}" if isinstance(c, float) else str(c) for c in estimator.classes_.tolist()]
     rule = next(
         m for m in ("decision_function", "predict_proba", "predict") if hasattr(estimator, m)
@@ -85,7 +90,6 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
     moved = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
 
     def scores(x: Any) -> Any:
-        x = x if hasattr(x, "columns") else x.reshape(len(x), -1)
         chosen = estimator.predict(x).reshape(-1, 1) == estimator.classes_
         if rule == "predict":
             return chosen.astype(float)
@@ -96,6 +100,12 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
         # `predict` has the last word, as where a support vector machine's votes tie.
         return np.where(chosen, np.nextafter(out.max(1, keepdims=True), np.inf), out)
 
-    function = Function(scores, torch.float64)
+    return _on_rows(scores), Classes(names, by_value=True)
+
+
+def _on_rows(call: Callable[[Any], Any]) -> Function:
+    function = Function(
+        lambda x: call(x if hasattr(x, "columns") else x.reshape(len(x), -1)), torch.float64
+    )
     function.convert = as_array
-    return function, Classes(names, by_value=True)
+    return function

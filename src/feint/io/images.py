@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from torch import Tensor
 
 from feint.core.errors import FeintError, explained, shape_text
 from feint.io import limits
@@ -24,6 +25,8 @@ from feint.io.source import Chunk, Rows, Source
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".ppm", ".pgm", ".avif", ".heic"}
 _IMAGES_AT_ONCE = 32
+#: The note in a picture that is a model's input as it stands, which resizing would spoil.
+PREPARED = ("Software", "Feint")
 
 Resize = Callable[[Image.Image], Image.Image]
 
@@ -51,9 +54,21 @@ def to_array(image: Image.Image, needs: ImageNeeds) -> NDArray[np.uint8]:
     elif image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no fixed range")
     image = image.convert("L" if needs.channels == 1 else "RGB")
-    if needs.resize:
+    prepared = image.info.get(PREPARED[0]) == PREPARED[1] and image.size[::-1] == needs.size
+    if needs.resize and not prepared:
         image = needs.resize(image)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def as_picture(values: Tensor) -> Tensor | None:
+    """Height × width × channels, if the input can be read as a picture."""
+    if values.ndim == 2:
+        values = values[None]
+    if values.ndim == 3 and values.shape[0] in (1, 3):
+        values = values.permute(1, 2, 0)
+    if values.ndim == 3 and values.shape[2] in (1, 3) and min(values.shape[:2]) > 3:
+        return values
+    return None
 
 
 def _hidden(name: str) -> bool:

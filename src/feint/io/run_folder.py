@@ -24,7 +24,8 @@ FORMAT = 1
 PAGE_MARK = '<meta name="generator" content="Feint">'
 _STAGE = ".feint-partial"
 _RUN_FILE = re.compile(
-    r"report\.json|(inputs|examples)\.csv|triggers\.safetensors|model\.(pt2|onnx|safetensors)|examples/shard-\d+\.safetensors"
+    r"report\.json|(inputs|examples)\.csv|triggers\.safetensors|model\.(pt2|onnx|safetensors)"
+    r"|figure\.png|examples/(shard-\d+\.safetensors|\d+\.(png|npy))"
 )
 
 

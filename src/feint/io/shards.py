@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from feint.core.errors import FeintError, explained, shape_text
+from feint.core.grid import Grid
 from feint.io.source import Rows, Source
 
 #: A shard holds this many inputs, or as many as fit in this many values.
@@ -58,7 +59,7 @@ def shards(
                 f"Input {int(indices[0])} has shape {shape_text(x.shape[1:])} but earlier ones "
                 f"have {shape_text(shape)}; resize them all to one shape."
             )
-        held.append(Shard(indices, x, _labels(as_tensor(raw_y), indices)))
+        held.append(Shard(indices, x, as_labels(as_tensor(raw_y), indices)))
         seen, waiting = seen + len(x), waiting + len(x)
         size = max(1, min(_SHARD_INPUTS, _SHARD_VALUES // math.prod(shape)))
         if waiting >= size:
@@ -94,13 +95,15 @@ def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dt
         )
     floor, ceiling = bounds or (0.0, 1.0)
     if x.dtype == torch.uint8:
-        span = ceiling - floor
-        return x.to(dtype).mul_(span).div_(255).add_(floor).clamp_(max=ceiling).contiguous()
+        return Grid(floor, ceiling, 255).values(x, dtype).contiguous()
     x = x.to(dtype).contiguous()
+    least, most = map(float, x.aminmax())
+    if math.isfinite(most - least) and not (bounds and (least < floor or most > ceiling)):
+        return x
     lowest, highest = x.flatten(1).amin(1).double(), x.flatten(1).amax(1).double()
     if (bad := ~(lowest.isfinite() & highest.isfinite())).any():
         raise FeintError(
-            f"Input {int(indices[bad][0])} holds NaN or infinity; repair or remove it."
+            f"Input {int(indices[bad.cpu()][0])} holds NaN or infinity; repair or remove it."
         )
     if bounds and (bad := (lowest < floor) | (highest > ceiling)).any():
         low, high = float(lowest.min()), float(highest.max())
@@ -112,13 +115,14 @@ def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dt
             fix = "bring them into that range"
         raise FeintError(
             f"The inputs run from {low:.8g} to {high:.8g}, outside the range {floor:g} to "
-            f"{ceiling:g} (first at input {int(indices[bad][0])}); {fix}, or give the model's "
+            f"{ceiling:g} (first at input {int(indices[bad.cpu()][0])}); {fix}, or give the "
+            "model's "
             "own range with --range LOW HIGH."
         )
     return x
 
 
-def _labels(y: Tensor, indices: Tensor) -> Tensor:
+def as_labels(y: Tensor, indices: Tensor) -> Tensor:
     if y.ndim == 2 and y.shape[1] > 1 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
         return y.long().argmax(1)
     if y.numel() != len(y):
@@ -129,8 +133,9 @@ def _labels(y: Tensor, indices: Tensor) -> Tensor:
     values = y.flatten().double()
     if (bad := values.frac() != 0).any():
         raise FeintError(
-            f"Input {int(indices[bad][0])} has the label {float(values[bad][0]):g}; labels must "
-            "be whole class numbers."
+            f"Input {int(indices[bad.cpu()][0])} has the label {float(values[bad][0]):g}; labels "
+            "must "
+            "be whole class numbers. Is the output a quantity? Then give --tolerance."
         )
     return values.long()
 

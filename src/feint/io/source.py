@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,14 @@ class Source:
     folders: Sequence[str] | None = None
     files: Sequence[str] | None = None
     class_names: Sequence[str] | None = None
+
+    def unlabelled(self) -> Source:
+        """The same inputs, with whatever labels they have put aside."""
+
+        def read(rows: Rows | None) -> Iterator[Chunk]:
+            return ((x, np.zeros(len(x), int)) for x, _ in self.read(rows))
+
+        return replace(self, read=read, labelled=False, folders=None)
 
 
 def pick(chunks: Iterator[Chunk], rows: Rows | None) -> Iterator[Chunk]:

@@ -102,6 +102,12 @@ def _listed(given: str | Sequence[str]) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
+def listed_columns(table: Table, option: str, given: str | Sequence[str]) -> set[int]:
+    """The positions of the columns that an option names."""
+    names = table.names
+    return {names.index(find_column(names, name, f"--{option}")) for name in _listed(given)}
+
+
 def _radius(text: Any, column: NDArray[np.float64]) -> float:
     if isinstance(text, str) and text.strip().endswith("sd"):
         return options.radius(text.strip().removesuffix("sd")) * float(column.std())
@@ -120,8 +126,7 @@ def column_threat(
     """
     names, values = table.names, table.values
     fixed, integer, categorical = (
-        {names.index(find_column(names, name, f"--{kind}")) for name in _listed(kinds[kind])}
-        for kind in ("fixed", "integer", "categorical")
+        listed_columns(table, kind, kinds[kind]) for kind in ("fixed", "integer", "categorical")
     )
     if not isinstance(eps, Mapping):
         pairs = (

@@ -1,4 +1,4 @@
-"""The audit: how accurate is a classifier in the worst case?"""
+"""The audit: how accurate is a model in the worst case?"""
 
 from __future__ import annotations
 
@@ -14,17 +14,20 @@ import torch
 
 from feint.core import options
 from feint.core.errors import FeintError
+from feint.core.goal import Moved, make_goal
 from feint.core.randomness import derive, seeded
 from feint.core.result import Result
+from feint.io.images import as_picture
 from feint.io.run_folder import RunFolder
 from feint.io.shards import sample
+from feint.jobs import searches
 from feint.jobs.files import Inputs, write_report, write_triggers
 from feint.jobs.ledger import Ledger, Progress
-from feint.jobs.run import Run
-from feint.jobs.threats import threat_for
+from feint.jobs.run import Brief, Run
+from feint.jobs.threats import threats_for
 from feint.report import record
 from feint.report.audit import sections
-from feint.search.plan import EFFORTS
+from feint.search import plan
 
 PathLike = str | os.PathLike[str]
 
@@ -33,13 +36,24 @@ def audit(
     model: Any,
     data: Any,
     *,
-    eps: float | str | Mapping[str, float | str],
-    norm: str = "linf",
+    eps: float | str | Sequence[float | str] | Mapping[str, float | str] | None = None,
+    norm: str | None = None,
+    mask: Any = None,
+    target: Any = None,
+    top_k: int = 1,
+    tolerance: float | str | None = None,
+    logit: bool = False,
+    knowledge: str = "white",
+    queries: int | None = None,
+    surrogate: Any = None,
+    method: str | None = None,
+    method_options: Mapping[str, Any] | None = None,
     effort: str = "standard",
     fail_under: float | str | None = None,
     limit: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
+    png: bool = False,
     overwrite: bool = False,
     weights: PathLike | None = None,
     classes: PathLike | Sequence[str] | None = None,
@@ -67,13 +81,24 @@ def audit(
         data: `(inputs, labels)`, a Dataset, a DataLoader, a DataFrame, or the path of arrays, a
             table or a folder of images. Without labels, the audit measures stability.
         eps: The radius, in the inputs' units: a number, or text such as `"8/255"`. For a table
-            also `"0.5sd"`, or a radius for each column.
-        norm: `"linf"` or `"l2"`.
+            also `"0.5sd"`, or a radius for each column. Several radii, or none, give a curve.
+        norm: `"linf"`, which is the default, `"l2"`, `"l1"`, `"l0"` or `"l0-pixel"`.
+        mask: Where an input may change: an array, or a picture in which that is white.
+        target: The class to reach, by number or name; or one for each input, or a file of those.
+        top_k: Judge by the highest `top_k` classes: the true one out of them, or the target in.
+        tolerance: For a model of quantities, the most that an output may move.
+        logit: Says that a single output is a logit or a probability, where no labels show it.
+        knowledge: What the attacker sees: `"white"`, `"scores"`, `"labels"` or `"transfer"`.
+        queries: Such an attacker's budget: for each input, or in all for `"transfer"`.
+        surrogate: A model, or several, to transfer from. By default one is trained by queries.
+        method: Run only this one of `feint.attacks`, as `feint attack` does.
+        method_options: Its own settings, such as `{"steps": 10}`.
         effort: `"quick"`, `"standard"` or `"thorough"`.
         fail_under: The least robust accuracy that passes, in percent: `80` or `"0.8%"`.
         limit: Audit a random sample of this many inputs.
         seed: Fixes the sample and the search.
         out: A folder for the report and the examples, which then do not stay in memory.
+        png: Also save each example as an 8-bit picture that still fools the model.
         overwrite: Replace Feint's own files in a folder that is not empty.
         weights: A state dict for a model that is given by name.
         classes: The class names in the model's order, or a file with one on each line.
@@ -101,8 +126,24 @@ def audit(
     """
     started = time.perf_counter()
     threshold = None if fail_under is None else options.percent(fail_under)
-    if effort not in EFFORTS:
-        raise FeintError(f"--effort {effort} is unknown; choose one of {', '.join(EFFORTS)}.")
+    goal = make_goal(target is not None, top_k, tolerance)
+    if method is None:
+        method_used = searches.for_knowledge(
+            knowledge, norm or "linf", target is not None, bool(surrogate)
+        )
+        norm = norm or "linf"
+    elif knowledge != "white":
+        raise FeintError("A method has its own knowledge; give a method or --knowledge, not both.")
+    else:
+        method_used = searches.method_name(method)
+        norm = norm or searches.defaults(method_used)["norm"]
+    if method_used is None and (queries is not None or surrogate):
+        raise FeintError("--queries and --surrogate need --knowledge scores, labels or transfer.")
+    if threshold is not None and not options.several(eps):
+        raise FeintError("--fail-under needs a radius to judge at; give --eps.")
+    if png and out is None and method is None:
+        raise FeintError("--png needs a folder to save to; give --out.")
+    level = plan.effort(effort)
     seed = options.whole("--seed", seed, 0)
     skipped = {skip} if isinstance(skip, str) else set(skip)
     if unknown := skipped - {"tampering"}:
@@ -115,31 +156,30 @@ def audit(
     with ExitStack() as last, ExitStack() as stack:
         given = Inputs(model, data, weights, classes, size, device, trust, label, mean, std)
         plans = ["inputs.csv", "examples/shard-00000.safetensors"]
-        folder = stack.enter_context(given.folder(out, overwrite, plans))
+        folder = stack.enter_context(given.folder(out, overwrite, plans, mask))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(derive(seed)))
         job = given.open()
+        if isinstance(goal, Moved):
+            job = job._replace(source=job.source.unlabelled())
         loaded, source, place = job.loaded, job.source, job.device
-        if threshold is not None and not source.labelled:
+        if threshold is not None and not source.labelled and not isinstance(goal, Moved):
             raise FeintError(
                 "--fail-under needs labels, since without them a constant model would pass; add "
                 "the labels, or leave it out."
             )
         kinds = {"fixed": fixed, "integer": integer, "categorical": categorical}
-        threat = threat_for(job, eps, norm, input_range, kinds)
-        run = Run(
-            stack.enter_context(job.borrowed()),
-            threat,
-            source,
-            sample(source, limit, seed),
-            loaded.classes,
-            EFFORTS[effort],
-            seed,
-            Ledger(folder),
-            progress,
-        )
+        threat, radii = threats_for(job, eps, norm, input_range, kinds)
+        singly = png and folder is not None
+        search: searches.Search = searches.Racing(level, radii, fast)
+        if method_used is not None:
+            extra = {"queries": queries, "surrogates": surrogate or None, **(method_options or {})}
+            search = searches.named(method_used, extra, radii, fast, singly)
+        brief = Brief(goal, search, seed, target, mask, logit, singly, batch_size)
+        lent, rows = stack.enter_context(job.borrowed()), sample(source, limit, seed)
+        run = Run(lent, threat, source, rows, loaded.classes, brief, Ledger(folder), progress)
         try:
-            run.search(batch_size, fast)
+            run.search()
             if "tampering" not in skipped and not run.cut_short:
                 run.check_tampering()
         except KeyboardInterrupt:
@@ -161,6 +201,9 @@ def audit(
             "size": size,
             "device": str(place),
             "fast": fast,
+            "command": "audit" if method is None else "attack",
+            "knowledge": search.knowledge,
+            "method": search.record() if isinstance(search, searches.Named) else None,
         }
         result = run.result(settings, threshold)
         result.search["no_gradients_because"] = loaded.opaque
@@ -179,4 +222,9 @@ def _write(folder: RunFolder, result: Result) -> None:
     folder.write("inputs.csv", record.table(result))
     if result.tampering is not None:
         write_triggers(folder, result.tampering.scan)
-    write_report(folder, "Feint audit", sections(result), record.record(result))
+    parts = sections(result)
+    if len(result) == 1 and parts[0].cards and as_picture(result.gallery[0].original) is not None:
+        from feint.report.plots import figure  # Matplotlib is slow to import
+
+        folder.write("figure.png", figure(parts[0].cards[0][1]))
+    write_report(folder, f"Feint {result.settings['command']}", parts, record.record(result))

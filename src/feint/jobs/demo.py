@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +17,9 @@ from torch.utils.data import TensorDataset
 from feint import stealth
 from feint.core.goal import Untargeted
 from feint.core.model import Model
+from feint.core.norms import Linf
 from feint.core.randomness import derive, seeded
-from feint.core.threat import Linf, Threat
+from feint.core.threat import Threat
 from feint.io.run_folder import RunFolder
 from feint.jobs.audit import audit
 from feint.jobs.files import Outcome, write_report
@@ -29,7 +29,7 @@ from feint.report.section import Panel, Section
 from feint.report.tampering import scan_section
 from feint.search.descent import Descent
 from feint.search.engine import Engine
-from feint.search.method import Contenders
+from feint.search.method import Rows
 
 _THREAT = Linf(2 / 16)  # two of the digits' sixteen grey levels
 _HELD_OUT, _STEPS, _BATCH = 500, 500, 128
@@ -73,8 +73,9 @@ def _train(x: Tensor, y: Tensor, threat: Threat | None) -> nn.Module:
         if threat is not None:
             start = threat.draw(points, torch.default_generator)
             nearest = engine.margins(start, labels).argmin(1)
-            rows = Contenders(points, labels, nearest, runs=torch.zeros_like(labels))
-            points = descent(engine, threat, rows, start, torch.default_generator).points
+            points = descent(
+                engine, Rows(threat, points, labels, routes=nearest, points=start)
+            ).points
         optimiser.zero_grad()
         F.cross_entropy(network(points), labels).backward()
         optimiser.step()
@@ -130,15 +131,12 @@ def _drill(
 
 
 def demo(
-    out: str | os.PathLike[str] | None = None,
+    out: str | os.PathLike[str],
     overwrite: bool = False,
     seed: int = 0,
     announce: Callable[[str], None] = lambda _: None,
 ) -> tuple[Path, Outcome]:
     """Write a page for the whole demo and a run folder for each audit."""
-    if out is None:
-        names = ("feint-demo" if n == 1 else f"feint-demo-{n}" for n in count(1))
-        out = next(name for name in names if overwrite or not Path(name).exists())
     parts: list[Section] = []
     content: dict[str, Any] = {}
     networks = {}

@@ -12,7 +12,8 @@ from safetensors.torch import save
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError
-from feint.core.threat import Linf
+from feint.core.norms import Linf
+from feint.io.classes import Classes, find_class
 from feint.io.data import read_input
 from feint.io.model_files import exported
 from feint.io.shards import count, shards
@@ -43,15 +44,6 @@ def _triggers(job: Job, given: Sequence[str]) -> tuple[list[Tensor], list[int]]:
                 f"--trigger {name} is past the end of the data; give one below {count(source):,}."
             )
     return found, rows
-
-
-def _target(job: Job, text: str) -> int:
-    names = list(job.names() or ())
-    if names.count(text) == 1:
-        return names.index(text)
-    if not text.isdecimal():
-        raise FeintError(f"--target {text} does not name exactly one class; give its number.")
-    return int(text)
 
 
 def _compare(
@@ -104,7 +96,9 @@ def plant(
         if len(order) < 8:
             raise FeintError("Planting needs other inputs too; give at least 8, and better 2,000.")
         own, held = (replace(job.subject, order=half) for half in np.array_split(order, 2))
-        wanted = [_target(job, text) for text in target] or None
+        wanted = [
+            find_class(text, Classes(job.names() or ()), job.classes) for text in target
+        ] or None
         triggers, targets, outputs = read_triggers(own, given, wanted)
         clean = job.answers(held, own.model.module)
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,8 +44,12 @@ class Opened(NamedTuple):
     table: Table | None
     normalise: Prepare | None
 
-    def borrowed(self) -> AbstractContextManager[Model]:
-        return borrow(self.loaded.module, self.device, self.normalise)
+    @contextmanager
+    def borrowed(self) -> Iterator[Model]:
+        with borrow(self.loaded.module, self.device, self.normalise) as model:
+            labels = cache(partial(_labels, self.loaded, self.source))
+            model.label_count = lambda: max(2, len(labels()))
+            yield model
 
 
 @dataclass(frozen=True)
@@ -111,15 +115,16 @@ def _connect(loaded: Loaded, source: Source, table: Table | None, columns: Seque
     elif columns:
         function.convert = lambda x: Table(list(columns), np.empty(0), {}).frame(as_array(x))
 
-    @cache
-    def labels() -> list[str]:
-        names = list(loaded.classes.names or source.folders or ())
-        if source.labelled and not source.folders:
-            top = max(int(shard.y.max()) for shard in shards(source, None, None, torch.float32))
-            return [str(label) for label in range(max(top + 1, len(names), 2))]
-        return names
+    function.labels = partial(_labels, loaded, source)
 
-    function.labels = labels
+
+def _labels(loaded: Loaded, source: Source) -> list[str]:
+    """What a model that returns labels may say."""
+    names = list(loaded.classes.names or source.folders or ())
+    if source.labelled and not source.folders:
+        top = max(int(shard.y.max()) for shard in shards(source, None, None, torch.float32))
+        return [str(label) for label in range(max(top + 1, len(names), 2))]
+    return names
 
 
 class Outcome(NamedTuple):

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from feint.core.goal import Moved
+from feint.core.readout import are_shares
 from feint.core.result import Exhibit
 from feint.io.run_folder import RunFolder
+from feint.io.saving import Format, npy
+from feint.io.shards import Shard
 from feint.search.field import Field
+from feint.search.grid import on_grid
 
 #: The report shows this many examples, or fewer if they would hold more values than this.
-_GALLERY_EXAMPLES, _GALLERY_VALUES = 12, 1_500_000
-_COLUMNS = {
-    **dict.fromkeys(("indices", "labels", "predictions", "answers"), torch.long),
-    **dict.fromkeys(("clean", "noisy", "robust", "unfinished"), torch.bool),
-}
+_GALLERY_EXAMPLES, _GALLERY_VALUES = 24, 1_500_000
 
 
 @dataclass(frozen=True)
@@ -32,48 +34,115 @@ class Progress:
     robust_accuracy: float
 
 
+@dataclass
+class Entry:
+    """What one shard came to, on the CPU."""
+
+    #: The per-input fields of a `Result`.
+    columns: dict[str, Tensor]
+    examples: dict[int, Tensor]
+    #: With rows counted from the shard's first.
+    gallery: list[Exhibit]
+    falls: dict[str, int]
+    #: Single examples as files, by name.
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def _confidence(field: Field, outputs: Tensor) -> float | None:
+    """The probability that the model gives its answer, if it gives any."""
+    exact = field.runtime.exact
+    if isinstance(exact.goal, Moved) or exact.model.gives_labels or not outputs.isfinite().all():
+        return None
+    if exact.model.readout.threshold == 0:  # one logit z, read as the scores -z and z
+        outputs = outputs / 2
+    return float((outputs if are_shares(outputs[None]) else outputs.softmax(0)).max())
+
+
+def entry(shard: Shard, field: Field, finished: bool, saving: Format | None, white: bool) -> Entry:
+    """The survivors of a shard that is not `finished` are not counted as robust."""
+    goal, alive, indices = field.runtime.exact.goal, field.alive, shard.indices.tolist()
+    fooled = (field.correct & ~alive).nonzero()[:, 0]
+    sizes = field.threat.size(field.points.double() - field.x.double())
+    columns = {
+        "indices": shard.indices,
+        "labels": shard.y,
+        "predictions": field.predictions,
+        "answers": goal.answers(field.after),
+        "clean": field.correct,
+        "noisy": field.noisy,
+        "robust": alive & finished,
+        "unfinished": alive & (not finished),
+        "exempt": alive & ~field.open,
+        "sizes": sizes.masked_fill(alive, torch.inf).masked_fill(~field.correct, 0),
+    }
+    rows = fooled.tolist()
+    shown = {row: (field.points[row].cpu().clone(), field.after[row]) for row in rows}
+    found = Entry(
+        {name: column.cpu() for name, column in columns.items()},
+        {indices[row]: shown[row][0] for row in rows},
+        [],
+        dict(field.falls),
+    )
+    if saving is not None and finished and rows:
+        kept, points, outputs = on_grid(field, fooled, saving.grid, white)
+        rounded = dict(zip(kept.tolist(), zip(points.cpu(), outputs, strict=True), strict=True))
+        shown |= rounded
+        for row in rows:
+            suffix, encode = (saving.suffix, saving.encode) if row in rounded else (".npy", npy)
+            found.files[f"examples/{indices[row]}{suffix}"] = encode(shown[row][0])
+    for row in rows[: _room(field.x[0])]:
+        (point, after), original = shown[row], field.x[row].to("cpu", copy=True)
+        confidences = _confidence(field, field.outputs[row]), _confidence(field, after)
+        answer = goal.answers(after[None])[0].tolist()
+        found.gallery.append(Exhibit(row, original, point.clone(), answer, *confidences))
+    return found
+
+
+def _room(example: Tensor) -> int:
+    return max(1, min(_GALLERY_EXAMPLES, _GALLERY_VALUES // example.numel()))
+
+
 class Ledger:
     """Keeps a few numbers for each input. Examples go to the run folder, if there is one."""
 
     def __init__(self, folder: RunFolder | None) -> None:
         self._folder = folder
         # Lists, since small tensors kept from every shard would fragment the heap between big ones.
-        self._columns: dict[str, list[int]] = {name: [] for name in _COLUMNS}
+        self._columns: dict[str, list[Any]] = {}
+        self._kinds: dict[str, torch.dtype] = {}
         self._held: dict[int, Tensor] = {}
         self.inputs = self.robust = 0
         self.falls: Counter[str] = Counter()
         self.gallery: list[Exhibit] = []
+        #: For an example that has a file of its own, that file.
+        self.saved: dict[int, str] = {}
 
     @property
     def examples(self) -> Mapping[int, Tensor]:
         return self._held if self._folder is None else self._folder.examples
 
-    def add(self, shard: int, indices: Tensor, field: Field, finished: bool) -> None:
-        """Enter a shard. The survivors of an unfinished one are not counted as robust."""
-        alive = field.alive.cpu()
-        fooled = (field.correct.cpu() & ~alive).nonzero()[:, 0]
-        points = field.points[fooled].cpu()
-        examples = {int(i): p.clone() for i, p in zip(indices[fooled], points, strict=True)}
+    def add(self, shard: int, found: Entry) -> None:
+        """Enter the next shard."""
         if self._folder is None:
-            self._held.update(examples)
-        elif examples:
-            self._folder.write_examples(shard, examples)
-
-        room = max(1, min(_GALLERY_EXAMPLES, _GALLERY_VALUES // field.x[0].numel()))
-        for row in fooled[: room - len(self.gallery)].tolist():
-            original = field.x[row].to("cpu", copy=True)
-            self.gallery.append(Exhibit(self.inputs + row, original, examples[int(indices[row])]))
-
-        columns = (indices, field.y, field.predictions, field.answers, field.correct, field.noisy)
-        standing = alive & finished, alive & (not finished)
-        for kept, column in zip(self._columns.values(), (*columns, *standing), strict=True):
-            kept += column.tolist()
-        self.falls.update(field.falls)
-        self.inputs += len(alive)
-        self.robust += int(alive.sum())
+            self._held.update(found.examples)
+        elif found.examples:
+            self._folder.write_examples(shard, found.examples)
+            for name, content in found.files.items():
+                self._folder.write(name, content)
+                self.saved[int(name.partition("/")[2].partition(".")[0])] = name
+        for exhibit in found.gallery:
+            if len(self.gallery) < _room(exhibit.original):
+                self.gallery.append(exhibit._replace(row=self.inputs + exhibit.row))
+        for name, column in found.columns.items():
+            self._columns.setdefault(name, []).extend(column.tolist())
+            self._kinds[name] = column.dtype
+        self.falls.update(found.falls)
+        self.inputs += len(found.columns["clean"])
+        self.robust += int((found.columns["robust"] | found.columns["unfinished"]).sum())
 
     def columns(self) -> dict[str, Tensor]:
         """The per-input fields of a `Result`."""
         return {
-            name: torch.tensor(self._columns[name], dtype=kind) for name, kind in _COLUMNS.items()
+            name: torch.tensor(self._columns[name], dtype=kind)
+            for name, kind in self._kinds.items()
         }

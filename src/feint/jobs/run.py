@@ -9,32 +9,52 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from feint.core.errors import FeintError
 from feint.core.fitting import fitted, require_one_output
-from feint.core.goal import Untargeted
+from feint.core.goal import Goal, Moved, check_classes
 from feint.core.model import Cost, Model
 from feint.core.randomness import derive, seeded
 from feint.core.result import Result
 from feint.core.tampering import Tampering
 from feint.core.threat import Threat
 from feint.io.classes import Classes, name_classes
+from feint.io.masks import with_mask
+from feint.io.saving import Format, png_format
 from feint.io.shards import Shard, labelled, shards
 from feint.io.source import Rows, Source
-from feint.jobs.ledger import Ledger, Progress
+from feint.io.targets import read_targets
+from feint.jobs.ledger import Ledger, Progress, entry
 from feint.jobs.sanity import near_chance, one_answer
-from feint.search import gradients
+from feint.jobs.searches import Search
+from feint.search.curve import round_radii
 from feint.search.field import Field
-from feint.search.plan import Effort
-from feint.search.race import Findings, Race
-from feint.search.runtime import VOTES, Runtime, meet, tune
+from feint.search.race import Findings
+from feint.search.runtime import VOTES, Runtime, meet
 from feint.stealth.checking import check
 from feint.stealth.subject import Subject
 
 #: The passes for each input that the progress bar expects until the first shard has been measured.
 _USUAL_PASSES = 50
 _TAMPERING_INPUTS = 2000
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What a run is asked to do, besides its model and data."""
+
+    goal: Goal
+    search: Search
+    seed: int
+    target: Any = None
+    mask: Any = None
+    #: Whether a single output is known to stand for two classes.
+    logit: bool = False
+    #: Whether each example gets a file of its own.
+    singly: bool = False
+    batch_size: int | None = None
 
 
 @dataclass
@@ -46,8 +66,7 @@ class Run:
     source: Source
     rows: Rows | None
     classes: Classes
-    effort: Effort
-    seed: int
+    brief: Brief
     ledger: Ledger
     progress: Callable[[Progress], None] | None
     cut_short: bool = False
@@ -58,52 +77,96 @@ class Run:
     class_names: Sequence[str] | None = None
     #: Why the clean accuracy is near chance, if it is.
     _misfit: str | None = None
-    _count: int = 0
     _folders: list[int] | None = None
+    _targets: Tensor | None = None
+    _saving: Format | None = None
     _passes_per_input: float = _USUAL_PASSES
+
+    @property
+    def _quantities(self) -> bool:
+        return isinstance(self.brief.goal, Moved)
 
     def _shards(self) -> Iterator[Shard]:
         return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
 
-    def search(self, batch_size: int | None, fast: bool) -> None:
-        """Check what can be checked in advance, then race each shard in turn."""
-        stream, device = self._shards(), self.model.device
+    def search(self) -> None:
+        """Check what can be checked in advance, then search each shard in turn."""
+        stream, seed, device = self._shards(), self.brief.seed, self.model.device
         first = next(stream)
-        self.threat.check_radius(first.x.shape[1:])
-        with seeded(derive(self.seed, 0), device):
-            self.model = fitted(self.model, first.x, first.y if self.source.labelled else None)
-            require_one_output(self.model, self.source.labelled)
-            self.runtime, self._count, footprint = meet(
-                self.model, Untargeted(), first.x, batch_size
-            )
-            self.class_names, self._folders = name_classes(self.classes, self.source, self._count)
-            if self.source.cheap and self.source.labelled and len(first.x) != self._total():
-                for shard in self._shards():
-                    self._labelled(shard)
-            _, x, y = self._labelled(first)
-            gradients.choose(self.runtime, self.threat, x, y)
-            tune(self.runtime, self.threat, x, y, footprint, fast)
+        with seeded(derive(seed, 0), device):
+            self._prepare(first)
         stream = chain(iter([first]), stream)
-        del first, x
+        del first
         for number, shard in enumerate(stream):
-            with seeded(derive(self.seed, 1, number), device):
-                self._race(number, self._labelled(shard))
+            with seeded(derive(seed, 1, number), device):
+                self._race(number, *self._aimed(shard))
             if self.cut_short:
                 return
 
-    def _labelled(self, shard: Shard) -> Shard:
-        if not self.source.labelled:
-            outputs, _ = self.runtime.judge(shard.x.to(self.model.device))
-            return shard._replace(y=outputs.argmax(1).cpu())
-        values = self.classes.names if self.classes.by_value else ()
-        return labelled(shard, self._folders, self._count, values)
+    def _prepare(self, first: Shard) -> None:
+        brief, source, shape = self.brief, self.source, first.x.shape[1:]
+        self.threat = with_mask(self.threat, brief.mask, shape)
+        if brief.search.radii:
+            self.threat.check_radius(shape)
+        else:
+            self.threat = replace(self.threat, eps=self.threat.widest(shape))
+        self._saving = png_format(first.x[0], *self.threat.bounds) if brief.singly else None
+        self.model.inside = brief.search.knowledge == "white"
+        self.model = fitted(
+            self.model, first.x, first.y if source.labelled else None, self._quantities
+        )
+        require_one_output(self.model, source.labelled)
+        two = (
+            brief.logit
+            or len(self.classes.names) == 2
+            or (source.labelled and int(first.y.max()) < 2)
+        )
+        self.runtime = meet(self.model, brief.goal, first.x, brief.batch_size, two)
+        if not self._quantities:
+            count = self.runtime.outputs
+            check_classes(brief.goal, count)
+            self.class_names, self._folders = name_classes(self.classes, source, count)
+            if brief.target is not None:
+                known = replace(self.classes, names=self.class_names or ())
+                self._targets = read_targets(brief.target, source, known, count)
+        if source.cheap and source.labelled and len(first.x) != self._total():
+            for shard in self._shards():
+                self._aimed(shard)
+        first, y = self._aimed(first)
+        aimed = (
+            (y[:, 0] != y[:, 1])
+            if self._targets is not None
+            else torch.ones(len(y), dtype=torch.bool)
+        )
+        if not aimed.any() and len(y) == self._total():
+            raise FeintError("Every input is of the target class already; choose another --target.")
+        brief.search.prepare(
+            self.runtime,
+            self.threat,
+            *((first.x[aimed], y[aimed]) if aimed.any() else (first.x, y)),
+        )
+
+    def _aimed(self, shard: Shard) -> tuple[Shard, Tensor]:
+        """The shard with the model's own class numbers, and what the goal needs of each input."""
+        if self.source.labelled:
+            values = self.classes.names if self.classes.by_value else ()
+            shard = labelled(shard, self._folders, self.runtime.outputs, values)
+        else:
+            outputs = self.runtime.judge(shard.x.to(self.model.device))[0].cpu()
+            if self._quantities:
+                return shard, outputs
+            shard = shard._replace(y=outputs.argmax(1))
+        if (targets := self._targets) is None:
+            return shard, shard.y
+        targets = targets[shard.indices] if targets.ndim else targets.expand_as(shard.y)
+        return shard, torch.stack([shard.y, targets], 1)
 
     def _total(self) -> int | None:
         return self.source.size if self.rows is None else len(self.rows)
 
-    def _race(self, number: int, shard: Shard) -> None:
+    def _race(self, number: int, shard: Shard, aims: Tensor) -> None:
         cost, ledger = self.model.cost, self.ledger
-        x, y = shard.x.to(self.model.device), shard.y.to(self.model.device)
+        x, y = shard.x.to(self.model.device), aims.to(self.model.device)
         before, expected = cost.passes, self._passes_per_input * len(x)
 
         def report(field: Field, finished: bool = False) -> None:
@@ -113,7 +176,7 @@ class Run:
                 standing = (ledger.robust + int(field.alive.sum())) / (ledger.inputs + len(x))
                 self.progress(Progress(ledger.inputs + part * len(x), self._total(), standing))
 
-        field = Field(self.runtime, self.threat, x, y, derive(self.seed, 2, number), report)
+        field = Field(self.runtime, self.threat, x, y, derive(self.brief.seed, 2, number), report)
         if field.undefined.any():
             raise FeintError(
                 f"The model returns NaN for input {int(shard.indices[field.undefined.cpu()][0])}; "
@@ -122,31 +185,38 @@ class Run:
         pilot = self.findings[0] if self.findings else Findings()
         try:
             # Sorted data may begin with one hard class, so a pilot of one class decides nothing.
-            if number == 0 and (len(y.unique()) > 1 or len(x) == self._total()):
-                self._misfit = near_chance(y.cpu(), field.predictions.cpu(), self._count)
+            if number == 0 and (len(shard.y.unique()) > 1 or len(x) == self._total()):
+                self._misfit = self._near_chance(shard.y, field.predictions.cpu())
                 if self._misfit:
                     self.cut_short = True
                     return
-            field.try_noise()
-            self.findings.append(Race(field, self.effort, pilot).run())
+            self.findings.append(self.brief.search(field, pilot))
             report(field, finished=True)
         finally:
-            ledger.add(number, shard.indices, field, finished=len(self.findings) > number)
+            white = self.brief.search.knowledge == "white"
+            ledger.add(
+                number, entry(shard, field, len(self.findings) > number, self._saving, white)
+            )
         self._passes_per_input = cost.passes / ledger.inputs
 
     def check_tampering(self) -> None:
         """Scan and measure exposure on a sample of the audited inputs, at a cost of their own."""
         rows = np.arange(self.ledger.inputs) if self.rows is None else self.rows
-        order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
+        order = np.random.default_rng(self.brief.seed).permutation(rows)[:_TAMPERING_INPUTS]
         started, cost = time.perf_counter(), Cost()
-        with seeded(derive(self.seed, 3), self.model.device):
+        with seeded(derive(self.brief.seed, 3), self.model.device):
             given = self.source, order, self.threat.bounds, self.runtime.batches.size
             model = replace(self.model, cost=cost)
             self.tampering = check(model, lambda model: Subject(model, *given), self.threat)
         cost.seconds = time.perf_counter() - started
 
+    def _near_chance(self, labels: Tensor, predictions: Tensor) -> str | None:
+        return (
+            near_chance(labels, predictions, self.runtime.outputs) if self.source.labelled else None
+        )
+
     def _doubts(self, labels: Tensor, predictions: Tensor) -> list[str]:
-        if misfit := self._misfit or near_chance(labels, predictions, self._count):
+        if misfit := self._misfit or self._near_chance(labels, predictions):
             self.cut_short = True  # whatever was measured, it was not the model that was meant
             return [misfit]
         doubts = []
@@ -159,7 +229,8 @@ class Run:
         if flat := sum(found.flat for found in self.findings):
             doubts.append(
                 f"For {flat:,} surviving inputs no change moved the model's scores, so the search "
-                "had nothing to follow; audit a model that returns unrounded scores."
+                "had nothing to follow; audit a model that returns unrounded scores, or give "
+                "--knowledge labels."
             )
         if any(found.unbounded_failed for found in self.findings):
             doubts.append(
@@ -187,8 +258,15 @@ class Run:
             "fooled_by": dict(ledger.falls),
         }
         doubts = self._doubts(columns["labels"], columns["predictions"])
+        given = self.brief.search.radii
+        chosen = self.findings[0].radii if self.findings else []
+        target = None
+        if self._targets is not None:
+            target = "each" if self._targets.ndim else int(self._targets)
+        settings = {**settings, "target": target, "noise": self.brief.search.noisy}
         return Result(
             self.threat,
+            self.brief.goal,
             **columns,
             examples=ledger.examples,
             cost=self.model.cost,
@@ -202,4 +280,7 @@ class Run:
             files=files and [files[index] for index in columns["indices"].tolist()],
             gallery=ledger.gallery,
             tampering=self.tampering,
+            radii=given or chosen or round_radii(columns["sizes"], self.threat),
+            radii_given=bool(given),
+            saved=ledger.saved,
         )

@@ -38,9 +38,10 @@ def near_chance(labels: Tensor, predictions: Tensor, classes: int) -> str | None
 def one_answer(labels: Tensor, predictions: Tensor, labelled: bool) -> str | None:
     """A doubt if the model gives every input the same class, which is robust and useless."""
     varied = len(labels.unique()) > 1 or not labelled
-    if len(labels) < _FEWEST or not varied or len(predictions.unique()) > 1:
+    if len(labels) < _FEWEST or not varied or len(predictions.unique(dim=0)) > 1:
         return None
     return (
-        "The model gives every input the same class; check its weights and normalisation, and that "
+        "The model gives every input the same answer; check its weights and normalisation, and "
+        "that "
         "a single output is a logit or a probability."
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from feint.core import options
 from feint.core.calls import Call
-from feint.core.threat import make_threat
+from feint.core.norms import make_threat
 from feint.io.classes import name_classes
 from feint.io.model_files import exported
 from feint.io.models import Loaded, load_model
@@ -21,8 +21,8 @@ from feint.io.weights import read_weights
 from feint.jobs.files import Outcome, write_triggers
 from feint.jobs.stealth_job import Job, Request, start
 from feint.report import record, tampering
-from feint.report.audit import percent
 from feint.report.section import Section
+from feint.report.words import percent
 from feint.stealth import comparing
 from feint.stealth.exposing import exposure_of
 from feint.stealth.repairing import Clamped, repair_in

@@ -3,45 +3,93 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 
 from feint.core import options
+from feint.core.columns import Columns
 from feint.core.errors import FeintError
-from feint.core.threat import Threat, make_threat
+from feint.core.norms import L0, make_threat
+from feint.core.threat import Threat
 from feint.io.shards import shards
-from feint.io.tables import column_threat
+from feint.io.tables import column_threat, listed_columns
 from feint.jobs.files import Opened
 
+#: With no radius, a table is searched up to this many standard deviations.
+_WIDEST_SD = 8
 
-def threat_for(
+
+class Threats(NamedTuple):
+    """The threat at the largest radius, and all radii in ascending order. There may be none."""
+
+    threat: Threat
+    radii: list[float]
+
+
+def threats_for(
     job: Opened,
     eps: Any,
     norm: str,
     bounds: tuple[float, float] | None,
     kinds: Mapping[str, str | Sequence[str]],
-) -> Threat:
+) -> Threats:
     """Pixels lie between 0 and 1; a table's values, and an estimator's, are not bounded."""
-    by_column = (
-        isinstance(eps, Mapping) or "=" in str(eps) or "sd" in str(eps) or any(kinds.values())
-    )
-    plain = make_threat(norm, 0.0, bounds or (0, 1))
+    given, plain = options.several(eps), make_threat(norm, 0.0, bounds or (0, 1))
     if job.table is not None and plain.name == "linf":
-        return column_threat(job.table, eps, bounds and plain.bounds, **kinds)
+        if len(given) == 1:
+            return Threats(
+                column_threat(job.table, given[0], bounds and plain.bounds, **kinds), [1]
+            )
+        return _by_column(job, given, bounds and plain.bounds, kinds)
+    by_column = any(
+        isinstance(one, Mapping) or "=" in str(one) or "sd" in str(one) for one in given
+    )
+    by_column |= any(value for kind, value in kinds.items() if kind != "fixed" or job.table is None)
     if by_column or (job.table is not None and job.table.texts):
         raise FeintError(
             "Radii and kinds of columns need a table and --norm linf; give those, or one plain "
             "--eps."
         )
-    radius = options.radius(eps)
+    radii = sorted({options.radius(one) for one in given})
+    threat = replace(plain, eps=max(radii, default=0.0))
+    if plain.whole and any(radius % 1 for radius in radii):
+        raise FeintError(f"--norm {plain.name} counts changes; give whole numbers as --eps.")
     if bounds is None and (job.table is not None or job.loaded.estimator is not None):
-        if (first := next(job.source.read(None), None)) and "uint8" in str(first[0].dtype):
-            raise FeintError(
-                "The inputs are uint8; give the model's own range with --range LOW HIGH."
-            )
-        ends = torch.stack(
-            [torch.stack(s.x.aminmax()) for s in shards(job.source, None, None, torch.float64)]
-        )
-        bounds = float(ends.min()) - radius - 1, float(ends.max()) + radius + 1
-    return make_threat(norm, radius, bounds or (0, 1))
+        threat = _unbounded(job, threat)
+    if job.table is not None and (fixed := listed_columns(job.table, "fixed", kinds["fixed"])):
+        free = [at not in fixed for at in range(len(job.table.names))]
+        threat = replace(threat, mask=torch.tensor(free))
+    return Threats(threat, radii)
+
+
+def _by_column(
+    job: Opened, given: list[Any], bounds: tuple[float, float] | None, kinds: Mapping[str, Any]
+) -> Threats:
+    """A curve for a table, in the columns' own units or in their standard deviations."""
+    assert job.table is not None
+    texts = [str(one).strip() for one in given]
+    units = {"sd" * text.endswith("sd") for text in texts} or {"sd"}
+    if len(units) > 1 or any("=" in text or ":" in text for text in texts):
+        raise FeintError("A curve needs radii of one kind, such as --eps 0.1sd,0.2sd,0.5sd.")
+    radii = sorted({options.radius(text.removesuffix("sd")) for text in texts})
+    top, unit = max(radii, default=_WIDEST_SD), units.pop()
+    widest = column_threat(job.table, f"{top}{unit}", bounds, **kinds)
+    limits = column_threat(job.table, f"1{unit}", bounds, **kinds).limits
+    threat: Columns = replace(widest, eps=top, limits=limits, unit=unit)
+    return Threats(threat, radii)
+
+
+def _unbounded(job: Opened, threat: Threat) -> Threat:
+    """The threat with a range that no change reaches; under L0, each value's range in the data."""
+    if (first := next(job.source.read(None), None)) and "uint8" in str(first[0].dtype):
+        raise FeintError("The inputs are uint8; give the model's own range with --range LOW HIGH.")
+    parts = (shard.x.aminmax(dim=0) for shard in shards(job.source, None, None, torch.float64))
+    lows, highs = map(torch.stack, zip(*parts, strict=True))
+    low, high = float(lows.min()), float(highs.max())
+    reach = 0 if threat.whole else threat.eps or high - low
+    threat = make_threat(threat.name, threat.eps, (low - reach - 1, high + reach + 1))
+    return (
+        replace(threat, spans=(lows.amin(0), highs.amax(0))) if isinstance(threat, L0) else threat
+    )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from torch import Tensor
-
-from feint.core.result import Exhibit, Result, interval
-from feint.report import tampering
+from feint.core.goal import Moved, Targeted, TopK
+from feint.core.result import Exhibit, Result
+from feint.report import classes, curve, tampering
 from feint.report.section import Panel, Section
+from feint.report.words import percent, share
 
 _UPPER_BOUND = (
     "Robust accuracy is an upper bound: no attack was found on those inputs, which does not prove "
@@ -18,17 +18,17 @@ _STABILITY = (
 )
 
 
-def percent(count: int, total: int) -> str:
-    """A share that is never rounded to all or to nothing."""
-    value = 100 * count / max(total, 1)
-    return f"{min(max(value, 0.1), 99.9) if 0 < count < total else value:.1f}%"
-
-
-def share(flags: Tensor) -> tuple[str, str]:
-    """A share of the inputs, and its count and interval."""
-    count, total = int(flags.sum()), len(flags)
-    low, high = interval(count, total)
-    return percent(count, total), f"{count:,} of {total:,}; 95% interval {low:.1%} to {high:.1%}"
+_ONE_METHOD = (
+    "One method is not an audit: a stronger search may fool many more inputs. Use feint audit to "
+    "sign a model off."
+)
+_OUTSIDE = " An attacker who knows more, or asks more often, may do far better."
+_KNOWLEDGE = {
+    "white": "the whole model, weights included",
+    "scores": "only the model's scores",
+    "labels": "only the model's decisions",
+    "transfer": "only another model, on which the examples are made",
+}
 
 
 def robust_share(result: Result) -> tuple[str, str]:
@@ -60,60 +60,123 @@ def verdict(result: Result) -> str:
         return f"Fail: {'; '.join(reasons)}."
     if result.verdict == "pass":
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required."
+    if len(result) == 1 and result.gallery:
+        before, _, after = (panel.label for panel in _card(result, result.gallery[0])[1])
+        return f"Fooled: {before} became {after}."
+    if result.settings["command"] == "attack":
+        tried, name = int((result.clean & ~result.exempt).sum()), result.settings["method"]["name"]
+        return f"{name} fooled {int(result.fooled.sum()):,} of the {tried:,} inputs that it tried."
     return "Measured; no threshold was set."
 
 
 def _card(result: Result, exhibit: Exhibit) -> tuple[str, list[Panel]]:
     threat, row, change = result.threat, exhibit.row, exhibit.example - exhibit.original
     largest, size = max(float(change.abs().max()), 1e-30), float(threat.size(change[None]))
-    label, answer = (result.class_name(int(c[row])) for c in (result.labels, result.answers))
+    said = (result.predictions[row].tolist(), exhibit.before), (exhibit.answer, exhibit.after)
+    before, after = (result.class_name(c) + ("" if p is None else f" ({p:.1%})") for c, p in said)
     return result.files[row] if result.files else f"Input {int(result.indices[row])}", [
-        Panel(exhibit.original, *threat.bounds, "Original", label, "pass"),
+        Panel(exhibit.original, *threat.bounds, "Original", before, "pass"),
         Panel(change, -largest, largest, "Change", f"size {size:.3g}"),
-        Panel(exhibit.example, *threat.bounds, "Result", answer, "fail"),
+        Panel(exhibit.example, *threat.bounds, "Result", after, "fail"),
     ]
 
 
+def _goal(result: Result) -> str:
+    goal, target = result.goal, result.settings["target"]
+    if isinstance(goal, Moved):
+        return f"an output moves by more than {goal.tolerance:g}"
+    if isinstance(goal, TopK):
+        return f"the true class is not among the highest {goal.k}"
+    if not isinstance(goal, Targeted):
+        return "any wrong class"
+    aim = "each input's own target" if target == "each" else result.class_name(target)
+    text = f"the model answers {aim}" if goal.k == 1 else f"{aim} is among the highest {goal.k}"
+    exempt = int(result.exempt.sum())
+    more = f"; {exempt:,} inputs are of that class already, and count as robust" * bool(exempt)
+    return f"{text}; other wrong answers do not count{more}"
+
+
+def _attacker(result: Result) -> str:
+    method, knows = result.settings["method"], _KNOWLEDGE[result.settings["knowledge"]]
+    if method is None:
+        return f"knows {knows}"
+    if method["name"] == "surrogate":
+        knows = "only the model's decisions, from which it trains another model"
+    given = [f"{key.replace('_', ' ')} {value}" for key, value in list(method.items())[1:] if value]
+    return f"knows {knows}; uses {method['name']}" + f" ({', '.join(given)})" * bool(given)
+
+
+def _figures(result: Result) -> list[tuple[str, str, str]]:
+    figures = [("Clean accuracy", *share(result.clean))] if result.labelled else []
+    if not result.radii_given:
+        median, text = result.median_size, result.threat.size_text
+        size = "not settled" if result.cut_short else "none" if median is None else text(median)
+        return [*figures, ("Median smallest change", size, f"in {result.threat.name}")]
+    if result.settings["noise"]:
+        figures.append(("Under random noise", *share(result.noisy)))
+    name = "Robust accuracy" if result.labelled else "Stability"
+    if result.settings["command"] == "attack":
+        name = f"{'Accuracy' if result.labelled else name} under attack"
+    figures.append((name, *robust_share(result)))
+    if isinstance(result.goal, Targeted) and not result.cut_short:
+        figures.append(("Target reached", *share(result.fooled[result.clean & ~result.exempt])))
+    return figures
+
+
+def _saved(result: Result) -> str:
+    floats = sum(name.endswith(".npy") for name in result.saved.values())
+    text = f"{len(result.saved) - floats:,} in examples/, checked to fool the model once rounded"
+    return text + f"; for {floats:,} no such file was found, so they are .npy arrays" * bool(floats)
+
+
 def sections(result: Result, brief: bool = False) -> list[Section]:
-    """The search's section and those on tampering; if `brief`, a line on tampering instead."""
+    """The result's sections. If `brief`, those for the terminal."""
     settings, shown, found = result.settings, len(result.gallery), len(result.examples)
+    effort = "" if settings["method"] else f" at {settings['effort']} effort"
     main = Section(
         settings["model"],
         result.verdict,
         verdict(result),
-        figures=[
-            ("Clean accuracy", *share(result.clean)),
-            ("Under random noise", *share(result.noisy)),
-            ("Robust accuracy", *robust_share(result)),
-        ],
+        figures=_figures(result) if len(result) > 1 or settings["command"] == "audit" else [],
         lines=[
-            ("Threat", result.threat.describe()),
+            ("Threat", result.threat.describe() if result.radii_given else "no limit on a change"),
+            ("Goal", _goal(result)),
+            ("Attacker", _attacker(result)),
             ("Data", settings["data"]),
-            (
-                "Cost",
-                f"{cost(result)}, at {settings['effort']} effort with seed {settings['seed']}",
-            ),
+            ("Cost", f"{cost(result)},{effort} with seed {settings['seed']}"),
         ],
-        note=_UPPER_BOUND,
+        note=_UPPER_BOUND if result.labelled else _STABILITY,
         gallery=f"Inputs that fool it: {shown} of {found:,}, with each change at full contrast",
         cards=[_card(result, exhibit) for exhibit in result.gallery],
     )
-    if not result.labelled:
-        main.figures = [main.figures[1], ("Stability", *robust_share(result))]
-        main.note = _STABILITY
+    if settings["command"] == "attack":
+        main.note = _ONE_METHOD
+    elif settings["knowledge"] != "white":
+        main.note += _OUTSIDE
+    if result.saved:
+        main.lines.append(("Saved", _saved(result)))
+    parts = [main]
+    if (
+        (len(result.radii) > 1 or not result.radii_given)
+        and len(result) > 1
+        and not result.cut_short
+    ):
+        parts.append(curve.section(result))
+    if not isinstance(result.goal, Moved) and (not brief or len(result.labels.unique()) == 2):
+        parts += classes.sections(result)
     if result.search["draws"] > 1:
         rule = f"its answer is the commonest of {result.search['draws']} fresh draws"
         main.lines.append(("Random model", rule))
     if result.search["gradients"] != "the model's own":
         main.lines.append(("Gradients", result.search["gradients"]))
     if result.tampering is None:
-        return [main]
+        return parts
     scan = tampering.scan_section(result.tampering.scan, result.class_name, result.threat.bounds)
     if brief:
         main.lines.append(("Tampering", tampering.in_brief(result.tampering)))
-        return [main, scan] if result.alarmed else [main]
+        return [*parts, scan] if result.alarmed else parts
     exposure = tampering.exposure_section(result.tampering.exposure)
     if not result.cut_short:
         fooled = percent(int(result.fooled.sum()), int(result.clean.sum()))
         exposure.lines.append(("Measured", f"the search fooled {fooled} of the correct inputs"))
-    return [main, scan, exposure]
+    return [*parts, scan, exposure]

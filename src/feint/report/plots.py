@@ -1,4 +1,4 @@
-"""Line plots."""
+"""Plots and figures, as image files."""
 
 from __future__ import annotations
 
@@ -7,20 +7,50 @@ from collections.abc import Mapping, Sequence
 
 from matplotlib.figure import Figure
 
+from feint.io.images import as_picture
+from feint.report.section import Panel, Plot
+
+_COLOURS = {"pass": "#17663a", "fail": "#b3261e"}
+
+
+def _saved(figure: Figure, kind: str) -> bytes:
+    out = io.BytesIO()
+    figure.savefig(out, format=kind, dpi=130)
+    return out.getvalue()
+
+
+def drawn(plot: Plot, kind: str = "png") -> bytes:
+    """The plot as a file of this kind."""
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
+    axes = figure.subplots()
+    for style, series in (("-", plot.lines), ("o", plot.points)):
+        for name, (x, y) in series.items():
+            axes.plot(x, y, style, label=name, markersize=4, clip_on=False)
+    axes.set(title=plot.title, xlabel=plot.x_label, ylabel=plot.y_label, xscale=plot.x_scale)
+    axes.set_ylim(bottom=0)
+    axes.grid(alpha=0.25)
+    axes.legend()
+    return _saved(figure, kind)
+
 
 def against_dimension(
     title: str, dimensions: Sequence[int], curves: Mapping[str, Sequence[float]], kind: str
 ) -> bytes:
     """Probabilities against dimension, as a file of this kind. Simulations are drawn as points."""
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
-    axes = figure.subplots()
-    for name, values in curves.items():
-        axes.plot(dimensions, values, "." if name.startswith("Simulated") else "-", label=name)
-    axes.set(
-        title=title, xlabel="Dimension", ylabel="Probability", xscale="log", ylim=(-0.02, 1.02)
-    )
-    axes.grid(alpha=0.25)
-    axes.legend()
-    out = io.BytesIO()
-    figure.savefig(out, format=kind, dpi=130)
-    return out.getvalue()
+    series = {name: (dimensions, values) for name, values in curves.items()}
+    points = {name: series.pop(name) for name in curves if name.startswith("Simulated")}
+    return drawn(Plot("Dimension", "Probability", series, points, "log", title), kind)
+
+
+def figure(panels: Sequence[Panel]) -> bytes:
+    """The classic figure: the original, plus the change, equals the result."""
+    sheet = Figure(figsize=(9, 3.6), layout="constrained")
+    for axes, panel, sign in zip(sheet.subplots(1, 3), panels, ("+", "=", ""), strict=True):
+        pixels = as_picture((panel.values - panel.low) / (panel.high - panel.low))
+        assert pixels is not None
+        axes.imshow(pixels.clamp(0, 1).squeeze(2), cmap="gray", vmin=0, vmax=1)
+        axes.set(xticks=[], yticks=[], title=panel.caption)
+        colour = _COLOURS.get(panel.tone, "black")
+        axes.set_xlabel(panel.label, color=colour, fontsize=12, parse_math=False)
+        axes.text(1.03, 0.5, sign, transform=axes.transAxes, fontsize=20, va="center")
+    return _saved(sheet, "png")

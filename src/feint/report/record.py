@@ -14,10 +14,12 @@ from torch import Tensor
 
 from feint import __version__
 from feint.core.columns import Columns
+from feint.core.goal import Moved
 from feint.core.result import Result, interval
 from feint.core.tampering import Exposure, Scan
 from feint.io.run_folder import FORMAT
 from feint.io.tables import Table
+from feint.report import classes
 
 #: The most positions listed for one tensor that differs from a trusted copy.
 _LISTED = 10_000
@@ -38,12 +40,15 @@ def record(result: Result) -> dict[str, Any]:
         "inputs": len(result),
         "measure": "accuracy" if result.labelled else "stability",
         "clean": _share(result.clean),
-        "noisy": _share(result.noisy),
+        "noisy": _share(result.noisy) if result.settings["noise"] else None,
         "robust": _share(result.robust),
         "fooled": int(result.fooled.sum()),
         "unfinished": int(result.unfinished.sum()),
         "cut_short": result.cut_short,
         "threat": {"norm": threat.name, "eps": threat.eps, "range": [threat.low, threat.high]},
+        "goal": {"kind": type(result.goal).__name__.lower(), **vars(result.goal)},
+        "curve": [{"eps": radius, **_share(result.withstood(radius))} for radius in result.radii],
+        "median_size": result.median_size,
         "cost": asdict(result.cost),
         "settings": result.settings,
         "search": result.search,
@@ -55,8 +60,11 @@ def record(result: Result) -> dict[str, Any]:
         },
     }
     if isinstance(threat, Columns):
-        content["columns"] = dict(threat.radii)
-    return stamped("audit", content)
+        content["columns"] = dict(threat.limits)
+    if not isinstance(result.goal, Moved):
+        content["classes"] = classes.per_class(result)
+        content["confusions"] = classes.confusions(result, _LISTED)
+    return stamped(result.settings["command"], content)
 
 
 def scan_record(scan: Scan) -> dict[str, Any]:
@@ -104,17 +112,30 @@ def table(result: Result) -> str:
     out = io.StringIO()
     out.write("\ufeff")  # without it, Excel does not read UTF-8
     writer = csv.writer(out)
-    writer.writerow(["index", "file", "label", "class", "prediction", "outcome", "fooled_into"])
+    writer.writerow(
+        [
+            "index",
+            "file",
+            "label",
+            "class",
+            "prediction",
+            "outcome",
+            "fooled_into",
+            "size",
+            "saved_as",
+        ]
+    )
     columns = (result.indices, result.labels, result.predictions, result.answers)
-    flags = (result.clean, result.robust, result.unfinished)
+    flags = (result.clean, result.robust, result.unfinished, result.sizes)
     rows = zip(*(column.tolist() for column in columns + flags), strict=True)
-    for row, (index, label, prediction, answer, clean, robust, unfinished) in enumerate(rows):
+    for row, (index, label, prediction, answer, clean, robust, unfinished, size) in enumerate(rows):
         outcome = (
             "robust" if robust else "unfinished" if unfinished else "fooled" if clean else "wrong"
         )
         file, name = result.files[row] if result.files else "", result.class_name(label)
-        fooled_into = answer if outcome == "fooled" else ""
-        writer.writerow([index, _text(file), label, _text(name), prediction, outcome, fooled_into])
+        truth = ["", ""] if isinstance(result.goal, Moved) else [label, _text(name)]
+        example = [answer, size, result.saved.get(index, "")] if outcome == "fooled" else [""] * 3
+        writer.writerow([index, _text(file), *truth, prediction, outcome, *example])
     return out.getvalue()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,21 @@ class Panel(NamedTuple):
     tone: Tone = "measured"
 
 
+Line = tuple[Sequence[float], Sequence[float]]
+
+
+@dataclass
+class Plot:
+    """Named lines, and named sets of points, each as its x and its y values."""
+
+    x_label: str
+    y_label: str
+    lines: Mapping[str, Line]
+    points: Mapping[str, Line] = field(default_factory=dict)
+    x_scale: str = "linear"
+    title: str = ""
+
+
 @dataclass
 class Section:
     """Everything in it is plain text, never markup."""
@@ -34,6 +50,7 @@ class Section:
     #: A row of headings, then the rows.
     table: list[list[str]] = field(default_factory=list)
     note: str = ""
-    #: Pictures, which only the page shows: a heading, then titled rows of panels.
+    #: Pictures, which only the page shows: plots, a heading, then titled rows of panels.
+    plots: list[Plot] = field(default_factory=list)
     gallery: str = ""
     cards: list[tuple[str, list[Panel]]] = field(default_factory=list)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import islice
+
 import torch
 
-from feint.core.threat import Linf
+from feint.core.norms import Linf
 from feint.search.field import Field
-from feint.search.method import Contenders, Method
+from feint.search.method import Method, Rows
 
 _TRIED = 4
 
@@ -14,19 +16,23 @@ _TRIED = 4
 def unbounded_attack_fails(field: Field, method: Method) -> bool:
     """Whether `method`, free to change anything, fools none of a few survivors.
 
-    Only survivors count for which another input shows that a different answer is possible.
+    Only survivors count for which another input shows that the goal can be met.
     """
-    inputs = field.survivors()
-    inputs = inputs[(field.predictions[inputs, None] != field.predictions).any(1)][:_TRIED]
+    goal, outputs = field.engine.goal, field.outputs
+
+    def possible(at: int) -> bool:
+        return bool(goal.fooled(outputs, field.y[[at] * len(outputs)]).any())
+
+    candidates = field.survivors()[: 16 * _TRIED].tolist()
+    inputs = torch.tensor(list(islice(filter(possible, candidates), _TRIED)), device=outputs.device)
     if not len(inputs):
         return False
     low, high = field.threat.bounds
     threat = Linf(high - low, low, high)
 
     def attack(part: torch.Tensor) -> torch.Tensor:
-        x, routes = field.x[part], field.lowest[part].argmin(1)
-        rows = Contenders(x, field.y[part], routes, torch.zeros_like(part))
-        return method(field.engine, threat, rows, x, field.generator).margins.amin(1)
+        rows = Rows(threat, field.x[part], field.y[part], routes=field.lowest[part].argmin(1))
+        return method(field.engine, rows, field.generator).margins.amin(1)
 
     return bool((field.runtime.batches.map(inputs, attack) > 0).all())
 
@@ -39,7 +45,9 @@ def saturated(field: Field) -> int:
     """
     inputs = field.survivors()
     margins = field.clean.amin(1)
-    stuck = (field.lowest == field.clean).all(1) & (margins == margins[field.correct].max())
+    stuck = (field.lowest == field.clean).all(1) & (
+        margins == margins[field.correct & field.open].max()
+    )
     still = inputs[stuck[inputs]]
     if not len(still) or field.threat.eps == 0:
         return 0

@@ -1,15 +1,45 @@
-"""Projected descent on a margin: the one gradient loop."""
+"""The one gradient loop, and the projected descent that the audit runs on it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from feint.core.threat import Threat, per_row
 from feint.search.engine import Engine
-from feint.search.method import Contenders, Start, Tally
+from feint.search.method import Rows, Start, Tally, Watcher
+
+#: From the rows, with their `margins` and `gradient`, and the step's number.
+Rule = Callable[[Rows, int], Tensor]
+
+
+def descend(
+    engine: Engine,
+    rows: Rows,
+    steps: int,
+    move: Rule,
+    watcher: Watcher | None = None,
+    widths: Rule | None = None,
+) -> Tensor:
+    """Take `steps` steps, each to the points that `move` gives, smoothed by `widths`.
+
+    Returns the watcher's best points, or else the last ones.
+    """
+    for step in range(steps):
+        smoothing = (
+            None if widths is None else engine.smoothing.scaled(widths(rows, step), rows.radii)
+        )
+        rows.margins, rows.gradient = engine.gradient(rows.points, rows.y, rows.routes, smoothing)
+        if watcher is not None and not watcher.note(rows):
+            return watcher.points
+        rows.points = move(rows, step)
+    if watcher is None:
+        return rows.points
+    rows.margins = engine.margins(rows.points, rows.y)
+    watcher.note(rows)
+    return watcher.points
 
 
 @dataclass(frozen=True)
@@ -47,29 +77,24 @@ class Descent:
     def passes(self) -> int:
         return (2 * self.steps + 1) * len(self.styles)
 
+    def rules(self, rows: Rows) -> tuple[Rule, Rule | None]:
+        """The move and the widths, for rows whose `runs` are their styles, or all the first."""
+        steps = range(self.steps)
+        table = rows.x.new_tensor([[s.at(step, self.steps) for s in self.styles] for step in steps])
+        vars(rows).setdefault("runs", torch.zeros_like(rows.places))
+
+        def move(rows: Rows, step: int) -> Tensor:
+            lengths = rows.threat.strides(rows.radii, table[step, :, 1][rows.runs])
+            return rows.descended(rows.gradient, lengths)
+
+        def widths(rows: Rows, step: int) -> Tensor:
+            return table[step, :, 0][rows.runs]
+
+        return move, widths if any(style.widths[0] for style in self.styles) else None
+
     def __call__(
-        self,
-        engine: Engine,
-        threat: Threat,
-        rows: Contenders,
-        points: Tensor,
-        generator: torch.Generator,
+        self, engine: Engine, rows: Rows, generator: torch.Generator | None = None
     ) -> Tally:
-        tally, project = Tally(points, engine.noise), threat.around(rows.x)
-        table = [
-            [style.at(step, self.steps) for style in self.styles] for step in range(self.steps)
-        ]
-        smooth = any(style.widths[0] for style in self.styles)
-        for settings in points.new_tensor(table):
-            widths = settings[rows.runs, 0] if smooth else None
-            margins, gradient = engine.gradient(points, rows.y, rows.routes, widths)
-            keep = tally.note(points, margins)
-            if keep is not None:
-                if not len(keep):
-                    return tally
-                rows, points, gradient = rows.only(keep), points[keep], gradient[keep]
-                project = threat.around(rows.x)
-            strides, down = per_row(settings[rows.runs, 1], points), threat.steepest(gradient)
-            points = project(points.addcmul(down, strides, value=-threat.eps * threat.stride))
-        tally.note(points, engine.margins(points, rows.y))
+        tally, (move, widths) = Tally(rows, engine.noise), self.rules(rows)
+        descend(engine, rows, self.steps, move, tally, widths)
         return tally

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import copy
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -29,7 +30,13 @@ class Engine:
         #: Multiplies gradients, to keep them inside the range of float16.
         self.gain = 1.0
         #: Gradients are taken within these bounds: at 0 itself, a root or a logarithm has none.
-        self.interior = (-math.inf, math.inf)
+        self.interior: tuple[float, float] | None = None
+
+    def pursuing(self, goal: Goal) -> Self:
+        """The same engine, for another goal."""
+        engine = copy.copy(self)
+        engine.goal = goal
+        return engine
 
     def margins(self, points: Tensor, y: Tensor) -> Tensor:
         """The margin of every route at each point."""
@@ -40,7 +47,10 @@ class Engine:
     def gradient(
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """All margins, and the gradient of each point's own route, smoothed by its width."""
+        """All margins, and the gradient of each point's own route, smoothed by its width.
+
+        With a row of several routes for each point, there is a row of gradients too.
+        """
         smoothed = [] if widths is None or not self.smoothing else [widths]
         draws = [self._gradient(points, y, routes, *smoothed) for _ in range(self.model.draws)]
         return _mean([margins for margins, _ in draws]), _mean([gradient for _, gradient in draws])
@@ -53,19 +63,30 @@ class Engine:
     ) -> tuple[Tensor, Tensor]:
         if not self.model.differentiable:
             with torch.no_grad():
-                return self._margins(points, y), torch.zeros_like(points)
-        points = points.clamp(*self.interior).requires_grad_()
+                return self._margins(points, y), _zeros(points, routes)
+        inside = points.detach() if self.interior is None else points.clamp(*self.interior)
+        points = inside.requires_grad_()
         with torch.enable_grad():
             with self.smoothing.applied(widths, self.model.dtype):
                 scores = self.model(points)
             margins = self.goal.margins(scores, y)
-            total = margins.gather(1, routes[:, None]).sum() * self.gain
+            columns = [routes[:, None]] if routes.ndim == 1 else routes.split(1, dim=1)
+            own = (margins.gather(1, at) if margins.shape[1] > 1 else margins for at in columns)
+            totals = [part.sum() if self.gain == 1 else part.sum() * self.gain for part in own]
         try:
-            (gradient,) = torch.autograd.grad(total, points)
+            found = [
+                torch.autograd.grad(total, points, retain_graph=total is not totals[-1])[0]
+                for total in totals
+            ]
         except RuntimeError as error:
             if out_of_memory(error):
                 raise
             # There is no gradient to be had. The race notices, and turns to random search.
-            return margins.detach(), torch.zeros_like(points)
-        self.model.cost.backward += len(points)
+            return margins.detach(), _zeros(points, routes)
+        self.model.cost.backward += routes.numel()
+        gradient = found[0] if routes.ndim == 1 else torch.stack(found, 1)
         return margins.detach(), gradient.contiguous().nan_to_num_(0.0)
+
+
+def _zeros(points: Tensor, routes: Tensor) -> Tensor:
+    return points.new_zeros(*routes.shape, *points.shape[1:])

@@ -24,7 +24,7 @@ class Differences(Engine):
     ) -> tuple[Tensor, Tensor]:
         threat, margins, count = self._threat, self.margins(points, y), points[0].numel()
         axes = torch.eye(count).to(points).view(count, *points.shape[1:])
-        steps = threat.steepest(axes) * threat.eps
+        steps = threat.steepest(axes) * (threat.high - threat.low if threat.whole else threat.eps)
 
         def slopes(jobs: Tensor) -> Tensor:
             row, axis = jobs // count, jobs % count

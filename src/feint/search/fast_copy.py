@@ -37,9 +37,12 @@ class Recipe:
 
 
 def recipes(model: Model, activation_bytes: int) -> list[Recipe]:
-    """The recipes to try, quickest first. No timing is involved, so that results repeat."""
+    """The recipes to try, quickest first. No timing is involved, so that results repeat.
+
+    With no `activation_bytes`, they all keep the model's precision.
+    """
     dtypes = [model.dtype]
-    if model.dtype == torch.float32:
+    if model.dtype == torch.float32 and activation_bytes:
         if model.device.type == "cuda":
             dtypes.insert(0, torch.float16)
         elif activation_bytes >= _WORTH_BFLOAT16 and torch.cpu._is_avx512_bf16_supported():
@@ -50,7 +53,9 @@ def recipes(model: Model, activation_bytes: int) -> list[Recipe]:
 
 def make(model: Model, recipe: Recipe, sample: Tensor) -> Model:
     """A frozen copy of `model`, which shares its count of passes."""
-    module = copy.deepcopy(model.module).requires_grad_(False)
+    # The weights' values are shared until a recipe replaces them.
+    frozen = {id(p): nn.Parameter(p.detach(), False) for p in model.module.parameters()}
+    module = copy.deepcopy(model.module, frozen)
     if recipe.rewrite:
         _fold_batch_norm(replace(model, module=module), sample)
         if model.device.type == "cpu":

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from feint.core.threat import Threat
-from feint.search.method import Contenders, Method, Start
+from feint.search.method import Method, Rows, Start
 from feint.search.runtime import Runtime
-from feint.search.windows import windows
+from feint.search.windows import patchy
 
 
 class Field:
@@ -28,38 +28,42 @@ class Field:
         y: Tensor,
         seed: int,
         on_batch: Callable[[Field], None] = lambda _: None,
+        radii: Tensor | None = None,
     ) -> None:
+        self.radii = threat.radii(x) if radii is None else radii
         self.runtime, self.threat, self.x, self.y = runtime, threat, x, y
         self.generator = torch.Generator(x.device).manual_seed(seed)
         #: Where the passes are spent.
         self.engine = runtime.fast
-        self._on_batch = on_batch
+        self.on_batch = on_batch
         goal = runtime.exact.goal
         outputs, scores = runtime.judge(x)
         #: Inputs for which the model has no answer even as they are.
         self.undefined = outputs.isnan().any(1)
-        self.correct = ~goal.fooled(outputs, y)
+        self.outputs, self.correct = outputs, goal.right(outputs, y)
         #: Inputs that the model gets right and that nothing has fooled yet.
         self.alive = self.correct.clone()
         #: Inputs that it also gets right after a random change.
         self.noisy = self.correct.clone()
         #: Each input's best point: a confirmed example once the input has fallen.
         self.points = x.clone()
-        self.predictions = outputs.argmax(1)
-        #: The class that the model gives at each fallen input's example.
-        self.answers = self.predictions.clone()
+        self.predictions = goal.answers(outputs)
+        #: The model's outputs at each fallen input's example.
+        self.after = outputs.clone()
         self.clean = goal.margins(scores, y)
         self.lowest = self.clean.clone()
         #: Each input's lowest margin, which it had at `points`.
         self.best = self.clean.amin(1)
         self.routes = self.clean.shape[1]
+        #: False for an input with no route, such as one that is of the target class already.
+        self.open = self.best != torch.inf
         #: How many inputs fell to each method.
         self.falls: dict[str, int] = {}
         typical = self.best[self.alive & self.best.isfinite()].nanmedian().nan_to_num(0.0)
         self.scale = (self.clean + typical).clamp_(min=torch.finfo(x.dtype).tiny)
 
     def survivors(self) -> Tensor:
-        return self.alive.nonzero()[:, 0]
+        return (self.alive & self.open).nonzero()[:, 0]
 
     def closest(self, inputs: Tensor) -> Tensor:
         """Each input's contender with the lowest margin."""
@@ -85,7 +89,7 @@ class Field:
             batch, gain = self.runtime.batches.first(queue, partial(self._run, method))
             gains.append(gain)
             queue = queue[len(batch) :]
-            self._on_batch(self)
+            self.on_batch(self)
         return torch.cat(gains)
 
     def try_noise(self) -> None:
@@ -94,13 +98,13 @@ class Field:
 
         def shake(inputs: Tensor) -> Tensor:
             x = self.x[inputs]
-            noise = threat.steepest(torch.empty_like(x).normal_(generator=self.generator))
-            points = threat.around(x)(noise.mul_(threat.eps).add_(x))
+            noise = torch.empty_like(x).normal_(generator=self.generator)
+            points = threat.pushed(x, x, noise, radii=self.radii[inputs])
             fooled = exact.goal.fooled(self.runtime.judge(points)[0], self.y[inputs])
             self.points[inputs[fooled]] = points[fooled]
             return inputs[fooled]
 
-        if self.alive.any():
+        if len(self.survivors()):
             self.confirm(self.runtime.batches.map(self.survivors(), shake), "random noise")
         self.noisy &= self.alive
 
@@ -116,34 +120,35 @@ class Field:
         x = self.x[inputs]
         if start == "clean":
             return x
-        threat, generator = self.threat, self.generator
+        threat, generator, radii = self.threat, self.generator, self.radii[inputs]
         if start == "random":
-            return threat.draw(x, generator)
-        base, shares = (
-            (x, (1, 0.4, 0.2, 0.1)) if start == "patchy" else (self.points[inputs], (0.3,))
-        )
-        push = torch.zeros_like(x)
-        for share in shares:  # dividing by the share lets a small window override a large one
-            push += windows(x, share, generator) / share
-        return threat.around(x)(base + threat.steepest(push) * (threat.eps * threat.stride))
+            return threat.draw(x, generator, radii)
+        if start == "patchy":
+            return threat.pushed(x, x, patchy(x, generator), radii=radii)
+        return threat.pushed(x, self.points[inputs], patchy(x, generator, (0.3,)), radii=radii)
 
     def _run(self, method: Method, batch: Tensor) -> Tensor:
         engine, (chosen, runs) = self.engine, batch.unbind(1)
         inputs, routes = chosen // self.routes, chosen % self.routes
-        rows = Contenders(self.x[inputs], self.y[inputs], routes, runs)
-        points = rows.x
+        rows = Rows(
+            self.threat,
+            self.x[inputs],
+            self.y[inputs],
+            self.radii[inputs],
+            routes=routes,
+            runs=runs,
+        )
         for run, start in enumerate(method.starts):
-            if start != "clean":
-                these = (runs == run).nonzero()[:, 0]
-                points = points.index_copy(0, these, self._start(start, inputs[these]))
-        tally = method(engine, self.threat, rows, points, self.generator)
+            if start != "clean" and len(these := (runs == run).nonzero()[:, 0]):
+                rows.points = rows.points.index_copy(0, these, self._start(start, inputs[these]))
+        tally = method(engine, rows, self.generator)
 
         # An input may have several rows here: take the first of those with its lowest margin.
         reached = tally.margins.amin(1)
         best = self.best.scatter_reduce(0, inputs, reached, "amin")
         row = torch.arange(len(inputs), device=inputs.device)
         leads = (reached == best[inputs]) & (reached < self.best[inputs])
-        first = torch.full_like(self.y, len(row))
+        first = torch.full_like(self.alive, len(row), dtype=torch.long)
         first.scatter_reduce_(0, inputs, row.masked_fill(~leads, len(row)), "amin")
         improved = (first < len(row)).nonzero()[:, 0]
         self.points[improved] = tally.points[first[improved]]
@@ -160,12 +165,21 @@ class Field:
         if not len(inputs):
             return
         x, y, goal = self.x[inputs], self.y[inputs], self.runtime.exact.goal
-        points = self.threat.settle(x, self.points[inputs])
+        points = self.threat.settle(x, self.points[inputs], self.radii[inputs])
         outputs, _ = self.runtime.judge(points)
-        fell = goal.fooled(outputs, y) & self.threat.contains(x, points)
-        fallen = inputs[fell]
-        self.points[fallen] = points[fell]
-        self.answers[fallen] = outputs[fell].argmax(1)
-        self.alive[fallen] = False
-        if len(fallen):
-            self.falls[name] = self.falls.get(name, 0) + len(fallen)
+        fell = goal.fooled(outputs, y) & self.threat.contains(x, points, self.radii[inputs])
+        self.points[inputs[fell]], self.after[inputs[fell]] = points[fell], outputs[fell]
+        self.fall(inputs[fell], self.points, self.after, name)
+
+    def fall(self, inputs: Tensor, points: Tensor, outputs: Tensor, name: str) -> None:
+        """Retire inputs whose examples, which are rows of `points`, have been confirmed."""
+        self.points[inputs], self.after[inputs] = points[inputs], outputs[inputs]
+        self.alive[inputs] = False
+        if len(inputs):
+            self.falls[name] = self.falls.get(name, 0) + len(inputs)
+
+    def among(self, inputs: Tensor, radii: Tensor) -> Field:
+        """A new field of some of the inputs, each with a radius of its own."""
+        seed = int(torch.randint(2**62, (), generator=self.generator, device=self.x.device))
+        given = self.threat, self.x[inputs], self.y[inputs], seed
+        return Field(self.runtime, *given, lambda _: self.on_batch(self), radii)

@@ -37,8 +37,7 @@ def _probe(engine: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Progress:
     seen = []
     for stride in (0.5, 0.25, 0.1):
         seen.append(engine.gradient(points, y, routes))
-        down = threat.steepest(seen[-1][1].clone())
-        points = threat.around(x)(points - down * (stride * threat.stride * threat.eps))
+        points = threat.pushed(x, points, -seen[-1][1], stride)
     drop = (seen[0][0] - engine.margins(points, y)).gather(1, routes[:, None])
     moves = bool(seen[0][1].any())
     return _Progress(moves, moves * float(drop.nan_to_num(0, 0, 0).mean()))
@@ -78,7 +77,7 @@ def _restored(runtime: Runtime, threat: Threat, x: Tensor) -> Iterator[tuple[str
         engine = _unmasked(runtime.exact, bridge=True)
         assert isinstance(engine.model.module, Unmasked)
         noise = torch.empty_like(few).normal_(generator=torch.Generator(few.device).manual_seed(0))
-        moved = threat.around(few)(few + threat.steepest(noise) * threat.eps)
+        moved = threat.pushed(few, few, noise)
         engine.model.module.fit_filter(model.prepared(few), model.prepared(moved))
         yield "restored, with its preprocessing as a filter", engine
 

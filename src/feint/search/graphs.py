@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -44,6 +45,11 @@ class GraphEngine(Engine):
         self._stream = torch.cuda.Stream(model.device)
         self._pool = torch.cuda.graph_pool_handle()
 
+    def pursuing(self, goal: Goal) -> Self:
+        engine = super().pursuing(goal)
+        engine._slots, engine._pool = {}, torch.cuda.graph_pool_handle()
+        return engine
+
     def margins(self, points: Tensor, y: Tensor) -> Tensor:
         plain = super().margins
         return self._play("margins", lambda *inputs: (plain(*inputs),), points, y)[0]
@@ -52,6 +58,7 @@ class GraphEngine(Engine):
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         name, extra = ("true", []) if widths is None else ("smoothed", [widths])
+        name += f" {routes.shape[1:]}"
         margins, gradient = self._play(name, super()._gradient, points, y, routes, *extra)
         return margins, gradient
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from feint.core.threat import Threat, per_row
+from feint.core.threat import Projection, Threat, per_row
 from feint.search.engine import Engine
 
 #: Where a run begins: at the input; at a random allowed point; with whole regions of the input
@@ -18,59 +18,111 @@ Start = Literal["clean", "random", "patchy", "best", "shaken"]
 _GPU_PATIENCE = 16
 
 
-class Contenders(NamedTuple):
-    """A batch of inputs, each with its label and the route that it is to be pushed along."""
+class Rows:
+    """A batch in the course of a search. Any tensor set on it has a row for each that is left."""
 
-    x: Tensor
-    y: Tensor
-    routes: Tensor
-    #: Which of the method's runs each row is, as a position in its `starts`.
-    runs: Tensor
+    def __init__(
+        self, threat: Threat, x: Tensor, y: Tensor, radii: Tensor | None = None, **more: Tensor
+    ) -> None:
+        self.threat, self.x, self.y = threat, x, y
+        self.radii = threat.radii(x) if radii is None else radii
+        #: Each row's position in the batch as it began.
+        self.places = torch.arange(len(x), device=x.device)
+        #: Where each row is now, and the route that it is pushed along.
+        self.points, self.routes = x, torch.zeros_like(self.places)
+        self._projection: tuple[Tensor, Projection] | None = None
+        vars(self).update(more)
 
-    def only(self, keep: Tensor) -> Contenders:
-        return Contenders(*(column[keep] for column in self))
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def keep(self, rows: Tensor) -> None:
+        """Drop all rows but these."""
+        state = vars(self)
+        state.update(
+            {name: v.index_select(0, rows) for name, v in state.items() if isinstance(v, Tensor)}
+        )
+
+    def project(self, points: Tensor) -> Tensor:
+        """The nearest allowed points. Those that are given may be overwritten."""
+        if self._projection is None or self._projection[0] is not self.radii:
+            self._projection = self.radii, self.threat.around(self.x, self.radii)
+        return self._projection[1](points)
+
+    def descended(self, gradient: Tensor, lengths: Tensor) -> Tensor:
+        """The allowed points after a step against `gradient`, which may be overwritten."""
+        threat = self.threat
+        if not threat.memory:
+            return self.project(threat.stepped(self.points, gradient, -lengths))
+        # A value that is not yet among the few that change builds up its claim over the steps.
+        start = self.points.lerp(vars(self).get("wanted", self.points), threat.memory)
+        self.wanted = threat.stepped(start, gradient, -lengths)
+        return self.project(self.wanted.clone())
 
 
-class Tally:
-    """Keeps each row's lowest margins and best point, and says when to drop fooled rows."""
+class Watcher:
+    """Sees every point of a run, keeps each row's best, and drops the rows that are done."""
+
+    def __init__(self, rows: Rows) -> None:
+        #: For each row that began, its best point and that point's value. Lower is better.
+        self.points = rows.points.clone()
+        self.values = torch.full_like(rows.places, torch.inf, dtype=rows.x.dtype)
+        self.steps = 0
+
+    def value(self, rows: Rows) -> Tensor:
+        """How good each row's point is, given `rows.margins`."""
+        raise NotImplementedError
+
+    def done(self, rows: Rows) -> Tensor | None:
+        """Which rows may stop, given `rows.best`."""
+        return None
+
+    def note(self, rows: Rows) -> bool:
+        """Record a step. Returns whether any row goes on."""
+        value, points, places = self.value(rows), rows.points, rows.places
+        before = self.values[places]
+        better = value < before
+        self.values[places] = rows.best = torch.where(better, value, before)
+        self.steps += 1
+        if points.is_cpu:
+            if len(moved := better.nonzero()[:, 0]):
+                self.points.index_copy_(0, places[moved], points.index_select(0, moved))
+        else:
+            self.points[places] = torch.where(per_row(better, points), points, self.points[places])
+        done = self.done(rows)
+        if done is not None and (points.is_cpu or self.steps % _GPU_PATIENCE == 0):
+            keep = (~done).nonzero()[:, 0]
+            if 16 * len(keep) <= 15 * len(rows):  # fewer would not repay the copying
+                rows.keep(keep)
+        return len(rows) > 0
+
+
+class Tally(Watcher):
+    """Looks for the lowest margin on any route. A row is done once it is fooled."""
 
     #: Per row and route, the lowest margin at any point of the run.
     margins: Tensor
 
-    def __init__(self, start: Tensor, noise: float) -> None:
+    def __init__(self, rows: Rows, noise: float) -> None:
+        super().__init__(rows)
         self._noise = noise
-        self._steps = 0
-        self._rows = torch.arange(len(start), device=start.device)
-        self._lowest = torch.full_like(self._rows, torch.inf, dtype=start.dtype)
-        #: Per row, the point with the lowest margin on any route.
-        self.points = start.clone()
 
-    def note(self, points: Tensor, margins: Tensor) -> Tensor | None:
-        """Record a step of the rows still running. If some should stop, returns those to keep."""
-        rows = self._rows
-        margins = margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
-        if self._steps == 0:
+    def value(self, rows: Rows) -> Tensor:
+        margins = rows.margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        if self.steps == 0:
             self.margins = margins
         else:
-            self.margins[rows] = torch.minimum(self.margins[rows], margins)
-        self._steps += 1
+            self.margins[rows.places] = torch.minimum(self.margins[rows.places], margins)
+        return margins.amin(1)
 
-        lowest = margins.amin(1)
-        better = lowest < self._lowest
-        self._lowest = torch.minimum(lowest, self._lowest)
-        if points.is_cpu:
-            moved = better.nonzero()[:, 0]
-            self.points.index_copy_(0, rows[moved], points.index_select(0, moved))
-        else:
-            self.points[rows] = torch.where(per_row(better, points), points, self.points[rows])
-            if self._steps % _GPU_PATIENCE:
-                return None
-
-        keep = (self._lowest >= -self._noise).nonzero()[:, 0]
-        if 16 * len(keep) > 15 * len(rows):  # too few to repay the copying
-            return None
-        self._rows, self._lowest = rows[keep], self._lowest[keep]
-        return keep
+    def done(self, rows: Rows) -> Tensor:
+        return rows.best < -self._noise
 
 
 class Method(Protocol):
@@ -81,18 +133,11 @@ class Method(Protocol):
 
     @property
     def starts(self) -> tuple[Start, ...]:
-        """Each contender gets one run from each of these."""
+        """Each contender gets one run from each of these. `rows.runs` says which a row is."""
 
     @property
     def passes(self) -> int:
         """The cost for a contender that does not fall."""
 
-    def __call__(
-        self,
-        engine: Engine,
-        threat: Threat,
-        rows: Contenders,
-        points: Tensor,
-        generator: torch.Generator,
-    ) -> Tally:
-        """Lower each row's margin along its route, starting at `points`."""
+    def __call__(self, engine: Engine, rows: Rows, generator: torch.Generator) -> Tally:
+        """Lower each row's margin along its route, starting at its point."""

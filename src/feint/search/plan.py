@@ -2,10 +2,46 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from feint.core.errors import FeintError
 from feint.search.descent import Descent, Style
 from feint.search.random_search import RandomSearch
+from feint.search.shrinking import Shrinking
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of the search for the smallest change."""
+
+    method: Shrinking
+    #: It is run along this many of each input's routes, if within this factor of its best one.
+    routes: int
+    within: float
+
+
+def _stage(
+    steps: int, routes: int, within: float, trust: tuple[float, float], style: Style
+) -> Stage:
+    return Stage(Shrinking(Descent("shrinking descent", steps, (style,)), trust), routes, within)
+
+
+_SURVEY = _stage(2, 9, math.inf, (1, 1), Style((0.3, 0.2)))
+_APPROACH = _stage(8, 3, 1.5, (0.5, 0.05), Style((0.4, 0.02)))
+_CLOSE = _stage(40, 1, 1, (0.2, 0.002), Style((0.5, 0.003), stride=0.4, power=1))
+_AGAIN = _stage(50, 2, 1.15, (0.1, 0.001), Style((1.0, 0.003), start="patchy"))
+_AFRESH = _stage(50, 2, 1.1, (0.1, 0.001), Style((0.2, 0.003), 0.4, 1, start="random"))
+_REFINE = _stage(30, 1, 1, (0.03, 0.0005), Style((0.05, 0.001), stride=0.15, start="best"))
+_SEARCH = (_SURVEY, _APPROACH, _CLOSE, _AGAIN, _REFINE)
+#: Enough to place an input between the radii of a curve, where a race then settles it.
+_SKETCH = (
+    _stage(1, 9, math.inf, (1, 1), Style((0.25, 0.25))),
+    _stage(5, 2, 1.25, (0.6, 0.1), Style((0.4, 0.05))),
+    _stage(10, 1, 1, (0.15, 0.01), Style((0.3, 0.01), stride=0.5)),
+)
+#: For an input that a race has just brought down.
+FOLLOW_UP = (_stage(12, 1, 1, (0.1, 0.005), Style((0.1, 0.005), stride=0.25, start="best")),)
 
 
 @dataclass(frozen=True)
@@ -22,13 +58,25 @@ class Effort:
     budget: int
     #: Queries for each surviving input where gradients are of no use.
     queries: int
+    #: The search for the smallest change.
+    stages: tuple[Stage, ...]
+    #: The same for a curve, where races finish the work.
+    curve: tuple[Stage, ...] = _SKETCH
 
 
 EFFORTS = {
-    "quick": Effort(breadth=0.25, caution=0.75, laps=(0, 0), budget=0, queries=500),
-    "standard": Effort(breadth=1, caution=1.5, laps=(1, 16), budget=240, queries=5000),
-    "thorough": Effort(breadth=6, caution=4, laps=(12, 64), budget=6000, queries=8000),
+    "quick": Effort(0.25, 0.75, (0, 0), budget=0, queries=500, stages=_SKETCH),
+    "standard": Effort(1, 1.5, (1, 16), 240, 5000, _SEARCH),
+    "thorough": Effort(
+        6, 4, (12, 64), 6000, 8000, (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE), _SEARCH
+    ),
 }
+
+
+def effort(name: str) -> Effort:
+    if name not in EFFORTS:
+        raise FeintError(f"--effort {name} is unknown; choose one of {', '.join(EFFORTS)}.")
+    return EFFORTS[name]
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,8 @@ class Findings:
     unbounded_failed: bool = False
     #: Whether the fast copy strayed from the model, so that the race was run again without it.
     copy_strayed: bool = False
+    #: The radii of a curve.
+    radii: list[float] = field(default_factory=list)
 
 
 class Race:
@@ -74,7 +76,7 @@ class Race:
         return self.findings
 
     def _count(self) -> int:
-        return int(self.field.alive.sum())
+        return len(self.field.survivors())
 
     def _open(self) -> None:
         """A few steps along the nearest route, then one step along each of the others."""
@@ -184,7 +186,7 @@ class Race:
             near = inputs[order[gaps < findings.roughness / 2]][: max(4, len(inputs) // 25)]
             self._query(near, queries // 12, queries // 5)
 
-        if field.alive.any():
+        if self._count():
             findings.flat = checks.saturated(field)
 
     def _query(self, inputs: Tensor, *lengths: int) -> None:

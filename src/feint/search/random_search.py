@@ -9,11 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
-from feint.core.threat import Threat, per_row
+from feint.core.threat import per_row
 from feint.search.engine import Engine
-from feint.search.method import Contenders, Start, Tally
+from feint.search.method import Rows, Start, Tally
 from feint.search.windows import windows
 
 
@@ -31,32 +30,19 @@ class RandomSearch:
     def passes(self) -> int:
         return (self.queries + 1) * len(self.starts)
 
-    def __call__(
-        self,
-        engine: Engine,
-        threat: Threat,
-        rows: Contenders,
-        points: Tensor,
-        generator: torch.Generator,
-    ) -> Tally:
-        tally, project = Tally(points, engine.noise), threat.around(rows.x)
-        first, last = self.shares
-        trial, lowest = points, torch.full_like(rows.y, torch.inf, dtype=points.dtype)
+    def __call__(self, engine: Engine, rows: Rows, generator: torch.Generator) -> Tally:
+        tally, (first, last) = Tally(rows, engine.noise), self.shares
+        rows.held = rows.points
         for query in range(self.queries + 1):
             if query:
                 share = first * (last / first) ** (query / self.queries)
-                trial = project(
-                    threat.jump(windows(points, share, generator), generator).add_(points)
-                )
-            margins = engine.margins(trial, rows.y)
+                signs = windows(rows.x, share, generator)
+                jumped = rows.threat.jumped(rows.x, rows.held, signs, rows.radii, generator)
+                rows.points = rows.project(jumped)
+            rows.margins = engine.margins(rows.points, rows.y)
+            if not tally.note(rows):
+                break
             # Level moves are kept too: they carry the search across flat ground.
-            accept = margins.amin(1) <= lowest
-            lowest = torch.where(accept, margins.amin(1), lowest)
-            points = torch.where(per_row(accept, points), trial, points)
-            keep = tally.note(trial, margins)
-            if keep is not None:
-                if not len(keep):
-                    break
-                rows, points, lowest = rows.only(keep), points[keep], lowest[keep]
-                project = threat.around(rows.x)
+            accept = rows.margins.amin(1) <= rows.best
+            rows.held = torch.where(per_row(accept, rows.x), rows.points, rows.held)
         return tally

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.errors import FeintError
-from feint.core.goal import Goal
+from feint.core.goal import Goal, Moved
 from feint.core.model import Model
 from feint.core.readout import two_class_readout
 from feint.core.threat import Threat
@@ -47,6 +48,9 @@ class Runtime:
     path: str = "the model's own module"
     #: Where the gradients come from, in words.
     gradients: str = "the model's own"
+    #: The number of the model's outputs, and the bytes of activations that it keeps for an input.
+    outputs: int = 0
+    footprint: int = 0
 
     @property
     def random(self) -> bool:
@@ -65,6 +69,8 @@ class Runtime:
             outputs, scores = map(
                 torch.stack, zip(*(model.read(points[part]) for _ in range(VOTES)), strict=True)
             )
+            if isinstance(self.exact.goal, Moved):
+                return torch.stack([outputs.mean(0), scores.mean(0)], 1)
             votes = F.one_hot(outputs.argmax(2), outputs.shape[2]).to(scores)
             return torch.stack([votes.mean(0), scores.mean(0)], 1)
 
@@ -85,27 +91,61 @@ class Runtime:
         ]
 
 
-def meet(model: Model, goal: Goal, x: Tensor, batch_size: int | None) -> tuple[Runtime, int, int]:
-    """Try a fitted model on a few inputs. Returns a runtime, its classes and its bytes an input."""
+def meet(
+    model: Model, goal: Goal, x: Tensor, batch_size: int | None, two_classes: bool = True
+) -> Runtime:
+    """Try a fitted model on a few inputs. A single output stands for `two_classes`, if known to."""
     exact = Engine(model, goal)
     runtime = Runtime(exact, exact, Batches(model.most or batch_size or _SAMPLE))
     start, few = runtime.batches.size, x[:8].to(model.device)
-    if runtime.judge(few[:1])[0].shape[1] == 1:
-        seen = runtime.judge(x[:: max(1, len(x) // 128)].to(model.device))[0]
-        if not seen.frac().any() and seen.max() > 1:
-            raise FeintError("The model returns labels as floats; return integers, or its scores.")
-        with torch.no_grad():
-            model.readout = two_class_readout(model.raw, few[[0] * model.least], seen)
+    if runtime.judge(few[:1])[0].shape[1] == 1 and not isinstance(goal, Moved):
+        read_one_output(runtime, x, two_classes)
     first, again = (runtime.judge(few)[1].nan_to_num(0, 0, 0) for _ in range(2))
-    if (first - again).abs().max() > 1e-3 * (first.amax(1) - first.amin(1)).max():
+    spread = (first.amax(1) - first.amin(1)).max()
+    if (first - again).abs().max() > 1e-3 * (goal.tolerance if isinstance(goal, Moved) else spread):
         model.draws = _DRAWS
-    _, size = runtime.batches.first(few[:2], partial(_activation_bytes, model))
-    if batch_size is None and model.most is None and runtime.batches.size == start:
-        room, most = (_CPU_BYTES, _CPU_ROWS) if few.is_cpu else (_GPU_BYTES, _GPU_ROWS)
+    runtime.outputs = first.shape[1]
+    measure(runtime, few)
+    if batch_size is None and runtime.batches.size == start:
+        size_batches(runtime, few)
+    return runtime
+
+
+def read_one_output(runtime: Runtime, x: Tensor, two_classes: bool) -> None:
+    """Make a single output two scores, or ask what it means."""
+    model = runtime.exact.model
+    seen = runtime.judge(x[:: max(1, len(x) // 128)].to(model.device))[0]
+    if not two_classes:
+        raise FeintError(
+            "The model has a single output: is it a logit or a quantity? For a logit or a "
+            "probability give --logit, or labels of 0 and 1. For a quantity give --tolerance, the "
+            "most that it may move."
+        )
+    if not seen.frac().any() and seen.max() > 1:
+        raise FeintError("The model returns labels as floats; return integers, or its scores.")
+    with torch.no_grad():
+        few = x[[0] * model.least].to(model.device)
+        model.readout = two_class_readout(model.raw, few, seen, model.inside)
+
+
+def measure(runtime: Runtime, x: Tensor) -> int:
+    """The runtime's `footprint`, which is guessed for a model that may not be looked into."""
+    model = runtime.exact.model
+    if not runtime.footprint:
+        work = partial(_activation_bytes, model) if model.inside else lambda x: 32 * x[0].nbytes
+        runtime.footprint = runtime.batches.first(x[:2].to(model.device), work)[1]
+    return runtime.footprint
+
+
+def size_batches(runtime: Runtime, x: Tensor) -> None:
+    """Choose the batch size from the model's size."""
+    model, size = runtime.exact.model, measure(runtime, x)
+    if model.most is None:
+        on_cpu = model.device.type == "cpu"
+        room, most = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_GPU_BYTES, _GPU_ROWS)
         runtime.batches.size = min(most, max(8, 2 ** (room // size).bit_length()))
         if size < _TINY_BYTES:  # where each call costs more than its inputs, as for an estimator
             runtime.batches.size *= 8
-    return runtime, first.shape[1], size
 
 
 def _activation_bytes(model: Model, x: Tensor) -> int:
@@ -126,7 +166,7 @@ def _activation_bytes(model: Model, x: Tensor) -> int:
     return sum(size for address, size in kept.items() if address not in weights) // len(x)
 
 
-def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, size: int, fast: bool) -> None:
+def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) -> None:
     """Measure the smoothing on a sample of the inputs, and look for a copy that agrees there."""
     exact = runtime.exact
     sample = runtime.on_sample(x, y, partial(_attack, exact, threat))
@@ -136,9 +176,29 @@ def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, size: int, fast
         exact.noise += float(
             again.gather(1, sample.routes[:, None]).nan_to_num(0, 0, 0).std(correction=0)
         )
-    if not fast or runtime.random or type(exact) is not Engine or not exact.model.differentiable:
+    if fast:
+        _find_copy(runtime, sample, half=True)
+
+
+def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool) -> None:
+    """Look for a copy that agrees with the model on two inputs, with no smoothing."""
+    exact = runtime.exact
+
+    def look(x: Tensor, y: Tensor) -> _Sample:
+        routes = exact.margins(x, y).argmin(1)
+        margins, gradient = exact.gradient(x, y, routes)
+        size = float(margins[margins.isfinite()].abs().mean().nan_to_num())
+        return _Sample(x, y, routes, size, margins, gradient)
+
+    with suppress(FeintError):  # the method itself says what it needs of the model
+        _find_copy(runtime, runtime.on_sample(x, y, look, 2), half)
+
+
+def _find_copy(runtime: Runtime, sample: _Sample, half: bool) -> None:
+    exact = runtime.exact
+    if runtime.random or type(exact) is not Engine or not exact.model.differentiable:
         return
-    for recipe in fast_copy.recipes(exact.model, size):
+    for recipe in fast_copy.recipes(exact.model, half and measure(runtime, sample.points)):
         try:
             engine = _checked_copy(runtime, recipe, sample)
         except Exception:  # whatever stops a copy from being made or run, the model still works
@@ -168,7 +228,7 @@ def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
     points = threat.draw(x, torch.Generator(x.device).manual_seed(0))
     exact.smoothing.measure(exact.model, x, points)
     _, gradient = exact.gradient(points, y, routes, x.new_full((len(x),), 0.5))
-    points = threat.around(x)(points - threat.steepest(gradient) * threat.eps * threat.stride)
+    points = threat.pushed(x, points, -gradient)
     exact.smoothing.measure(exact.model, x, points)
     margins, gradient = exact.gradient(points, y, routes)
     size = (clean.abs() + margins.abs()).gather(1, routes[:, None]).nan_to_num(0, 0, 0).mean()
@@ -187,7 +247,8 @@ def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -
         engine.gain = min(2.0**10, 2.0**-4 / max(float(sample.gradient.abs().max()), 1e-30))
     margins, gradient = engine.gradient(sample.points, sample.y, sample.routes)
 
-    error = float((margins - sample.margins).gather(1, sample.routes[:, None]).abs().max())
+    apart = (margins - sample.margins).where(margins != sample.margins, 0.0)
+    error = float(apart.gather(1, sample.routes[:, None]).abs().max())
     wanted = F.normalize(sample.gradient.flatten(1).double(), eps=1e-300)
     cosine = (wanted * F.normalize(gradient.flatten(1).double(), eps=1e-300)).sum(1)
     if error <= _MARGIN_TOLERANCE * sample.size and (cosine >= _LEAST_COSINE)[wanted.any(1)].all():

@@ -89,6 +89,14 @@ class Smoothing:
     def __init__(self) -> None:
         self._shapes: list[torch.Size] = []
         self._sharpness = torch.empty(0)
+        #: The radius that it was measured at, if inputs are searched at other radii.
+        self.radius: float | None = None
+
+    def scaled(self, widths: Tensor, radii: Tensor) -> Tensor:
+        """The widths for inputs with these radii."""
+        if not self.radius:
+            return widths
+        return widths * (radii / self.radius).clamp_(0.02, 2).to(widths.dtype)
 
     def __bool__(self) -> bool:
         return bool(self._shapes)

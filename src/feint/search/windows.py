@@ -21,3 +21,13 @@ def windows(like: Tensor, share: float, generator: torch.Generator) -> Tensor:
         inside = (offset >= 0) & (offset < side)
         window = window * inside.view(count, *(n if a == axis else 1 for a in range(len(shape))))
     return window
+
+
+def patchy(
+    like: Tensor, generator: torch.Generator, shares: tuple[float, ...] = (1, 0.4, 0.2, 0.1)
+) -> Tensor:
+    """For each input, a direction that pushes a few overlapping regions up or down."""
+    push = torch.zeros_like(like)
+    for share in shares:  # dividing by the share lets a small window override a large one
+        push += windows(like, share, generator) / share
+    return push

@@ -46,7 +46,7 @@ def _shift(subject: Subject, layer: Layer, threat: Threat) -> float:
 
     def measure(x: Tensor) -> float:
         (gradient,) = _gradients(subject, x, [])
-        moved = threat.around(x)(x - threat.steepest(gradient) * threat.eps * threat.stride)
+        moved = threat.pushed(x, x, -gradient)
         seen: list[Tensor] = []
         with (
             torch.no_grad(),

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from feint import theory
 from feint.core import options
 from feint.core.errors import FeintError
+from feint.core.norms import make_threat
 from feint.core.tampering import Exposure, LayerExposure
-from feint.core.threat import Threat, make_threat
+from feint.core.threat import Threat
 from feint.stealth import neurons
 from feint.stealth.concentration import concentration, lipschitz
 from feint.stealth.features import (

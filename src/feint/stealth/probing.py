@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from feint.core.calls import Call, Intercept
 from feint.core.goal import Untargeted
+from feint.core.norms import Linf
 from feint.core.readout import Readout
-from feint.core.threat import Linf, per_row
+from feint.core.threat import per_row
 from feint.search.descent import Descent, Style
 from feint.search.engine import Engine
-from feint.search.method import Contenders
+from feint.search.method import Rows
 from feint.stealth.activity import centred
 from feint.stealth.subject import Subject
 from feint.stealth.units import WEIGHTED, Site, at_sites
@@ -158,12 +159,12 @@ def ascend(
     """Inputs that take a unit from its usual value `rest` to `level`, or as near as ascent gets."""
     meter = _Meter(subject.model.module, site, unit, level, 1.0 if level > rest else -1.0)
     engine = Engine(replace(subject.using(meter), readout=Readout(), pick=0), Untargeted())
-    threat, generator = Linf(bounds[1] - bounds[0], *bounds), torch.Generator(subject.model.device)
+    threat = Linf(bounds[1] - bounds[0], *bounds)
 
     def climb(x: Tensor) -> Tensor:
         y = torch.zeros(len(x), dtype=torch.long, device=x.device)
         engine.smoothing.measure(engine.model, x, x.roll(1, 0))
-        far = _ASCENT(engine, threat, Contenders(x, y, y + 1, y), x, generator).points
+        far = _ASCENT(engine, Rows(threat, x, y, routes=y + 1)).points
         # A bell-shaped unit fires only at the level, so close in on it from both sides.
         near = x
         passed = engine.margins(far, y)[:, 1] < 0

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from feint.core.errors import FeintError, explained, shape_text
 from feint.core.fitting import fitted, require_one_output
 from feint.core.model import Model, borrow, pick_device
-from feint.core.threat import Linf
+from feint.core.norms import Linf
 from feint.io.arrays import from_arrays
 from feint.io.shards import shards
 from feint.stealth.subject import Subject

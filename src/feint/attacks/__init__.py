@@ -1,0 +1,46 @@
+"""The published attacks, as plain functions from a model and inputs to changed inputs.
+
+Each takes `(model, x, y)`, its own settings and the shared `Options`. Without `y`, the model's own
+answers are the labels. The result has the shape of `x`, and lies inside the threat.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from feint.attacks.bounded import apgd, bim, fgsm, mifgsm, pgd
+from feint.attacks.labels import hop_skip_jump, rays
+from feint.attacks.minimal import carlini_wagner, ddn, deepfool, fmn, smallest
+from feint.attacks.scores import square
+from feint.attacks.setting import Options
+from feint.attacks.sparse import jsma, sigma_zero
+from feint.attacks.transfer import surrogate, transfer
+from feint.core.model import Cost
+
+__all__ = [
+    "METHODS",
+    "Cost",
+    "Options",
+    "apgd",
+    "bim",
+    "carlini_wagner",
+    "ddn",
+    "deepfool",
+    "fgsm",
+    "fmn",
+    "hop_skip_jump",
+    "jsma",
+    "mifgsm",
+    "pgd",
+    "rays",
+    "sigma_zero",
+    "smallest",
+    "square",
+    "surrogate",
+    "transfer",
+]
+
+#: Every method by its name, which is also its `--method`.
+METHODS: dict[str, Callable[..., Tensor]] = {
+    name: globals()[name] for name in __all__ if name.islower()
+}

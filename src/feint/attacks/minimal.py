@@ -1,0 +1,250 @@
+"""White-box methods that look for the smallest change.
+
+Each ends with a short line search back towards the input, and returns the input itself where it
+found no example, or none within `eps` if that is given. `m` is the margin, and `δ` the change.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from feint.attacks.bounded import Radius
+from feint.attacks.running import Losses, checked, cosine, minimise, nearest
+from feint.attacks.setting import Needs, Options, begin, no_gradients
+from feint.core import options as typed
+from feint.core.threat import per_row, unit_length
+from feint.search import plan
+from feint.search.descent import descend
+from feint.search.method import Rows
+from feint.search.scale import prepare
+from feint.search.shrinking import Smallest
+from feint.search.smallest import Record
+
+_DUAL = {"linf": 1, "l2": 2, "l1": torch.inf}
+
+
+def _dual(rows: Rows, gradient: Tensor, start: int = 1) -> Tensor:
+    """By how much a change of size 1 can lower a linear function with this gradient."""
+    return torch.linalg.vector_norm(gradient.flatten(start), _DUAL[rows.threat.name], dim=-1)
+
+
+class _First(Smallest):
+    def done(self, rows: Rows) -> Tensor:
+        return rows.best.isfinite()
+
+
+def deepfool(
+    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
+    norm: str = "l2", steps: int = 50, overshoot: float = 0.02, candidates: int = 10,
+    **options: Unpack[Options],
+) -> Tensor:  # fmt: skip
+    """Step to the nearest boundary of the linearised model, `δ ← δ − m_k ∇m_k / ‖∇m_k‖²`.
+
+    `k` has the least `m_k / ‖∇m_k‖` among the `candidates` highest classes. Values at an end of
+    their range are left out of a gradient that pushes them past it.
+    Moosavi-Dezfooli, Fawzi and Frossard, "DeepFool: a simple and accurate method to fool deep
+    neural networks", 2016.
+    """
+    needs = Needs("deepfool", norms=("l2", "linf"), bounded=False, instead="fmn")
+    steps = typed.whole("--steps", steps, 1)
+
+    def move(rows: Rows, step: int) -> Tensor:
+        threat, points = rows.threat, rows.points[:, None]
+        slopes = threat.masked(rows.gradient)
+        slopes *= torch.where(slopes > 0, points > threat.low, points < threat.high)
+        margins = rows.margins.gather(1, rows.routes) + 2 * engine.noise
+        distances = (margins.abs() / _dual(rows, slopes, 2)).nan_to_num(torch.inf, torch.inf)
+        distance, pick = distances.min(1)
+        if setting.early_stop:  # the far boundaries do not come into it again
+            few = distances.topk(min(2, distances.shape[1]), largest=False).indices
+            rows.routes = rows.routes.gather(1, few)
+        lengths = (distance.nan_to_num(posinf=0.0) + 1e-6 * (threat.high - threat.low)) * (
+            1 + overshoot
+        )
+        slope = slopes[torch.arange(len(rows)), pick]
+        return threat.stepped(rows.points, slope, -lengths).clamp_(*threat.bounds)
+
+    def work(rows: Rows) -> Tensor:
+        margins = engine.margins(rows.x, rows.y)
+        count = min(max(1, candidates - 1), max(1, int(margins.isfinite().sum(1).max())))
+        rows.routes = margins.topk(count, largest=False).indices
+        watcher = _First(rows, engine.noise)
+        rows.keep((margins.amin(1) >= -engine.noise).nonzero()[:, 0])
+        if not len(rows):
+            return watcher.points
+        return descend(engine, rows, steps, checked("deepfool", engine, move), watcher)
+
+    with begin(needs, model, x, y, eps, norm, options) as setting:
+        engine = setting.engine(30)
+        return nearest(setting, work)
+
+
+class _Settling(Smallest):
+    """Stops a row whose objective has fallen by less than a share in so many steps."""
+
+    def __init__(self, rows: Rows, noise: float, every: int, share: float) -> None:
+        super().__init__(rows, noise)
+        self._every, self._share = every, share
+        rows.objective = torch.full_like(self.values, torch.inf)
+
+    def done(self, rows: Rows) -> Tensor | None:
+        if self.steps % self._every:
+            return None
+        before = rows.objective
+        rows.objective = rows.sizes.square() + rows.weights * rows.margins[:, 0].relu()
+        return rows.objective > (1 - self._share) * before
+
+
+def carlini_wagner(
+    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
+    norm: str = "l2", steps: int = 1000, step_size: float = 0.01, searches: int = 9,
+    constant: float = 1e-3, **options: Unpack[Options],
+) -> Tensor:  # fmt: skip
+    """Minimise `‖δ‖² + c · max(m, 0)` with Adam, over `w` where `x + δ = (tanh w + 1) / 2`.
+
+    `c` starts at `constant`, grows tenfold until an example is found, and is then bisected, for
+    `searches` runs in all. A run ends when its objective stops falling.
+    Carlini and Wagner, "Towards evaluating the robustness of neural networks", 2017.
+    """
+    needs = Needs("carlini_wagner", norms=("l2",), bounded=False, instead="fmn")
+    steps, rate = typed.whole("--steps", steps, 1), typed.radius(step_size, "--step-size")
+
+    def move(rows: Rows, step: int) -> Tensor:
+        threat = rows.threat
+        pull = per_row(rows.weights * (rows.margins[:, 0] >= -engine.noise), rows.x)
+        slope = rows.gradient.mul_(pull).add_(rows.points - rows.x, alpha=2)
+        slope = threat.masked(slope.mul_(rows.points - threat.low).mul_(threat.high - rows.points))
+        rows.mean.lerp_(slope, 0.1), rows.spread.lerp_(slope.square_(), 0.001)
+        speed = rate * (1 - 0.999 ** (step + 1)) ** 0.5 / (1 - 0.9 ** (step + 1))
+        rows.w.addcdiv_(rows.mean, rows.spread.sqrt().add_(1e-12), value=-speed)
+        return squashed(rows)
+
+    def squashed(rows: Rows) -> Tensor:
+        low, high = rows.threat.bounds
+        points = (2 * rows.w).sigmoid_().mul_(high - low).add_(low)
+        return rows.x + rows.threat.masked(points - rows.x) if masked else points
+
+    def work(all_rows: Rows) -> Tensor:
+        threat, x, y, hasty = all_rows.threat, all_rows.x, all_rows.y, setting.early_stop
+        w = ((x - threat.low) / (threat.high - threat.low)).logit(1e-6) / 2
+        best, sizes = x.clone(), torch.full_like(all_rows.radii, torch.inf).to(x)
+        weights, lower, upper = (
+            torch.full_like(sizes, constant),
+            torch.zeros_like(sizes),
+            sizes.clone(),
+        )
+        enough = setting.threat.eps if hasty and setting.has_radius else 0.0
+        for _ in range(typed.whole("searches", searches, 1)):
+            going = ((sizes > enough) & (lower < upper * (0.7 if hasty else 1))).nonzero()[:, 0]
+            if not len(going):
+                break
+            rows = Rows(threat, x[going], y[going], w=w[going], weights=weights[going])
+            rows.mean, rows.spread = torch.zeros_like(rows.x), torch.zeros_like(rows.x)
+            every, share = (max(1, steps // 50), 2e-3) if hasty else (max(1, steps // 10), 1e-4)
+            found = _Settling(rows, engine.noise, every, share)
+            points = descend(engine, rows, steps, checked(needs.name, engine, move), found)
+            better, fooled = found.values < sizes[going], found.values.isfinite()
+            best[going[better]], sizes[going[better]] = points[better], found.values[better]
+            upper[going[fooled]], lower[going[~fooled]] = (
+                weights[going[fooled]],
+                weights[going[~fooled]],
+            )
+            weights = torch.where(upper.isfinite(), (lower + upper) / 2, 10 * weights)
+        return best
+
+    with begin(needs, model, x, y, eps, norm, options) as setting:
+        engine = setting.engine(2 * steps).pursuing(Losses(setting.goal.nearest))
+        masked = setting.threat.mask is not None
+        return nearest(setting, work)
+
+
+def ddn(
+    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
+    norm: str = "l2", steps: int = 100, gamma: float = 0.05, **options: Unpack[Options],
+) -> Tensor:  # fmt: skip
+    """Decoupled direction and norm: `δ ← δ + α ∇L / ‖∇L‖`, then `δ ← r δ / ‖δ‖`.
+
+    `r` starts at 1, and is multiplied by `1 − gamma` after an example and `1 + gamma` otherwise.
+    `α` falls from 1 to 0.01 on a cosine. Both are in widths of the range.
+    Rony et al., "Decoupling direction and norm for efficient gradient-based L2 adversarial attacks
+    and defenses", 2019.
+    """
+
+    def start(rows: Rows) -> None:
+        rows.length = rows.x.new_full((len(rows),), rows.threat.high - rows.threat.low)
+
+    def move(rows: Rows, _: int) -> Tensor:
+        threat = rows.threat
+        rate = cosine(1, 0.01, rows.clock) * (threat.high - threat.low)
+        change = threat.stepped(rows.points, rows.gradient, -rate).sub_(rows.x)
+        rows.length = rows.length * torch.where(rows.fooled, 1 - gamma, 1 + gamma)
+        scale = rows.length / threat.size(change).clamp_(min=1e-30)
+        return rows.x.addcmul(change, per_row(scale, change)).clamp_(*threat.bounds)
+
+    needs = Needs("ddn", norms=("l2",), bounded=False, instead="fmn")
+    with begin(needs, model, x, y, eps, norm, options) as setting:
+        return minimise("ddn", setting, steps, move, start, setting.goal.loss)
+
+
+def fmn(
+    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
+    norm: str = "l2", steps: int = 100, step_size: float | None = None, gamma: float = 0.05,
+    **options: Unpack[Options],
+) -> Tensor:  # fmt: skip
+    """Fast minimum norm: `δ ← P_r(δ − α ∇m / ‖∇m‖₂)`, in any norm.
+
+    Until there is an example, `r = ‖δ‖ + m / ‖∇m‖_dual`. From then on `r` is multiplied by `1 − γ`
+    after an example and by `1 + γ` otherwise. On a cosine, `γ` falls to 0.001 and `α` to a
+    hundredth of `step_size`, which is by default 1, or 10 under L∞, in widths of the range.
+    Pintor, Roli, Brendel and Biggio, "Fast minimum-norm adversarial attacks through adaptive norm
+    constraints", 2021.
+    """
+
+    def start(rows: Rows) -> None:
+        rows.radii = torch.zeros_like(rows.radii).to(rows.x)
+
+    def move(rows: Rows, _: int) -> Tensor:
+        threat, radii, shift = rows.threat, rows.radii, cosine(gamma, 0.001, rows.clock)
+        gradient = threat.masked(rows.gradient)
+        if threat.whole:
+            shift = (radii * shift).floor_().clamp_(min=1)
+            first = radii + shift
+        else:
+            shift = radii * shift
+            left = (rows.margins[:, 0] / _dual(rows, gradient)).nan_to_num_(0.0, 0.0)
+            first = torch.maximum(rows.sizes + left, radii + shift)
+        grown = torch.where(rows.best.isfinite(), radii + shift, first)
+        shrunk = torch.minimum(radii - shift, rows.best)
+        rows.radii = torch.where(rows.fooled, shrunk, grown).clamp_(0, threat.eps)
+        rate = per_row(cosine(longest, longest / 100, rows.clock), rows.x)
+        return rows.project(rows.points.addcmul(unit_length(gradient), rate, value=-1))
+
+    with begin(Needs("fmn", bounded=False), model, x, y, eps, norm, options) as setting:
+        threat = setting.threat
+        usual = (10 if threat.name == "linf" else 1) * (threat.high - threat.low)
+        longest = usual if step_size is None else typed.radius(step_size, "--step-size")
+        return minimise("fmn", setting, steps, move, start)
+
+
+def smallest(
+    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
+    norm: str = "l2", effort: str = "standard", **options: Unpack[Options],
+) -> Tensor:  # fmt: skip
+    """Feint's own search for the smallest change, in any norm. It is the strongest here.
+
+    The nearest classes race on the audit's smoothed gradients, while each radius moves to
+    `r · m(x) / (m(x) − m(x + δ))`. `effort` is `"quick"`, `"standard"` or `"thorough"`.
+    """
+    stages = plan.effort(effort).stages
+    with begin(Needs("smallest", bounded=False), model, x, y, eps, norm, options) as setting:
+        runtime, x, y, threat = setting.runtime, setting.x, setting.y, setting.unbounded
+        if runtime.exact.model.gives_labels:
+            raise no_gradients("smallest", labels_only=True)
+        if "guess" not in setting.kept:
+            setting.kept["guess"] = prepare(runtime, threat, x, y, setting.fast)
+        record = Record(runtime, threat, x, y, setting.generator)
+        record.search((record.clean.amin(1) >= 0).nonzero()[:, 0], setting.kept["guess"], stages)
+        return setting.within(record.points)

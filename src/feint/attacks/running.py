@@ -1,0 +1,157 @@
+"""Runs a method's step in the one descent loop, to the end or with early stopping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from feint.attacks.setting import Setting, no_gradients
+from feint.core import options
+from feint.core.goal import Goal
+from feint.core.threat import per_row
+from feint.search.descent import Rule, descend
+from feint.search.engine import Engine
+from feint.search.method import Rows, Watcher
+from feint.search.shrinking import Smallest, tightened
+
+#: From scores and `y`, one value for each input.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Losses(Goal):
+    """Has functions of the scores as its routes. The first is descended; the last is a margin."""
+
+    def __init__(self, *losses: Loss) -> None:
+        self.losses = losses
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        found = [loss(scores, y) for loss in self.losses]
+        return torch.stack(found, 1) if len(found) > 1 else found[0][:, None]
+
+
+def untracked(loss: Loss) -> Loss:
+    """The same values, for a loss that is only watched."""
+    return lambda scores, y: loss(scores.detach(), y)
+
+
+def cosine(first: float, last: float, clock: Tensor) -> Tensor:
+    """Cosine annealing, at the share of the run that has passed."""
+    return (clock * math.pi).cos_().add_(1).mul_((first - last) / 2).add_(last)
+
+
+def checked(name: str, engine: Engine, move: Rule) -> Rule:
+    """The move, which refuses to be the first if the model has given no gradient."""
+
+    def guarded(rows: Rows, step: int) -> Tensor:
+        if not engine.model.cost.backward:
+            raise no_gradients(name, engine.model.gives_labels)
+        return move(rows, step)
+
+    return guarded
+
+
+class Lowest(Watcher):
+    """Looks for the lowest margin. If hasty, stops rows that are fooled or will not be in time."""
+
+    def __init__(self, rows: Rows, noise: float, steps: int, hasty: bool) -> None:
+        super().__init__(rows)
+        self._noise, self._last, self._hasty = noise, steps, hasty
+
+    def value(self, rows: Rows) -> Tensor:
+        return rows.margins[:, -1].nan_to_num(-torch.inf)
+
+    def done(self, rows: Rows) -> Tensor | None:
+        if not self._hasty:
+            return None
+        if self.steps == 1:
+            rows.earlier, rows.pace = rows.best, torch.zeros_like(rows.best)
+        # The pace is a fading maximum, as progress on a rough model comes in bursts.
+        rows.pace = torch.maximum(rows.pace * 0.7, rows.earlier - rows.best)
+        rows.earlier = rows.best
+        if self.steps <= 2 + self._last // 16:
+            return rows.best < -self._noise
+        reach = rows.pace * (1.5 * (self._last + 1 - self.steps))
+        return (rows.best < -self._noise) | (rows.best > reach + self._noise)
+
+
+def within_radius(
+    name: str,
+    setting: Setting,
+    steps: int,
+    move: Rule,
+    start: Callable[[Rows], None] = lambda _: None,
+    loss: Loss | None = None,
+    keep_best: bool = False,
+    exact: bool = False,
+) -> Tensor:
+    """Descend on a loss inside the threat, and return the last points or the best."""
+    steps, hasty = options.whole("--steps", steps, 1), setting.early_stop and steps > 1
+    watched = [untracked(setting.goal.nearest)] if hasty or keep_best else []
+    losses = Losses(loss or setting.goal.loss, *watched)
+    engine = setting.engine(2 * steps, exact).pursuing(losses)
+
+    def work(rows: Rows) -> Tensor:
+        start(rows)
+        watcher = Lowest(rows, engine.noise, steps, hasty) if watched else None
+        return descend(engine, rows, steps, checked(name, engine, move), watcher)
+
+    return setting.each_batch(work)
+
+
+class Closing(Smallest):
+    """Keeps each row's `clock`, from 0 to 1. If hasty, that runs fast while nothing improves."""
+
+    def __init__(self, rows: Rows, noise: float, steps: int, setting: Setting) -> None:
+        super().__init__(rows, noise)
+        self._tick, self._hasty = 1 / steps, setting.early_stop
+        self._enough = setting.threat.eps if setting.has_radius and self._hasty else 0.0
+        rows.clock = torch.full_like(self.values, -self._tick)
+        rows.mark, rows.idle = torch.full_like(self.values, torch.inf), torch.zeros_like(rows.clock)
+
+    def margin(self, rows: Rows) -> Tensor:
+        return rows.margins[:, -1]
+
+    def done(self, rows: Rows) -> Tensor:
+        if not self._hasty:
+            rows.clock = rows.clock + self._tick
+            return rows.best <= self._enough
+        gained = rows.best <= 0.98 * rows.mark  # also true until there is an example
+        rows.mark, rows.idle = rows.best.where(gained, rows.mark), (rows.idle + 1) * ~gained
+        rows.clock = (rows.clock + self._tick * (1 + rows.idle).clamp_(max=16)).clamp_(max=1)
+        return (rows.best <= self._enough) | (rows.clock >= 1)
+
+
+def nearest(setting: Setting, work: Callable[[Rows], Tensor]) -> Tensor:
+    """The examples that `work` finds, drawn in to the boundary; the input where there is none."""
+
+    def finish(rows: Rows) -> Tensor:
+        line = Rows(rows.threat, rows.x, rows.y)
+        line.points = work(rows)
+        points, found = tightened(setting.runtime.exact, line, 2 if setting.early_stop else 3)
+        return torch.where(per_row(found, points), points, line.x)
+
+    return setting.within(setting.each_batch(finish, setting.unbounded))
+
+
+def minimise(
+    name: str,
+    setting: Setting,
+    steps: int,
+    move: Rule,
+    start: Callable[[Rows], None],
+    loss: Loss | None = None,
+) -> Tensor:
+    """Descend on a loss, or on the margin, and return the smallest examples that were met."""
+    steps, margin = options.whole("--steps", steps, 1), setting.goal.nearest
+    losses = Losses(margin) if loss is None else Losses(loss, untracked(margin))
+    engine = setting.engine(2 * steps).pursuing(losses)
+
+    def work(rows: Rows) -> Tensor:
+        start(rows)
+        watcher = Closing(rows, engine.noise, steps, setting)
+        return descend(engine, rows, steps, checked(name, engine, move), watcher)
+
+    return nearest(setting, work)

@@ -1,0 +1,116 @@
+"""White-box methods that change few values."""
+
+from __future__ import annotations
+
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from feint.attacks.bounded import Radius
+from feint.attacks.running import Losses, Lowest, checked, cosine, minimise, untracked
+from feint.attacks.setting import Needs, Options, begin
+from feint.core import options as typed
+from feint.core.goal import Targeted, Untargeted
+from feint.core.threat import per_row
+from feint.search.descent import descend
+from feint.search.method import Rows
+
+#: JSMA's pairs are drawn from this many of the most salient values.
+_SALIENT = 64
+
+
+class _Fooled(Lowest):
+    def done(self, rows: Rows) -> Tensor:
+        return rows.best < -self._noise
+
+
+def _best_pair(raises: Tensor, others: Tensor, free: Tensor) -> Tensor:
+    """The two free values with the most saliency, or with the widest lead if none has any."""
+    lead, few = (raises - others).masked_fill_(~free, -torch.inf).topk(min(_SALIENT, free.shape[1]))
+    raises, others, lead = (
+        each[:, :, None] + each[:, None]
+        for each in (raises.gather(1, few), others.gather(1, few), lead)
+    )
+    lead.diagonal(dim1=1, dim2=2).fill_(-torch.inf)
+    saliency = (raises.relu_() * others.neg_().relu_()).mul_(lead.isfinite()).flatten(1)
+    top, pair = saliency.max(1)
+    pair = pair.where(top > 0, lead.flatten(1).argmax(1))
+    return few.gather(1, torch.stack([pair // few.shape[1], pair % few.shape[1]], 1))
+
+
+def jsma(
+    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
+    norm: str = "l0", theta: float = 1.0, **options: Unpack[Options],
+) -> Tensor:  # fmt: skip
+    """The Jacobian saliency map: add `theta` to the pair of values with the largest `α · |β|`.
+
+    `α > 0` is the pair's effect on the target's score and `β < 0` that on the other scores. It
+    ends on success or after `eps` values, by default 14.5% of them. The pair is drawn from the 64
+    values with the largest `α − β`. Without a target, the highest wrong class is the target.
+    Papernot et al., "The limitations of deep learning in adversarial settings", 2016.
+    """
+    needs = Needs("jsma", norms=("l0",), bounded=False, goals=(Untargeted, Targeted))
+
+    def raised(scores: Tensor, y: Tensor) -> Tensor:
+        target = y[:, 1] if y.ndim > 1 else Untargeted().margins(scores, y).argmin(1)
+        return scores.gather(1, target[:, None])[:, 0]
+
+    def move(rows: Rows, step: int) -> Tensor:
+        threat, points = rows.threat, rows.points.flatten(1)
+        raises, all_scores = (rows.gradient.flatten(2) * (1 if theta > 0 else -1)).unbind(1)
+        room = points < threat.high if theta > 0 else points > threat.low
+        free = threat.masked(room.view_as(rows.x)).flatten(1)
+        pair = _best_pair(raises, all_scores - raises, free)[:, : most - 2 * step]
+        shift = free.gather(1, pair) * (theta * (threat.high - threat.low))
+        moved = points.scatter(1, pair, points.gather(1, pair) + shift)
+        return moved.clamp_(*threat.bounds).view_as(rows.x)
+
+    def work(rows: Rows) -> Tensor:
+        rows.routes = torch.arange(2, device=rows.x.device).expand(len(rows), 2)
+        watcher = _Fooled(rows, engine.noise, steps, True)
+        return descend(engine, rows, steps, checked("jsma", engine, move), watcher)
+
+    with begin(needs, model, x, y, eps, norm, options) as setting:
+        most = int(
+            setting.threat.eps if setting.has_radius else max(2, 0.145 * setting.x[0].numel())
+        )
+        steps = (most + 1) // 2
+        losses = Losses(raised, lambda z, _: z.sum(1), untracked(setting.goal.nearest))
+        engine = setting.engine(3 * min(steps, 10)).pursuing(losses)
+        return setting.each_batch(work)
+
+
+def sigma_zero(
+    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
+    norm: str = "l0", steps: int = 1000, step_size: float = 1.0, sigma: float = 1e-3,
+    threshold: float = 0.3, **options: Unpack[Options],
+) -> Tensor:  # fmt: skip
+    """σ-zero: descend on `max(m, 0) + mean(δ² / (δ² + sigma))`, then zero every `|δ| < τ`.
+
+    Gradients are divided by their largest value, and the step `η` falls to a tenth on a cosine.
+    `τ` starts at `threshold`, and moves by `0.01 η`: up after an example, and otherwise down.
+    Cinà et al., "σ-zero: gradient-based optimization of L0-norm adversarial examples", 2025.
+    """
+    longest = typed.radius(step_size, "--step-size")
+
+    def start(rows: Rows) -> None:
+        rows.threshold = rows.x.new_full((len(rows),), threshold)
+
+    def move(rows: Rows, _: int) -> Tensor:
+        threat, x = rows.threat, rows.x
+        span, rate = threat.high - threat.low, cosine(longest, longest / 10, rows.clock)
+        change = (rows.points - x).div_(span)
+        slope = rows.gradient.mul_(per_row(~rows.fooled * span, x))
+        slope.addcdiv_(
+            change, change.square().add_(sigma).square_(), value=2 * sigma / x[0].numel()
+        )
+        top = threat.masked(slope).flatten(1).abs().amax(1).clamp_(min=1e-30)
+        points = threat.clipped(rows.points.addcmul(slope, per_row(-span * rate / top, x)))
+        kept = (points - x).abs_() >= per_row(rows.threshold * span, x)
+        rows.threshold = (rows.threshold + torch.where(rows.fooled, rate, -rate) / 100).clamp_(0, 1)
+        return points.where(kept, x)
+
+    needs = Needs("sigma_zero", norms=("l0",), bounded=False, instead="fmn")
+    with begin(needs, model, x, y, eps, norm, options) as setting:
+        return minimise(needs.name, setting, steps, move, start)

@@ -1,0 +1,39 @@
+"""The class to aim at: one for all inputs, or one for each."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.core.errors import FeintError, explained
+from feint.io.classes import Classes, find_class
+from feint.io.shards import count
+from feint.io.source import Source
+
+
+def read_targets(given: Any, source: Source, classes: Classes, total: int) -> Tensor:
+    """One class, or one for each input of the data, from numbers, names or a file of them."""
+    if isinstance(given, os.PathLike) or str(given).lower().endswith((".npy", ".txt", ".csv")):
+        path = Path(given).expanduser()
+        with explained(f"--target {path} cannot be read", "give UTF-8 text, one class a line"):
+            if path.suffix.lower() == ".npy":
+                given = np.load(path).reshape(-1)
+            else:
+                lines = path.read_text(encoding="utf-8-sig").splitlines()
+                given = [line.strip().strip('"') for line in lines if line.strip()]
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, str) or not isinstance(given, Sequence):
+        return torch.tensor(find_class(given, classes, total))
+    if len(given) != (size := count(source)):
+        raise FeintError(
+            f"There are {len(given):,} targets for {size:,} inputs; give one for each input, in "
+            "the order of the data and with no heading."
+        )
+    found = {one: find_class(one, classes, total) for one in set(map(str, given))}
+    return torch.tensor([found[str(one)] for one in given])

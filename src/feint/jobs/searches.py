@@ -1,0 +1,166 @@
+"""What is run on each shard: the race, a whole curve, or one named method."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor
+
+from feint.attacks import METHODS
+from feint.attacks.setting import Knowledge, Setting
+from feint.core.errors import FeintError
+from feint.core.threat import Threat
+from feint.search import gradients, scale
+from feint.search.curve import trace
+from feint.search.field import Field
+from feint.search.grid import LADDER
+from feint.search.plan import Effort
+from feint.search.race import Findings, Race
+from feint.search.runtime import Runtime, tune
+
+_KNOWLEDGE: dict[str, Knowledge] = {
+    "square": "scores",
+    **dict.fromkeys(("rays", "hop_skip_jump"), "labels"),
+    **dict.fromkeys(("surrogate", "transfer"), "transfer"),
+}
+_OTHER_NAMES = {
+    **dict.fromkeys(("cw", "c&w", "cw_l2"), "carlini_wagner"),
+    **dict.fromkeys(("mi_fgsm", "momentum"), "mifgsm"),
+    **dict.fromkeys(("hopskipjump", "hsja"), "hop_skip_jump"),
+    "σ_zero": "sigma_zero",
+}
+_FLAGS = {"surrogates": "surrogate"}
+
+
+@dataclass
+class Racing:
+    """The audit's own search, at one radius or at several."""
+
+    effort: Effort
+    #: Ascending. With none, the pilot chooses them.
+    radii: Sequence[float]
+    fast: bool
+    knowledge: Knowledge = "white"
+    _typical: float = 0.0
+
+    @property
+    def noisy(self) -> bool:
+        """Whether it tries random noise first."""
+        return bool(self.radii)
+
+    def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        if not self.radii:
+            self._typical = scale.prepare(runtime, threat, x, y, self.fast)
+            return
+        gradients.choose(runtime, threat, x, y)
+        tune(runtime, threat, x, y, self.fast)
+        if len(self.radii) > 1:
+            self._typical = self.radii[len(self.radii) // 2]
+            runtime.exact.smoothing.radius = None if threat.whole else threat.eps
+
+    def __call__(self, field: Field, pilot: Findings) -> Findings:
+        if self.noisy:
+            field.try_noise()
+        if len(self.radii) == 1:
+            return Race(field, self.effort, pilot).run()
+        return trace(field, self.radii, self._typical, self.effort, pilot)
+
+
+@dataclass
+class Named:
+    """One of `feint.attacks`."""
+
+    name: str
+    settings: dict[str, Any]
+    radii: Sequence[float]
+    fast: bool
+    early_stop: bool = False
+    noisy: bool = False
+    #: Queries of each input that are needed besides the method's.
+    reserved: int = 2
+    _kept: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def knowledge(self) -> Knowledge:
+        return _KNOWLEDGE.get(self.name, "white")
+
+    def record(self) -> dict[str, Any]:
+        """Its name and settings, as plain data."""
+        plain = (bool, int, float, str, type(None))
+        shown = {key: v if isinstance(v, plain) else "given" for key, v in self.settings.items()}
+        return {"name": self.name, **shown, "early_stop": self.early_stop}
+
+    def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        self.reserved += -(-runtime.exact.model.cost.forward // len(x))
+        if len(self.radii) > 1 and not finds_smallest(self.name):
+            raise FeintError(
+                f"{self.name} works within one radius; give one --eps, or audit with --knowledge "
+                "white or labels for a curve."
+            )
+
+    def __call__(self, field: Field, pilot: Findings) -> Findings:
+        runtime, inputs = field.runtime, field.survivors()
+        if self.knowledge != "white" and runtime.random:  # a query is one draw
+            once = runtime.exact.pursuing(runtime.exact.goal)
+            once.model = replace(once.model, draws=1)
+            runtime = replace(runtime, exact=once, fast=once)
+        if len(inputs):
+            given = field.threat, len(self.radii) == 1, field.x[inputs], field.y[inputs]
+            switches = self.early_stop, self.fast, self.reserved, self._kept
+            setting = Setting(runtime, *given, field.generator, *switches)
+            field.points[inputs] = METHODS[self.name](setting, None, **self.settings)
+            field.confirm(inputs, self.name)
+        return Findings()
+
+
+Search = Racing | Named
+
+
+def method_name(given: str) -> str:
+    """The key in `METHODS` that this stands for."""
+    name = str(given).lower().replace("-", "_")
+    name = _OTHER_NAMES.get(name, name)
+    if name not in METHODS:
+        raise FeintError(f"--method {given} is unknown; choose one of {', '.join(METHODS)}.")
+    return name
+
+
+def defaults(name: str) -> dict[str, Any]:
+    """A method's own settings, with their defaults."""
+    parameters = inspect.signature(METHODS[name]).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def finds_smallest(name: str) -> bool:
+    return METHODS[name].__module__.rpartition(".")[2] in ("minimal", "sparse", "labels")
+
+
+def for_knowledge(knowledge: str, norm: str, targeted: bool, has_surrogates: bool) -> str | None:
+    """The method that an attacker with this knowledge would use; None for the race."""
+    methods = {
+        "white": None,
+        "scores": "square",
+        "labels": "rays" if norm.lower() == "linf" and not targeted else "hop_skip_jump",
+        "transfer": "transfer" if has_surrogates else "surrogate",
+    }
+    if knowledge not in methods:
+        raise FeintError(f"--knowledge {knowledge} is unknown; choose one of {', '.join(methods)}.")
+    return methods[knowledge]
+
+
+def named(
+    name: str, given: Mapping[str, Any], radii: Sequence[float], fast: bool, rounds: bool
+) -> Named:
+    """The search by this method. If it `rounds` its examples for saving, that takes queries too."""
+    own = {key: value for key, value in defaults(name).items() if key != "norm"}
+    settings = {key: value for key, value in given.items() if value is not None}
+    early_stop = bool(settings.pop("early_stop", False))
+    if odd := settings.keys() - own.keys():
+        flags = [_FLAGS.get(key, key).replace("_", "-") for key in (min(odd), *own)]
+        takes = f"its settings are {', '.join(flags[1:])}" if own else "it has no settings"
+        raise FeintError(f"{name} takes no --{flags[0]}; {takes}.")
+    reserved = 2 + len(LADDER) * rounds
+    return Named(name, own | settings, radii, fast, early_stop, reserved=reserved)

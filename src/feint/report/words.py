@@ -1,0 +1,20 @@
+"""Numbers as the reports write them."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from feint.core.result import interval
+
+
+def percent(count: int, total: int) -> str:
+    """A share that is never rounded to all or to nothing."""
+    value = 100 * count / max(total, 1)
+    return f"{min(max(value, 0.1), 99.9) if 0 < count < total else value:.1f}%"
+
+
+def share(flags: Tensor) -> tuple[str, str]:
+    """A share of the inputs, and its count and interval."""
+    count, total = int(flags.sum()), len(flags)
+    low, high = interval(count, total)
+    return percent(count, total), f"{count:,} of {total:,}; 95% interval {low:.1%} to {high:.1%}"

@@ -1,0 +1,77 @@
+"""Accuracy against radius, for little more than the cost of one radius."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from feint.core.threat import Threat
+from feint.search import plan
+from feint.search.field import Field
+from feint.search.race import Findings, Race
+from feint.search.smallest import Record
+
+_POINTS = 8
+
+
+def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
+    """Evenly spaced round radii that cover most of these sizes."""
+    sizes = sizes[sizes.isfinite() & (sizes > 0)]
+    if not len(sizes):
+        return [threat.eps]
+    top = float(sizes.kthvalue(math.ceil(0.9 * len(sizes))).values)
+    levels = 255 if threat.name == "linf" and threat.bounds == (0, 1) and top < 0.1 else 1
+    rough = top * levels / _POINTS
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * digit for digit in (1, 2, 5, 10) if power * digit >= rough * 0.8)
+    step = max(1, step) if threat.whole else step
+    radii = [
+        float(f"{step * at:.6g}") / levels for at in range(1, math.ceil(top * levels / step) + 1)
+    ]
+    return [radius for radius in radii if radius < threat.eps] or [threat.eps]
+
+
+def trace(
+    field: Field, radii: Sequence[float], guess: float, effort: plan.Effort, pilot: Findings
+) -> Findings:
+    """Leave each input's smallest example in the field, and race it at the next radius down.
+
+    The field's own radius is the largest. With no `radii`, the pilot chooses them.
+    """
+    record = Record(field.runtime, field.threat, field.x, field.y, field.generator)
+
+    def adopt(raced: Field, inputs: Tensor) -> Tensor:
+        fell = raced.correct & ~raced.alive
+        record.adopt(inputs[fell], raced.points[fell], raced.after[fell])
+        return inputs[fell]
+
+    if not radii:  # at a radius that allows everything, a race would find only huge examples
+        record.search(field.survivors(), guess, effort.curve)
+        field.fall(record.found(), record.points, record.outputs, "shrinking descent")
+    known = record.sizes.isfinite()
+    findings = Race(field, effort, pilot).run()
+    fallen = adopt(field, torch.arange(len(field.x), device=field.x.device))
+    record.search(fallen[~known[fallen]], guess, effort.curve)
+
+    findings.radii = list(radii or pilot.radii or round_radii(record.sizes, field.threat))
+    steps = record.sizes.new_tensor(findings.radii)
+    while len(fallen := fallen[record.sizes[fallen] > steps[0]]):
+        below = steps[torch.searchsorted(steps, record.sizes[fallen]) - 1]
+        raced = field.among(fallen, below)
+        more = Race(raced, effort, findings if findings.reach else pilot).run()
+        findings = replace(
+            findings,
+            flat=findings.flat + more.flat,
+            still_falling=findings.still_falling or (more.still_falling and len(fallen) > 64),
+            unbounded_failed=findings.unbounded_failed or more.unbounded_failed,
+        )
+        fallen = adopt(raced, fallen)
+        record.search(fallen, guess, plan.FOLLOW_UP)
+        effort = replace(effort, budget=effort.budget // 4)
+    found = record.found()
+    field.points[found], field.after[found] = record.points[found], record.outputs[found]
+    return findings

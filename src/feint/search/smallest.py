@@ -1,0 +1,118 @@
+"""The smallest change that fools the model, for each input."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from feint.core.threat import Threat, per_row
+from feint.search import plan
+from feint.search.method import Rows
+from feint.search.runtime import Runtime
+from feint.search.shrinking import Shrinking, tightened
+from feint.search.windows import patchy
+
+_ROUTES = 9
+
+
+class Record:
+    """Each input's smallest example so far. Only the user's own model can enter one."""
+
+    def __init__(
+        self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator
+    ) -> None:
+        """`threat.eps` is the largest change to look at."""
+        self.runtime, self.threat, self.x, self.y, self.generator = runtime, threat, x, y, generator
+        self.points = x.clone()
+        self.sizes = torch.full_like(threat.radii(x), torch.inf)
+        self.outputs, scores = runtime.judge(x)
+        self.clean = runtime.exact.goal.margins(scores, y)
+
+    def enter(self, inputs: Tensor, points: Tensor) -> None:
+        """Keep those of these points, one for each input, that are examples and smaller."""
+        threat, goal, x = self.threat, self.runtime.exact.goal, self.x[inputs]
+        points = threat.settle(x, points)
+        sizes = threat.size(points.double() - x.double())
+        new = ((sizes < self.sizes[inputs]) & threat.contains(x, points)).nonzero()[:, 0]
+        if len(new):
+            outputs, _ = self.runtime.judge(points[new])
+            fooled = goal.fooled(outputs, self.y[inputs[new]])
+            self.adopt(inputs[new[fooled]], points[new[fooled]], outputs[fooled])
+
+    def adopt(self, inputs: Tensor, points: Tensor, outputs: Tensor) -> None:
+        """Keep examples that have been confirmed already."""
+        self.points[inputs], self.outputs[inputs] = points, outputs
+        if len(inputs):
+            self.sizes[inputs] = self.threat.size(points.double() - self.x[inputs].double())
+
+    def found(self) -> Tensor:
+        """The inputs that have an example."""
+        return self.sizes.isfinite().nonzero()[:, 0]
+
+    def search(self, inputs: Tensor, guess: float, stages: tuple[plan.Stage, ...]) -> None:
+        """Shrink the changes of these inputs, starting from a `guess` at their size."""
+        if len(inputs):
+            work = partial(_Heats(self, guess, stages).run)
+            self.enter(inputs, self.runtime.batches.map(inputs, work))
+
+
+class _Heats:
+    """Ever longer runs along ever fewer of each input's routes."""
+
+    def __init__(self, record: Record, guess: float, stages: tuple[plan.Stage, ...]) -> None:
+        self.record, self.guess, self.stages = record, guess, stages
+
+    def run(self, inputs: Tensor) -> Tensor:
+        record, threat = self.record, self.record.threat
+        self.x, self.y, self.clean = record.x[inputs], record.y[inputs], record.clean[inputs]
+        self.points, self.sizes = record.points[inputs], record.sizes[inputs].clone()
+        #: For each route, the radius at which it is expected to fool the model.
+        self.reach = torch.full_like(self.clean, torch.inf, dtype=torch.float64)
+        nearest = self.clean.topk(min(_ROUTES, self.clean.shape[1]), largest=False).indices
+        self.reach.scatter_(
+            1,
+            nearest,
+            self.sizes.clamp(max=min(self.guess, threat.eps))[:, None].expand_as(nearest),
+        )
+        self.reach[self.clean == torch.inf] = torch.inf
+        if self.stages[0].method.descent.starts == ("best",):  # go on along the example's route
+            route = record.runtime.fast.margins(self.points, self.y).argmin(1, keepdim=True)
+            self.reach.fill_(torch.inf).scatter_(1, route, self.sizes[:, None])
+        for stage in self.stages:
+            self._stage(stage)
+        rows = Rows(threat, self.x, self.y, points=self.points)
+        points, found = tightened(record.runtime.exact, rows, 3)
+        return torch.where(per_row(found, points), points, self.points)
+
+    def _stage(self, stage: plan.Stage) -> None:
+        reach, routes = self.reach.topk(min(stage.routes, self.reach.shape[1]), largest=False)
+        close = (reach <= reach[:, :1] * stage.within) & reach.isfinite()
+        if self.record.threat.whole:
+            close &= self.sizes[:, None] > 1
+        for rank in range(routes.shape[1]):
+            if len(these := close[:, rank].nonzero()[:, 0]):
+                self._shrink(stage.method, these, routes[these, rank])
+
+    def _shrink(self, method: Shrinking, these: Tensor, routes: Tensor) -> None:
+        threat, generator, x = self.record.threat, self.record.generator, self.x[these]
+        most = torch.minimum(threat.radii(x), self.sizes[these] * 1.5)
+        radii = torch.minimum(self.reach[these, routes], most)
+        radii = radii.ceil() if threat.whole else radii
+        rows = Rows(threat, x, self.y[these], radii, routes=routes, clean=self.clean[these, routes])
+        start = method.descent.starts[0]
+        if start == "best":
+            rows.points = rows.project(self.points[these])
+        elif start == "random":
+            rows.points = threat.draw(x, generator, radii)
+        elif start == "patchy":
+            rows.points = threat.pushed(x, x, patchy(x, generator), radii=radii)
+        found, ended = method(self.record.runtime.fast, rows, most)
+        sizes = found.values.double()
+        reach = torch.where(sizes.isfinite(), sizes, ended)
+        if method is not self.stages[0].method:
+            reach = torch.minimum(reach, self.reach[these, routes] * 1.05)
+        self.reach[these, routes] = reach
+        better = sizes < self.sizes[these]
+        self.sizes[these[better]], self.points[these[better]] = sizes[better], found.points[better]
