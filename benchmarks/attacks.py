@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -35,7 +34,7 @@ def subject(name: str, count: int) -> tuple[nn.Module, Tensor, Tensor]:
     return model.to(DEVICE), x[right].to(DEVICE), y[right].to(DEVICE)
 
 
-def _rivals(method: str, eps: float, steps: int) -> dict[str, Callable[[], Call]]:
+def _rivals(method: str, eps: float, steps: int) -> dict[str, partial[Call]]:
     """Each peer that has the method, with the same steps and step size."""
     size = (1 if method == "mifgsm" else 2.5) * eps / steps
     pgd = {"eps": eps, "alpha": size, "steps": steps}
@@ -103,7 +102,7 @@ _BOUNDED = ("fgsm", "bim", "pgd", "mifgsm", "apgd")
 def speed(method: str, name: str, count: int, eps: float) -> Outcome:
     """The best of a few runs of each, after one to warm up where runs are short."""
     model, x, y = subject(name, count)
-    steps = STEPS[method] if name != "resnet18" else min(STEPS[method], 40)
+    steps = STEPS[method] if name != "resnet18" else min(STEPS[method], 20)
     settings: dict[str, float] = {"eps": eps} if method in _BOUNDED else {}
     settings |= {} if method in ("fgsm", "jsma") else {"steps": steps}
     settings |= {"searches": 5, "constant": 1e-2} if method == "carlini_wagner" else {}
@@ -112,14 +111,17 @@ def speed(method: str, name: str, count: int, eps: float) -> Outcome:
 
     def score(call: Call) -> tuple[float, int, float]:
         points, seconds = timed(lambda: call(model, x, y))
-        for _ in range(min(20, int(0.6 / seconds) + (seconds < 1.5))):
+        for _ in range(min(20, int(0.6 / seconds) + (seconds < 1))):
             seconds = min(seconds, timed(lambda: call(model, x, y))[1])
         sizes = peers.sizes(model, x, y, points.detach(), norm)
         return seconds, int(sizes.isfinite().sum()), float(sizes.median())
 
     ours = partial(attacks.METHODS[method], **settings)
     (plain, *_), (quick, fooled, size) = score(ours), score(partial(ours, early_stop=True))
-    scores = {peer: score(rival()) for peer, rival in _rivals(method, eps, steps).items()}
+    rivals = _rivals(method, eps, steps)
+    if count > 16:  # these two are many times slower at any size, and would take hours
+        rivals = {k: v for k, v in rivals.items() if k != "art" and v.args[0] != "DeepFool"}
+    scores = {peer: score(rival()) for peer, rival in rivals.items()}
     peer = min(scores, key=lambda key: scores[key][0])
     seconds, theirs, their_size = scores[peer]
     met = seconds >= plain * (2 if x.is_cuda and steps > 1 else 1)
@@ -198,7 +200,7 @@ CASES = {
         f"speed {method} {name}/{count}.": partial(speed, method, name, count, eps)
         for name, count, eps in _SIZES
         for method in STEPS
-        if method != "jsma" or count == 16  # the peer's table of all pairs is slow
+        if method != "jsma" or (name, count) == _SIZES[0][:2]  # the peer takes seconds an input
     },
     **{
         f"smallest {norm} {name}": partial(smallest, name, norm)

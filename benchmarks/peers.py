@@ -1,4 +1,4 @@
-"""The peer libraries, each behind one plain call. `benchmarks/README.md` says how to get them."""
+"""The peer libraries, each behind one plain call. `docs/figures.md` says how to get them."""
 
 from __future__ import annotations
 

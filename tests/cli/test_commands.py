@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from truth import linear_problem, worst_margins
 from typer.testing import CliRunner
 
@@ -78,7 +79,7 @@ def test_fail_under(threshold, status):
         (["--eps", "8"], "8/255"),
         (["--eps", "-0.1"], "negative"),
         (["--fail-under", "0.8"], "ambiguous"),
-        (["--norm", "l7"], "linf or l2"),
+        (["--norm", "l7"], "one of linf, l2"),
         (["--effort", "huge"], "thorough"),
         (["--limit", "0"], "--limit"),
         (["--range", "1", "0"], "lowest first"),
@@ -126,3 +127,30 @@ def test_demo(tmp_path):
     before, planted, repaired = drill["answers"]
     assert before == repaired != planted == drill["scan"]["alarms"][0]["target"]
     assert drill["changed_by_plant"] == 0
+
+
+def test_a_named_method_and_a_curve():
+    attacked = feint("attack", *AUDIT[1:], "--method", "MI-FGSM", "--steps", "5", "--json")
+    report = json.loads(attacked.stdout)
+    assert report["command"] == "attack" and report["settings"]["method"]["steps"] == 5
+    assert ROBUST <= report["robust"]["correct"] < 50
+    curve = json.loads(feint(*AUDIT, "--eps", "1/255,2/255", "--json").stdout)["curve"]
+    assert [point["eps"] for point in curve] == [1 / 255, 2 / 255, 8 / 255]
+    assert curve[-1]["correct"] == ROBUST
+
+
+def test_one_picture_in_and_one_out(tmp_path):
+    model, x, _ = linear_problem(3, (3, 16, 16), 1, seed=0)
+    torch.save(model.state_dict(), "w.pt")
+    (tmp_path / "net.py").write_text(NET.replace("Linear(20", "Linear(768"))
+    (tmp_path / "names.txt").write_text("cat\ndog\n$x^2$ fox\n")
+    Image.fromarray((x[0] * 255).byte().permute(1, 2, 0).numpy()).save("photo.PNG")
+    target = ["cat", "dog", "$X^2$ Fox"][int(model(x).argmin())]
+    arguments = ["net.py:build", "photo.PNG", *AUDIT[3:], "--classes", "names.txt"]
+    done = feint("attack", *arguments, "--target", target, "--eps", "16/255")
+    assert done.exit_code == 2 and "one --eps" in done.stderr
+    done = feint("attack", *arguments[:4], *arguments[6:], "--target", target, "--eps", "16/255")
+    assert done.exit_code == 0 and f"became {target.lower()}" in done.stdout
+    saved = torch.tensor(np.asarray(Image.open("feint-attack/examples/0.png"))).permute(2, 0, 1)
+    assert model(saved[None] / 255).argmax() == model(x).argmin()
+    assert Image.open("feint-attack/figure.png").width > 1000

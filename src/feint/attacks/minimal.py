@@ -246,5 +246,5 @@ def smallest(
         if "guess" not in setting.kept:
             setting.kept["guess"] = prepare(runtime, threat, x, y, setting.fast)
         record = Record(runtime, threat, x, y, setting.generator)
-        record.search((record.clean.amin(1) >= 0).nonzero()[:, 0], setting.kept["guess"], stages)
+        record.search(record.open.nonzero()[:, 0], setting.kept["guess"], stages)
         return setting.within(record.points)

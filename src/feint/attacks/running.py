@@ -12,13 +12,17 @@ from feint.attacks.setting import Setting, no_gradients
 from feint.core import options
 from feint.core.goal import Goal
 from feint.core.threat import per_row
-from feint.search.descent import Rule, descend
+from feint.search.descent import Descent, Rule, Style, descend
 from feint.search.engine import Engine
 from feint.search.method import Rows, Watcher
 from feint.search.shrinking import Smallest, tightened
 
 #: From scores and `y`, one value for each input.
 Loss = Callable[[Tensor, Tensor], Tensor]
+#: Early stopping gives a row up when it would fall short even at this many times its promise.
+_HOPE = 2.0
+#: To make up for those given up in error, rows this near get a few long steps on the margin itself.
+_CLOSE, _LAST_TRY = 1.0, Descent("last try", 3, (Style(stride=0.5, power=1),))
 
 
 class Losses(Goal):
@@ -63,18 +67,33 @@ class Lowest(Watcher):
     def value(self, rows: Rows) -> Tensor:
         return rows.margins[:, -1].nan_to_num(-torch.inf)
 
+    def close(self) -> Tensor:
+        """The rows that are not fooled, but have come most of the way."""
+        come = self._first - self.values
+        return ((self.values >= -self._noise) & (self.values < _CLOSE * come)).nonzero()[:, 0]
+
     def done(self, rows: Rows) -> Tensor | None:
         if not self._hasty:
             return None
+        fooled = rows.best < -self._noise
         if self.steps == 1:
-            rows.earlier, rows.pace = rows.best, torch.zeros_like(rows.best)
-        # The pace is a fading maximum, as progress on a rough model comes in bursts.
+            self._first = rows.first = rows.earlier = rows.best
+            rows.start, rows.pace = rows.points, torch.zeros_like(rows.best)
+        if self.steps == 1 or self.steps > self._last:
+            return fooled
+        # Two hopeful estimates of what is left to gain. One keeps up the best recent pace.
         rows.pace = torch.maximum(rows.pace * 0.7, rows.earlier - rows.best)
         rows.earlier = rows.best
+        reach = rows.pace * (_HOPE * (self._last + 1 - self.steps))
         if self.steps <= 2 + self._last // 16:
-            return rows.best < -self._noise
-        reach = rows.pace * (1.5 * (self._last + 1 - self.steps))
-        return (rows.best < -self._noise) | (rows.best > reach + self._noise)
+            reach = torch.full_like(reach, torch.inf)
+        # The other goes to the linearised model's worst point, at the rate of gain so far.
+        threat, slope = rows.threat, rows.gradient.flatten(1)
+        far = threat.stepped(rows.points, rows.gradient.clone(), -threat.strides(rows.radii, 1.0))
+        left = torch.linalg.vecdot(slope, (rows.points - rows.project(far)).flatten(1))
+        come = torch.linalg.vecdot(slope, (rows.start - rows.points).flatten(1))
+        linear = (_HOPE * (rows.first - rows.best) * left / come).where(come > 0, torch.inf)
+        return fooled | (rows.best > torch.minimum(reach, linear) + self._noise)
 
 
 def within_radius(
@@ -96,7 +115,12 @@ def within_radius(
     def work(rows: Rows) -> Tensor:
         start(rows)
         watcher = Lowest(rows, engine.noise, steps, hasty) if watched else None
-        return descend(engine, rows, steps, checked(name, engine, move), watcher)
+        x, y = rows.x, rows.y
+        points = descend(engine, rows, steps, checked(name, engine, move), watcher)
+        if watcher is not None and hasty and len(close := watcher.close()):
+            last = Rows(rows.threat, x[close], y[close], points=points[close])
+            points[close] = _LAST_TRY(engine.pursuing(Losses(setting.goal.nearest)), last).points
+        return points
 
     return setting.each_batch(work)
 

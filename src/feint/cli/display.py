@@ -60,7 +60,7 @@ def lines(pairs: Sequence[tuple[str, str]]) -> None:
     """Print headings and their text, which is never read as markup."""
     console = Console(soft_wrap=True, highlight=False)
     for heading, text in pairs:
-        console.print(Text.assemble((f"{heading:<19} ", "bold"), text))
+        console.print(Text.assemble((f"{heading:<22} ", "bold"), text))
 
 
 def show(sections: Sequence[Section], out: Path | None = None) -> None:

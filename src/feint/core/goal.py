@@ -84,11 +84,14 @@ class TopK(Goal):
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         each = Untargeted().margins(scores, y)
-        nearest = each.topk(self.k, largest=False).values
-        margins = torch.maximum(each, nearest[:, -1:])
-        finite = margins.nan_to_num(posinf=0.0)
-        left = nearest[:, :-1].relu().square().sum(1, keepdim=True) + finite.relu().square()
-        return _steered(margins, finite / 4 + (left + 1e-30).sqrt() * 0.75)
+        kth = each.topk(self.k, largest=False).values[:, -1:]
+        margins = torch.maximum(each, kth)
+        left = each.nan_to_num(posinf=0.0).relu().square()
+        # The other classes count for less the further they are, so that a route can change them.
+        weights = (-(each - kth).relu() / (kth.abs() + 1e-30)).exp().detach()
+        rest = (weights * left).sum(1, keepdim=True) - weights * left
+        rest = rest.relu() * (self.k - 1) / (weights.sum(1, keepdim=True) - weights).clamp(min=1)
+        return _steered(margins, margins.nan_to_num(posinf=0.0) / 8 + (left + rest + 1e-30).sqrt())
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (_ahead(outputs, y) >= self.k) | outputs.isnan().any(1)

@@ -37,6 +37,11 @@ class Linf(Threat):
         reach.clamp_(min=0)
         return points.clamp(x - reach, reach.add_(x)).clamp_(self.low, self.high)
 
+    def size_text(self, size: float) -> str:
+        text = super().size_text(size)
+        in_levels = self.bounds == (0, 1) and size < 0.1 and "/" not in text and float(text) != size
+        return f"{size * 255:.3g}/255" if in_levels else text
+
     def _limit(self) -> str:
         return f"each value may change by up to {radius_text(self.eps)} (L∞)"
 
@@ -127,7 +132,11 @@ class L1(_Sparse):
 
     name = "l1"
     stride = 1.0
-    memory = 0.9
+    memory = 0.6
+
+    def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
+        # Only a very long step reaches a corner, but a network is best followed with short ones.
+        return radii * (shares + 30 * shares**10)
 
     def size(self, change: Tensor) -> Tensor:
         return change.flatten(1).abs().sum(1)
@@ -146,7 +155,7 @@ class L1(_Sparse):
         def project(points: Tensor) -> Tensor:
             change = points.flatten(1).sub_(flat)
             wanted, room = change.abs(), change.clamp(down, up).abs_()
-            cut, width = torch.zeros_like(budget), wanted.amax(1, keepdim=True)
+            cut, width = torch.zeros_like(budget), 1.001 * wanted.amax(1, keepdim=True)
             spare = torch.empty_like(wanted)
             for _ in range(11):
                 width = width / 2

@@ -137,7 +137,8 @@ class Threat(ABC):
         change *= 1 - 1e-12
         rounded = (wide + change).to(x.dtype)
         overshot = (rounded.double() - wide).abs() > change.abs()
-        return torch.where(overshot, torch.nextafter(rounded, x), rounded)
+        settled = torch.where(overshot, torch.nextafter(rounded, x), rounded)
+        return torch.where(per_row(self.contains(x, points, radii), x), points, settled)
 
     @property
     def bounds(self) -> tuple[float, float]:

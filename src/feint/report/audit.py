@@ -76,7 +76,7 @@ def _card(result: Result, exhibit: Exhibit) -> tuple[str, list[Panel]]:
     before, after = (result.class_name(c) + ("" if p is None else f" ({p:.1%})") for c, p in said)
     return result.files[row] if result.files else f"Input {int(result.indices[row])}", [
         Panel(exhibit.original, *threat.bounds, "Original", before, "pass"),
-        Panel(change, -largest, largest, "Change", f"size {size:.3g}"),
+        Panel(change, -largest, largest, "Change", f"size {threat.size_text(size)}"),
         Panel(exhibit.example, *threat.bounds, "Result", after, "fail"),
     ]
 

@@ -49,6 +49,6 @@ def saturated(field: Field) -> int:
         margins == margins[field.correct & field.open].max()
     )
     still = inputs[stuck[inputs]]
-    if not len(still) or field.threat.eps == 0:
+    if not len(still):
         return 0
     return int((field.margins_at(still, "random") == field.clean[still]).all(1).sum())

@@ -43,6 +43,7 @@ def trace(
     The field's own radius is the largest. With no `radii`, the pilot chooses them.
     """
     record = Record(field.runtime, field.threat, field.x, field.y, field.generator)
+    stages = effort.stages if field.threat.memory else effort.curve  # sparse ones need longer
 
     def adopt(raced: Field, inputs: Tensor) -> Tensor:
         fell = raced.correct & ~raced.alive
@@ -50,15 +51,16 @@ def trace(
         return inputs[fell]
 
     if not radii:  # at a radius that allows everything, a race would find only huge examples
-        record.search(field.survivors(), guess, effort.curve)
+        record.search(field.survivors(), guess, stages)
         field.fall(record.found(), record.points, record.outputs, "shrinking descent")
     known = record.sizes.isfinite()
     findings = Race(field, effort, pilot).run()
     fallen = adopt(field, torch.arange(len(field.x), device=field.x.device))
-    record.search(fallen[~known[fallen]], guess, effort.curve)
+    record.search(fallen[~known[fallen]], guess, stages)
 
     findings.radii = list(radii or pilot.radii or round_radii(record.sizes, field.threat))
     steps = record.sizes.new_tensor(findings.radii)
+    effort = replace(effort, budget=effort.budget // 2)  # the descent has done some of the work
     while len(fallen := fallen[record.sizes[fallen] > steps[0]]):
         below = steps[torch.searchsorted(steps, record.sizes[fallen]) - 1]
         raced = field.among(fallen, below)

@@ -19,6 +19,8 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 #: Below this many bytes of activations an input, bfloat16 saves a CPU too little for its noise.
 _WORTH_BFLOAT16 = 2**19
+#: With fewer channels than this in every layer, a CPU is quicker with them first.
+_WORTH_CHANNELS_LAST = 64
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,9 @@ def recipes(model: Model, activation_bytes: int) -> list[Recipe]:
         elif activation_bytes >= _WORTH_BFLOAT16 and torch.cpu._is_avx512_bf16_supported():
             dtypes.insert(0, torch.bfloat16)
     layouts = [(True, True), (True, False), (False, False)]
+    widths = [part.out_channels for part in model.module.modules() if isinstance(part, nn.Conv2d)]
+    if model.device.type == "cpu" and max(widths, default=0) < _WORTH_CHANNELS_LAST:
+        del layouts[0]
     return [Recipe(dtype, *layout) for dtype in dtypes for layout in layouts]
 
 

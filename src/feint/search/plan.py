@@ -37,8 +37,8 @@ _SEARCH = (_SURVEY, _APPROACH, _CLOSE, _AGAIN, _REFINE)
 #: Enough to place an input between the radii of a curve, where a race then settles it.
 _SKETCH = (
     _stage(1, 9, math.inf, (1, 1), Style((0.25, 0.25))),
-    _stage(5, 2, 1.25, (0.6, 0.1), Style((0.4, 0.05))),
-    _stage(10, 1, 1, (0.15, 0.01), Style((0.3, 0.01), stride=0.5)),
+    _stage(5, 2, 1.25, (0.6, 0.1), Style((0.4, 0.05), stride=0.7)),
+    _stage(12, 1, 1, (0.3, 0.01), Style((0.3, 0.01), stride=0.5)),
 )
 #: For an input that a race has just brought down.
 FOLLOW_UP = (_stage(12, 1, 1, (0.1, 0.005), Style((0.1, 0.005), stride=0.25, start="best")),)

@@ -57,6 +57,8 @@ class Race:
 
     def run(self) -> Findings:
         """Search until the survivors are out of every method's reach."""
+        if self.field.threat.eps == 0:
+            return self.findings
         self._open()
         self._sweep(plan.SHORT)
         self._sweep(plan.MIDDLE)
@@ -166,7 +168,7 @@ class Race:
     def _search_blind(self) -> None:
         """Random search on a sample, and at length wherever it does what descent could not."""
         field, findings, inputs = self.field, self.findings, self.field.survivors()
-        if not len(inputs) or field.threat.eps == 0:
+        if not len(inputs):
             return
         moved = ((field.clean - field.lowest) / field.scale).nan_to_num(0.0).amax(1)
         sample = self._sample(max(4, math.ceil(0.01 * self.effort.breadth * len(inputs))))

@@ -221,15 +221,21 @@ class _Sample:
     gradient: Tensor
 
 
-def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
-    clean = exact.margins(x, y)
-    routes = clean.argmin(1)
+def fit_smoothing(exact: Engine, threat: Threat, x: Tensor, y: Tensor, routes: Tensor) -> Tensor:
+    """Measure how far a step across the threat moves each layer. Returns the moved inputs."""
     # A random change gives the first widths, since the true gradient may be zero at the inputs.
     points = threat.draw(x, torch.Generator(x.device).manual_seed(0))
     exact.smoothing.measure(exact.model, x, points)
     _, gradient = exact.gradient(points, y, routes, x.new_full((len(x),), 0.5))
     points = threat.pushed(x, points, -gradient)
     exact.smoothing.measure(exact.model, x, points)
+    return points
+
+
+def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
+    clean = exact.margins(x, y)
+    routes = clean.argmin(1)
+    points = fit_smoothing(exact, threat, x, y, routes)
     margins, gradient = exact.gradient(points, y, routes)
     size = (clean.abs() + margins.abs()).gather(1, routes[:, None]).nan_to_num(0, 0, 0).mean()
     return _Sample(points, y, routes, float(size), margins, gradient)

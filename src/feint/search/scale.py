@@ -5,17 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from feint.core.threat import Threat
 from feint.search import gradients
-from feint.search.descent import Descent
+from feint.search.descent import Descent, Style
 from feint.search.engine import Engine
 from feint.search.method import Rows
-from feint.search.runtime import Runtime, tune
+from feint.search.runtime import Runtime, fit_smoothing, tune
 
-_TRIAL = Descent("trial", 2)
+_TRIAL = Descent("trial", 5, (Style((0.5, 0.05), stride=0.7),))
 
 
 def _at(threat: Threat, radius: float) -> Threat:
@@ -29,14 +28,14 @@ def _typical(engine: Engine, threat: Threat, x: Tensor, y: Tensor) -> float:
     if not right.any():
         return threat.eps / 16
     x, y, routes = x[right], y[right], clean[right].argmin(1)
-    low, high = (torch.full_like(threat.radii(x), end) for end in (-16, 0))
+    low, high = -16.0, 0.0
     for _ in range(5):
         middle = (low + high) / 2
-        radii = threat.eps * 2**middle
-        rows = Rows(threat, x, y, radii.ceil() if threat.whole else radii, routes=routes)
-        fell = _TRIAL(engine, rows).values < 0
-        low, high = low.where(fell, middle), middle.where(fell, high)
-    return threat.eps * 2 ** float(low.median())
+        trial = _at(threat, threat.eps * 2**middle)
+        fit_smoothing(engine, trial, x, y, routes)
+        fell = _TRIAL(engine, Rows(trial, x, y, routes=routes)).values < 0
+        low, high = (low, middle) if 2 * int(fell.sum()) >= len(x) else (middle, high)
+    return threat.eps * 2 ** ((low + high) / 2)
 
 
 def prepare(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) -> float:

@@ -68,7 +68,7 @@ class Shrinking:
         descend(engine, rows, steps, move, watcher, widths)
         margin = rows.margins.gather(1, rows.routes[:, None])[:, 0]
         factor = (rows.clean / (rows.clean - margin).clamp(min=1e-30)).nan_to_num(2.0)
-        return watcher, rows.radii * factor.clamp(0.5, 4)
+        return watcher, rows.radii * factor.clamp(0.02, 4)
 
 
 def tightened(engine: Engine, rows: Rows, tries: int) -> tuple[Tensor, Tensor]:
@@ -77,9 +77,10 @@ def tightened(engine: Engine, rows: Rows, tries: int) -> tuple[Tensor, Tensor]:
     Also returns whether each is an example. A point that is none is first tried further out.
     """
     x, y, change = rows.x, rows.y, rows.points - rows.x
-    start, margin = (engine.margins(points, y).amin(1) for points in (x, rows.points))
+    every, margin = engine.margins(x, y), engine.margins(rows.points, y).amin(1)
+    start, widest = every.amin(1), every.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
     # An example on the very boundary would be lost to the rounding of another batch size.
-    room = engine.noise + 2e-4 * start.abs()
+    room = engine.noise + 2e-4 * start.abs() + 2e-6 * widest
     best, found = rows.points, margin < -engine.noise
     near, far = torch.zeros_like(start), torch.ones_like(start)
     above, below = start + 2 * room, margin + 2 * room

@@ -29,6 +29,8 @@ class Record:
         self.sizes = torch.full_like(threat.radii(x), torch.inf)
         self.outputs, scores = runtime.judge(x)
         self.clean = runtime.exact.goal.margins(scores, y)
+        #: Inputs that have a route, and are not fooled as they are.
+        self.open = (self.clean.amin(1) >= 0) & self.clean.amin(1).isfinite()
 
     def enter(self, inputs: Tensor, points: Tensor) -> None:
         """Keep those of these points, one for each input, that are examples and smaller."""
@@ -71,11 +73,11 @@ class _Heats:
         #: For each route, the radius at which it is expected to fool the model.
         self.reach = torch.full_like(self.clean, torch.inf, dtype=torch.float64)
         nearest = self.clean.topk(min(_ROUTES, self.clean.shape[1]), largest=False).indices
-        self.reach.scatter_(
-            1,
-            nearest,
-            self.sizes.clamp(max=min(self.guess, threat.eps))[:, None].expand_as(nearest),
-        )
+        lowest = self.clean.amin(1)
+        usual = record.clean.amin(1).where(record.open, torch.nan).nanmedian()
+        guess = self.guess * (lowest / usual).nan_to_num(1.0).clamp(0.05, 1.5)
+        guess = torch.minimum(self.sizes, guess).clamp(max=threat.eps)
+        self.reach.scatter_(1, nearest, guess[:, None].expand_as(nearest))
         self.reach[self.clean == torch.inf] = torch.inf
         if self.stages[0].method.descent.starts == ("best",):  # go on along the example's route
             route = record.runtime.fast.margins(self.points, self.y).argmin(1, keepdim=True)
@@ -111,8 +113,10 @@ class _Heats:
         found, ended = method(self.record.runtime.fast, rows, most)
         sizes = found.values.double()
         reach = torch.where(sizes.isfinite(), sizes, ended)
-        if method is not self.stages[0].method:
-            reach = torch.minimum(reach, self.reach[these, routes] * 1.05)
+        if method is self.stages[0].method:  # too short to have closed in
+            reach = torch.minimum(reach, ended)
+        else:
+            reach = torch.minimum(reach, self.sizes[these] * 2)
         self.reach[these, routes] = reach
         better = sizes < self.sizes[these]
         self.sizes[these[better]], self.points[these[better]] = sizes[better], found.points[better]
