@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from feint.core.errors import FeintError as FeintError
     from feint.core.result import Result as Result
     from feint.jobs.audit import audit as audit
+    from feint.jobs.patch import patch as patch
 
 __version__ = "0.1.0"
 
@@ -20,8 +21,9 @@ _HOMES = {
     "FeintError": "feint.core.errors",
     "Result": "feint.core.result",
     "audit": "feint.jobs.audit",
+    "patch": "feint.jobs.patch",
 }
-__all__ = ["FeintError", "Result", "attacks", "audit", "stealth", "theory"]
+__all__ = ["FeintError", "Result", "attacks", "audit", "patch", "stealth", "theory"]
 
 
 def __getattr__(name: str) -> Any:

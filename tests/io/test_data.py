@@ -10,7 +10,7 @@ from truth import linear_problem, worst_margins
 import feint
 from feint.io import shards as data_module
 from feint.io.data import open_data
-from feint.io.images import ImageNeeds
+from feint.io.images import Needs
 from feint.report.audit import sections
 
 MODEL, X, _ = linear_problem(4, (3, 4, 4), 70, seed=0)
@@ -143,7 +143,7 @@ def test_arrays_are_checked_before_the_search_begins(monkeypatch):
 def test_an_npz_is_never_held_whole(tmp_path):
     file = saved(tmp_path, x=np.zeros((40_000, 1000), np.uint8), y=np.zeros(40_000, int))
     tracemalloc.start()
-    source = open_data(file, ImageNeeds())[0]
+    source = open_data(file, Needs())[0]
     count = sum(len(s.x) for s in data_module.shards(source, None, (0, 1), torch.float32))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

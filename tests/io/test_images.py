@@ -8,7 +8,7 @@ from torch import nn
 import feint
 from feint.io.classes import Classes, match_folders, read_classes
 from feint.io.data import open_data
-from feint.io.images import ImageNeeds, from_folder
+from feint.io.images import Needs, from_folder
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 
@@ -30,7 +30,7 @@ def test_every_way_to_save_a_picture_gives_the_same_pixels(tmp_path):
     put(tmp_path, ".ipynb_checkpoints/old.png")
     for stray in ("a/._L.PNG", "a/Thumbs.db", ".DS_Store", "README.txt"):
         (tmp_path / stray).write_text("not a picture")
-    source = from_folder(tmp_path, ImageNeeds())
+    source = from_folder(tmp_path, Needs())
     ((x, _),) = source.read(None)
     assert source.folders == ["a"] and x.shape == (9, 3, 6, 8)
     assert (x == GREY).all()
@@ -57,12 +57,12 @@ def test_a_folder_is_audited_with_its_names(tmp_path):
 
 def test_folders_without_classes(tmp_path):
     with pytest.raises(feint.FeintError, match="no images"):
-        from_folder(tmp_path, ImageNeeds())
+        from_folder(tmp_path, Needs())
     put(tmp_path, "loose.png")
-    assert not from_folder(tmp_path, ImageNeeds()).labelled
+    assert not from_folder(tmp_path, Needs()).labelled
     put(tmp_path, "cat/1.png")
     with pytest.raises(feint.FeintError, match="has no class"):
-        from_folder(tmp_path, ImageNeeds())
+        from_folder(tmp_path, Needs())
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_a_list_of_paths_and_hugging_face_parquet(tmp_path):
     table = arrow.table({"image": cells, "label": [1, 0]}, metadata={"huggingface": names})
     parquet.write_table(table, tmp_path / "test.parquet")
     for name in ("list.csv", "test.parquet"):
-        source, _ = open_data(tmp_path / name, ImageNeeds())
+        source, _ = open_data(tmp_path / name, Needs())
         ((x, y),) = source.read(None)
         assert (x[:, 0, 0, 0].tolist(), y.tolist()) == ([230, 20], [1, 0])
         assert (source.folders or source.class_names) == ["dark", "light"]
@@ -120,4 +120,4 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     (tmp_path / "a").mkdir()
     (tmp_path / "a/huge.pgm").write_bytes(b"P5 13000 13000 255 ")
     with pytest.raises(feint.FeintError, match="past the limit"), pytest.warns(Warning):
-        next(from_folder(tmp_path, ImageNeeds()).read(None))
+        next(from_folder(tmp_path, Needs()).read(None))

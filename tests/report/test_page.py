@@ -39,7 +39,7 @@ def audited(shape):
 def test_the_page_is_self_contained_for_any_rank(shape):
     _, result = audited(shape)
     parsed = Page(page("Title", sections(result)))
-    assert len(parsed.links) == 3 * min(12, len(result.examples)) > 0
+    assert len(parsed.links) == 3 * min(24, len(result.examples)) > 0
     assert all(link.startswith("data:image/") for link in parsed.links)
     assert "upper bound" in parsed.text
 

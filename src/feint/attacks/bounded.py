@@ -13,10 +13,11 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from feint.attacks.running import Loss, within_radius
-from feint.attacks.setting import Needs, Options, Setting, begin
+from feint.attacks.running import within_radius
+from feint.attacks.setting import Limits, Options, Setting, begin
 from feint.core import options as typed
 from feint.core.errors import FeintError
+from feint.core.goal import Loss
 from feint.core.threat import per_row
 from feint.search.descent import Rule
 from feint.search.method import Rows
@@ -54,7 +55,7 @@ def fgsm(
 
     Goodfellow, Shlens and Szegedy, "Explaining and harnessing adversarial examples", 2015.
     """
-    with begin(Needs("fgsm", norms=_DENSE), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("fgsm", norms=_DENSE), model, x, y, eps, norm, options) as setting:
         return within_radius("fgsm", setting, 1, _plain(None, 1), exact=True)
 
 
@@ -68,7 +69,7 @@ def bim(
     `step_size` is `2.5 · eps / steps` by default.
     Kurakin, Goodfellow and Bengio, "Adversarial examples in the physical world", 2017.
     """
-    with begin(Needs("bim", norms=_DENSE), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("bim", norms=_DENSE), model, x, y, eps, norm, options) as setting:
         move = _plain(step_size, 2.5 / typed.whole("--steps", steps, 1))
         return within_radius("bim", setting, steps, move, exact=True)
 
@@ -82,7 +83,7 @@ def pgd(
 
     Madry et al., "Towards deep learning models resistant to adversarial attacks", 2018.
     """
-    with begin(Needs("pgd", norms=_DENSE), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("pgd", norms=_DENSE), model, x, y, eps, norm, options) as setting:
         move = _plain(step_size, 2.5 / typed.whole("--steps", steps, 1))
         return within_radius("pgd", setting, steps, move, lambda rows: _at_random(setting, rows))
 
@@ -109,7 +110,7 @@ def mifgsm(
     `step_size` is `eps / steps` by default.
     Dong et al., "Boosting adversarial attacks with momentum", 2018.
     """
-    with begin(Needs("mifgsm", norms=_DENSE), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("mifgsm", norms=_DENSE), model, x, y, eps, norm, options) as setting:
         return within_radius("mifgsm", setting, steps, with_momentum(steps, step_size, decay))
 
 
@@ -177,6 +178,6 @@ def apgd(
         rows.previous = points
         return ahead
 
-    with begin(Needs("apgd", norms=_DENSE), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("apgd", norms=_DENSE), model, x, y, eps, norm, options) as setting:
         chosen = _ratio_of_logits(setting.goal.nearest) if loss == "dlr" else None
         return within_radius("apgd", setting, steps, move, start, chosen, keep_best=True)

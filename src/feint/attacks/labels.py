@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.attacks.bounded import Radius
-from feint.attacks.setting import Needs, Options, Setting, begin
+from feint.attacks.setting import Limits, Options, Setting, begin
 from feint.core.goal import Moved, TopK, Untargeted
 from feint.core.norms import channel_axis
 from feint.core.threat import per_row, unit_length
@@ -61,7 +61,7 @@ def rays(
     helps, and only then is the new `r` found by bisection. It leaves an input once within `eps`.
     Chen and Gu, "RayS: a ray searching method for hard-label adversarial attack", 2020.
     """
-    needs = Needs("rays", "labels", ("linf",), False, (Untargeted, TopK, Moved), "hop_skip_jump")
+    limits = Limits("rays", "labels", ("linf",), False, (Untargeted, TopK, Moved), "hop_skip_jump")
 
     def work(rows: Rows) -> Tensor:
         ask, threat, count = _Asker(setting, rows, queries), rows.threat, rows.x[0].numel()
@@ -95,7 +95,7 @@ def rays(
                 blocks, block = (1 if blocks == count else min(2 * blocks, count)), 0
         return ask.points
 
-    with begin(needs, model, x, y, eps, norm, options) as setting:
+    with begin(limits, model, x, y, eps, norm, options) as setting:
         return setting.within(setting.each_batch(work, setting.unbounded))
 
 
@@ -187,6 +187,6 @@ def hop_skip_jump(
                     break
         return ask.points
 
-    needs = Needs("hop_skip_jump", "labels", ("l2", "linf"), False, instead="square")
-    with begin(needs, model, x, y, eps, norm, options) as setting:
+    limits = Limits("hop_skip_jump", "labels", ("l2", "linf"), False, instead="square")
+    with begin(limits, model, x, y, eps, norm, options) as setting:
         return setting.within(setting.each_batch(work, setting.unbounded))

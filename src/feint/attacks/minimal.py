@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from feint.attacks.bounded import Radius
-from feint.attacks.running import Losses, checked, cosine, minimise, nearest
-from feint.attacks.setting import Needs, Options, begin, no_gradients
+from feint.attacks.running import checked, cosine, minimise, nearest
+from feint.attacks.setting import Limits, Options, begin, no_gradients
 from feint.core import options as typed
+from feint.core.goal import Losses
 from feint.core.threat import per_row, unit_length
 from feint.search import plan
 from feint.search.descent import descend
@@ -48,7 +49,7 @@ def deepfool(
     Moosavi-Dezfooli, Fawzi and Frossard, "DeepFool: a simple and accurate method to fool deep
     neural networks", 2016.
     """
-    needs = Needs("deepfool", norms=("l2", "linf"), bounded=False, instead="fmn")
+    limits = Limits("deepfool", norms=("l2", "linf"), bounded=False, instead="fmn")
     steps = typed.whole("--steps", steps, 1)
 
     def move(rows: Rows, step: int) -> Tensor:
@@ -77,7 +78,7 @@ def deepfool(
             return watcher.points
         return descend(engine, rows, steps, checked("deepfool", engine, move), watcher)
 
-    with begin(needs, model, x, y, eps, norm, options) as setting:
+    with begin(limits, model, x, y, eps, norm, options) as setting:
         engine = setting.engine(30)
         return nearest(setting, work)
 
@@ -109,7 +110,7 @@ def carlini_wagner(
     `searches` runs in all. A run ends when its objective stops falling.
     Carlini and Wagner, "Towards evaluating the robustness of neural networks", 2017.
     """
-    needs = Needs("carlini_wagner", norms=("l2",), bounded=False, instead="fmn")
+    limits = Limits("carlini_wagner", norms=("l2",), bounded=False, instead="fmn")
     steps, rate = typed.whole("--steps", steps, 1), typed.radius(step_size, "--step-size")
 
     def move(rows: Rows, step: int) -> Tensor:
@@ -145,7 +146,7 @@ def carlini_wagner(
             rows.mean, rows.spread = torch.zeros_like(rows.x), torch.zeros_like(rows.x)
             every, share = (max(1, steps // 50), 2e-3) if hasty else (max(1, steps // 10), 1e-4)
             found = _Settling(rows, engine.noise, every, share)
-            points = descend(engine, rows, steps, checked(needs.name, engine, move), found)
+            points = descend(engine, rows, steps, checked(limits.name, engine, move), found)
             better, fooled = found.values < sizes[going], found.values.isfinite()
             best[going[better]], sizes[going[better]] = points[better], found.values[better]
             upper[going[fooled]], lower[going[~fooled]] = (
@@ -155,7 +156,7 @@ def carlini_wagner(
             weights = torch.where(upper.isfinite(), (lower + upper) / 2, 10 * weights)
         return best
 
-    with begin(needs, model, x, y, eps, norm, options) as setting:
+    with begin(limits, model, x, y, eps, norm, options) as setting:
         engine = setting.engine(2 * steps).pursuing(Losses(setting.goal.nearest))
         masked = setting.threat.mask is not None
         return nearest(setting, work)
@@ -184,8 +185,8 @@ def ddn(
         scale = rows.length / threat.size(change).clamp_(min=1e-30)
         return rows.x.addcmul(change, per_row(scale, change)).clamp_(*threat.bounds)
 
-    needs = Needs("ddn", norms=("l2",), bounded=False, instead="fmn")
-    with begin(needs, model, x, y, eps, norm, options) as setting:
+    limits = Limits("ddn", norms=("l2",), bounded=False, instead="fmn")
+    with begin(limits, model, x, y, eps, norm, options) as setting:
         return minimise("ddn", setting, steps, move, start, setting.goal.loss)
 
 
@@ -222,7 +223,7 @@ def fmn(
         rate = per_row(cosine(longest, longest / 100, rows.clock), rows.x)
         return rows.project(rows.points.addcmul(unit_length(gradient), rate, value=-1))
 
-    with begin(Needs("fmn", bounded=False), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("fmn", bounded=False), model, x, y, eps, norm, options) as setting:
         threat = setting.threat
         usual = (10 if threat.name == "linf" else 1) * (threat.high - threat.low)
         longest = usual if step_size is None else typed.radius(step_size, "--step-size")
@@ -239,7 +240,7 @@ def smallest(
     `r · m(x) / (m(x) − m(x + δ))`. `effort` is `"quick"`, `"standard"` or `"thorough"`.
     """
     stages = plan.effort(effort).stages
-    with begin(Needs("smallest", bounded=False), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("smallest", bounded=False), model, x, y, eps, norm, options) as setting:
         runtime, x, y, threat = setting.runtime, setting.x, setting.y, setting.unbounded
         if runtime.exact.model.gives_labels:
             raise no_gradients("smallest", labels_only=True)

@@ -10,30 +10,17 @@ from torch import Tensor
 
 from feint.attacks.setting import Setting, no_gradients
 from feint.core import options
-from feint.core.goal import Goal
+from feint.core.goal import Loss, Losses
 from feint.core.threat import per_row
 from feint.search.descent import Descent, Rule, Style, descend
 from feint.search.engine import Engine
 from feint.search.method import Rows, Watcher
 from feint.search.shrinking import Smallest, tightened
 
-#: From scores and `y`, one value for each input.
-Loss = Callable[[Tensor, Tensor], Tensor]
 #: Early stopping gives a row up when it would fall short even at this many times its promise.
 _HOPE = 2.0
 #: To make up for those given up in error, rows this near get a few long steps on the margin itself.
 _CLOSE, _LAST_TRY = 1.0, Descent("last try", 3, (Style(stride=0.5, power=1),))
-
-
-class Losses(Goal):
-    """Has functions of the scores as its routes. The first is descended; the last is a margin."""
-
-    def __init__(self, *losses: Loss) -> None:
-        self.losses = losses
-
-    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
-        found = [loss(scores, y) for loss in self.losses]
-        return torch.stack(found, 1) if len(found) > 1 else found[0][:, None]
 
 
 def untracked(loss: Loss) -> Loss:

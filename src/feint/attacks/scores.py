@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.attacks.bounded import Radius
-from feint.attacks.setting import Needs, Options, begin
+from feint.attacks.setting import Limits, Options, begin
 from feint.core.errors import FeintError
 from feint.core.norms import Linf, channel_axis
 from feint.core.threat import per_row
@@ -99,7 +99,7 @@ def square(
             engine, rows, setting.generator
         ).points
 
-    with begin(Needs("square", "scores"), model, x, y, eps, norm, options) as setting:
+    with begin(Limits("square", "scores"), model, x, y, eps, norm, options) as setting:
         engine, budget = setting.runtime.exact, setting.budget(queries)
         if engine.model.gives_labels:
             raise FeintError(

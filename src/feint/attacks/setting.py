@@ -65,7 +65,7 @@ class Options(TypedDict, total=False):
 
 
 @dataclass(frozen=True)
-class Needs:
+class Limits:
     """What a method can work with."""
 
     name: str
@@ -79,11 +79,13 @@ class Needs:
     instead: str = "smallest"
 
     def check(self, threat: Threat, goal: Goal, has_radius: bool) -> None:
+        if threat.name == "snr" and not self.bounded:
+            raise FeintError(f"{self.name} cannot work with --snr; use the method pgd or square.")
         if self.bounded and not has_radius:
             raise FeintError(
                 f"{self.name} works within a radius; give --eps, or use the method smallest."
             )
-        if threat.name not in self.norms:
+        if threat.name.replace("snr", "l2") not in self.norms:
             raise FeintError(
                 f"{self.name} is not defined for --norm {threat.name}; choose "
                 f"{' or '.join(self.norms)}, or use the method {self.instead}."
@@ -166,22 +168,22 @@ def no_gradients(name: str, labels_only: bool) -> FeintError:
 
 @contextmanager
 def begin(
-    needs: Needs, model: Any, x: Any, y: Any, eps: Any, norm: str, options: Options
+    limits: Limits, model: Any, x: Any, y: Any, eps: Any, norm: str, options: Options
 ) -> Iterator[Setting]:
     """Check a request and borrow the model for it."""
     if isinstance(model, Setting):
-        needs.check(model.threat, model.goal, model.has_radius)
+        limits.check(model.threat, model.goal, model.has_radius)
         yield model
         return
     if unknown := options.keys() - Options.__optional_keys__:
         raise FeintError(
-            f"{needs.name} takes no {min(unknown)}; see help(feint.attacks.{needs.name})."
+            f"{limits.name} takes no {min(unknown)}; see help(feint.attacks.{limits.name})."
         )
     started, target = time.perf_counter(), options.get("target")
     goal = make_goal(target is not None, options.get("top_k", 1), options.get("tolerance"))
     radius = 0.0 if eps is None else typed.radius(eps)
     threat = make_threat(norm, radius, options.get("input_range", (0, 1)))
-    needs.check(threat, goal, eps is not None)
+    limits.check(threat, goal, eps is not None)
     seed = typed.whole("seed", options.get("seed", 0), 0)
     module = load_model(model).module
     device = x.device if isinstance(x, Tensor) and isinstance(module, Function) else None
@@ -197,7 +199,7 @@ def begin(
         else:
             threat.check_radius(x.shape[1:])
         labels = None if y is None or isinstance(goal, Moved) else _labels("y", y, x)
-        lent.inside = needs.knowledge == "white"
+        lent.inside = limits.knowledge == "white"
         runtime = _met(lent, goal, x, labels, options)
         aims = _aims(runtime, x, labels, target)
         generator = torch.Generator(device).manual_seed(seed)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from feint.attacks.bounded import Radius
-from feint.attacks.running import Losses, Lowest, checked, cosine, minimise, untracked
-from feint.attacks.setting import Needs, Options, begin
+from feint.attacks.running import Lowest, checked, cosine, minimise, untracked
+from feint.attacks.setting import Limits, Options, begin
 from feint.core import options as typed
-from feint.core.goal import Targeted, Untargeted
+from feint.core.goal import Losses, Targeted, Untargeted
 from feint.core.threat import per_row
 from feint.search.descent import descend
 from feint.search.method import Rows
@@ -50,7 +50,7 @@ def jsma(
     values with the largest `α − β`. Without a target, the highest wrong class is the target.
     Papernot et al., "The limitations of deep learning in adversarial settings", 2016.
     """
-    needs = Needs("jsma", norms=("l0",), bounded=False, goals=(Untargeted, Targeted))
+    limits = Limits("jsma", norms=("l0",), bounded=False, goals=(Untargeted, Targeted))
 
     def raised(scores: Tensor, y: Tensor) -> Tensor:
         target = y[:, 1] if y.ndim > 1 else Untargeted().margins(scores, y).argmin(1)
@@ -71,7 +71,7 @@ def jsma(
         watcher = _Fooled(rows, engine.noise, steps, True)
         return descend(engine, rows, steps, checked("jsma", engine, move), watcher)
 
-    with begin(needs, model, x, y, eps, norm, options) as setting:
+    with begin(limits, model, x, y, eps, norm, options) as setting:
         most = int(
             setting.threat.eps if setting.has_radius else max(2, 0.145 * setting.x[0].numel())
         )
@@ -111,6 +111,6 @@ def sigma_zero(
         rows.threshold = (rows.threshold + torch.where(rows.fooled, rate, -rate) / 100).clamp_(0, 1)
         return points.where(kept, x)
 
-    needs = Needs("sigma_zero", norms=("l0",), bounded=False, instead="fmn")
-    with begin(needs, model, x, y, eps, norm, options) as setting:
-        return minimise(needs.name, setting, steps, move, start)
+    limits = Limits("sigma_zero", norms=("l0",), bounded=False, instead="fmn")
+    with begin(limits, model, x, y, eps, norm, options) as setting:
+        return minimise(limits.name, setting, steps, move, start)

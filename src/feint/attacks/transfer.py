@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feint.attacks.bounded import Radius
-from feint.attacks.running import Losses, checked
-from feint.attacks.setting import Needs, Options, Setting, begin
+from feint.attacks.running import checked
+from feint.attacks.setting import Limits, Options, Setting, begin
 from feint.core import options as typed
 from feint.core.errors import FeintError
 from feint.core.fitting import fitted
-from feint.core.goal import Moved, Targeted, Untargeted
+from feint.core.goal import Losses, Moved, Targeted, Untargeted
 from feint.core.model import Model, borrow
 from feint.core.norms import channel_axis
 from feint.core.threat import per_row
@@ -71,8 +71,8 @@ def transfer(
     given = surrogates if isinstance(surrogates, list | tuple) else [surrogates]
     if not given or given[0] is None:
         raise FeintError("transfer needs --surrogate MODEL; the method surrogate trains its own.")
-    needs = Needs("transfer", "transfer")
-    with begin(needs, model, x, y, eps, norm, options) as setting, ExitStack() as stack:
+    limits = Limits("transfer", "transfer")
+    with begin(limits, model, x, y, eps, norm, options) as setting, ExitStack() as stack:
         own, quantities = setting.runtime.exact.model, isinstance(setting.goal, Moved)
         if "surrogates" not in setting.kept:
             setting.kept["surrogates"] = [load_model(one, device=own.device) for one in given]
@@ -169,8 +169,8 @@ def surrogate(
     `x + λ · unit(∇L)` on the substitute for a random `λ ≤ eps`, until `queries` are spent in all.
     Papernot et al., "Practical black-box attacks against machine learning", 2017.
     """
-    needs = Needs("surrogate", "transfer", goals=(Untargeted, Targeted), instead="transfer")
-    with begin(needs, model, x, y, eps, norm, options) as setting:
+    limits = Limits("surrogate", "transfer", goals=(Untargeted, Targeted), instead="transfer")
+    with begin(limits, model, x, y, eps, norm, options) as setting:
         x, threat = setting.x, setting.threat
         if "substitute" not in setting.kept:
             held = x[torch.randperm(len(x))[:_SEEDS]]

@@ -12,6 +12,7 @@ from feint.cli import bounds, stealth
 from feint.cli.attack import attack
 from feint.cli.audit import audit
 from feint.cli.demo import demo
+from feint.cli.patch import patch
 
 app = typer.Typer(
     add_completion=False,
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 app.command()(audit)
 app.command()(attack)
+app.command()(patch)
 app.command()(demo)
 app.add_typer(stealth.app, name="stealth")
 app.add_typer(bounds.app, name="bounds")

@@ -31,6 +31,9 @@ def attack(
     tolerance: shared.Tolerance = None,
     logit: shared.Logit = False,
     mask: shared.Mask = None,
+    snr: shared.Snr = None,
+    rate: shared.Rate = None,
+    seconds: shared.Seconds = None,
     steps: Annotated[int | None, Option(metavar="N", help="By default the paper's.")] = None,
     step_size: Annotated[str | None, Option(metavar="SIZE", help="Like 2/255.")] = None,
     early_stop: Annotated[
@@ -62,7 +65,7 @@ def attack(
     DATA may be one picture, with no label. Its figure goes to feint-attack, unless --out is given.
     """
     given: dict[str, Any] = dict(locals())
-    given["method"] = method or ("pgd" if eps else "smallest")
+    given["method"] = method or ("pgd" if eps or snr else "smallest")
     given["method_options"] = {name: given.pop(name) for name in _SETTINGS}
     if out is None and not json and Path(data).suffix.lower() in shared.PICTURES:
         given["out"] = fresh_folder("feint-attack", overwrite)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-import typer
 from typer import Option
 
 from feint.cli import shared
@@ -15,7 +14,7 @@ def audit(
     model: shared.ModelName,
     data: shared.DataName,
     eps: shared.Radii = None,
-    norm: Annotated[str, Option(metavar=shared.NORMS, help="How a change is measured.")] = "linf",
+    norm: Annotated[str | None, Option(metavar=shared.NORMS, help="By default linf.")] = None,
     effort: Annotated[
         str, Option(metavar="quick|standard|thorough", help="How hard to look.")
     ] = "standard",
@@ -27,6 +26,17 @@ def audit(
     tolerance: shared.Tolerance = None,
     logit: shared.Logit = False,
     mask: shared.Mask = None,
+    task: shared.Task = None,
+    goal: shared.Goal = None,
+    threshold: shared.Threshold = None,
+    fmr: Annotated[
+        str | None, Option(metavar="RATE", help="Sets embeddings' threshold; 0.1% by default.")
+    ] = None,
+    snr: shared.Snr = None,
+    masking: Annotated[bool, Option("--masking", help="Hide the noise under the sound.")] = False,
+    rooms: Annotated[bool, Option("--rooms", help="Play clips in simulated rooms.")] = False,
+    rate: shared.Rate = None,
+    seconds: shared.Seconds = None,
     knowledge: Annotated[
         str, Option(metavar="white|scores|labels|transfer", help="What the attacker can see.")
     ] = "white",
@@ -74,8 +84,6 @@ def run_audit(given: dict[str, Any]) -> None:
 
         with display.progress_bar() as progress:
             result = run(**given, progress=progress)
-    if json:
-        typer.echo(record.as_json(record.record(result)), nl=False)
-    else:
-        display.show(sections(result, brief=True), given["out"])
-    raise shared.leave([result.verdict])
+    shared.finish(
+        result.verdict, sections(result, brief=True), record.record(result), json, given["out"]
+    )

@@ -25,11 +25,11 @@ _LOG_EVERY = 10
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[ledger.Progress], None]]:
+def progress_bar(doing: str = "Auditing") -> Iterator[Callable[[ledger.Progress], None]]:
     """A bar on stderr, and the function that moves it."""
     console = Console(stderr=True)
     columns = (
-        TextColumn("Auditing"),
+        TextColumn(doing),
         BarColumn(),
         TaskProgressColumn(),
         TextColumn("{task.description}"),
@@ -44,14 +44,16 @@ def progress_bar() -> Iterator[Callable[[ledger.Progress], None]]:
             nonlocal began, logged
             clock = time.monotonic()
             began, logged = began or clock, logged or clock
-            text = f"robust accuracy so far {now.robust_accuracy:.1%}"
+            text = f"{now.done / (now.total or 1):.0%} done"
+            if now.robust_accuracy is not None:
+                text = f"robust accuracy so far {now.robust_accuracy:.1%}"
             if now.total and now.done and clock - began > 0.5:
                 left = (clock - began) * (now.total - now.done) / now.done
                 text += f", about {timedelta(seconds=round(left))} left"
             bar.update(task, completed=now.done, total=now.total, description=text)
             if bar.disable and clock - logged >= _LOG_EVERY:
                 logged = clock
-                console.out(f"Auditing: {text}", highlight=False)
+                console.out(f"{doing}: {text}", highlight=False)
 
         yield move
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from itertools import count
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from feint.core.errors import FeintError
+
+if TYPE_CHECKING:
+    from feint.report.section import Section
 
 ModelName = Annotated[
     str,
@@ -82,6 +85,24 @@ Queries = Annotated[
 Surrogates = Annotated[
     list[str] | None, typer.Option(metavar="MODEL", help="A model to transfer from. Repeatable.")
 ]
+Task = Annotated[
+    str | None,
+    typer.Option(metavar="detect|embed|transcribe", help="For a model that does not show it."),
+]
+Goal = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Detectors: vanish, relabel. Pairs: dodge, impersonate."),
+]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="T", help="A detector's least score, or a pair's cosine.")
+]
+Snr = Annotated[
+    str | None, typer.Option(metavar="DB", help="For sound: how much quieter the change must be.")
+]
+Rate = Annotated[int | None, typer.Option(metavar="HZ", help="Resample clips to this rate.")]
+Seconds = Annotated[
+    float | None, typer.Option(metavar="S", help="Cut or pad clips to this length.")
+]
 Range = Annotated[
     tuple[float, float] | None,
     typer.Option("--range", metavar="LOW HIGH", help="The values of inputs; for pixels 0 1."),
@@ -106,6 +127,20 @@ def fresh_folder(name: str, overwrite: bool) -> Path:
 def leave(verdicts: Iterable[str]) -> typer.Exit:
     """The exit for these verdicts."""
     return typer.Exit(max(_STATUS[verdict] for verdict in verdicts))
+
+
+def finish(
+    verdict: str, sections: Sequence[Section], record: dict[str, Any], json: bool, out: Path | None
+) -> NoReturn:
+    """Show a job's result, and exit."""
+    from feint.cli import display
+    from feint.report.record import as_json
+
+    if json:
+        typer.echo(as_json(record), nl=False)
+    else:
+        display.show(sections, out)
+    raise leave([verdict])
 
 
 @contextmanager

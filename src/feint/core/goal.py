@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,8 @@ from feint.core.errors import FeintError
 
 #: Past this margin the gradient of the cross-entropy underflows in float32.
 _SATURATED = 80
+#: From scores and `y`, one value for each input.
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Goal(ABC):
@@ -21,6 +25,9 @@ class Goal(ABC):
 
     `y` holds a row for each input, with whatever the goal needs to know of it.
     """
+
+    #: Whether outputs are class scores, so that a random model's answer is a vote and not a mean.
+    votes: ClassVar[bool] = True
 
     @abstractmethod
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
@@ -42,12 +49,20 @@ class Goal(ABC):
         """What the textbook methods lower."""
         return self.nearest(scores, y)
 
-    def answers(self, outputs: Tensor) -> Tensor:
+    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
         """What the model says of each input."""
         return outputs.argmax(1)
 
+    def shown(self, outputs: Tensor, y: Tensor) -> list[Any]:
+        """The same for a report, which may show more: text, or boxes."""
+        return self.answers(outputs, y).tolist()
 
-def _steered(margins: Tensor, guide: Tensor) -> Tensor:
+    def as_good(self, outputs: Tensor, before: Tensor, y: Tensor) -> Tensor:
+        """Whether these outputs do all that the fooled outputs `before` did."""
+        return self.fooled(outputs, y)
+
+
+def steered(margins: Tensor, guide: Tensor) -> Tensor:
     """The values of `margins` with the gradient of `guide`, which moves several classes at once."""
     return margins.detach() + (guide - guide.detach()) if guide.requires_grad else margins
 
@@ -91,7 +106,7 @@ class TopK(Goal):
         weights = (-(each - kth).relu() / (kth.abs() + 1e-30)).exp().detach()
         rest = (weights * left).sum(1, keepdim=True) - weights * left
         rest = rest.relu() * (self.k - 1) / (weights.sum(1, keepdim=True) - weights).clamp(min=1)
-        return _steered(margins, margins.nan_to_num(posinf=0.0) / 8 + (left + rest + 1e-30).sqrt())
+        return steered(margins, margins.nan_to_num(posinf=0.0) / 8 + (left + rest + 1e-30).sqrt())
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (_ahead(outputs, y) >= self.k) | outputs.isnan().any(1)
@@ -110,7 +125,7 @@ class Targeted(Goal):
         # Rivals nearly level with the one to beat share the gradient, or the path would zigzag.
         near = -(leads - margin).abs() / (0.2 * margin.abs() + 1e-30)
         guide = (near.detach().softmax(1) * leads.nan_to_num(neginf=0.0)).sum(1, keepdim=True)
-        return _steered(margin, guide).masked_fill((true == target)[:, None], torch.inf)
+        return steered(margin, guide).masked_fill((true == target)[:, None], torch.inf)
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         true, target = y.unbind(1)
@@ -128,12 +143,24 @@ class Moved(Goal):
     """An output moves by more than `tolerance` from `y`, the model's outputs before the change."""
 
     tolerance: float
+    votes = False
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         return self.tolerance - torch.cat([scores - y, y - scores], 1)
 
-    def answers(self, outputs: Tensor) -> Tensor:
+    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs.squeeze(1)
+
+
+class Losses(Goal):
+    """Has functions of the scores as its routes. The first is descended; the last is a margin."""
+
+    def __init__(self, *losses: Loss) -> None:
+        self.losses = losses
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        found = [loss(scores, y) for loss in self.losses]
+        return torch.stack(found, 1) if len(found) > 1 else found[0][:, None]
 
 
 def make_goal(targeted: bool, top_k: int = 1, tolerance: float | str | None = None) -> Goal:

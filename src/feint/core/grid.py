@@ -24,9 +24,9 @@ class Grid:
         """In float64, and whole wherever only rounding keeps a value off the grid."""
         levels = (values.double() - self.low) / self.step
         nearest = levels.round()
-        return nearest.where((levels - nearest).abs() < 4e-7 * self.top, levels)
+        return nearest.where((levels - nearest).abs() < 1e-4, levels)
 
     def values(self, levels: Tensor, dtype: torch.dtype) -> Tensor:
         """What reading a file of these levels gives."""
-        values = levels.to(dtype, copy=True).mul_(self.high - self.low).div_(self.top)
+        values = levels.to(dtype, copy=True).div_(self.top / (self.high - self.low))
         return values.add_(self.low).clamp_(max=self.high)

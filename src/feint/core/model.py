@@ -42,6 +42,8 @@ class Model:
     readout: Readout = field(default_factory=Readout)
     #: Steps before the module: another order of axes, then `(x - mean) / std`.
     layout: Prepare | None = None
+    #: What an input passes through before those, such as a room.
+    medium: Prepare | None = field(default=None, kw_only=True)
     normalise: Prepare | None = None
     #: Which of several tensors in the module's output holds the scores, and of how many.
     pick: int = 0
@@ -86,7 +88,7 @@ class Model:
 
     def prepared(self, x: Tensor) -> Tensor:
         """Inputs as the module gets them: a copy, since some models write to theirs."""
-        for step in filter(None, (self.layout, self.normalise)):
+        for step in filter(None, (self.medium, self.layout, self.normalise)):
             x = step(x)
         return x.to(self.dtype, copy=True)
 
@@ -115,7 +117,7 @@ class Model:
             )
             raise FeintError(
                 f"The model returned {what} for {len(x)} inputs; it must return one row for each "
-                "input, with a score for each class."
+                "input, with a score for each class. For other models, give --task."
             )
         scores, self.choices = found[self.pick].reshape(len(x), -1), len(found)
         if self.label_count and scores.shape[1] == 1 and not scores.is_floating_point():

@@ -38,6 +38,20 @@ def positive(option: str, value: float | str) -> float:
     return number
 
 
+def share(option: str, value: float | str) -> float:
+    """A share above 0 and up to 1, from `0.05` or `5%`."""
+    text = str(value).strip()
+    number = positive(option, text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if number > 1:
+        raise FeintError(f"{option} {text} is more than the whole; write it like 0.05 or 5%.")
+    return number
+
+
+def decibels(snr: float | str) -> float:
+    """The ratio of a change's length to the signal's, from `30` or `30dB`."""
+    return 10 ** (-positive("--snr", str(snr).lower().removesuffix("db")) / 20)
+
+
 def several(eps: Any) -> list[Any]:
     """Each radius that `eps` lists, as it was given: none, one or more."""
     if eps is None or isinstance(eps, Mapping) or not isinstance(eps, Iterable):

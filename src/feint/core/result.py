@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from feint.core.goal import Goal
 from feint.core.model import Cost
 from feint.core.tampering import Tampering
 from feint.core.threat import Threat
@@ -34,10 +33,9 @@ class Exhibit(NamedTuple):
     row: int
     original: Tensor
     example: Tensor
-    #: What the model says of the example, and how sure it is before and after the change.
-    answer: Any
-    before: float | None = None
-    after: float | None = None
+    #: What the model says before and after the change, and how sure it is.
+    said: Sequence[Any]
+    confidences: Sequence[float | None]
 
 
 @dataclass(repr=False)
@@ -46,7 +44,8 @@ class Result:
 
     #: At the largest radius, if there are several.
     threat: Threat
-    goal: Goal
+    #: The `task`, the goal as `text`, and its settings.
+    goal: dict[str, Any]
     #: Each input's position in the data: 0, 1, 2, ... unless `limit` took a sample.
     indices: Tensor
     labels: Tensor
@@ -91,6 +90,10 @@ class Result:
     radii_given: bool = True
     #: From position in the data to the example's own file in the run folder, if it has one.
     saved: Mapping[int, str] = field(default_factory=dict)
+    #: For sound, the samples in a second.
+    rate: int | None = None
+    #: What the model says of each input and of its example, where that is text.
+    texts: Sequence[tuple[str, str]] = ()
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -100,6 +103,11 @@ class Result:
             f"Result(inputs={len(self)}, clean_accuracy={self.clean_accuracy:.4f}, "
             f"robust_accuracy={self.robust_accuracy:.4f}, verdict={self.verdict!r})"
         )
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether `labels` and `answers` are classes. For a detector they count objects."""
+        return self.goal["task"] in ("classify", "embed")
 
     @property
     def fooled(self) -> Tensor:
@@ -153,7 +161,8 @@ class Result:
 
     def class_name(self, answer: Any) -> str:
         """A class, or the quantities that a model gave, in words."""
-        if isinstance(answer, int):
-            return self.class_names[answer] if self.class_names else str(answer)
+        if isinstance(answer, int | str):
+            names = self.class_names or ()
+            return names[answer] if isinstance(answer, int) and answer < len(names) else str(answer)
         values = answer if isinstance(answer, list) else [answer]
         return ", ".join(f"{value:.5g}" for value in values[:6]) + ", …" * (len(values) > 6)

@@ -68,9 +68,23 @@ class Threat(ABC):
     def _limit(self) -> str:
         """The limit on a change, in words."""
 
+    def scales(self, x: Tensor) -> Tensor:
+        """For each input, in float64, what `eps` is a multiple of."""
+        return torch.ones(len(x), dtype=torch.float64, device=x.device)
+
     def radii(self, x: Tensor) -> Tensor:
-        """Each input's radius, in float64."""
-        return torch.full((len(x),), self.eps, dtype=torch.float64, device=x.device)
+        """Each input's radius."""
+        return self.scales(x).mul_(self.eps)
+
+    def measured(self, x: Tensor, points: Tensor) -> Tensor:
+        """The size of each change, in the units of `eps`."""
+        return (self.size(points.double() - x.double()) / self.scales(x)).nan_to_num_(
+            0.0, torch.inf
+        )
+
+    def shaped(self, x: Tensor, points: Tensor) -> Tensor | bool:
+        """Whether each change keeps to any limit that its size does not show."""
+        return True
 
     def masked(self, change: Tensor) -> Tensor:
         """The change, with zeros outside the mask. It may be overwritten."""
@@ -128,7 +142,7 @@ class Threat(ABC):
         if self.mask is not None:
             allowed &= self.mask.to(x.device) | (points == x)
         small = self.size(points - x.double()) <= (self.radii(x) if radii is None else radii)
-        return allowed.flatten(1).all(1) & small
+        return allowed.flatten(1).all(1) & small & self.shaped(x, points)
 
     def settle(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         """Undo the rounding that leaves a projected point just outside the threat."""
@@ -138,7 +152,8 @@ class Threat(ABC):
         rounded = (wide + change).to(x.dtype)
         overshot = (rounded.double() - wide).abs() > change.abs()
         settled = torch.where(overshot, torch.nextafter(rounded, x), rounded)
-        return torch.where(per_row(self.contains(x, points, radii), x), points, settled)
+        inside = self.contains(x, points, (self.radii(x) if radii is None else radii) * (1 - 1e-12))
+        return torch.where(per_row(inside, x), points, settled)
 
     @property
     def bounds(self) -> tuple[float, float]:

@@ -15,15 +15,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from feint.core.errors import FeintError, explained, shape_text
-from feint.io import arrays, datasets, images, listings, sheets, tables
+from feint.io import arrays, coco, datasets, folders, images, listings, sheets, tables
 from feint.io.shards import as_inputs, as_tensor
 from feint.io.source import Chunk, Source
 
-_FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or images"
+_FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or pictures or clips"
 
 
 def open_data(
-    data: Any, needs: images.ImageNeeds, label: str | None = None, columns: Sequence[str] = ()
+    data: Any, needs: images.Needs, label: str | None = None, columns: Sequence[str] = ()
 ) -> tuple[Source, tables.Table | None]:
     """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
 
@@ -52,7 +52,7 @@ def open_data(
     )
 
 
-def _from_path(path: Path, needs: images.ImageNeeds, label: str | None) -> Any:
+def _from_path(path: Path, needs: images.Needs, label: str | None) -> Any:
     """A source, or a table that is still to be split."""
     suffix = path.suffix.lower()
     if not path.exists():
@@ -61,9 +61,11 @@ def _from_path(path: Path, needs: images.ImageNeeds, label: str | None) -> Any:
     if suffix == ".npy" or (flat and any(path.glob("*.npy"))):
         return _resized(arrays.from_npy(path, label), needs)
     if path.is_dir():
-        return images.from_folder(path, needs)
-    if suffix in images.SUFFIXES:
-        return images.from_files(path.parent, [path.name], None, needs, str(path))
+        return folders.from_folder(path, needs)
+    if suffix == ".json":
+        return coco.from_coco(path, needs)
+    if suffix in folders.SUFFIXES:
+        return folders.from_files(path.parent, [path.name], None, needs, str(path))
     if suffix == ".npz":
         return _resized(arrays.from_npz(path, label), needs)
     if suffix not in sheets.SUFFIXES:
@@ -74,7 +76,7 @@ def _from_path(path: Path, needs: images.ImageNeeds, label: str | None) -> Any:
     return listings.from_paths(path, frame, label, needs) or frame
 
 
-def read_input(path: Path, needs: images.ImageNeeds, dtype: torch.dtype) -> Tensor:
+def read_input(path: Path, needs: images.Needs, dtype: torch.dtype) -> Tensor:
     """One input, from an image or an `.npy` file."""
     with explained(f"{path} cannot be read", "give an image, or an .npy file of one input"):
         if path.suffix.lower() == ".npy":
@@ -84,7 +86,7 @@ def read_input(path: Path, needs: images.ImageNeeds, dtype: torch.dtype) -> Tens
     return as_inputs(as_tensor(values)[None], torch.tensor([0]), None, dtype)[0]
 
 
-def _resized(source: Source, needs: images.ImageNeeds) -> Source:
+def _resized(source: Source, needs: images.Needs) -> Source:
     """Arrays of pictures, brought to the size that the model asks for."""
     if needs.size is None:
         return source

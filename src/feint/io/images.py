@@ -1,11 +1,10 @@
-"""Data from a folder of images, with one folder for each class."""
+"""Data from image files."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -20,6 +19,7 @@ from torch import Tensor
 from feint.core.errors import FeintError, explained, shape_text
 from feint.io import limits
 from feint.io.labels import read_labels
+from feint.io.sounds import SoundNeeds
 from feint.io.source import Chunk, Rows, Source
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
@@ -32,13 +32,23 @@ Resize = Callable[[Image.Image], Image.Image]
 
 
 @dataclass(frozen=True)
-class ImageNeeds:
-    """What a model is known to want of a picture."""
+class Needs:
+    """What a model is known to want of a picture, or of a clip."""
 
     channels: int | None = None
     resize: Resize | None = None
     #: The height and width that `resize` gives.
     size: tuple[int, ...] | None = None
+    #: Whether it takes pictures of different sizes.
+    ragged: bool = False
+    #: Whether folders stand for its classes.
+    labels: bool = True
+    sound: SoundNeeds = field(default_factory=SoundNeeds)
+
+
+def shorter_side(side: int) -> Resize:
+    """Scale a picture, whole, until its shorter side is this long."""
+    return lambda image: ImageOps.cover(image, (side, side), Image.Resampling.BILINEAR)
 
 
 def centre_crop(height: int, width: int) -> Resize:
@@ -46,7 +56,7 @@ def centre_crop(height: int, width: int) -> Resize:
     return lambda image: ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
 
 
-def to_array(image: Image.Image, needs: ImageNeeds) -> NDArray[np.uint8]:
+def to_array(image: Image.Image, needs: Needs) -> NDArray[np.uint8]:
     """A picture as the model wants it: upright, resized, channels first."""
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # `convert` would clip these to 255, not scale them
@@ -54,7 +64,7 @@ def to_array(image: Image.Image, needs: ImageNeeds) -> NDArray[np.uint8]:
     elif image.mode in ("I", "F"):
         raise ValueError("its 32-bit values have no fixed range")
     image = image.convert("L" if needs.channels == 1 else "RGB")
-    prepared = image.info.get(PREPARED[0]) == PREPARED[1] and image.size[::-1] == needs.size
+    prepared = image.info.get(PREPARED[0]) == PREPARED[1] and needs.size in (None, image.size[::-1])
     if needs.resize and not prepared:
         image = needs.resize(image)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
@@ -71,21 +81,6 @@ def as_picture(values: Tensor) -> Tensor | None:
     return None
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
-
-
-def _images_under(folder: Path) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    found = []
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not _hidden(name)]
-        found += [Path(parent, name) for name in names if not _hidden(name)]
-    return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
-
-
 def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
     """Use the image in a file, once its header shows that it is not too large."""
     with explained(f"{name} cannot be read", "replace or remove it"), Image.open(file) as image:
@@ -94,7 +89,7 @@ def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
 
 
 def decoded(
-    files: Callable[[], Iterator[tuple[str, Any]]], labels: Any, needs: ImageNeeds
+    files: Callable[[], Iterator[tuple[str, Any]]], labels: Any, needs: Needs
 ) -> Iterator[Chunk]:
     """The pictures in these named files, with their labels."""
     # Headers are cheap, and a file that is no image is better found now than in an hour.
@@ -105,6 +100,12 @@ def decoded(
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while part := list(islice(stream, _IMAGES_AT_ONCE)):
             arrays = list(pool.map(lambda file: opened(file[0], file[1], convert), part))
+            if needs.ragged:
+                yield from (
+                    (one[None], labels[at + n : at + n + 1]) for n, one in enumerate(arrays)
+                )
+                at += len(part)
+                continue
             first = first or (part[0][0], arrays[0].shape)
             for (name, _), array in zip(part, arrays, strict=True):
                 if array.shape != first[1]:
@@ -117,7 +118,7 @@ def decoded(
             at += len(part)
 
 
-def from_files(root: Path, files: list[str], y: Any, needs: ImageNeeds, name: str) -> Source:
+def from_files(root: Path, files: list[str], y: Any, needs: Needs, name: str) -> Source:
     """The images at these paths under `root`, and their labels if there are any."""
     labels, names = read_labels(np.zeros(len(files), int) if y is None else y)
 
@@ -126,27 +127,12 @@ def from_files(root: Path, files: list[str], y: Any, needs: ImageNeeds, name: st
         paths = [root / files[row] for row in rows]
         return decoded(lambda: ((str(path), path) for path in paths), labels[rows], needs)
 
-    return Source(name, len(files), read, labelled=y is not None, folders=names, files=files)
-
-
-def from_folder(root: Path, needs: ImageNeeds) -> Source:
-    """Every image under `root`, labelled by the first folder on its path if all are in one."""
-    with explained(f"{root} cannot be listed", "check its permissions"):
-        files = [path.relative_to(root) for path in _images_under(root)]
-        entries = sorted(entry for entry in root.iterdir() if not _hidden(entry.name))
-    folders, names = [e.name for e in entries if e.is_dir()], [file.as_posix() for file in files]
-    layout = "put each image in a folder named after its class"
-    if not files:
-        raise FeintError(f"{root} holds no images; {layout}.")
-    loose = [file for file in files if len(file.parts) == 1]
-    if len(loose) == len(files):
-        if lists := [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]:
-            raise FeintError(
-                f"{lists[0]} might hold the images' labels; give that file as the data."
-            )
-        return from_files(root, names, None, needs, str(root))
-    if loose:
-        raise FeintError(f"{root / loose[0]} has no class; {layout}.")
-    position = {name: at for at, name in enumerate(folders)}
-    labels = np.array([position[file.parts[0]] for file in files])
-    return replace(from_files(root, names, labels, needs, str(root)), folders=folders)
+    return Source(
+        name,
+        len(files),
+        read,
+        labelled=y is not None,
+        folders=names,
+        files=files,
+        ragged=needs.ragged,
+    )

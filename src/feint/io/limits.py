@@ -9,6 +9,8 @@ from feint.core.errors import FeintError
 
 #: Pixels in one image, and values in one input of an array.
 PIXELS, VALUES = 150_000_000, 2**28
+#: Samples in one clip, over all of its channels.
+SAMPLES = 2**26
 #: Bytes, unpacked, of anything that is held in memory whole: a table, labels, a model file.
 TABLE_BYTES, MODEL_BYTES = 2**31, 2**34
 #: Bytes, unpacked, of arrays that stream.

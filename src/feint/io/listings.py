@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feint.core.errors import FeintError, explained, extra
-from feint.io import images, limits
+from feint.io import folders, images, limits
 from feint.io.labels import read_labels
 from feint.io.source import Chunk, Rows, Source
 from feint.io.tables import split_labels
@@ -21,21 +21,21 @@ if TYPE_CHECKING:
 
 
 def from_paths(
-    path: Path, frame: pd.DataFrame, label: str | None, needs: images.ImageNeeds
+    path: Path, frame: pd.DataFrame, label: str | None, needs: images.Needs
 ) -> Source | None:
     """The images that a column names, relative to the table; or None if no column names any."""
     for column in frame.columns:
         cells = frame[column].astype(str)
-        if len(cells) and cells.str.lower().str.endswith(tuple(images.SUFFIXES)).all():
+        if len(cells) and cells.str.lower().str.endswith(tuple(folders.SUFFIXES)).all():
             if label is None and len(frame.columns) == 2:
                 label = next(str(name) for name in frame.columns if name != column)
             _, y = split_labels(frame, label, [column])
             names = [cell.replace("\\", "/") for cell in cells]
-            return images.from_files(path.parent, names, y, needs, str(path))
+            return folders.from_files(path.parent, names, y, needs, str(path))
     return None
 
 
-def from_parquet(path: Path, label: str | None, needs: images.ImageNeeds) -> Source | None:
+def from_parquet(path: Path, label: str | None, needs: images.Needs) -> Source | None:
     """The images in a column of encoded bytes, a batch at a time; or None if there is none."""
     parquet = extra("pyarrow.parquet", "tables")
     with explained(f"{path} cannot be read", "save it again as Parquet"):

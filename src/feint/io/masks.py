@@ -26,7 +26,7 @@ def _drawn(image: Image.Image) -> Any:
         opaque = np.asarray(image.convert("RGBA"))[..., 3] > 127
         if not opaque.all():
             return opaque
-    grey = images.to_array(image, images.ImageNeeds(1))[0]
+    grey = images.to_array(image, images.Needs(1))[0]
     return grey > grey.max() / 2
 
 

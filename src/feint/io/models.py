@@ -18,7 +18,8 @@ from feint.core.errors import FeintError, explained, extra
 from feint.io import hubs
 from feint.io.classes import Classes
 from feint.io.functions import Function, from_estimator, is_estimator
-from feint.io.images import ImageNeeds
+from feint.io.hugging_face import from_hugging_face
+from feint.io.images import Needs
 from feint.io.model_files import read_model
 from feint.io.scripts import Stepped
 from feint.io.weights import load_weights, read_weights
@@ -32,7 +33,7 @@ class Loaded:
 
     module: nn.Module
     name: str
-    needs: ImageNeeds = field(default_factory=ImageNeeds)
+    needs: Needs = field(default_factory=Needs)
     classes: Classes = field(default_factory=Classes)
     #: Whether it normalises its inputs by what its publisher says.
     pretrained: bool = False
@@ -41,6 +42,8 @@ class Loaded:
     onnx: Any = None
     #: Why an ONNX graph is run by ONNX Runtime, without gradients.
     opaque: str | None = None
+    #: What it is for, as far as it shows.
+    task: str = "classify"
 
 
 def load_model(
@@ -48,6 +51,7 @@ def load_model(
     weights: str | os.PathLike[str] | None = None,
     trust: bool = False,
     device: Any = "cpu",
+    task: str | None = None,
 ) -> Loaded:
     """The model that `model` is or names."""
     if not isinstance(model, str | os.PathLike):
@@ -58,13 +62,12 @@ def load_model(
     source, _, name = spec.rpartition(":")
     state = None if weights is None else read_weights(Path(weights).expanduser(), trust)
     hub, _, rest = spec.partition(":")
-    if hub in ("timm", "hf") and rest:
-        found = (
-            hubs.from_timm(rest, state)
-            if hub == "timm"
-            else hubs.from_hugging_face(rest, state, trust)
-        )
+    if hub == "timm" and rest:
+        found = hubs.from_timm(rest, state, task == "embed")
         return Loaded(found[0], spec, *found[1:], pretrained=True)
+    if hub == "hf" and rest:
+        found, task = from_hugging_face(rest, state, trust, None if task == "measure" else task)
+        return Loaded(found[0], spec, *found[1:], pretrained=True, task=task)
     if source and name.isidentifier():
         loaded = _adopt(_build(source, name), spec)
     elif path.suffix.lower() in ("", ".py") or path.is_dir():
@@ -93,7 +96,10 @@ def _adopt(model: Any, name: str) -> Loaded:
     if isinstance(model, torch.jit.ScriptModule):
         return Loaded(Stepped(model), name)
     if isinstance(model, nn.Module):
-        return Loaded(model, name, ImageNeeds(_channels(model)))
+        detects = any(".models.detection." in type(part).__module__ for part in model.modules())
+        return Loaded(
+            model, name, Needs(_channels(model)), task="detect" if detects else "classify"
+        )
     if is_estimator(model):
         function, classes = from_estimator(model)
         return Loaded(function, name, classes=classes, estimator=model)

@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from feint.core.errors import FeintError, brief, explained
 from feint.io import limits
 from feint.io.functions import Function, as_array
-from feint.io.images import ImageNeeds, centre_crop
+from feint.io.images import Needs, centre_crop
 from feint.io.onnx_graph import Graph, constants
 
 
@@ -44,7 +44,7 @@ def read(path: Path) -> ModelProto:
     return proto
 
 
-def load(proto: ModelProto, path: Path) -> tuple[nn.Module, ImageNeeds, str | None]:
+def load(proto: ModelProto, path: Path) -> tuple[nn.Module, Needs, str | None]:
     """The graph as a module, what it wants of pictures, and why it has no gradients, if so."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
@@ -77,10 +77,10 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, ImageNeeds, str | No
             found.append(np.array(rows[: len(x)]))
         return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
 
-    needs = ImageNeeds()
+    needs = Needs()
     if len(shape) == 3 and None not in shape:
         channels, *size = shape if shape[0] in (1, 3) else (shape[2], *shape[:2])
-        needs = ImageNeeds(channels, centre_crop(*size))  # type: ignore[arg-type]
+        needs = Needs(channels, centre_crop(*size))  # type: ignore[arg-type]
     try:
         graph = Graph(proto, entry.name, results, batch, shape)
         _compare(graph, run, shape, dtype)

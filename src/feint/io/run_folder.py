@@ -25,7 +25,7 @@ PAGE_MARK = '<meta name="generator" content="Feint">'
 _STAGE = ".feint-partial"
 _RUN_FILE = re.compile(
     r"report\.json|(inputs|examples)\.csv|triggers\.safetensors|model\.(pt2|onnx|safetensors)"
-    r"|figure\.png|examples/(shard-\d+\.safetensors|\d+\.(png|npy))"
+    r"|figure\.png|patch\.(png|npy|pdf)|examples/(shard-\d+\.safetensors|\d+\.(png|wav|npy))"
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import wave
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -48,3 +49,18 @@ def npy(values: Tensor) -> bytes:
     out = io.BytesIO()
     np.save(out, values.numpy())
     return out.getvalue()
+
+
+def wav(samples: Tensor, rate: int) -> bytes:
+    """A clip as a 16-bit file."""
+    out = io.BytesIO()
+    with wave.open(out, "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(
+            (samples.flatten() * 2**15).round().clamp(-(2**15), 2**15 - 1).short().numpy().tobytes()
+        )
+    return out.getvalue()
+
+
+def wav_format(rate: int) -> Format:
+    return Format(".wav", Grid(-1, 1 - 2**-15, 2**16 - 1), lambda samples: wav(samples, rate))

@@ -45,7 +45,7 @@ def sample(source: Source, limit: int | None, seed: int) -> Rows | None:
 def shards(
     source: Source, rows: Rows | None, bounds: Bounds | None, dtype: torch.dtype
 ) -> Iterator[Shard]:
-    """The inputs in shards whose size depends on their shape alone. There is at least one."""
+    """The inputs in shards whose size depends on shapes alone. There is at least one."""
     held: list[Shard] = []
     seen, waiting, shape = 0, 0, None
     for raw_x, raw_y in source.read(rows):
@@ -54,6 +54,9 @@ def shards(
         positions = torch.arange(seen, seen + len(raw_x))
         indices = positions if rows is None else torch.from_numpy(rows)[positions]
         x = as_inputs(as_tensor(raw_x), indices, bounds, dtype)
+        if source.ragged and x.shape[1:] != shape:
+            yield from [_join(held)] if waiting else []
+            held, waiting, shape = [], 0, None
         if x.shape[1:] != (shape := shape or x.shape[1:]):
             raise FeintError(
                 f"Input {int(indices[0])} has shape {shape_text(x.shape[1:])} but earlier ones "

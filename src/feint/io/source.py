@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,14 @@ Rows = NDArray[np.int64]
 Chunk = tuple[Any, Any]
 #: About how many bytes of inputs a reader holds at a time.
 CHUNK_BYTES = 2**22
+
+
+class Object(NamedTuple):
+    """A box as left, top, right and bottom, from 0 to 1, and its category."""
+
+    box: tuple[float, float, float, float]
+    number: int
+    name: str
 
 
 @dataclass
@@ -33,6 +41,12 @@ class Source:
     folders: Sequence[str] | None = None
     files: Sequence[str] | None = None
     class_names: Sequence[str] | None = None
+    #: Whether inputs may differ in shape.
+    ragged: bool = False
+    #: For sound, the samples in a second.
+    rate: int | None = None
+    #: For a detector, each picture's labelled objects.
+    objects: Sequence[Sequence[Object]] | None = None
 
     def unlabelled(self) -> Source:
         """The same inputs, with whatever labels they have put aside."""

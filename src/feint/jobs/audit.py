@@ -14,7 +14,7 @@ import torch
 
 from feint.core import options
 from feint.core.errors import FeintError
-from feint.core.goal import Moved, make_goal
+from feint.core.goal import make_goal
 from feint.core.randomness import derive, seeded
 from feint.core.result import Result
 from feint.io.images import as_picture
@@ -24,10 +24,11 @@ from feint.jobs import searches
 from feint.jobs.files import Inputs, write_report, write_triggers
 from feint.jobs.ledger import Ledger, Progress
 from feint.jobs.run import Brief, Run
-from feint.jobs.threats import threats_for
+from feint.jobs.threats import sound_threat, threats_for
 from feint.report import record
 from feint.report.audit import sections
 from feint.search import plan
+from feint.tasks import Wishes, task_named
 
 PathLike = str | os.PathLike[str]
 
@@ -38,7 +39,14 @@ def audit(
     *,
     eps: float | str | Sequence[float | str] | Mapping[str, float | str] | None = None,
     norm: str | None = None,
+    snr: float | str | None = None,
+    masking: bool = False,
+    rooms: bool = False,
     mask: Any = None,
+    task: str | None = None,
+    goal: str | None = None,
+    threshold: float | None = None,
+    fmr: float | str | None = None,
     target: Any = None,
     top_k: int = 1,
     tolerance: float | str | None = None,
@@ -58,6 +66,8 @@ def audit(
     weights: PathLike | None = None,
     classes: PathLike | Sequence[str] | None = None,
     size: int | None = None,
+    rate: int | None = None,
+    seconds: float | None = None,
     input_range: tuple[float, float] | None = None,
     mean: options.Numbers | None = None,
     std: options.Numbers | None = None,
@@ -83,8 +93,18 @@ def audit(
         eps: The radius, in the inputs' units: a number, or text such as `"8/255"`. For a table
             also `"0.5sd"`, or a radius for each column. Several radii, or none, give a curve.
         norm: `"linf"`, which is the default, `"l2"`, `"l1"`, `"l0"` or `"l0-pixel"`.
+        snr: For sound, in place of `eps`: how many dB quieter than the clip a change must be.
+        masking: With `snr`, keep the change under what the clip masks for a listener.
+        rooms: Play each clip in simulated rooms.
+        task: `"classify"`, `"measure"`, `"detect"`, `"embed"` or `"transcribe"`, where the model
+            does not show it.
+        goal: For a detector `"vanish"` or `"relabel"`; for embeddings `"dodge"`, `"impersonate"`
+            or `"both"`.
+        threshold: A detector's least score, or the cosine similarity above which a pair matches.
+        fmr: The false-match rate that sets that similarity; `"0.1%"` by default.
         mask: Where an input may change: an array, or a picture in which that is white.
         target: The class to reach, by number or name; or one for each input, or a file of those.
+            For a recogniser, the transcript.
         top_k: Judge by the highest `top_k` classes: the true one out of them, or the target in.
         tolerance: For a model of quantities, the most that an output may move.
         logit: Says that a single output is a logit or a probability, where no labels show it.
@@ -103,6 +123,8 @@ def audit(
         weights: A state dict for a model that is given by name.
         classes: The class names in the model's order, or a file with one on each line.
         size: Resize and centre-crop pictures to this many pixels a side.
+        rate: The samples in a second that the model takes. Clips are resampled to it.
+        seconds: Cut or pad each clip to this length.
         input_range: The lowest and highest value that the model takes. By default 0 and 1, and
             none for a table or an estimator.
         mean: With `std`, the normalisation for a model that lacks it.
@@ -125,8 +147,15 @@ def audit(
         FeintError: For bad input, with the cause and the fix.
     """
     started = time.perf_counter()
-    threshold = None if fail_under is None else options.percent(fail_under)
-    goal = make_goal(target is not None, top_k, tolerance)
+    required = None if fail_under is None else options.percent(fail_under)
+    wishes = Wishes(target, top_k, tolerance, logit, goal, threshold, fmr, rooms)
+    make_goal(target is not None, top_k, tolerance)
+    if str(eps).strip("[]'").lower().endswith("db") and len(options.several(eps)) == 1:
+        eps, snr = None, options.several(eps)[0]
+    if snr is None and masking:
+        raise FeintError("--masking needs --snr, such as --snr 20.")
+    if snr is not None and (eps is not None or norm not in (None, "l2")):
+        raise FeintError("--snr is a threat of its own; leave out --eps and --norm.")
     if method is None:
         method_used = searches.for_knowledge(
             knowledge, norm or "linf", target is not None, bool(surrogate)
@@ -139,7 +168,7 @@ def audit(
         norm = norm or searches.defaults(method_used)["norm"]
     if method_used is None and (queries is not None or surrogate):
         raise FeintError("--queries and --surrogate need --knowledge scores, labels or transfer.")
-    if threshold is not None and not options.several(eps):
+    if required is not None and not options.several(eps) and snr is None:
         raise FeintError("--fail-under needs a radius to judge at; give --eps.")
     if png and out is None and method is None:
         raise FeintError("--png needs a folder to save to; give --out.")
@@ -154,33 +183,52 @@ def audit(
     )
 
     with ExitStack() as last, ExitStack() as stack:
-        given = Inputs(model, data, weights, classes, size, device, trust, label, mean, std)
+        given = Inputs(
+            model,
+            data,
+            weights,
+            classes,
+            size,
+            device,
+            trust,
+            label,
+            mean,
+            std,
+            task or (None if tolerance is None else "measure"),
+            rate,
+            seconds,
+        )
         plans = ["inputs.csv", "examples/shard-00000.safetensors"]
         folder = stack.enter_context(given.folder(out, overwrite, plans, mask))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(seeded(derive(seed)))
         job = given.open()
-        if isinstance(goal, Moved):
-            job = job._replace(source=job.source.unlabelled())
         loaded, source, place = job.loaded, job.source, job.device
-        if threshold is not None and not source.labelled and not isinstance(goal, Moved):
+        work = task_named(loaded.task)(source, loaded.classes, wishes, seed)
+        job = job._replace(source=work.source)
+        if required is not None and not source.labelled and work.name == "classify":
             raise FeintError(
                 "--fail-under needs labels, since without them a constant model would pass; add "
                 "the labels, or leave it out."
             )
         kinds = {"fixed": fixed, "integer": integer, "categorical": categorical}
-        threat, radii = threats_for(job, eps, norm, input_range, kinds)
-        singly = png and folder is not None
-        search: searches.Search = searches.Racing(level, radii, fast)
+        if snr is None:
+            threat, radii = threats_for(job, eps, norm, input_range, kinds)
+        else:
+            threat, radii = sound_threat(job, snr, masking, input_range)
+        singly = folder is not None and (png or source.rate is not None or work.name == "detect")
+        kind = searches.Racing if work.raced else searches.Pressing
+        search: searches.Search = kind(level, radii, fast)
         if method_used is not None:
             extra = {"queries": queries, "surrogates": surrogate or None, **(method_options or {})}
             search = searches.named(method_used, extra, radii, fast, singly)
-        brief = Brief(goal, search, seed, target, mask, logit, singly, batch_size)
-        lent, rows = stack.enter_context(job.borrowed()), sample(source, limit, seed)
-        run = Run(lent, threat, source, rows, loaded.classes, brief, Ledger(folder), progress)
+        lent = stack.enter_context(job.borrowed())
+        work.choose_inputs(lent, threat.bounds)
+        brief = Brief(work, search, seed, mask, singly, batch_size)
+        run = Run(lent, threat, sample(work.source, limit, seed), brief, Ledger(folder), progress)
         try:
             run.search()
-            if "tampering" not in skipped and not run.cut_short:
+            if "tampering" not in skipped and work.raced and not (run.cut_short or source.ragged):
                 run.check_tampering()
         except KeyboardInterrupt:
             if not run.ledger.inputs:
@@ -205,7 +253,7 @@ def audit(
             "knowledge": search.knowledge,
             "method": search.record() if isinstance(search, searches.Named) else None,
         }
-        result = run.result(settings, threshold)
+        result = run.result(settings, required)
         result.search["no_gradients_because"] = loaded.opaque
         aside = run.tampering.cost.seconds if run.tampering else 0
         result.cost.seconds = time.perf_counter() - started - aside

@@ -20,17 +20,20 @@ from feint.core.errors import FeintError
 from feint.core.fitting import normaliser
 from feint.core.model import Model, Prepare, borrow, pick_device
 from feint.core.tampering import Scan
+from feint.io import limits
 from feint.io.classes import read_classes
 from feint.io.data import open_data
 from feint.io.functions import Function, as_array
-from feint.io.images import centre_crop
+from feint.io.images import Needs, centre_crop, shorter_side
 from feint.io.models import Loaded, load_model
 from feint.io.run_folder import RunFolder
 from feint.io.shards import shards
+from feint.io.sounds import SoundNeeds
 from feint.io.source import Source
 from feint.io.tables import Table
 from feint.report.record import as_json
 from feint.report.section import Section, Tone
+from feint.tasks import task_named
 
 PathLike = str | os.PathLike[str]
 
@@ -66,18 +69,27 @@ class Inputs:
     label: str | None = None
     mean: options.Numbers | None = None
     std: options.Numbers | None = None
+    task: str | None = None
+    rate: int | None = None
+    seconds: float | None = None
 
     def open(self) -> Opened:
         named = isinstance(self.model, str | os.PathLike)
         wanted = pick_device(self.device or "auto", nn.Identity()) if named else None
-        loaded = load_model(self.model, self.weights, self.trust, wanted)
+        is_coco = isinstance(self.data, str | os.PathLike) and str(self.data).lower().endswith(
+            ".json"
+        )
+        task = self.task or ("detect" if is_coco else None)
+        loaded = load_model(
+            self.model, self.weights, self.trust, wanted, task and task_named(task).name
+        )
+        loaded.task = task or loaded.task
         if self.classes is not None:
             loaded.classes = read_classes(self.classes)
-        if self.size is not None:
-            side = options.whole("--size", self.size, 1)
-            loaded.needs = replace(loaded.needs, resize=centre_crop(side, side), size=(side, side))
+        loaded.needs = self._needs(loaded)
         columns = list(getattr(loaded.estimator, "feature_names_in_", ()))
         source, table = open_data(self.data, loaded.needs, self.label, columns)
+        source.rate = source.rate or loaded.needs.sound.rate
         if isinstance(loaded.module, Function):
             _connect(loaded, source, table, columns)
         elif table is not None and table.texts:
@@ -94,6 +106,22 @@ class Inputs:
                 f"{loaded.name} has its own normalisation; leave out --mean and --std."
             )
         return Opened(loaded, source, device, table, normaliser(self.mean, self.std, device))
+
+    def _needs(self, loaded: Loaded) -> Needs:
+        needs, detects = loaded.needs, loaded.task == "detect"
+        if self.size is not None:
+            side = options.whole("--size", self.size, 1)
+            needs = replace(needs, resize=centre_crop(side, side), size=(side, side))
+            needs = replace(needs, resize=shorter_side(side), size=None) if detects else needs
+        if self.rate is not None and needs.sound.rate not in (None, self.rate):
+            raise FeintError(f"{loaded.name} takes {needs.sound.rate} Hz; leave out --rate.")
+        rate = needs.sound.rate if self.rate is None else options.whole("--rate", self.rate, 100)
+        seconds = None if self.seconds is None else options.positive("--seconds", self.seconds)
+        limits.require(
+            "--seconds", int((seconds or 0) * (rate or 48_000)), limits.SAMPLES, "samples"
+        )
+        by_folder = loaded.task not in ("detect", "transcribe")
+        return replace(needs, ragged=detects, labels=by_folder, sound=SoundNeeds(rate, seconds))
 
     def folder(
         self, out: PathLike | None, overwrite: bool, plans: Sequence[str] = (), *also: Any

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feint.core.goal import Moved
 from feint.core.readout import are_shares
 from feint.core.result import Exhibit
 from feint.io.run_folder import RunFolder
@@ -31,7 +30,7 @@ class Progress:
     done: float
     total: int | None
     #: The share still standing, of the inputs seen so far.
-    robust_accuracy: float
+    robust_accuracy: float | None = None
 
 
 @dataclass
@@ -44,6 +43,8 @@ class Entry:
     #: With rows counted from the shard's first.
     gallery: list[Exhibit]
     falls: dict[str, int]
+    #: What the model says before and after, where that is text.
+    texts: list[tuple[str, str]] = field(default_factory=list)
     #: Single examples as files, by name.
     files: dict[str, bytes] = field(default_factory=dict)
 
@@ -51,7 +52,7 @@ class Entry:
 def _confidence(field: Field, outputs: Tensor) -> float | None:
     """The probability that the model gives its answer, if it gives any."""
     exact = field.runtime.exact
-    if isinstance(exact.goal, Moved) or exact.model.gives_labels or not outputs.isfinite().all():
+    if not exact.goal.votes or exact.model.gives_labels or not outputs.isfinite().all():
         return None
     if exact.model.readout.threshold == 0:  # one logit z, read as the scores -z and z
         outputs = outputs / 2
@@ -62,12 +63,12 @@ def entry(shard: Shard, field: Field, finished: bool, saving: Format | None, whi
     """The survivors of a shard that is not `finished` are not counted as robust."""
     goal, alive, indices = field.runtime.exact.goal, field.alive, shard.indices.tolist()
     fooled = (field.correct & ~alive).nonzero()[:, 0]
-    sizes = field.threat.size(field.points.double() - field.x.double())
+    sizes = field.threat.measured(field.x, field.points)
     columns = {
         "indices": shard.indices,
         "labels": shard.y,
         "predictions": field.predictions,
-        "answers": goal.answers(field.after),
+        "answers": goal.answers(field.after.where(~alive[:, None], field.outputs), field.y),
         "clean": field.correct,
         "noisy": field.noisy,
         "robust": alive & finished,
@@ -93,13 +94,17 @@ def entry(shard: Shard, field: Field, finished: bool, saving: Format | None, whi
     for row in rows[: _room(field.x[0])]:
         (point, after), original = shown[row], field.x[row].to("cpu", copy=True)
         confidences = _confidence(field, field.outputs[row]), _confidence(field, after)
-        answer = goal.answers(after[None])[0].tolist()
-        found.gallery.append(Exhibit(row, original, point.clone(), answer, *confidences))
+        said = goal.shown(torch.stack([field.outputs[row], after]), field.y[[row, row]])
+        found.gallery.append(Exhibit(row, original, point.clone(), said, confidences))
+    if not goal.votes and isinstance((before := goal.shown(field.outputs, field.y))[0], str):
+        found.texts = list(zip(before, goal.shown(field.after, field.y), strict=True))
     return found
 
 
 def _room(example: Tensor) -> int:
-    return max(1, min(_GALLERY_EXAMPLES, _GALLERY_VALUES // example.numel()))
+    # A page shrinks pictures, but holds every sample of a clip three times.
+    cost = example.numel() * 5 if example.ndim == 1 else min(example.numel(), _GALLERY_VALUES // 6)
+    return max(1, min(_GALLERY_EXAMPLES, _GALLERY_VALUES // cost))
 
 
 class Ledger:
@@ -114,6 +119,7 @@ class Ledger:
         self.inputs = self.robust = 0
         self.falls: Counter[str] = Counter()
         self.gallery: list[Exhibit] = []
+        self.texts: list[tuple[str, str]] = []
         #: For an example that has a file of its own, that file.
         self.saved: dict[int, str] = {}
 
@@ -137,6 +143,7 @@ class Ledger:
             self._columns.setdefault(name, []).extend(column.tolist())
             self._kinds[name] = column.dtype
         self.falls.update(found.falls)
+        self.texts += found.texts
         self.inputs += len(found.columns["clean"])
         self.robust += int((found.columns["robust"] | found.columns["unfinished"]).sum())
 

@@ -3,38 +3,35 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from feint.core.errors import FeintError
-from feint.core.fitting import fitted, require_one_output
-from feint.core.goal import Goal, Moved, check_classes
+from feint.core.goal import Targeted
 from feint.core.model import Cost, Model
 from feint.core.randomness import derive, seeded
 from feint.core.result import Result
 from feint.core.tampering import Tampering
 from feint.core.threat import Threat
-from feint.io.classes import Classes, name_classes
 from feint.io.masks import with_mask
-from feint.io.saving import Format, png_format
-from feint.io.shards import Shard, labelled, shards
+from feint.io.saving import Format, png_format, wav_format
+from feint.io.shards import Shard, shards
 from feint.io.source import Rows, Source
-from feint.io.targets import read_targets
 from feint.jobs.ledger import Ledger, Progress, entry
 from feint.jobs.sanity import near_chance, one_answer
 from feint.jobs.searches import Search
 from feint.search.curve import round_radii
 from feint.search.field import Field
 from feint.search.race import Findings
-from feint.search.runtime import VOTES, Runtime, meet
+from feint.search.runtime import VOTES, Runtime
 from feint.stealth.checking import check
 from feint.stealth.subject import Subject
+from feint.tasks import Task
 
 #: The passes for each input that the progress bar expects until the first shard has been measured.
 _USUAL_PASSES = 50
@@ -45,13 +42,10 @@ _TAMPERING_INPUTS = 2000
 class Brief:
     """What a run is asked to do, besides its model and data."""
 
-    goal: Goal
+    task: Task
     search: Search
     seed: int
-    target: Any = None
     mask: Any = None
-    #: Whether a single output is known to stand for two classes.
-    logit: bool = False
     #: Whether each example gets a file of its own.
     singly: bool = False
     batch_size: int | None = None
@@ -63,9 +57,7 @@ class Run:
 
     model: Model
     threat: Threat
-    source: Source
     rows: Rows | None
-    classes: Classes
     brief: Brief
     ledger: Ledger
     progress: Callable[[Progress], None] | None
@@ -74,17 +66,14 @@ class Run:
     #: One for each finished shard. The first is the pilot.
     findings: list[Findings] = field(default_factory=list)
     runtime: Runtime = field(init=False)
-    class_names: Sequence[str] | None = None
     #: Why the clean accuracy is near chance, if it is.
     _misfit: str | None = None
-    _folders: list[int] | None = None
-    _targets: Tensor | None = None
     _saving: Format | None = None
     _passes_per_input: float = _USUAL_PASSES
 
     @property
-    def _quantities(self) -> bool:
-        return isinstance(self.brief.goal, Moved)
+    def source(self) -> Source:
+        return self.brief.task.source
 
     def _shards(self) -> Iterator[Shard]:
         return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
@@ -94,72 +83,44 @@ class Run:
         stream, seed, device = self._shards(), self.brief.seed, self.model.device
         first = next(stream)
         with seeded(derive(seed, 0), device):
-            self._prepare(first)
-        stream = chain(iter([first]), stream)
-        del first
-        for number, shard in enumerate(stream):
+            aimed = self._prepare(first)
+        for number, shard in enumerate(chain(iter([first]), stream)):
             with seeded(derive(seed, 1, number), device):
-                self._race(number, *self._aimed(shard))
+                self._race(number, *(self._aimed(shard) if number else aimed))
             if self.cut_short:
                 return
 
-    def _prepare(self, first: Shard) -> None:
+    def _prepare(self, first: Shard) -> tuple[Shard, Tensor]:
         brief, source, shape = self.brief, self.source, first.x.shape[1:]
         self.threat = with_mask(self.threat, brief.mask, shape)
         if brief.search.radii:
             self.threat.check_radius(shape)
         else:
             self.threat = replace(self.threat, eps=self.threat.widest(shape))
-        self._saving = png_format(first.x[0], *self.threat.bounds) if brief.singly else None
+        if brief.singly:
+            as_sound = source.rate is not None and self.threat.bounds == (-1, 1)
+            self._saving = (
+                wav_format(source.rate or 0)
+                if as_sound
+                else png_format(first.x[0], *self.threat.bounds)
+            )
         self.model.inside = brief.search.knowledge == "white"
-        self.model = fitted(
-            self.model, first.x, first.y if source.labelled else None, self._quantities
-        )
-        require_one_output(self.model, source.labelled)
-        two = (
-            brief.logit
-            or len(self.classes.names) == 2
-            or (source.labelled and int(first.y.max()) < 2)
-        )
-        self.runtime = meet(self.model, brief.goal, first.x, brief.batch_size, two)
-        if not self._quantities:
-            count = self.runtime.outputs
-            check_classes(brief.goal, count)
-            self.class_names, self._folders = name_classes(self.classes, source, count)
-            if brief.target is not None:
-                known = replace(self.classes, names=self.class_names or ())
-                self._targets = read_targets(brief.target, source, known, count)
+        self.runtime = brief.task.meet(self.model, first, brief.batch_size)
         if source.cheap and source.labelled and len(first.x) != self._total():
             for shard in self._shards():
                 self._aimed(shard)
-        first, y = self._aimed(first)
-        aimed = (
-            (y[:, 0] != y[:, 1])
-            if self._targets is not None
-            else torch.ones(len(y), dtype=torch.bool)
-        )
-        if not aimed.any() and len(y) == self._total():
-            raise FeintError("Every input is of the target class already; choose another --target.")
-        brief.search.prepare(
-            self.runtime,
-            self.threat,
-            *((first.x[aimed], y[aimed]) if aimed.any() else (first.x, y)),
-        )
+        first, aims = self._aimed(first)
+        x, y = first.x, aims
+        if isinstance(brief.task.goal, Targeted):
+            if (aimed := y[:, 0] != y[:, 1]).any():
+                x, y = x[aimed], y[aimed]
+            elif len(y) == self._total():
+                raise FeintError("Every input is of the target class; choose another --target.")
+        brief.search.prepare(self.runtime, self.threat, x, y)
+        return first, aims
 
     def _aimed(self, shard: Shard) -> tuple[Shard, Tensor]:
-        """The shard with the model's own class numbers, and what the goal needs of each input."""
-        if self.source.labelled:
-            values = self.classes.names if self.classes.by_value else ()
-            shard = labelled(shard, self._folders, self.runtime.outputs, values)
-        else:
-            outputs = self.runtime.judge(shard.x.to(self.model.device))[0].cpu()
-            if self._quantities:
-                return shard, outputs
-            shard = shard._replace(y=outputs.argmax(1))
-        if (targets := self._targets) is None:
-            return shard, shard.y
-        targets = targets[shard.indices] if targets.ndim else targets.expand_as(shard.y)
-        return shard, torch.stack([shard.y, targets], 1)
+        return self.brief.task.aimed(self.runtime, shard)
 
     def _total(self) -> int | None:
         return self.source.size if self.rows is None else len(self.rows)
@@ -206,13 +167,15 @@ class Run:
         started, cost = time.perf_counter(), Cost()
         with seeded(derive(self.brief.seed, 3), self.model.device):
             given = self.source, order, self.threat.bounds, self.runtime.batches.size
-            model = replace(self.model, cost=cost)
+            model = replace(self.runtime.exact.model, cost=cost, medium=None)
             self.tampering = check(model, lambda model: Subject(model, *given), self.threat)
         cost.seconds = time.perf_counter() - started
 
     def _near_chance(self, labels: Tensor, predictions: Tensor) -> str | None:
         return (
-            near_chance(labels, predictions, self.runtime.outputs) if self.source.labelled else None
+            near_chance(labels, predictions, self.runtime.outputs)
+            if self.source.labelled and self.brief.task.goal.votes
+            else None
         )
 
     def _doubts(self, labels: Tensor, predictions: Tensor) -> list[str]:
@@ -224,7 +187,7 @@ class Run:
             doubts.append(f"The run was cut short after reaching {self.ledger.inputs:,} inputs.")
         if not self.ledger.robust:
             return doubts
-        if one := one_answer(labels, predictions, self.source.labelled):
+        if self.brief.task.raced and (one := one_answer(labels, predictions, self.source.labelled)):
             doubts.append(one)
         if flat := sum(found.flat for found in self.findings):
             doubts.append(
@@ -260,23 +223,22 @@ class Run:
         doubts = self._doubts(columns["labels"], columns["predictions"])
         given = self.brief.search.radii
         chosen = self.findings[0].radii if self.findings else []
-        target = None
-        if self._targets is not None:
-            target = "each" if self._targets.ndim else int(self._targets)
-        settings = {**settings, "target": target, "noise": self.brief.search.noisy}
+        task, settings = self.brief.task, {**settings, "noise": self.brief.search.noisy}
         return Result(
             self.threat,
-            self.brief.goal,
+            {"task": task.name, "text": task.describe(), **task.record()},
             **columns,
             examples=ledger.examples,
             cost=self.model.cost,
             settings=settings,
             search=search,
             doubts=doubts,
-            labelled=self.source.labelled,
+            labelled=self.source.labelled or self.source.objects is not None,
+            rate=self.source.rate,
+            texts=ledger.texts,
             cut_short=self.cut_short,
             fail_under=fail_under,
-            class_names=self.class_names,
+            class_names=task.names,
             files=files and [files[index] for index in columns["indices"].tolist()],
             gallery=ledger.gallery,
             tampering=self.tampering,

@@ -18,8 +18,9 @@ from feint.search.curve import trace
 from feint.search.field import Field
 from feint.search.grid import LADDER
 from feint.search.plan import Effort
+from feint.search.pressing import press
 from feint.search.race import Findings, Race
-from feint.search.runtime import Runtime, tune
+from feint.search.runtime import Runtime, quicken, tune
 
 _KNOWLEDGE: dict[str, Knowledge] = {
     "square": "scores",
@@ -116,7 +117,28 @@ class Named:
         return Findings()
 
 
-Search = Racing | Named
+@dataclass
+class Pressing:
+    """The search for tasks that are not raced."""
+
+    effort: Effort
+    radii: Sequence[float]
+    fast: bool
+    knowledge: Knowledge = "white"
+    noisy: bool = False
+
+    def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        if len(self.radii) != 1:
+            raise FeintError("This task is audited at one radius; give one --eps, or --snr.")
+        runtime.exact.interior = threat.interior()
+        if self.fast:
+            quicken(runtime, x, y, half=True, count=1)
+
+    def __call__(self, field: Field, pilot: Findings) -> Findings:
+        return press(field, self.effort)
+
+
+Search = Racing | Named | Pressing
 
 
 def method_name(given: str) -> str:

@@ -12,6 +12,7 @@ from feint.core import options
 from feint.core.columns import Columns
 from feint.core.errors import FeintError
 from feint.core.norms import L0, make_threat
+from feint.core.sound import Masked, Snr
 from feint.core.threat import Threat
 from feint.io.shards import shards
 from feint.io.tables import column_threat, listed_columns
@@ -28,6 +29,18 @@ class Threats(NamedTuple):
     radii: list[float]
 
 
+def sound_threat(
+    job: Opened, snr: Any, masking: bool, bounds: tuple[float, float] | None
+) -> Threats:
+    """Samples lie between -1 and 1."""
+    eps, (low, high) = options.decibels(snr), make_threat("l2", 0, bounds or (-1, 1)).bounds
+    if not masking:
+        return Threats(Snr(eps, low, high), [eps])
+    if job.source.rate is None:
+        raise FeintError("--masking needs the sound's rate; give --rate.")
+    return Threats(Masked(eps, low, high, job.source.rate), [eps])
+
+
 def threats_for(
     job: Opened,
     eps: Any,
@@ -36,6 +49,7 @@ def threats_for(
     kinds: Mapping[str, str | Sequence[str]],
 ) -> Threats:
     """Pixels lie between 0 and 1; a table's values, and an estimator's, are not bounded."""
+    bounds = bounds or (None if job.source.rate is None else (-1, 1))
     given, plain = options.several(eps), make_threat(norm, 0.0, bounds or (0, 1))
     if job.table is not None and plain.name == "linf":
         if len(given) == 1:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from feint.core.goal import Moved, Targeted, TopK
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
 from feint.core.result import Exhibit, Result
-from feint.report import classes, curve, tampering
+from feint.report import classes, curve, record, tampering
 from feint.report.section import Panel, Section
 from feint.report.words import percent, share
 
@@ -69,31 +73,48 @@ def verdict(result: Result) -> str:
     return "Measured; no threshold was set."
 
 
+def panel(
+    name: Callable[[Any], str], values: Tensor, bounds: tuple[float, float], said: Any, after: bool
+) -> Panel:
+    """An input, with what the model says of it: a class, a quantity, text or boxes."""
+    shown = Panel(
+        values, *bounds, "Result" if after else "Original", "", "fail" if after else "pass"
+    )
+    if not isinstance(said, dict):
+        return shown._replace(label=name(said) or "(nothing)")
+    boxes: list[Any] = [
+        (*box, f"{name(int(label))} {score:.0%}") for *box, label, score in said["boxes"]
+    ]
+    return shown._replace(label=f"{len(boxes)} found", boxes=boxes)
+
+
 def _card(result: Result, exhibit: Exhibit) -> tuple[str, list[Panel]]:
     threat, row, change = result.threat, exhibit.row, exhibit.example - exhibit.original
-    largest, size = max(float(change.abs().max()), 1e-30), float(threat.size(change[None]))
-    said = (result.predictions[row].tolist(), exhibit.before), (exhibit.answer, exhibit.after)
-    before, after = (result.class_name(c) + ("" if p is None else f" ({p:.1%})") for c, p in said)
-    return result.files[row] if result.files else f"Input {int(result.indices[row])}", [
-        Panel(exhibit.original, *threat.bounds, "Original", before, "pass"),
-        Panel(change, -largest, largest, "Change", f"size {threat.size_text(size)}"),
-        Panel(exhibit.example, *threat.bounds, "Result", after, "fail"),
-    ]
+    size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
+    largest, panels = max(float(change.abs().max()), 1e-30), []
+    for after, values in enumerate((exhibit.original, exhibit.example)):
+        one = panel(result.class_name, values, threat.bounds, exhibit.said[after], bool(after))
+        sure = exhibit.confidences[after]
+        panels.append(one if sure is None else one._replace(label=f"{one.label} ({sure:.1%})"))
+    panels.insert(1, Panel(change, -largest, largest, "Change", f"size {size}"))
+    title = result.files[row] if result.files else f"Input {int(result.indices[row])}"
+    return title, [one._replace(rate=result.rate) for one in panels]
 
 
 def _goal(result: Result) -> str:
-    goal, target = result.goal, result.settings["target"]
-    if isinstance(goal, Moved):
-        return f"an output moves by more than {goal.tolerance:g}"
-    if isinstance(goal, TopK):
-        return f"the true class is not among the highest {goal.k}"
-    if not isinstance(goal, Targeted):
-        return "any wrong class"
-    aim = "each input's own target" if target == "each" else result.class_name(target)
-    text = f"the model answers {aim}" if goal.k == 1 else f"{aim} is among the highest {goal.k}"
     exempt = int(result.exempt.sum())
-    more = f"; {exempt:,} inputs are of that class already, and count as robust" * bool(exempt)
-    return f"{text}; other wrong answers do not count{more}"
+    more = f"; {exempt:,} inputs are of that class already, and count as robust"
+    return result.goal["text"] + more * bool(exempt)
+
+
+def _objects(result: Result) -> list[tuple[str, str, str]]:
+    labelled, found, lost = record.objects(result).values()
+    figures = [("Objects found", percent(found, labelled), f"{found:,} of {labelled:,} labelled")]
+    return [
+        *figures * result.labelled,
+        ("Objects lost", percent(lost, found), f"{lost:,} of {found:,}, with one change a picture"),
+        ("Pictures that lose none", *robust_share(result)),
+    ]
 
 
 def _attacker(result: Result) -> str:
@@ -107,6 +128,8 @@ def _attacker(result: Result) -> str:
 
 
 def _figures(result: Result) -> list[tuple[str, str, str]]:
+    if result.goal["task"] == "detect":
+        return _objects(result)
     figures = [("Clean accuracy", *share(result.clean))] if result.labelled else []
     if not result.radii_given:
         median, text = result.median_size, result.threat.size_text
@@ -118,7 +141,7 @@ def _figures(result: Result) -> list[tuple[str, str, str]]:
     if result.settings["command"] == "attack":
         name = f"{'Accuracy' if result.labelled else name} under attack"
     figures.append((name, *robust_share(result)))
-    if isinstance(result.goal, Targeted) and not result.cut_short:
+    if result.goal.get("target") is not None and not result.cut_short:
         figures.append(("Target reached", *share(result.fooled[result.clean & ~result.exempt])))
     return figures
 
@@ -153,6 +176,8 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
         main.note = _ONE_METHOD
     elif settings["knowledge"] != "white":
         main.note += _OUTSIDE
+    if ", in most of" in result.goal["text"]:
+        main.note += " Rooms are simulated; nothing was played or recorded."
     if result.saved:
         main.lines.append(("Saved", _saved(result)))
     parts = [main]
@@ -162,7 +187,7 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
         and not result.cut_short
     ):
         parts.append(curve.section(result))
-    if not isinstance(result.goal, Moved) and (not brief or len(result.labels.unique()) == 2):
+    if result.has_classes and (not brief or len(result.labels.unique()) == 2):
         parts += classes.sections(result)
     if result.search["draws"] > 1:
         rule = f"its answer is the commonest of {result.search['draws']} fresh draws"

@@ -8,14 +8,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from feint import __version__
 from feint.io.run_folder import PAGE_MARK
-from feint.report.pictures import data_uri, picture
+from feint.report import pictures
 from feint.report.section import Plot, Section
 
 
 def _plot(plot: Plot) -> str:
     from feint.report.plots import drawn  # Matplotlib is slow to import
 
-    return data_uri("png", drawn(plot))
+    return pictures.data_uri("image/png", drawn(plot))
 
 
 def page(title: str, sections: Sequence[Section]) -> str:
@@ -30,7 +30,7 @@ def page(title: str, sections: Sequence[Section]) -> str:
     return environment.get_template("page.html").render(
         title=title,
         sections=sections,
-        picture=picture,
+        pictures=pictures,
         plot=_plot,
         mark=PAGE_MARK,
         version=__version__,

@@ -4,18 +4,39 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from feint.io.images import as_picture
+from feint.io.saving import wav
 
 _LONGEST_SIDE, _MOST_POINTS = 256, 400
+#: In seconds.
+_LONGEST_CLIP = 20
 
 
 def data_uri(kind: str, content: bytes) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def spectrogram(samples: Tensor, rate: int) -> str:
+    """A clip's power over time and pitch, from 100 dB below full scale."""
+    size = 2 ** round(math.log2(0.025 * rate))
+    window, flat = torch.hann_window(size), samples.flatten()[: _LONGEST_CLIP * rate].float()
+    power = torch.stft(
+        flat, size, size // 4, window=window, pad_mode="constant", return_complex=True
+    )
+    levels = (power.abs() * 4 / size).clamp(min=1e-9).log10().flip(0) * 20
+    return picture(F.adaptive_max_pool2d(levels[None], (96, 128)).neg(), 10, 100)
+
+
+def player(samples: Tensor, rate: int) -> str:
+    """A clip, or the start of a long one."""
+    return data_uri("audio/wav", wav(samples.flatten()[: _LONGEST_CLIP * rate], rate))
 
 
 def picture(values: Tensor, low: float, high: float) -> str:
@@ -25,8 +46,9 @@ def picture(values: Tensor, low: float, high: float) -> str:
         image = Image.fromarray(pixels.mul(255).round().to(torch.uint8).squeeze(2).numpy())
         image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         out = io.BytesIO()
-        image.save(out, "PNG", compress_level=3)
-        return data_uri("png", out.getvalue())
+        kind = "jpeg" if min(image.size) > 128 else "png"  # photos would make a page heavy
+        image.save(out, kind, quality=85)
+        return data_uri(f"image/{kind}", out.getvalue())
     heights = scaled.flatten()[:: 1 + scaled.numel() // _MOST_POINTS].tolist()
     width = 100 / len(heights)
     path = "".join(f"V{96 - 92 * height:.1f}h{width:.3f}" for height in heights)
@@ -36,4 +58,4 @@ def picture(values: Tensor, low: float, high: float) -> str:
         f'<path d="M0 {96 - 92 * heights[0]:.1f}{path}" fill="none" stroke="#234" '
         'stroke-width=".7"/></svg>'
     )
-    return data_uri("svg+xml", svg.encode())
+    return data_uri("image/svg+xml", svg.encode())

@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 from matplotlib.figure import Figure
+from PIL import Image
 
 from feint.io.images import as_picture
 from feint.report.section import Panel, Plot
@@ -54,3 +56,20 @@ def figure(panels: Sequence[Panel]) -> bytes:
         axes.set_xlabel(panel.label, color=colour, fontsize=12, parse_math=False)
         axes.text(1.03, 0.5, sign, transform=axes.transAxes, fontsize=20, va="center")
     return _saved(sheet, "png")
+
+
+def print_sheet(patch: Image.Image, width_cm: float) -> bytes:
+    """A PDF with the patch at this width, on A4 if it fits, and a ruler to check the print by."""
+    height_cm = width_cm * patch.height / patch.width
+    across, down = max(21.0, width_cm + 3), max(29.7, height_cm + 7)
+    sheet = Figure(figsize=(across / 2.54, down / 2.54))
+    axes = sheet.add_axes((0, 0, 1, 1))
+    left, bottom = (across - width_cm) / 2, down - 2 - height_cm
+    edges = left, left + width_cm, bottom, bottom + height_cm
+    axes.imshow(np.asarray(patch.convert("RGBA")), extent=edges, interpolation="none")
+    axes.plot(range(2, 13), [2.5] * 11, "k|-", linewidth=0.6)
+    words = f"Print at 100%: this ruler is 10 cm, the patch {width_cm:g} × {height_cm:.3g} cm."
+    axes.text(2, 1.7, words, fontsize=9)
+    axes.set(xlim=(0, across), ylim=(0, down))
+    axes.set_axis_off()
+    return _saved(sheet, "pdf")

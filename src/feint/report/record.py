@@ -14,7 +14,6 @@ from torch import Tensor
 
 from feint import __version__
 from feint.core.columns import Columns
-from feint.core.goal import Moved
 from feint.core.result import Result, interval
 from feint.core.tampering import Exposure, Scan
 from feint.io.run_folder import FORMAT
@@ -28,6 +27,16 @@ _LISTED = 10_000
 def _share(flags: Tensor) -> dict[str, Any]:
     count, total = int(flags.sum()), len(flags)
     return {"correct": count, "accuracy": count / max(total, 1), "interval": interval(count, total)}
+
+
+def objects(result: Result) -> dict[str, int]:
+    """How many objects a detector had to find, found, and lost to the examples."""
+    found = int(result.predictions.sum())
+    return {
+        "labelled": int(result.labels.sum()),
+        "found": found,
+        "lost": found - int(result.answers.sum()),
+    }
 
 
 def record(result: Result) -> dict[str, Any]:
@@ -46,7 +55,7 @@ def record(result: Result) -> dict[str, Any]:
         "unfinished": int(result.unfinished.sum()),
         "cut_short": result.cut_short,
         "threat": {"norm": threat.name, "eps": threat.eps, "range": [threat.low, threat.high]},
-        "goal": {"kind": type(result.goal).__name__.lower(), **vars(result.goal)},
+        "goal": result.goal,
         "curve": [{"eps": radius, **_share(result.withstood(radius))} for radius in result.radii],
         "median_size": result.median_size,
         "cost": asdict(result.cost),
@@ -61,7 +70,9 @@ def record(result: Result) -> dict[str, Any]:
     }
     if isinstance(threat, Columns):
         content["columns"] = dict(threat.limits)
-    if not isinstance(result.goal, Moved):
+    if result.goal["task"] == "detect":
+        content["objects"] = objects(result)
+    if result.has_classes:
         content["classes"] = classes.per_class(result)
         content["confusions"] = classes.confusions(result, _LISTED)
     return stamped(result.settings["command"], content)
@@ -133,7 +144,9 @@ def table(result: Result) -> str:
             "robust" if robust else "unfinished" if unfinished else "fooled" if clean else "wrong"
         )
         file, name = result.files[row] if result.files else "", result.class_name(label)
-        truth = ["", ""] if isinstance(result.goal, Moved) else [label, _text(name)]
+        truth = [label, _text(name)] if result.has_classes else ["", ""]
+        if result.texts and not result.has_classes:
+            prediction, answer = map(_text, result.texts[row])
         example = [answer, size, result.saved.get(index, "")] if outcome == "fooled" else [""] * 3
         writer.writerow([index, _text(file), *truth, prediction, outcome, *example])
     return out.getvalue()

@@ -20,6 +20,10 @@ class Panel(NamedTuple):
     caption: str
     label: str
     tone: Tone = "measured"
+    #: For a clip, its rate.
+    rate: int | None = None
+    #: Boxes to draw on it: left, top, right and bottom from 0 to 1, and a caption.
+    boxes: Sequence[tuple[float, float, float, float, str]] = ()
 
 
 Line = tuple[Sequence[float], Sequence[float]]

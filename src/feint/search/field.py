@@ -47,7 +47,7 @@ class Field:
         self.noisy = self.correct.clone()
         #: Each input's best point: a confirmed example once the input has fallen.
         self.points = x.clone()
-        self.predictions = goal.answers(outputs)
+        self.predictions = goal.answers(outputs, y)
         #: The model's outputs at each fallen input's example.
         self.after = outputs.clone()
         self.clean = goal.margins(scores, y)

@@ -44,7 +44,8 @@ class _OnGrid(Rows):
                 fits = at(middle)[1]
                 low, high = middle.where(fits, low), high.where(fits, middle)
             levels, fits = at(low)
-        return grid.values(levels, points.dtype), fits
+        rounded = grid.values(levels, points.dtype)
+        return rounded, fits & threat.shaped(self.x, rounded)
 
     def descended(self, gradient: Tensor, lengths: Tensor) -> Tensor:
         self.points = self.free
@@ -67,7 +68,7 @@ def on_grid(
     def attempt(trial: Tensor, readiness: float) -> Tensor:
         trial, fits = rows_of(left).rounded(trial, readiness)
         said = runtime.judge(trial)[0]
-        good = fits & goal.fooled(said, field.y[left])
+        good = fits & goal.as_good(said, field.after[left], field.y[left])
         points[left[good]], outputs[left[good]] = trial[good], said[good]
         return left[~good]
 

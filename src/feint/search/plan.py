@@ -28,8 +28,8 @@ def _stage(
 
 
 _SURVEY = _stage(2, 9, math.inf, (1, 1), Style((0.3, 0.2)))
-_APPROACH = _stage(8, 3, 1.5, (0.5, 0.05), Style((0.4, 0.02)))
-_CLOSE = _stage(40, 1, 1, (0.2, 0.002), Style((0.5, 0.003), stride=0.4, power=1))
+_APPROACH = _stage(8, 5, 3, (0.5, 0.05), Style((0.4, 0.02)))
+_CLOSE = _stage(40, 3, 1.3, (0.2, 0.002), Style((0.5, 0.003), stride=0.4, power=1))
 _AGAIN = _stage(50, 2, 1.15, (0.1, 0.001), Style((1.0, 0.003), start="patchy"))
 _AFRESH = _stage(50, 2, 1.1, (0.1, 0.001), Style((0.2, 0.003), 0.4, 1, start="random"))
 _REFINE = _stage(30, 1, 1, (0.03, 0.0005), Style((0.05, 0.001), stride=0.15, start="best"))
@@ -62,13 +62,15 @@ class Effort:
     stages: tuple[Stage, ...]
     #: The same for a curve, where races finish the work.
     curve: tuple[Stage, ...] = _SKETCH
+    #: How many ever longer descents a goal gets if it is not raced.
+    runs: int = 4
 
 
 EFFORTS = {
-    "quick": Effort(0.25, 0.75, (0, 0), budget=0, queries=500, stages=_SKETCH),
+    "quick": Effort(0.25, 0.75, (0, 0), budget=0, queries=500, stages=_SKETCH, runs=2),
     "standard": Effort(1, 1.5, (1, 16), 240, 5000, _SEARCH),
     "thorough": Effort(
-        6, 4, (12, 64), 6000, 8000, (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE), _SEARCH
+        6, 4, (12, 64), 6000, 8000, (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE), _SEARCH, runs=5
     ),
 }
 

@@ -69,7 +69,7 @@ class Runtime:
             outputs, scores = map(
                 torch.stack, zip(*(model.read(points[part]) for _ in range(VOTES)), strict=True)
             )
-            if isinstance(self.exact.goal, Moved):
+            if not self.exact.goal.votes:
                 return torch.stack([outputs.mean(0), scores.mean(0)], 1)
             votes = F.one_hot(outputs.argmax(2), outputs.shape[2]).to(scores)
             return torch.stack([votes.mean(0), scores.mean(0)], 1)
@@ -98,7 +98,7 @@ def meet(
     exact = Engine(model, goal)
     runtime = Runtime(exact, exact, Batches(model.most or batch_size or _SAMPLE))
     start, few = runtime.batches.size, x[:8].to(model.device)
-    if runtime.judge(few[:1])[0].shape[1] == 1 and not isinstance(goal, Moved):
+    if runtime.judge(few[:1])[0].shape[1] == 1 and goal.votes:
         read_one_output(runtime, x, two_classes)
     first, again = (runtime.judge(few)[1].nan_to_num(0, 0, 0) for _ in range(2))
     spread = (first.amax(1) - first.amin(1)).max()
@@ -137,13 +137,13 @@ def measure(runtime: Runtime, x: Tensor) -> int:
     return runtime.footprint
 
 
-def size_batches(runtime: Runtime, x: Tensor) -> None:
+def size_batches(runtime: Runtime, x: Tensor, least: int = 8) -> None:
     """Choose the batch size from the model's size."""
     model, size = runtime.exact.model, measure(runtime, x)
     if model.most is None:
         on_cpu = model.device.type == "cpu"
         room, most = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_GPU_BYTES, _GPU_ROWS)
-        runtime.batches.size = min(most, max(8, 2 ** (room // size).bit_length()))
+        runtime.batches.size = min(most, max(least, 2 ** (room // size).bit_length()))
         if size < _TINY_BYTES:  # where each call costs more than its inputs, as for an estimator
             runtime.batches.size *= 8
 
@@ -180,8 +180,8 @@ def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) -> 
         _find_copy(runtime, sample, half=True)
 
 
-def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool) -> None:
-    """Look for a copy that agrees with the model on two inputs, with no smoothing."""
+def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool, count: int = 2) -> None:
+    """Look for a copy that agrees with the model on a few inputs, with no smoothing."""
     exact = runtime.exact
 
     def look(x: Tensor, y: Tensor) -> _Sample:
@@ -191,7 +191,7 @@ def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool) -> None:
         return _Sample(x, y, routes, size, margins, gradient)
 
     with suppress(FeintError):  # the method itself says what it needs of the model
-        _find_copy(runtime, runtime.on_sample(x, y, look, 2), half)
+        _find_copy(runtime, runtime.on_sample(x, y, look, count), half)
 
 
 def _find_copy(runtime: Runtime, sample: _Sample, half: bool) -> None:

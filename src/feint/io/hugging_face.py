@@ -1,0 +1,139 @@
+"""Hugging Face models of every task that Feint knows, with their own preprocessing."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from feint.core.errors import FeintError, explained, extra
+from feint.io.classes import Classes
+from feint.io.hubs import Normalised, Pretrained
+from feint.io.images import Needs
+from feint.io.sounds import SoundNeeds
+from feint.io.weights import load_weights
+
+_TASKS = {"ForObjectDetection": "detect", "ForCTC": "transcribe", "Classification": "classify"}
+
+
+class _Detector(Normalised):
+    """Gives torchvision's convention, through the detector's own post-processing."""
+
+    def __init__(self, network: nn.Module, mean: Any, std: Any, processor: Any) -> None:
+        super().__init__(network, mean, std)
+        self.processor = processor
+
+    def forward(self, x: Tensor) -> Any:
+        out = self.network((x - self.mean) / self.std)
+        out.logits, out.pred_boxes = out.logits.float(), out.pred_boxes.float()
+        found = self.processor.post_process_object_detection(out, 0.0, [x.shape[2:]] * len(x))
+        classes = self.network.config.num_labels  # type: ignore[union-attr]
+        shares = out.logits.softmax(2) if out.logits.shape[2] > classes else out.logits.sigmoid()
+        centres, sides = out.pred_boxes.split(2, dim=2)
+        corners = torch.cat([centres - sides / 2, centres + sides / 2], 2)
+        return [
+            {**one, "candidates": pair}
+            for one, pair in zip(
+                found, zip(corners, shares[..., :classes], strict=True), strict=True
+            )
+        ]
+
+
+class _Embedder(Normalised):
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.network((x - self.mean) / self.std)
+        pooled = getattr(out, "pooler_output", None)
+        return (out.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1)
+
+
+class _Listener(nn.Module):
+    """A network of raw samples, behind its feature extractor's normalisation."""
+
+    def __init__(self, network: nn.Module, standardise: bool) -> None:
+        super().__init__()
+        self.network, self.standardise = network, standardise
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.standardise:
+            x = nn.functional.layer_norm(x, x.shape[1:], eps=1e-7)
+        return self.network(x).logits
+
+
+def _task_of(config: Any) -> str:
+    architecture = (config.architectures or [""])[0]
+    return next((task for end, task in _TASKS.items() if end in architecture), "embed")
+
+
+def from_hugging_face(
+    name: str, state: Mapping[str, Any] | None, trust: bool, task: str | None
+) -> tuple[Pretrained, str]:
+    """The model, and its task: the one that is given, or else the one that it was saved for."""
+    library, options = extra("transformers", "hf"), {"trust_remote_code": trust}
+    library.logging.disable_progress_bar()
+    fix = "check that it names a model of pictures or of sound; one with its own code needs --trust"
+    with explained(f"transformers could not load {name}", fix):
+        config = library.AutoConfig.from_pretrained(name, **options)
+        task, hears = task or _task_of(config), hasattr(config, "conv_stride")
+        kind = {
+            "classify": "ForAudioClassification" if hears else "ForImageClassification",
+            "detect": "ForObjectDetection",
+            "transcribe": "ForCTC",
+            "embed": "",
+        }[task]
+        network, loading = getattr(library, f"AutoModel{kind}").from_pretrained(
+            name, weights_only=not trust, output_loading_info=True, **options
+        )
+        unused = ("num_batches", "masked_spec_embed")  # both serve training alone
+        if state is not None:
+            load_weights(network, state)
+        elif missing := [
+            key for key in loading["missing_keys"] if not any(u in key for u in unused)
+        ]:
+            raise ValueError(f"it has no weights for {sorted(missing)[0]}")
+        labels = config.id2label if task != "embed" else {}
+        names = [str(labels.get(at, at)).split(",")[0] for at in range(max(labels, default=-1) + 1)]
+        if not hears:
+            processor = library.AutoImageProcessor.from_pretrained(name, **options)
+            return (*_seeing(network, processor, task), Classes(names)), task
+        if task == "embed":
+            raise FeintError(f"{name} has no head for classes or letters; give one that has.")
+        extractor = library.AutoFeatureExtractor.from_pretrained(name, **options)
+        if task == "transcribe":
+            names = _letters(library.AutoTokenizer.from_pretrained(name, **options), config)
+    needs = Needs(sound=SoundNeeds(extractor.sampling_rate))
+    return (_Listener(network, extractor.do_normalize), needs, Classes(names)), task
+
+
+def _letters(tokenizer: Any, config: Any) -> list[str]:
+    """What each output stands for. The blank is `<blank>`."""
+    tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
+    other = {tokenizer.word_delimiter_token: "|", tokenizer.pad_token: "<blank>"}
+    return [other.get(token, token) for token in tokens]
+
+
+def _seeing(network: Any, processor: Any, task: str) -> tuple[nn.Module, Needs]:
+    channels = getattr(network.config, "num_channels", 3)
+    mode, plain = "RGB" if channels == 3 else "L", {"do_pad": False} if task == "detect" else {}
+
+    def pixels(image: Image.Image, **steps: bool) -> Tensor:
+        return processor(image, return_tensors="pt", **plain, **steps)["pixel_values"][0].float()
+
+    def resize(image: Image.Image) -> Image.Image:
+        values = pixels(image, do_normalize=False, do_rescale=False).round().clamp(0, 255).byte()
+        return Image.fromarray(np.asarray(values.permute(1, 2, 0).squeeze(2)))
+
+    size = resize(Image.new(mode, (320, 240))).size[::-1]
+    # Its rescaling and normalisation together are one line through black and white.
+    black, white = (
+        pixels(Image.new(mode, (320, 240), colour))[:, size[0] // 2, size[1] // 2]
+        for colour in ("black", "white")
+    )
+    mean, std = (black / (black - white)).tolist(), (1 / (white - black)).tolist()
+    if task == "detect":
+        return _Detector(network, mean, std, processor), Needs(channels, resize)
+    kind = _Embedder if task == "embed" else Normalised
+    return kind(network, mean, std), Needs(channels, resize, size)

@@ -1,0 +1,115 @@
+"""Trains one patch for many pictures, in the one descent loop.
+
+It lowers the expected loss over placements (Brown et al., 2017; Athalye et al., 2018), with the
+terms for smoothness and printable colours of Sharif et al. (2016).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.core.goal import Losses
+from feint.core.norms import Linf, channel_axis
+from feint.core.placing import Placing, printable
+from feint.search.descent import descend
+from feint.search.engine import Engine
+from feint.search.method import Rows
+from feint.search.runtime import Runtime
+
+#: The weights of the two terms, beside a gradient of the loss whose mean size is 1.
+_SMOOTH, _PRINTABLE = 0.08, 0.5
+_RATE = 0.1
+
+
+@dataclass
+class Scene:
+    """Puts a patch on inputs of any layout and range."""
+
+    placing: Placing
+    bounds: tuple[float, float]
+    on_objects: bool
+
+    @staticmethod
+    def planes(x: Tensor) -> Tensor:
+        """A batch with its channels first."""
+        return x[:, None] if x.ndim == 3 else x.movedim(channel_axis(x.shape[1:]) + 1, 1)
+
+    def __call__(self, x: Tensor, y: Tensor, patch: Tensor, generator: torch.Generator) -> Tensor:
+        low, high = self.bounds
+        planes = (self.planes(x) - low) / (high - low)
+        out = self.placing.pasted(planes, patch.to(x), y if self.on_objects else None, generator)
+        out = out.clamp(0, 1) * (high - low) + low
+        return out[:, 0] if x.ndim == 3 else out.movedim(1, channel_axis(x.shape[1:]) + 1)
+
+
+class _Expected(Engine):
+    """Its one input is the patch, and its gradient that of a fresh batch of placements."""
+
+    def __init__(
+        self, runtime: Runtime, scene: Scene, batches: Iterator[tuple[Tensor, Tensor]], seed: int
+    ) -> None:
+        super().__init__(runtime.fast.model, runtime.fast.goal)
+        self._engine = runtime.fast.pursuing(Losses(self.goal.loss))
+        self._runtime, self._scene, self._batches = runtime, scene, batches
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def gradient(
+        self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        (x, y), patch = next(self._batches), points.detach().requires_grad_()
+
+        def slope(part: Tensor) -> Tensor:
+            with torch.enable_grad():
+                pasted = self._scene(x[part], y[part], patch[0], self._generator)
+                _, gradient = self._engine.gradient(
+                    pasted.detach(), y[part], torch.zeros_like(part)
+                )
+                return torch.autograd.grad((pasted * gradient).sum(), patch)[0]
+
+        total = self._runtime.batches.map(torch.arange(len(x), device=x.device), slope).sum(0, True)
+        return total.new_zeros(1, 1), total
+
+
+def _tidiness(patch: Tensor, colours: Tensor | None) -> Tensor:
+    """The gradient of the patch's total variation, and of its distance from printable colours."""
+    patch = patch.detach().requires_grad_()
+    with torch.enable_grad():
+        total = _SMOOTH * sum(
+            (patch.diff(dim=axis).square() + 1e-4).sqrt().sum() for axis in (2, 3)
+        )
+        if colours is not None:
+            pixels = patch[0].flatten(1).T
+            nearest = colours[torch.cdist(pixels.detach(), colours).argmin(1)]
+            total = total + _PRINTABLE * (pixels - nearest).square().sum()
+        return torch.autograd.grad(total, patch)[0]  # type: ignore[arg-type]
+
+
+def train(
+    runtime: Runtime,
+    scene: Scene,
+    batches: Iterator[tuple[Tensor, Tensor]],
+    channels: int,
+    steps: int,
+    seed: int,
+    on_step: Callable[[int, Tensor], None],
+) -> Tensor:
+    """A patch of channels × height × width, from 0 to 1. `on_step` sees it before each step."""
+    device, outline = runtime.exact.model.device, scene.placing.outline
+    grey = torch.full((1, channels, *outline.shape), 0.5, device=device)
+    colours = None if (palette := printable(channels)) is None else palette.to(device)
+    rows = Rows(Linf(0.5), grey, grey, mean=torch.zeros_like(grey), spread=torch.zeros_like(grey))
+
+    def move(rows: Rows, step: int) -> Tensor:
+        on_step(step, rows.points[0])
+        usual = rows.gradient.abs().sum() / (channels * float(outline.sum()))
+        slope = rows.gradient / usual.clamp(min=1e-30) + _tidiness(rows.points, colours)
+        rows.mean.lerp_(slope, 0.2), rows.spread.lerp_(slope.square(), max(0.02, 1 / (step + 1)))
+        rate = _RATE * (0.03 + 0.97 * math.cos(math.pi / 2 * step / steps) ** 2)
+        return rows.project(rows.points - rate * rows.mean / (rows.spread.sqrt() + 1e-8))
+
+    return descend(_Expected(runtime, scene, batches, seed), rows, steps, move)[0]

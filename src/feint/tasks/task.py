@@ -1,0 +1,98 @@
+"""What every task provides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from feint.core.errors import FeintError
+from feint.core.fitting import fitted, require_one_output
+from feint.core.goal import Goal
+from feint.core.model import Model
+from feint.io.classes import Classes
+from feint.io.shards import Shard
+from feint.io.source import Source
+from feint.search.batches import Batches
+from feint.search.engine import Engine
+from feint.search.runtime import Runtime, meet, size_batches
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options that say what counts as fooling the model. See `feint.audit`."""
+
+    target: Any = None
+    top_k: int = 1
+    tolerance: float | str | None = None
+    logit: bool = False
+    goal: str | None = None
+    threshold: float | None = None
+    fmr: float | str | None = None
+    rooms: bool = False
+
+
+class Task(ABC):
+    """A model's purpose, for one set of data."""
+
+    name: ClassVar[str]
+    #: The `Wishes` that it can meet.
+    takes: ClassVar[tuple[str, ...]]
+    #: The choices of `--goal`, of which the first is the default.
+    goals: ClassVar[tuple[str, ...]] = ()
+    #: Whether its margins suit the race. If not, it gets plain descents.
+    raced: ClassVar[bool] = True
+    goal: Goal
+
+    def __init__(self, source: Source, classes: Classes, wishes: Wishes, seed: int) -> None:
+        for wish in fields(wishes):
+            value = getattr(wishes, wish.name)
+            usual = value is None if wish.default is None else value == wish.default
+            if wish.name not in self.takes and not usual:
+                option = wish.name.replace("_", "-")
+                raise FeintError(f"--{option} does not apply to --task {self.name}; leave it out.")
+        if wishes.goal not in (None, *self.goals):
+            raise FeintError(f"--goal {wishes.goal} is unknown; choose {' or '.join(self.goals)}.")
+        if wishes.rooms and source.rate is None:
+            raise FeintError("--rooms needs sound; give clips, or arrays with --rate.")
+        #: The inputs to search around.
+        self.source, self.classes, self.wishes, self.seed = source, classes, wishes, seed
+        #: What the model's answers are called.
+        self.names: Sequence[str] | None = classes.names or None
+
+    def choose_inputs(self, model: Model, bounds: tuple[float, float]) -> None:  # noqa: B027
+        """Replace `source`, where the inputs to search depend on the model."""
+
+    def meet(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+        """Set the model up, and settle `goal`."""
+        model = fitted(model, first.x, quantities=True)
+        require_one_output(model, labelled=False)
+        return meet(model, self.goal, first.x, batch_size)
+
+    @abstractmethod
+    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        """The shard with its labels as the report has them, and what the goal needs of each row."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The goal in words."""
+
+    def record(self) -> dict[str, Any]:
+        """The goal as plain data."""
+        return {}
+
+    def plain_runtime(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+        """A runtime for a model whose way of being called is known, and whose passes are dear."""
+        engine = Engine(model, self.goal)
+        runtime = Runtime(engine, engine, Batches(batch_size or 1))
+        if batch_size is None:
+            size_batches(runtime, first.x[:1], least=1)
+        return runtime
+
+    @staticmethod
+    def outputs(runtime: Runtime, shard: Shard) -> Tensor:
+        """The model's outputs for the inputs as they are."""
+        return runtime.judge(shard.x.to(runtime.exact.model.device))[0].cpu()
