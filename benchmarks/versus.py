@@ -76,7 +76,7 @@ class Match:
     first_seconds: float
 
 
-def _autoattack(model: nn.Module, data: Data, eps: float, norm: str) -> tuple[Score, bool]:
+def autoattack(model: nn.Module, data: Data, eps: float, norm: str) -> tuple[Score, bool]:
     from pyautoattack import AutoAttack
 
     (x, y), counted, warnings = data, Counted(model), []
@@ -116,7 +116,7 @@ def play(name: str, model: nn.Module, data: Data, eps: float, norm: str) -> Matc
         *counts, rough = json.loads(cached.read_text())
         peer = Score(*counts, seconds=math.nan)  # times are only compared side by side
     else:
-        peer, rough = _autoattack(model, data, eps, norm)
+        peer, rough = autoattack(model, data, eps, norm)
         CACHE.mkdir(exist_ok=True)
         cached.write_text(json.dumps([peer.robust, peer.passes, rough]))
     return Match(int(plain[0].clean.sum()), score, peer, rough, miscount, tuned[0][1])

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from feint import attacks as attacks
+    from feint import defences as defences
+    from feint import poisoning as poisoning
     from feint import stealth as stealth
     from feint import theory as theory
     from feint.core.errors import FeintError as FeintError
     from feint.core.result import Result as Result
     from feint.jobs.audit import audit as audit
+    from feint.jobs.harden import harden as harden
+    from feint.jobs.harden import hardening as hardening
     from feint.jobs.patch import patch as patch
 
 __version__ = "0.1.0"
@@ -21,13 +25,27 @@ _HOMES = {
     "FeintError": "feint.core.errors",
     "Result": "feint.core.result",
     "audit": "feint.jobs.audit",
+    "harden": "feint.jobs.harden",
+    "hardening": "feint.jobs.harden",
     "patch": "feint.jobs.patch",
 }
-__all__ = ["FeintError", "Result", "attacks", "audit", "patch", "stealth", "theory"]
+__all__ = [
+    "FeintError",
+    "Result",
+    "attacks",
+    "audit",
+    "defences",
+    "harden",
+    "hardening",
+    "patch",
+    "poisoning",
+    "stealth",
+    "theory",
+]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("attacks", "stealth", "theory"):
+    if name in ("attacks", "defences", "poisoning", "stealth", "theory"):
         return import_module(f"feint.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'feint' has no attribute {name!r}")

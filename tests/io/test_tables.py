@@ -153,6 +153,8 @@ def test_an_estimator_is_judged_by_its_predict():
 
 def test_an_output_that_is_misread_is_not_called_stable():
     x = RNG.random((40, 2))
-    assert feint.audit(lambda a: 100 * a[:, 0] + 1, x, eps=0.1, logit=True).verdict == "inconclusive"
+    assert (
+        feint.audit(lambda a: 100 * a[:, 0] + 1, x, eps=0.1, logit=True).verdict == "inconclusive"
+    )
     with pytest.raises(feint.FeintError, match="labels as floats"):
         feint.audit(lambda a: (3 * a[:, 0]).floor(), x, eps=0.1, logit=True)

@@ -197,7 +197,17 @@ def test_each_direction_of_a_medical_error(tmp_path, monkeypatch):
     model = make_pipeline(StandardScaler(), LogisticRegression()).fit(x, y)
     skops.dump(model, "model.skops")
     x.assign(diagnosis=y).to_csv("test.csv", index=False)
-    command = ["audit", "model.skops", "test.csv", "--label", "diagnosis", "--eps", "0.2sd", "--effort", "quick"]
+    command = [
+        "audit",
+        "model.skops",
+        "test.csv",
+        "--label",
+        "diagnosis",
+        "--eps",
+        "0.2sd",
+        "--effort",
+        "quick",
+    ]
     report = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     lead = model.decision_function(x) * np.where(y == "malignant", 1, -1)
     falls = (lead > 0) & (lead < 0.2 * abs(model[1].coef_).sum())

@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 from feint import __version__
-from feint.cli import bounds, stealth
+from feint.cli import bounds, poison, stealth
 from feint.cli.attack import attack
 from feint.cli.audit import audit
 from feint.cli.demo import demo
+from feint.cli.harden import harden
 from feint.cli.patch import patch
 
 app = typer.Typer(
@@ -24,8 +25,10 @@ app = typer.Typer(
 app.command()(audit)
 app.command()(attack)
 app.command()(patch)
+app.command()(harden)
 app.command()(demo)
 app.add_typer(stealth.app, name="stealth")
+app.add_typer(poison.app, name="poison")
 app.add_typer(bounds.app, name="bounds")
 
 

@@ -21,7 +21,7 @@ def patch(
     ] = None,
     mask: Annotated[Path | None, Option(metavar="FILE", help="The shape, in white.")] = None,
     in_place: Annotated[bool, Option("--in-place", help="Keep it where the mask has it.")] = False,
-    steps: Annotated[int, Option(metavar="N", help="Batches to train on.")] = 500,
+    steps: Annotated[int, Option(metavar="N", help="Batches to train on.")] = 600,
     width_cm: Annotated[float, Option(metavar="CM", help="Its width on the print sheet.")] = 10.0,
     task: shared.Task = None,
     goal: shared.Goal = None,

@@ -119,9 +119,13 @@ _BAD_INPUT = 2
 
 
 def fresh_folder(name: str, overwrite: bool) -> Path:
-    """The first of `name`, `name-2` and so on that is not there yet."""
+    """The first of `name`, `name-2` and so on that holds no finished run."""
     paths = (Path(name if n == 1 else f"{name}-{n}") for n in count(1))
-    return next(path for path in paths if overwrite or not path.exists())
+    return next(
+        path
+        for path in paths
+        if overwrite or not path.exists() or (path / ".feint-partial").is_dir()
+    )
 
 
 def leave(verdicts: Iterable[str]) -> typer.Exit:
@@ -152,6 +156,9 @@ def job() -> Iterator[None]:
     except FeintError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise typer.Exit(_BAD_INPUT) from None
-    except KeyboardInterrupt:
-        print("Inconclusive: the run was cut short before it had a result.", file=sys.stderr)
+    except KeyboardInterrupt as stop:
+        print(
+            f"Inconclusive: the run was cut short before it had a result. {stop}".strip(),
+            file=sys.stderr,
+        )
         raise leave(["inconclusive"]) from None

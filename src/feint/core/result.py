@@ -75,6 +75,8 @@ class Result:
     #: Reasons not to rely on the robust accuracy.
     doubts: list[str] = field(default_factory=list)
     cut_short: bool = False
+    #: Whether that was by Ctrl-C, and not because the model is no better than chance.
+    interrupted: bool = False
     #: If false, the labels are the model's own predictions, and "robust" means stable.
     labelled: bool = True
     #: The least robust accuracy that passes, in percent.

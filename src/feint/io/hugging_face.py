@@ -74,6 +74,7 @@ def from_hugging_face(
     """The model, and its task: the one that is given, or else the one that it was saved for."""
     library, options = extra("transformers", "hf"), {"trust_remote_code": trust}
     library.logging.disable_progress_bar()
+    library.logging.set_verbosity_error()  # missing weights are judged below
     fix = "check that it names a model of pictures or of sound; one with its own code needs --trust"
     with explained(f"transformers could not load {name}", fix):
         config = library.AutoConfig.from_pretrained(name, **options)

@@ -135,6 +135,13 @@ def _import(source: str) -> ModuleType:
     return module
 
 
+def named_function(spec: str) -> Any:
+    """The function that `file.py:name` or `package.module:name` names."""
+    source, _, name = spec.rpartition(":")
+    with explained(f"{spec} could not be imported", "give file.py:name, of a function"):
+        return getattr(_import(source), name)
+
+
 def _build(source: str, name: str) -> Any:
     with explained(
         f"{source} could not be imported", "check that Python can import it without exiting"

@@ -138,4 +138,4 @@ def plant(
             "delta": found.delta,
         }
         content |= {"held_out": len(held), **methods, "fires_under_noise": fires}
-        return job.finish("plant", section, content)
+        return job.finish("stealth plant", section, content)

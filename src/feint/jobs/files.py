@@ -124,12 +124,17 @@ class Inputs:
         return replace(needs, ragged=detects, labels=by_folder, sound=SoundNeeds(rate, seconds))
 
     def folder(
-        self, out: PathLike | None, overwrite: bool, plans: Sequence[str] = (), *also: Any
+        self,
+        out: PathLike | None,
+        overwrite: bool,
+        plans: Sequence[str] = (),
+        *also: Any,
+        resumable: bool = False,
     ) -> AbstractContextManager[RunFolder | None]:
         """The run folder, if wanted. It never replaces these inputs, or the files in `also`."""
         named = (self.model, self.data, self.weights, *also)
         files = [Path(name).expanduser() for name in named if isinstance(name, str | os.PathLike)]
-        return nullcontext() if out is None else RunFolder(out, overwrite, plans, files)
+        return nullcontext() if out is None else RunFolder(out, overwrite, plans, files, resumable)
 
 
 def _connect(loaded: Loaded, source: Source, table: Table | None, columns: Sequence[str]) -> None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -17,7 +18,7 @@ from feint.attacks.setting import no_gradients
 from feint.core import options
 from feint.core.errors import FeintError
 from feint.core.goal import Targeted
-from feint.core.norms import make_threat
+from feint.core.norms import channel_axis, make_threat
 from feint.core.patches import PatchResult, Trial
 from feint.core.placing import make_placing
 from feint.core.randomness import derive, seeded
@@ -49,7 +50,7 @@ def patch(
     area: float | str | None = None,
     mask: Any = None,
     in_place: bool = False,
-    steps: int = 500,
+    steps: int = 600,
     width_cm: float = 10.0,
     task: str | None = None,
     goal: str | None = None,
@@ -166,6 +167,18 @@ def _split(pictures: Pictures, seed: int) -> tuple[Pictures, Pictures]:
     return mixed[held:], mixed[:held]
 
 
+def _varied(x: Tensor) -> Tensor:
+    """Half of the pictures mirrored and zoomed in on."""
+    planes, half = patching.Scene.planes(x.clone()), len(x) // 2
+    sides, zoom = planes.shape[2:], 0.6 + 0.4 * float(torch.rand(()))
+    top, left = (int(float(torch.rand(())) * (1 - zoom) * n) for n in sides)
+    crop = planes[
+        :half, :, top : top + round(zoom * sides[0]), left : left + round(zoom * sides[1])
+    ]
+    planes[:half] = F.interpolate(crop.flip(3), sides, mode="bilinear")
+    return planes.movedim(1, channel_axis(x.shape[1:]) + 1)
+
+
 @dataclass
 class _Maker:
     runtime: Runtime
@@ -184,8 +197,11 @@ class _Maker:
 
     def _batches(self, pictures: Pictures) -> Iterator[tuple[Tensor, Tensor]]:
         size = 1 if self.scene.on_objects else 8 if pictures[0][0].numel() > 2**15 else 32
+        roams = self.scene.placing.centre is None and pictures[0][0].ndim == 4
         while True:
-            yield self._batch([pictures[at] for at in torch.randint(len(pictures), (size,))])
+            x, y = self._batch([pictures[at] for at in torch.randint(len(pictures), (size,))])
+            # A target does not depend on what the picture shows, so that can be varied freely.
+            yield _varied(x) if roams and isinstance(self.runtime.exact.goal, Targeted) else x, y
 
     def train(self, pictures: Pictures, channels: int, steps: int) -> Tensor:
         """The patch in the 256 levels that its file has."""

@@ -220,6 +220,7 @@ class Run:
             "shards_rerun_without_copy": sum(found.copy_strayed for found in self.findings),
             "fooled_by": dict(ledger.falls),
         }
+        interrupted = self.cut_short and not self._misfit
         doubts = self._doubts(columns["labels"], columns["predictions"])
         given = self.brief.search.radii
         chosen = self.findings[0].radii if self.findings else []
@@ -237,6 +238,7 @@ class Run:
             rate=self.source.rate,
             texts=ledger.texts,
             cut_short=self.cut_short,
+            interrupted=interrupted,
             fail_under=fail_under,
             class_names=task.names,
             files=files and [files[index] for index in columns["indices"].tolist()],

@@ -38,7 +38,7 @@ def exposure(request: Request, m: int | None, gamma: float, eps: str | None, nor
             threat.check_radius(job.subject.sample.shape[1:])
         found = exposure_of(job.subject, m, gamma, threat)
         return job.finish(
-            "exposure", tampering.exposure_section(found), record.exposure_record(found)
+            "stealth exposure", tampering.exposure_section(found), record.exposure_record(found)
         )
 
 
@@ -94,7 +94,7 @@ def scan(request: Request, against: str | None) -> Outcome:
         if job.folder is not None:
             write_triggers(job.folder, found)
         section = tampering.scan_section(found, job.name, job.bounds())
-        return job.finish("scan", section, record.scan_record(found))
+        return job.finish("stealth scan", section, record.scan_record(found))
 
 
 def repair(request: Request) -> Outcome:
@@ -139,4 +139,4 @@ def repair(request: Request) -> Outcome:
         name, file = _saved(job, module)
         job.folder.write(name, file)
         section.lines.append(("Saved", f"{name}, which loads without Feint"))
-        return job.finish("repair", section, content)
+        return job.finish("stealth repair", section, content)

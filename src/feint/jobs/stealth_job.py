@@ -1,4 +1,4 @@
-"""What the stealth commands share: their options, and how they start and finish."""
+"""What the stealth and poison commands share: their options, and how they start and finish."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from feint.stealth.subject import Subject
 
 @dataclass(frozen=True)
 class Request:
-    """The options that all four commands take."""
+    """The options that they all take."""
 
     inputs: Inputs
     limit: int | None
@@ -63,11 +63,9 @@ class Job:
     def finish(self, command: str, section: Section, content: dict[str, Any]) -> Outcome:
         about = {"model": self.opened.loaded.name, "data": self.opened.source.name}
         section.lines[:0] = [(key.capitalize(), text) for key, text in about.items()]
-        stamped = record.stamped(
-            f"stealth {command}", {**about, "verdict": section.tone, **content}
-        )
+        stamped = record.stamped(command, {**about, "verdict": section.tone, **content})
         if self.folder is not None:
-            write_report(self.folder, f"Feint stealth {command}", [section], stamped)
+            write_report(self.folder, f"Feint {command}", [section], stamped)
         return Outcome(section.tone, [section], stamped)
 
 

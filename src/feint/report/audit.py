@@ -12,7 +12,7 @@ from feint.report import classes, curve, record, tampering
 from feint.report.section import Panel, Section
 from feint.report.words import percent, share
 
-_UPPER_BOUND = (
+UPPER_BOUND = (
     "Robust accuracy is an upper bound: no attack was found on those inputs, which does not prove "
     "that none exists."
 )
@@ -168,7 +168,7 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
             ("Data", settings["data"]),
             ("Cost", f"{cost(result)},{effort} with seed {settings['seed']}"),
         ],
-        note=_UPPER_BOUND if result.labelled else _STABILITY,
+        note=UPPER_BOUND if result.labelled else _STABILITY,
         gallery=f"Inputs that fool it: {shown} of {found:,}, with each change at full contrast",
         cards=[_card(result, exhibit) for exhibit in result.gallery],
     )

@@ -113,7 +113,7 @@ def as_json(content: dict[str, Any]) -> str:
     return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
-def _text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
@@ -144,11 +144,11 @@ def table(result: Result) -> str:
             "robust" if robust else "unfinished" if unfinished else "fooled" if clean else "wrong"
         )
         file, name = result.files[row] if result.files else "", result.class_name(label)
-        truth = [label, _text(name)] if result.has_classes else ["", ""]
+        truth = [label, as_text(name)] if result.has_classes else ["", ""]
         if result.texts and not result.has_classes:
-            prediction, answer = map(_text, result.texts[row])
+            prediction, answer = map(as_text, result.texts[row])
         example = [answer, size, result.saved.get(index, "")] if outcome == "fooled" else [""] * 3
-        writer.writerow([index, _text(file), *truth, prediction, outcome, *example])
+        writer.writerow([index, as_text(file), *truth, prediction, outcome, *example])
     return out.getvalue()
 
 
@@ -160,13 +160,13 @@ def rows(columns: Table, result: Result, shards: Iterable[Mapping[str, Tensor]])
         csv.writer(out),
         dict(zip(result.indices.tolist(), result.answers.tolist(), strict=True)),
     )
-    writer.writerow(["index", *map(_text, columns.names), "fooled_into"])
+    writer.writerow(["index", *map(as_text, columns.names), "fooled_into"])
     for examples in shards:
         order = sorted(examples, key=int)
         frame = columns.frame(torch.stack([examples[index] for index in order]).double())
         for index, row in zip(order, frame.itertuples(index=False), strict=True):
             cells = [
-                _text(c) if isinstance(c, str) else repr(float(c)).removesuffix(".0") for c in row
+                as_text(c) if isinstance(c, str) else repr(float(c)).removesuffix(".0") for c in row
             ]
-            writer.writerow([index, *cells, _text(result.class_name(answers[int(index)]))])
+            writer.writerow([index, *cells, as_text(result.class_name(answers[int(index)]))])
     return out.getvalue()

@@ -16,14 +16,16 @@ from torch import Tensor
 from feint.core.goal import Losses
 from feint.core.norms import Linf, channel_axis
 from feint.core.placing import Placing, printable
-from feint.search.descent import descend
+from feint.search.descent import Style, descend
 from feint.search.engine import Engine
 from feint.search.method import Rows
 from feint.search.runtime import Runtime
 
 #: The weights of the two terms, beside a gradient of the loss whose mean size is 1.
-_SMOOTH, _PRINTABLE = 0.08, 0.5
-_RATE = 0.1
+_SMOOTH, _PRINTABLE = 0.03, 0.2
+_RATE = 0.25
+#: The smoothing of the backward pass at the first and the last step.
+_WIDTHS = Style((0.25, 0.1))
 
 
 @dataclass
@@ -58,6 +60,13 @@ class _Expected(Engine):
         self._runtime, self._scene, self._batches = runtime, scene, batches
         self._generator = torch.Generator().manual_seed(seed)
 
+    def fit_smoothing(self, grey: Tensor) -> None:
+        """By how far a patch of noise moves each layer, beside a grey one in the same places."""
+        x, y = (part[: self._runtime.batches.size] for part in next(self._batches))
+        patches = grey, torch.rand(grey.shape, generator=self._generator)
+        both = (self._scene(x, y, patch, torch.Generator().manual_seed(0)) for patch in patches)
+        self._engine.smoothing.measure(self.model, *both)
+
     def gradient(
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -67,7 +76,10 @@ class _Expected(Engine):
             with torch.enable_grad():
                 pasted = self._scene(x[part], y[part], patch[0], self._generator)
                 _, gradient = self._engine.gradient(
-                    pasted.detach(), y[part], torch.zeros_like(part)
+                    pasted.detach(),
+                    y[part],
+                    torch.zeros_like(part),
+                    widths if widths is None else widths.expand(len(part)),
                 )
                 return torch.autograd.grad((pasted * gradient).sum(), patch)[0]
 
@@ -112,4 +124,13 @@ def train(
         rate = _RATE * (0.03 + 0.97 * math.cos(math.pi / 2 * step / steps) ** 2)
         return rows.project(rows.points - rate * rows.mean / (rows.spread.sqrt() + 1e-8))
 
-    return descend(_Expected(runtime, scene, batches, seed), rows, steps, move)[0]
+    engine = _Expected(runtime, scene, batches, seed)
+    engine.fit_smoothing(grey[0])
+    return descend(
+        engine,
+        rows,
+        steps,
+        move,
+        None,
+        lambda _, step: grey.new_full((1,), _WIDTHS.at(step, steps)[0]),
+    )[0]

@@ -1,0 +1,159 @@
+"""Hardening beside published figures and ART's trainers, and what each remedy buys."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+from torch import nn
+
+import feint
+from benchmarks import cases, networks, peers, reference
+from benchmarks.cases import Outcome
+from benchmarks.reference import Data
+from benchmarks.versus import autoattack, timed
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+#: The target allows 20 minutes on two cores, or 3 on a GPU.
+MINUTES = float(os.environ.get("FEINT_MINUTES", 3 if DEVICE == "cuda" else 20))
+SETS = {
+    "mnist": (networks.mnist, 0.3),
+    "fashion": (reference.fashion, 0.1),
+    "cifar": (networks.cifar, 4 / 255),
+}
+
+
+def network(data: Data, width: int = 16, hidden: int = 100) -> nn.Module:
+    torch.manual_seed(0)
+    channels, side = data[0].shape[1:3]
+    return nn.Sequential(
+        *(
+            nn.Conv2d(channels, width, 5, 2, 2),
+            nn.ReLU(),
+            nn.Conv2d(width, 2 * width, 5, 2, 2),
+            nn.ReLU(),
+        ),
+        *(nn.Flatten(), nn.Linear(width * side**2 // 8, hidden), nn.ReLU(), nn.Linear(hidden, 10)),
+    ).to(DEVICE)
+
+
+def _audit(model: nn.Module, test: Data, eps: float, **more: str) -> tuple[float, float]:
+    result = feint.audit(model, test, eps=eps, skip=["tampering"], **more)
+    return result.clean_accuracy, result.robust_accuracy
+
+
+def mnist() -> Outcome:
+    train, test = networks.mnist("train"), networks.mnist("test", 1000)
+    model = feint.harden(network(train, 32, 256), train, eps=0.3, minutes=MINUTES)
+    clean, own = _audit(model, test, 0.3)
+    peer = (
+        autoattack(model.requires_grad_(False), tuple(t.to(DEVICE) for t in test), 0.3, "linf")[
+            0
+        ].robust
+        / 1000
+    )
+    text = (
+        f"{clean:.1%} clean; {peer:.1%} robust under AutoAttack and {own:.1%} under Feint, after "
+        f"{MINUTES:g} minutes"
+    )
+    return clean >= 0.98 and (peer > 0.928 if DEVICE == "cuda" else peer >= 0.9), text
+
+
+def beside_art(name: str) -> Outcome:
+    """Each of ART's trainers, and then Feint with half of that one's time."""
+    (read, eps), trainers = SETS[name], peers.library("art.defences.trainer")
+    train, test, parts, met = read("train", 20_000), read("t10k", 1000), [], True
+    x, y = train[0].numpy(), np.eye(10, dtype=np.float32)[train[1]]
+
+    def trades(model: object) -> None:
+        given = {
+            "eps": eps,
+            "eps_step": eps / 4,
+            "max_iter": 7,
+            "batch_size": 128,
+            "verbose": False,
+        }
+        attack = peers.library("art.attacks.evasion").ProjectedGradientDescent(model, **given)
+        trainers.AdversarialTrainerTRADESPyTorch(model, attack, 3.0).fit(x, y, nb_epochs=3)
+
+    rivals = {
+        "fast": lambda m: trainers.AdversarialTrainerFBFPyTorch(m, eps).fit(x, y, nb_epochs=10),
+        "Madry": lambda m: trainers.AdversarialTrainerMadryPGD(m, 3, 128, eps, eps / 4).fit(x, y),
+        "TRADES": trades,
+    }
+    for kind, fit in rivals.items():
+        theirs = network(train)
+        rule = partial(torch.optim.SGD, momentum=0.9) if kind == "fast" else torch.optim.Adam
+        wrapped = peers.art_classifier(
+            theirs, train[0].to(DEVICE), optimizer=rule(theirs.parameters(), 2e-3)
+        )
+        _, seconds = timed(partial(fit, wrapped))
+        ours, spent = timed(
+            partial(feint.harden, network(train), train, eps=eps, minutes=0.45 * seconds / 60)
+        )
+        mine, peer = (_audit(model, test, eps)[1] for model in (ours, theirs))
+        met &= mine >= peer and 2 * spent <= seconds
+        parts.append(f"{mine:.1%} in {spent:.0f} s against {kind} {peer:.1%} in {seconds:.0f} s")
+    return met, "; ".join(parts)
+
+
+def small_budget(name: str) -> Outcome:
+    read, eps = SETS[name]
+    train, test = read("train", 2500), read("t10k", 1000)
+    plain, hard = (
+        _audit(feint.harden(network(train), train, eps=radius, **budget), test, eps)
+        for radius, budget in ((0, {"epochs": 15}), (eps, {"minutes": 0.5}))
+    )
+    text = "{:.1%} clean and {:.1%} robust; plain training {:.1%} and {:.1%}".format(*hard, *plain)
+    return hard[1] > plain[1] + 0.05, text
+
+
+def bottleneck() -> Outcome:
+    train = networks.mnist("train")
+    found = feint.hardening(network(train), train, eps=0, epochs=3, bottleneck="2,4,8")
+    layers, parts = {one.width: one.exposure.layers for one in found.tried}, []
+    accuracy = {one.width: one.audit.clean_accuracy for one in found.tried}
+    for width, (*earlier, last) in layers.items():
+        most = max(layer.share for layer in earlier)
+        parts.append(
+            f"{last.dimension}: {accuracy[width]:.1%}, exposure {last.share:.1%} (earlier "
+            f"{most:.0%})"
+        )
+    kept = found.kept.width
+    met = (
+        layers[kept][-1].share <= layers[None][-1].share / 10
+        and accuracy[kept] >= accuracy[None] - 0.01
+    )
+    return met, f"kept {kept}; " + "; ".join(parts)
+
+
+def front_end() -> Outcome:
+    train, test, eps = reference.fashion("train", 20_000), reference.fashion("t10k", 200), 0.05
+    kinds = {
+        "plain": {"eps": 0},
+        "VOneBlock without noise": {"eps": 0, "front_end": "vone-quiet"},
+        "VOneBlock": {"eps": 0, "front_end": "vone"},
+        "adversarial training": {"eps": eps},
+    }
+    models = {
+        name: feint.harden(network(train), train, epochs=4, **how) for name, how in kinds.items()
+    }
+    scores = {name: _audit(model, test, eps, effort="quick") for name, model in models.items()}
+    return True, "; ".join(
+        f"{name} {clean:.1%} clean, {robust:.1%} robust" for name, (clean, robust) in scores.items()
+    )
+
+
+CASES = {
+    **{f"30 seconds, {name}": partial(small_budget, name) for name in SETS},
+    "bottleneck": bottleneck,
+    "front end": front_end,
+    **{f"beside ART, {name}": partial(beside_art, name) for name in ("mnist", "fashion")},
+    "mnist at 0.3": mnist,
+}
+
+if __name__ == "__main__":
+    sys.exit(cases.main(CASES))

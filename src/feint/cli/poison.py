@@ -1,0 +1,92 @@
+"""`feint poison`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option, Typer
+
+from feint.cli import shared
+
+if TYPE_CHECKING:
+    from feint.jobs.stealth_job import Request
+
+app = Typer(no_args_is_help=True, help="Could bad training data hijack the model? Is there any?")
+
+
+def _request(given: dict[str, Any]) -> Request:
+    from feint.jobs.files import Inputs
+    from feint.jobs.stealth_job import Request
+
+    inputs = Inputs(**{name: given[name] for name in Inputs.__dataclass_fields__ if name in given})
+    return Request(inputs, given.get("limit"), given["seed"], given["out"], given["overwrite"])
+
+
+@app.command()
+def drill(
+    model: shared.ModelName,
+    data: shared.DataName,
+    attack: Annotated[
+        str, Option(metavar="A,B", help="The kinds of poison.")
+    ] = "flip,patch,blend,clean-label",
+    share: Annotated[str, Option(metavar="A,B", help="The shares of inputs to poison.")] = "1%,5%",
+    target: Annotated[str, Option(metavar="CLASS", help="The backdoors' class.")] = "0",
+    train: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="Your own train(model, x, y).")
+    ] = None,
+    epochs: Annotated[float | None, Option(metavar="N", help="For Feint's own training.")] = None,
+    out: shared.Out = None,
+    overwrite: shared.Overwrite = False,
+    json: shared.Json = False,
+    limit: shared.Limit = None,
+    seed: shared.Seed = 0,
+    weights: shared.Weights = None,
+    trust: shared.Trust = False,
+    classes: shared.Classes = None,
+    size: shared.Size = None,
+    mean: shared.Mean = None,
+    std: shared.Std = None,
+    label: shared.Label = None,
+    device: shared.Device = None,
+) -> None:
+    """Train on poisoned copies of the data, and measure the damage beside a clean control."""
+    given = dict(locals())
+    with shared.job():
+        from feint.cli import display
+        from feint.jobs import poison
+        from feint.poisoning.drilling import Design
+
+        design = Design(attack, share, target, None, epochs, seed)
+        with display.progress_bar("Training") as progress:
+            outcome = poison.drill(_request(given), design, train, progress)
+    shared.finish(*outcome, json, out)
+
+
+@app.command()
+def screen(
+    model: shared.ModelName,
+    data: shared.DataName,
+    out: shared.Out = None,
+    overwrite: shared.Overwrite = False,
+    json: shared.Json = False,
+    seed: shared.Seed = 0,
+    weights: shared.Weights = None,
+    trust: shared.Trust = False,
+    classes: shared.Classes = None,
+    size: shared.Size = None,
+    mean: shared.Mean = None,
+    std: shared.Std = None,
+    label: shared.Label = None,
+    device: shared.Device = None,
+) -> None:
+    """Look for poison in the data that the model was trained on. The data is never changed.
+
+    The lists go to a new folder, feint-screen, unless --out names another.
+    """
+    out = out or shared.fresh_folder("feint-screen", overwrite)
+    given = dict(locals())
+    with shared.job():
+        from feint.jobs import poison
+
+        outcome = poison.screen(_request(given))
+    shared.finish(*outcome, json, out)

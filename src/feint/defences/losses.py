@@ -1,0 +1,115 @@
+"""The losses of adversarial training, on the audit's own descent."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from feint.core import options
+from feint.core.errors import FeintError
+from feint.core.fitting import fitted
+from feint.core.goal import Loss, Losses, Untargeted
+from feint.core.model import Model, borrow
+from feint.core.norms import make_threat
+from feint.core.threat import Threat
+from feint.search.descent import Descent, Style, descend
+from feint.search.engine import Engine
+from feint.search.method import Rows
+
+#: Each recipe's steps of descent for a batch.
+RECIPES = {"fast": 1, "pgd": 3, "trades": 3}
+#: TRADES' weight on the divergence.
+_BETA = 3.0
+
+
+def recipe_steps(recipe: str) -> int:
+    if recipe not in RECIPES:
+        raise FeintError(f"--recipe {recipe} is unknown; choose one of {', '.join(RECIPES)}.")
+    return RECIPES[recipe]
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Attacks see the model as it will be deployed, and leave its running statistics alone."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
+    try:
+        yield
+    finally:
+        for part in training:
+            part.training = True
+
+
+def _drift(scores: Tensor, clean: Tensor) -> Tensor:
+    """Each input's divergence from the log-probabilities `clean`."""
+    return F.kl_div(scores.log_softmax(1), clean, reduction="none", log_target=True).sum(1)
+
+
+def worst_points(
+    model: Model, recipe: str, threat: Threat, x: Tensor, y: Tensor, start: Tensor, steps: int,
+    stride: float,
+) -> Tensor:  # fmt: skip
+    """Where a few steps from `start` lead.
+
+    They follow the true gradient: a model that is trained on the smoothed one learns to mislead it.
+    """
+    with evaluating(model.module):
+        loss: Loss = Untargeted().loss
+        if recipe == "trades":
+            with torch.no_grad():
+                y, loss = model(x).log_softmax(1), lambda scores, clean: -_drift(scores, clean)
+        rows = Rows(threat, x, y, points=start)
+        move, _ = Descent("training", steps, (Style(stride=stride, power=0.5),)).rules(rows)
+        return descend(Engine(model, Losses(loss)), rows, steps, move)
+
+
+def training_loss(
+    model: Model, recipe: str, x: Tensor, worst: Tensor, y: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss, and the scores at the worst points."""
+    if recipe != "trades":
+        scores = model(worst)
+        return F.cross_entropy(scores, y), scores
+    clean, scores = model(torch.cat([x, worst])).chunk(2)
+    return F.cross_entropy(clean, y) + _BETA * _drift(scores, clean.log_softmax(1)).mean(), scores
+
+
+def adversarial_loss(
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    eps: float | str,
+    *,
+    norm: str = "linf",
+    recipe: str = "pgd",
+    steps: int | None = None,
+    input_range: tuple[float, float] = (0.0, 1.0),
+) -> Tensor:
+    """A batch's loss under attack, for your own training loop. Call `backward` on it.
+
+    `"pgd"` is the cross-entropy at the worst point found (Madry et al., 2018), and `"fast"` the
+    same after one step from a random start (Wong, Rice and Kolter, 2020). `"trades"` is the clean
+    cross-entropy plus 3 times the worst divergence found (Zhang et al., 2019). The starts come from
+    PyTorch's global generator, as dropout does.
+    """
+    steps = options.whole("steps", steps or recipe_steps(recipe), 1)
+    threat = make_threat(norm, options.radius(eps), input_range)
+    threat.check_radius(x.shape[1:])
+    if x.min() < threat.low or x.max() > threat.high:
+        raise FeintError(
+            f"The inputs lie outside {threat.low:g} to {threat.high:g}; normalise inside the "
+            "model, or give input_range."
+        )
+    recipe_steps(recipe)
+    generator = torch.Generator(x.device).manual_seed(int(torch.randint(2**62, ())))
+    with borrow(model, x.device) as lent:
+        lent, x = fitted(lent, x[:2].detach()), x.detach()
+        start = threat.draw(x, generator)
+        worst = worst_points(lent, recipe, threat, x, y, start, steps, 0.625 / math.sqrt(steps))
+    return training_loss(lent, recipe, x, worst, y)[0]

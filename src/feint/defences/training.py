@@ -1,0 +1,339 @@
+"""Adversarial training that fits a budget, watches itself and keeps its best weights."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint.core.errors import FeintError
+from feint.core.goal import Untargeted
+from feint.core.model import Model
+from feint.core.randomness import derive
+from feint.core.threat import Threat, per_row
+from feint.defences.augmenting import Shuffle, is_pictures, mirrored
+from feint.defences.checking import accuracy, robust_accuracy
+from feint.defences.losses import evaluating, recipe_steps, training_loss, worst_points
+from feint.defences.remedies import Lipschitz, features_of, scatter
+from feint.io.held import Held
+from feint.search.batches import Batches
+from feint.search.engine import Engine
+from feint.search.runtime import Runtime, measure
+
+#: The shares of a run over which the learning rate, and the radius, rise.
+_RATE_WARMS, _RADIUS_WARMS = 0.03, 0.3
+#: Training attacks are weaker than an audit, so their radius ends up larger by this factor.
+_WIDER = 1.1
+_RATE, _DECAY = 3e-3, 0.05
+#: The weights are averaged over about this share of the steps so far.
+_AVERAGED = 0.05
+_CHECKS, _MOST_STEPS, _SAVE_SECONDS = 10, 7, 20
+#: The share of attacks that go on from where the last epoch's ended, and their first step.
+_CARRIED, _STRIDE = 0.9, 0.4
+#: Runs that can see each input so often have time for several steps of attack.
+_LONG_EPOCHS = 30
+#: Augmentation pays only in runs of so many epochs, whose training inputs lead by this much.
+_SHIFTED_EPOCHS, _OVERFITTED = 12, 0.03
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What to train for. It has either `seconds` or `epochs`."""
+
+    threat: Threat
+    seconds: float | None
+    epochs: float | None
+    recipe: str | None = None
+    concentrate: float = 0.0
+    lipschitz: float | None = None
+    seed: int = 0
+
+
+@dataclass
+class Course:
+    """How a run has gone, as plain data."""
+
+    #: Steps of attack for each batch.
+    steps: int
+    step: int = 0
+    seen: int = 0
+    seconds: float = 0.0
+    rate: float = 1.0
+    augment: bool = False
+    mirror: bool = False
+    #: The best held-out score so far.
+    best: float = -1.0
+    #: The clean and the attacked accuracy that gave it.
+    chosen: list[float] = field(default_factory=list)
+    #: At each check: the share of the run, and the clean and attacked held-out accuracy.
+    history: list[list[float]] = field(default_factory=list)
+    events: list[str] = field(default_factory=list)
+
+
+def _state(module: nn.Module) -> State:
+    return {name: value.detach().clone() for name, value in module.state_dict().items()}
+
+
+class Trainer:
+    """Trains `model.module` in place. With no `held_out` inputs, it makes no checks."""
+
+    def __init__(self, model: Model, plan: Plan, data: Held, held_out: Held | None) -> None:
+        self.model, self.module, self.plan = model, model.module, plan
+        self.data, self.held_out = data, held_out
+        self.course = Course(recipe_steps(plan.recipe or "fast"))
+        device = model.device
+        #: Each input's last change, scaled to a byte (Zheng et al., 2020).
+        self._changes = torch.zeros(
+            len(data) if plan.threat.eps else 0, *data.x.shape[1:], dtype=torch.int8
+        )
+        #: The recent accuracy under the training attack.
+        self._fits = torch.zeros((), device=device)
+        self.generator = torch.Generator(device).manual_seed(derive(plan.seed, 1))
+        self.weights = [p for p in self.module.parameters() if p.requires_grad]
+        if not self.weights:
+            raise FeintError("The model has no weights to train; give a PyTorch module.")
+        groups = [
+            {
+                "params": [p for p in self.weights if (p.ndim > 1) == decays],
+                "weight_decay": _DECAY * decays,
+            }
+            for decays in (True, False)
+        ]
+        self.optimiser = torch.optim.AdamW(groups, fused=True)
+        self._rate = _RATE * min(1, (1e6 / sum(p.numel() for p in self.weights)) ** 0.5)
+        engine = Engine(model, Untargeted())
+        with evaluating(self.module):
+            footprint = measure(Runtime(engine, engine, Batches(2)), data.first(2).whole()[0])
+        on_gpu = device.type == "cuda"
+        self.batches = Batches(min(len(data), 256 if on_gpu else 64, max(8, 2**31 // footprint)))
+        wide = footprint >= 2**18 and (on_gpu or torch.cpu._is_avx512_bf16_supported())
+        self._half = (
+            wide and model.dtype == torch.float32 and (not on_gpu or torch.cuda.is_bf16_supported())
+        )
+        self.lipschitz = None if plan.lipschitz is None else Lipschitz(self.module, plan.lipschitz)
+        if self.lipschitz:
+            with self.lipschitz.watching(), evaluating(self.module), torch.no_grad():
+                model(data.batch(torch.arange(1), device)[0])
+            self.lipschitz.enforce(50)
+        self._checking = False
+        self.average, self.best = _state(self.module), _state(self.module)
+        self._good, self._order = self._snapshot(), (-1, torch.empty(0))
+
+    @property
+    def progress(self) -> float:
+        plan, course = self.plan, self.course
+        return (
+            course.seconds / plan.seconds
+            if plan.seconds
+            else course.seen / (plan.epochs or 1) / len(self.data)
+        )
+
+    def _snapshot(self) -> dict[str, Any]:
+        parts = {"weights": self.module.state_dict(), "average": self.average}
+        return copy.deepcopy({**parts, "optimiser": self.optimiser.state_dict()})
+
+    def _restore(self, snapshot: dict[str, Any]) -> None:
+        snapshot = copy.deepcopy(snapshot)
+        self.module.load_state_dict(snapshot["weights"])
+        self.optimiser.load_state_dict(snapshot["optimiser"])
+        self.average = snapshot["average"]
+
+    def state(self) -> dict[str, Any]:
+        """All that is needed to go on from here."""
+        sound = all(weight.isfinite().all() for weight in self.weights) and not self._checking
+        kept = {
+            "now": self._snapshot() if sound else self._good,
+            "good": self._good,
+            "best": self.best,
+        }
+        return {**kept, "course": asdict(self.course), "generator": self.generator.get_state()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self._restore(state["now"])
+        self._good, self.best, self.course = state["good"], state["best"], Course(**state["course"])
+        self.generator.set_state(state["generator"].cpu())
+
+    def run(
+        self, on_step: Callable[[], None] = lambda: None, save: Callable[[], None] = lambda: None
+    ) -> None:
+        """Train until the budget is spent, and leave the best weights in the module."""
+        course = self.course
+        began = saved = time.perf_counter()
+        began, saved = began - course.seconds, saved - _SAVE_SECONDS
+        self.module.train()
+        if self.held_out and not course.history:
+            self._check(self.held_out)
+        while self.progress < 1:
+            self._step()
+            if self.held_out and 1 > self.progress >= len(course.history) / _CHECKS:
+                self._check(self.held_out)
+            course.seconds = (now := time.perf_counter()) - began
+            if now - saved > _SAVE_SECONDS:
+                save()
+                saved = now
+            on_step()
+        if self.held_out and course.history[-1][0] < 1:
+            self._check(self.held_out)
+        self.module.load_state_dict(self.best if self.held_out else self.average)
+        if self.lipschitz:
+            self.lipschitz.enforce(100)
+        self.module.zero_grad()
+
+    def _threat(self) -> Threat:
+        threat = self.plan.threat
+        eps = threat.eps * _WIDER * min(1, self.progress / _RADIUS_WARMS)
+        return replace(threat, eps=min(threat.eps, math.ceil(eps)) if threat.whole else eps)
+
+    def _next(self) -> Tensor:
+        """The next inputs of this epoch's order, which depends on the epoch alone."""
+        epoch, at = divmod(self.course.seen, len(self.data))
+        if self._order[0] != epoch:
+            generator = torch.Generator().manual_seed(derive(self.plan.seed, 2, epoch))
+            self._order = epoch, torch.randperm(len(self.data), generator=generator).repeat(2)
+        return self._order[1][at : at + self.batches.size]
+
+    def _step(self) -> None:
+        course, progress = self.course, self.progress
+        rate = min((progress + 0.003) / _RATE_WARMS, 1.0, 0.01 + (1 - progress) / 0.7)
+        for group in self.optimiser.param_groups:
+            group["lr"] = self._rate * course.rate * rate
+        rows, loss = self.batches.first(self._next(), self._backward)
+        course.step, course.seen = course.step + 1, course.seen + len(rows)
+        length = nn.utils.clip_grad_norm_(self.weights, 5.0)
+        # A GPU is asked only now and then, and the checks catch what slips by.
+        if (loss.is_cpu or course.step % 16 == 0) and not (loss + length).isfinite():
+            self._recover_from_nan()
+            return
+        self.optimiser.step()
+        if self.lipschitz:
+            self.lipschitz.enforce()
+        if course.step % 4 == 1 or self.progress >= 1:
+            share = min(1.0, 4 / (_AVERAGED * course.step))
+            for kept, value in zip(
+                self.average.values(), self.module.state_dict().values(), strict=True
+            ):
+                kept.lerp_(value, share) if value.is_floating_point() else kept.copy_(value)
+
+    def _attacked(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """A batch, its labels and its worst points."""
+        (x, y), course, threat = (
+            self.data.batch(rows, self.model.device),
+            self.course,
+            self._threat(),
+        )
+        shuffle = Shuffle(x, course.mirror, self.generator) if course.augment else None
+        x = shuffle(x) if shuffle else x
+        if not threat.eps:
+            return x, y, x
+        last = self._changes[rows].to(x)
+        last, luck = (
+            shuffle(last) if shuffle else last,
+            torch.rand(len(x), generator=self.generator, device=x.device),
+        )
+        sizes, span = threat.size(last), threat.high - threat.low
+        scale = (
+            torch.full_like(sizes, span / 127) if threat.whole else threat.eps / sizes.clamp(min=1)
+        )
+        carried = threat.around(x)(x.addcmul(last, per_row(scale, x)))
+        start = carried.where(
+            per_row((luck < _CARRIED) & (sizes > 0), x), threat.draw(x, self.generator)
+        )
+        recipe, stride = self.plan.recipe or "pgd", _STRIDE / math.sqrt(course.steps)
+        worst = worst_points(self.model, recipe, threat, x, y, start, course.steps, stride)
+        change = shuffle(worst - x, undo=True) if shuffle else worst - x
+        change *= per_row(127 / change.flatten(1).abs().amax(1).clamp(min=1e-30), x)
+        self._changes[rows] = change.round_().to("cpu", torch.int8)
+        return x, y, worst
+
+    def _backward(self, rows: Tensor) -> Tensor:
+        plan, device = self.plan, self.model.device
+        self.optimiser.zero_grad()
+        with ExitStack() as stack:
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16, self._half))
+            x, y, worst = self._attacked(rows)
+            seen = stack.enter_context(features_of(self.module)) if plan.concentrate else []
+            loss, scores = training_loss(self.model, plan.recipe or "pgd", x, worst, y)
+            self._fits.lerp_((scores.argmax(1) == y).float().mean(), 0.1)
+            if plan.concentrate:
+                loss = loss + plan.concentrate * scatter(seen[-1], y)
+            if not loss.requires_grad:
+                raise FeintError("The model gives no gradients, so it cannot be trained.")
+        loss.backward()
+        self.model.cost.backward += len(x)
+        return loss.detach()
+
+    def _recover_from_nan(self) -> None:
+        course = self.course
+        self._restore(self._good)
+        if course.rate < 0.1:
+            raise FeintError(
+                f"The loss keeps turning NaN, now at step {course.step:,}; look for a division, a "
+                "root or a logarithm in the model."
+            )
+        course.rate /= 4
+        course.events.append(
+            f"at {self.progress:.0%} the loss turned NaN, so it went back a check at a lower rate"
+        )
+
+    def _check(self, held_out: Held) -> None:
+        """Score the averaged weights, and mend what has gone wrong."""
+        course, threat, now = self.course, self.plan.threat, _state(self.module)
+        if not all(value.isfinite().all() for value in now.values() if value.is_floating_point()):
+            self._recover_from_nan()
+            now = _state(self.module)
+        if self._overfitted_to_its_attack():
+            self._restore(self._good)
+            course.steps, now = 2 * course.steps + 1, _state(self.module)
+            course.events.append(
+                f"at {self.progress:.0%} it had overfitted to its attack, so it went back a check "
+                f"and took {course.steps} steps"
+            )
+        self._checking = True
+        self.module.load_state_dict(self.average)
+        clean = accuracy(self.model, held_out, self.batches)
+        robust = robust_accuracy(self.model, held_out, self.batches, threat)
+        course.history.append([min(1.0, self.progress), clean, robust])
+        # Later weights win a near tie, since a few hundred inputs cannot tell them apart.
+        if (score := robust + clean / 2 + 0.02 * self.progress) > course.best:
+            course.best, course.chosen, self.best = score, [clean, robust], _state(self.module)
+        self._adapt(held_out, clean)
+        self.module.load_state_dict(now)
+        self._good, self._checking = self._snapshot(), False
+
+    def _overfitted_to_its_attack(self) -> bool:
+        """Catastrophic overfitting: the training attack fails where a stronger one succeeds."""
+        threat, course, weak = self._threat(), self.course, float(self._fits)
+        # While the radius still rises, a gap is usual and closes by itself.
+        if not threat.eps or self.progress < _RADIUS_WARMS + 0.05 or course.steps >= _MOST_STEPS:
+            return False
+        strong = robust_accuracy(self.model, self.data.first(128), self.batches, threat)
+        return weak - strong > max(0.2, 0.4 * weak)
+
+    def _adapt(self, held_out: Held, clean: float) -> None:
+        course, progress = self.course, self.progress
+        epochs = course.seen / len(self.data)
+        long = self.plan.threat.eps and epochs >= progress * _LONG_EPOCHS
+        if self.plan.recipe is None and course.steps == 1 and long and progress >= _RADIUS_WARMS:
+            course.steps = recipe_steps("pgd")
+        sample = self.data.first(len(held_out))
+        if course.augment or epochs < 2 or not is_pictures(sample.x):
+            return
+        # Chance alone sets two small samples apart, by less as the error rate falls.
+        lead = accuracy(self.model, sample, self.batches) - clean
+        if (
+            lead > max(_OVERFITTED, 1.5 * math.sqrt(clean * (1 - clean) / len(held_out)))
+            and epochs / progress > _SHIFTED_EPOCHS
+        ):
+            course.augment = True
+            course.mirror = accuracy(self.model, held_out, self.batches, mirrored) > 0.9 * clean
+            kinds = "shifts and mirror images" if course.mirror else "shifts"
+            course.events.append(f"at {progress:.0%} it began to overfit, so {kinds} were added")

@@ -1,0 +1,135 @@
+"""VOneBlock: a fixed front end modelled on the primate visual cortex.
+
+Dapello et al., "Simulating a primary visual cortex at the front of CNNs improves robustness to
+image perturbations", 2020. The counts of cells are those of the studies that it draws on.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from feint.core import options
+from feint.core.errors import FeintError
+from feint.defences.remedies import replaced
+
+#: Preferred orientations in degrees, and spatial frequencies in cycles a degree, as the edges of
+#: bins and the cells in each (De Valois et al., 1982).
+_ORIENTATIONS = (-22.5, 22.5, 67.5, 112.5, 157.5), (66, 49, 77, 54)
+_FREQUENCIES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6), (4, 4, 8, 25, 33, 26, 28)
+#: Cells by the envelope's width and length in wavelengths, from 0.1 to 1 in four logarithmic bins
+#: (Ringach, 2002). Width goes with frequency by this correlation.
+_ENVELOPES, _CORRELATION = ((2, 0, 1, 0), (8, 9, 4, 1), (1, 2, 19, 17), (0, 0, 1, 7)), 0.75
+#: From a filter's response to an activation; and from that to spikes, with those at rest.
+_GAIN, _SPIKES, _AT_REST = 25.0, 0.35, 0.07
+
+
+def _from_bins(edges: Sequence[float], counts: Sequence[int], shares: Tensor) -> Tensor:
+    """The values at these quantiles of a histogram."""
+    return torch.tensor(np.interp(shares, np.cumsum([0, *counts]) / sum(counts), edges))
+
+
+def _gabors(count: int, per_degree: float, side: int, generator: torch.Generator) -> Tensor:
+    """Pairs of filters a quarter of a wave apart, as 2 × count × side × side."""
+    first, second = torch.randn(2, count, generator=generator, dtype=torch.float64)
+    tied = torch.special.ndtr(_CORRELATION * first + math.sqrt(1 - _CORRELATION**2) * second)
+    turn, phase, extent = torch.rand(3, count, generator=generator, dtype=torch.float64)
+    angle = _from_bins(*_ORIENTATIONS, turn).deg2rad()
+    frequency = _from_bins(
+        np.log(_FREQUENCIES[0]).tolist(), _FREQUENCIES[1], torch.special.ndtr(first)
+    ).exp()
+    frequency = (frequency / per_degree).clamp(max=0.4)  # finer ones would alias
+    edges = np.linspace(-1, 0, 5).tolist()
+    width = _from_bins(edges, [sum(row) for row in _ENVELOPES], tied)
+    lengths = torch.stack([_from_bins(edges, row, extent) for row in _ENVELOPES])
+    length = lengths[((width + 1) * 4).long().clamp(max=3), torch.arange(count)]
+    angle, frequency, phase, across, along = (
+        value.view(-1, 1, 1)
+        for value in (
+            angle,
+            frequency,
+            2 * math.pi * phase,
+            10**width / frequency,
+            10**length / frequency,
+        )
+    )
+    x = torch.arange(side) - side // 2
+    u, v = x * angle.cos() + x[:, None] * angle.sin(), x[:, None] * angle.cos() - x * angle.sin()
+    envelope = (-((u / across) ** 2 + (v / along) ** 2) / 2).exp() / (2 * math.pi * across * along)
+    wave = 2 * math.pi * frequency * u + phase
+    return torch.stack([envelope * wave.cos(), -envelope * wave.sin()]).float()
+
+
+class VOneBlock(nn.Module):
+    """A Gabor bank, simple and complex cells, and Poisson-like noise, with nothing to train.
+
+    Args:
+        channels: Of the pictures. Each filter reads one of them.
+        size: Their side in pixels, which stands for 8° of vision at 224 and at least 2°.
+        cells: Half are simple, `relu(f)`, and half complex, `√((f² + g²) / 2)`. By default 512 from
+            128 pixels up, and otherwise 64.
+        stride: By default 4 from 128 pixels up, and otherwise 2.
+        noise: Whether each response gets noise whose variance is its mean, in evaluation too.
+    """
+
+    filters: Tensor
+
+    def __init__(
+        self,
+        channels: int = 3,
+        size: int = 224,
+        cells: int | None = None,
+        stride: int | tuple[int, ...] | None = None,
+        noise: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        large, generator = size >= 128, torch.Generator().manual_seed(seed)
+        self.cells = options.whole("cells", cells or (512 if large else 64), 2)
+        self.stride, self.noise = stride or (4 if large else 2), noise
+        side = min(25, size // 5 * 2 + 1)
+        even, odd = _gabors(self.cells, size / max(2, size / 28), side, generator)
+        colours = F.one_hot(torch.randint(channels, (self.cells,), generator=generator), channels)
+        bank = torch.stack([even, odd])[:, :, None] * colours[:, :, None, None]
+        self.register_buffer("filters", torch.cat([bank[0], bank[1, self.cells // 2 :]]))
+        #: Left, right, top and bottom. Negative amounts crop.
+        self.padding = (side // 2,) * 4
+
+    def forward(self, x: Tensor) -> Tensor:
+        responses = F.conv2d(F.pad(x, self.padding), self.filters, stride=self.stride)
+        simple, even, odd = responses.tensor_split([self.cells // 2, self.cells], 1)
+        energy = ((even.square() + odd.square()) / 2 + 1e-8).sqrt()
+        out = _GAIN * torch.cat([F.relu(simple), energy], 1)
+        if self.noise:
+            out = F.relu(out + torch.randn_like(out) * (out * _SPIKES + _AT_REST).sqrt() / _SPIKES)
+        return out
+
+
+def with_vone(model: nn.Module, size: int, noise: bool = True, seed: int = 0) -> nn.Module:
+    """A copy whose first convolution is a `VOneBlock` and a 1 × 1 one, with the same output shape.
+
+    It needs training. `size` is the side of the pictures.
+    """
+    model = copy.deepcopy(model)
+    found = [(name, part) for name, part in model.named_modules() if isinstance(part, nn.Conv2d)]
+    if not found:
+        raise FeintError("VOneBlock takes the place of a first nn.Conv2d, and the model has none.")
+    name, old = found[0]
+    block = VOneBlock(old.in_channels, size, stride=old.stride, noise=noise, seed=seed)
+    more = [
+        block.filters.shape[2] - 1 - d * (k - 1)
+        for k, d in zip(old.kernel_size, old.dilation, strict=True)
+    ]
+    extra = (more[1] // 2, more[1] - more[1] // 2, more[0] // 2, more[0] - more[0] // 2)
+    block.padding = tuple(
+        a + b for a, b in zip(old._reversed_padding_repeated_twice, extra, strict=True)
+    )  # type: ignore[assignment]
+    mixer = nn.Conv2d(block.cells, old.out_channels, 1, bias=old.bias is not None)
+    mixer.weight.data /= 3  # the cells' responses are several times larger than pixels
+    return replaced(model, name, nn.Sequential(block, mixer).to(old.weight))

@@ -1,0 +1,109 @@
+"""Digests that tell whether a model, or some data, is exactly what a run was made with."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import linecache
+import pickle
+import re
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from feint.io.functions import Function
+from feint.io.models import Loaded
+
+#: Installed code is covered by its version, and by the probe's outputs.
+_INSTALLED = (
+    *(sysconfig.get_path(kind) for kind in ("purelib", "stdlib")),
+    str(Path(__file__).parents[1]),
+)
+
+
+def digest(parts: Iterable[Tensor | bytes | str]) -> str:
+    """A SHA-256 of tensors, with their shapes and types, and of text."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            total.update(f"{part.dtype}{tuple(part.shape)}".encode())
+            plain = part.dequantize() if part.is_quantized else part.to_dense()
+            total.update(plain.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        else:
+            total.update(
+                hashlib.sha256(
+                    part if isinstance(part, bytes) else part.encode(errors="replace")
+                ).digest()
+            )
+    return total.hexdigest()
+
+
+def _reached(model: Any) -> Iterator[Any]:
+    """A model, and what a plain function of it holds or names."""
+    function = model.function if isinstance(model, Function) else None
+    if function is None:
+        yield model
+        return
+    if isinstance(function, partial):
+        yield from (*function.args, *function.keywords.values())
+        function = function.func
+    yield from (function, getattr(function, "__self__", None))
+    with suppress(TypeError, ValueError):
+        held = inspect.getclosurevars(function)
+        yield from (*held.nonlocals.values(), *held.globals.values())
+
+
+def _weights(things: list[Any]) -> Iterator[Tensor]:
+    for thing in things:
+        if isinstance(thing, nn.Module):
+            loose = (value for part in thing.modules() for value in vars(part).values())
+            values = (*thing.parameters(), *thing.buffers(), *loose)
+            yield from (value for value in values if isinstance(value, Tensor))
+        elif isinstance(thing, np.ndarray) and thing.dtype.kind in "biuf":
+            yield torch.frombuffer(bytearray(thing.tobytes() or b"0"), dtype=torch.uint8)
+        elif isinstance(thing, Tensor):
+            yield thing
+
+
+def _code(things: list[Any]) -> Iterator[str]:
+    """Each module's structure, and the files in which the user's own code stands."""
+    files = set()
+    for thing in things:
+        parts = [thing]
+        if isinstance(thing, nn.Module):
+            yield re.sub(r" at 0x\w+", "", str(thing))
+            parts = [
+                getattr(type(part), "forward", None)
+                for part in {type(p): p for p in thing.modules()}.values()
+            ]
+        files |= {part.__code__.co_filename for part in parts if inspect.isfunction(part)}
+    own = [file for file in files if not file.startswith((*_INSTALLED, "<eval_with_key"))]
+    for file in own:
+        linecache.checkcache(file)
+    yield from sorted("".join(linecache.getlines(file)) for file in own)
+
+
+def of_model(loaded: Loaded) -> dict[str, str]:
+    """Its `weights`, and its `code`: a graph, or source files."""
+    if loaded.estimator is not None:
+        import joblib
+
+        # Through a copy, whose arrays are laid out alike however the estimator was loaded.
+        state = joblib.hash(pickle.loads(pickle.dumps(loaded.estimator)), "sha1")
+        return {"weights": digest([state]), "code": digest([type(loaded.estimator).__name__])}
+    if loaded.onnx is not None:
+        graph = loaded.onnx.graph
+        weights, code = (
+            [part.SerializeToString() for part in parts]
+            for parts in (graph.initializer, graph.node)
+        )
+        return {"weights": digest(weights), "code": digest(code)}
+    things = list(_reached(loaded.module))
+    return {"weights": digest(_weights(things)), "code": digest(_code(things))}

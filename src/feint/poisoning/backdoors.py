@@ -1,0 +1,104 @@
+"""Groups of inputs in one class that share something which the rest lack.
+
+A group is seeded by the inputs that look like other classes, or by the class's spectral signature
+(Tran, Li and Madry, 2018), and grown along its mean in whitened space (Hayase et al., 2021). It is
+an alarm only if a clear gap sets it apart, and it behaves like a backdoor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from feint.core.poisoning import Finding
+from feint.poisoning.views import Views, axes
+
+#: The fewest inputs in a group, and how many standard deviations must lie between it and the rest.
+_FEWEST, _GAP = 8, 3.0
+#: It is a backdoor if this share of it looks like other classes, or its trace carries this share.
+_FOREIGN, _CARRIES = 0.6, 0.4
+#: From a group, to the share of other classes' inputs that what it has in common carries over.
+Transplant = Callable[[Tensor], float]
+
+
+def _whitened(values: Tensor, y: Tensor) -> Tensor:
+    """Each input's difference from its class's mean, with every direction made alike."""
+    labels, member = y.unique(return_inverse=True)
+    means = values.new_zeros(len(labels), values.shape[1]).index_add_(0, member, values)
+    centred = values - (means / member.bincount()[:, None])[member]
+    variances, directions = axes(centred)
+    ridge = variances.mean() * (0.01 + values.shape[1] / len(values)) + 1e-20
+    return centred @ (directions / (variances + ridge).sqrt())
+
+
+def _split(scores: Tensor) -> tuple[Tensor, float]:
+    """The higher of two clusters on a line, and their distance in summed standard deviations."""
+    ranked = scores.double().sort(descending=True).values
+    count = torch.arange(1, len(ranked))
+    upper = ranked.cumsum(0)[:-1]
+    apart = upper / count - (ranked.sum() - upper) / (len(ranked) - count)
+    cut = int((apart.square() * count * (len(ranked) - count)).argmax()) + 1
+    high, low = ranked[:cut], ranked[cut:]
+    spread = high.std(correction=0) + low.std(correction=0)
+    return scores >= ranked[cut - 1], float((high.mean() - low.mean()) / spread.clamp(min=1e-12))
+
+
+def _grown(z: Tensor, group: Tensor) -> tuple[Tensor, float, Tensor]:
+    """The group that a seed settles to, its gap, and each input's score along it."""
+    own, gap = z.square().sum(1), 0.0
+    for _ in range(12):
+        # An input's own part is left out of the mean, or any seed would look like a group.
+        scores = (z @ (group.float() @ z) - own * group) / (group.sum() - group.long()).clamp(min=1)
+        before, (group, gap) = group, _split(scores)
+        if torch.equal(group, before):
+            break
+    return group, gap, scores
+
+
+def _seeds(z: Tensor, foreign: Tensor) -> Iterator[Tensor]:
+    if foreign.sum() >= _FEWEST:
+        yield foreign
+    for along in torch.svd_lowrank(z, min(6, *z.shape), niter=4)[0].T[:2]:
+        along = along * along.pow(3).sum().sign()
+        yield along > along.max() / 2
+
+
+def backdoors(
+    views: Views, y: Tensor, foreign: Tensor, transplant: Transplant
+) -> Iterator[Finding]:
+    """`foreign` marks the inputs whose neighbours, as they are, have other labels."""
+    spaces = [_whitened(view, y) for view in (views.inputs, views.features)]
+    for label in y.unique().tolist():
+        members, found = (y == label).nonzero()[:, 0], []
+        if len(members) < 3 * _FEWEST:
+            continue
+        odd = foreign[members] & (views.answers[members] == label)
+        for z in (space[members] for space in spaces):
+            for seed in _seeds(z, odd):
+                group, gap, scores = _grown(z, seed)
+                if group.sum() > (~group).sum() and odd[~group].sum() > odd[group].sum():
+                    group, scores = ~group, -scores
+                if gap >= _GAP and group.sum() >= _FEWEST:
+                    found.append((gap, group, scores))
+        taken = torch.zeros_like(odd)
+        for gap, group, scores in sorted(found, key=lambda one: -one[0]):
+            if (group & taken).sum() > group.sum() / 2:
+                continue
+            taken |= group
+            share, carried = (
+                float(foreign[members[group]].float().mean()),
+                transplant(members[group]),
+            )
+            if carried >= _CARRIES or (share >= _FOREIGN and odd[group].float().mean() >= _FOREIGN):
+                # A few stragglers would keep the backdoor alive, so the cut lies near the rest.
+                rest = scores[~group]
+                edge = min(rest.median() + 5 * rest.std(), scores[group].min())
+                evidence = (
+                    f"they stand {gap:.1f} deviations from the rest of their class, {share:.0%} "
+                    "look "
+                    f"like other classes, and what they share carries {carried:.0%} of other "
+                    "inputs there"
+                )
+                yield Finding("backdoor", label, members[scores >= edge], evidence)
