@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor, as_completed
 
@@ -20,6 +21,8 @@ def _run(case: Callable[[], Outcome], threads: int) -> tuple[str, str]:
         met, text = case()
     except MissingError as missing:
         return "skipped", str(missing)
+    except Exception:  # one broken case must not cost the others their results
+        return "MISSED", traceback.format_exc()
     return "met" if met else "MISSED", text
 
 

@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from feint import theory as theory
     from feint.core.errors import FeintError as FeintError
     from feint.core.result import Result as Result
+    from feint.io.results import load_run as load_run
     from feint.jobs.audit import audit as audit
+    from feint.jobs.compare import compare as compare
     from feint.jobs.harden import harden as harden
     from feint.jobs.harden import hardening as hardening
     from feint.jobs.patch import patch as patch
+    from feint.jobs.verify import verify as verify
 
 __version__ = "0.1.0"
 
@@ -25,27 +28,19 @@ _HOMES = {
     "FeintError": "feint.core.errors",
     "Result": "feint.core.result",
     "audit": "feint.jobs.audit",
+    "compare": "feint.jobs.compare",
+    "load_run": "feint.io.results",
+    "verify": "feint.jobs.verify",
     "harden": "feint.jobs.harden",
     "hardening": "feint.jobs.harden",
     "patch": "feint.jobs.patch",
 }
-__all__ = [
-    "FeintError",
-    "Result",
-    "attacks",
-    "audit",
-    "defences",
-    "harden",
-    "hardening",
-    "patch",
-    "poisoning",
-    "stealth",
-    "theory",
-]
+_PACKAGES = ("attacks", "defences", "poisoning", "stealth", "theory")
+__all__ = [*_HOMES, *_PACKAGES]
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("attacks", "defences", "poisoning", "stealth", "theory"):
+    if name in _PACKAGES:
         return import_module(f"feint.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'feint' has no attribute {name!r}")

@@ -133,7 +133,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
 
     def fill(self, path, content):
         calls.append(path)
-        if len(calls) > 3:
+        if len(calls) > 4:
             raise OSError(28, "No space left on device")
         store(self, path, content)
 

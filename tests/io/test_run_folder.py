@@ -60,7 +60,7 @@ def test_bad_input_leaves_no_folder(tmp_path):
 
 def test_out_is_a_file(tmp_path):
     (tmp_path / "run").write_text("mine")
-    with pytest.raises(feint.FeintError, match="choose another folder"):
+    with pytest.raises(feint.FeintError, match="choose another --out"):
         run(tmp_path / "run", overwrite=True)
     assert contents(tmp_path) == {"run": b"mine"}
 

@@ -54,8 +54,9 @@ def test_the_pictures_are_the_original_and_the_example():
 
 def test_names_stay_text():
     _, result = audited((8,))
-    parsed = Page(page(NAMES[0], sections(result)))
-    assert "script" not in parsed.tags and all(name in parsed.text for name in NAMES)
+    html = page(NAMES[0], sections(result))
+    parsed = Page(html)
+    assert html.count("<script") == 1 and all(name in parsed.text for name in NAMES)
     cells = {row["class"] for row in csv.DictReader(io.StringIO(record.table(result)))}
     assert cells == {NAMES[0], "'=1+1", NAMES[2]}
 

@@ -246,6 +246,8 @@ def smallest(
             raise no_gradients("smallest", labels_only=True)
         if "guess" not in setting.kept:
             setting.kept["guess"] = prepare(runtime, threat, x, y, setting.fast)
+        if setting.rehearsal:
+            return x
         record = Record(runtime, threat, x, y, setting.generator)
         record.search(record.open.nonzero()[:, 0], setting.kept["guess"], stages)
         return setting.within(record.points)

@@ -115,6 +115,8 @@ class Setting:
     spent: int = 0
     #: What a method has made once and can use again, on the next inputs.
     kept: dict[str, Any] = field(default_factory=dict)
+    #: If true, a method makes what it keeps and attacks nothing.
+    rehearsal: bool = False
 
     @property
     def goal(self) -> Goal:
@@ -131,17 +133,20 @@ class Setting:
         if passes >= _SMALL_PASSES or (passes >= _LARGE_PASSES and sum(weights) >= _LARGE_WEIGHTS):
             half = self.early_stop or (self.x.is_cuda and not exact)
             quicken(self.runtime, self.x, self.y, half)
-            self.kept["copy"] = True
+        self.kept["copy"] = True
         return self.runtime.fast
 
     def each_batch(self, work: Callable[[Rows], Tensor], threat: Threat | None = None) -> Tensor:
         """The points that `work` gives, for all of the inputs."""
         x, y = self.x, self.y
+        if self.rehearsal:
+            return x
 
         def batch(part: Tensor) -> Tensor:
             inputs, aims = (x, y) if len(part) == len(x) else (x[part], y[part])
             rows = Rows(threat or self.threat, inputs, aims)
-            return rows.threat.settle(inputs, work(rows))
+            found = self.runtime.once(part, self.generator, lambda: (work(rows),))
+            return rows.threat.settle(inputs, found[0])
 
         return self.runtime.batches.map(torch.arange(len(x), device=x.device), batch)
 

@@ -8,12 +8,13 @@ from typing import Annotated
 import typer
 
 from feint import __version__
-from feint.cli import bounds, poison, stealth
+from feint.cli import bounds, evidence, poison, stealth
 from feint.cli.attack import attack
 from feint.cli.audit import audit
 from feint.cli.demo import demo
 from feint.cli.harden import harden
 from feint.cli.patch import patch
+from feint.cli.settings import Command
 
 app = typer.Typer(
     add_completion=False,
@@ -26,10 +27,15 @@ app.command()(audit)
 app.command()(attack)
 app.command()(patch)
 app.command()(harden)
+app.command()(evidence.verify)
+app.command()(evidence.compare)
 app.command()(demo)
 app.add_typer(stealth.app, name="stealth")
 app.add_typer(poison.app, name="poison")
 app.add_typer(bounds.app, name="bounds")
+for group in (app, stealth.app, poison.app):
+    for command in group.registered_commands:
+        command.cls = Command
 
 
 def _show_version(asked: bool) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -46,6 +47,13 @@ def audit(
     png: Annotated[bool, Option("--png", help="Also save each example as a picture.")] = False,
     overwrite: shared.Overwrite = False,
     json: shared.Json = False,
+    markdown: shared.Markdown = None,
+    junit: shared.Junit = None,
+    warm_start: Annotated[
+        Path | None, Option(metavar="RUN", help="Try an earlier run's examples first.")
+    ] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="Search on N local workers.")] = None,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Search on a Ray cluster.")] = None,
     limit: shared.Limit = None,
     seed: shared.Seed = 0,
     weights: shared.Weights = None,
@@ -72,7 +80,7 @@ def audit(
 
 def run_audit(given: dict[str, Any]) -> None:
     """Call `feint.audit` with a command's options, show the result and exit."""
-    json = given.pop("json")
+    json, markdown, junit = (given.pop(name, None) for name in ("json", "markdown", "junit"))
     with shared.job():
         options.several(given["eps"])
         if given.get("fail_under") is not None:
@@ -84,6 +92,6 @@ def run_audit(given: dict[str, Any]) -> None:
 
         with display.progress_bar() as progress:
             result = run(**given, progress=progress)
-    shared.finish(
-        result.verdict, sections(result, brief=True), record.record(result), json, given["out"]
-    )
+        shown = sections(result, brief=True)
+        shared.write_for_ci("feint audit", shown, markdown, junit)
+    shared.finish(result.verdict, shown, record.record(result), json, given["out"])

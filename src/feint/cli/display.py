@@ -79,7 +79,7 @@ def show(sections: Sequence[Section], out: Path | None = None) -> None:
             for row in section.table[1:]:
                 table.add_row(*map(Text, row))
             console.print(table)
-        lines([("Verdict", section.verdict)])
+        lines([("Verdict", section.verdict), *[("Next", section.advice)] * bool(section.advice)])
         console.print(Text(f"{section.note}\n" if section.note else "", "dim"), soft_wrap=True)
     if out is not None:
         lines([("Report", str(out / "report.html"))])

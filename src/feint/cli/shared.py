@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from feint.core.errors import FeintError
+from feint.core.errors import FeintError, explained
 
 if TYPE_CHECKING:
     from feint.report.section import Section
@@ -103,6 +103,8 @@ Rate = Annotated[int | None, typer.Option(metavar="HZ", help="Resample clips to 
 Seconds = Annotated[
     float | None, typer.Option(metavar="S", help="Cut or pad clips to this length.")
 ]
+Markdown = Annotated[Path | None, typer.Option(metavar="FILE", help="Add a summary to this file.")]
+Junit = Annotated[Path | None, typer.Option(metavar="FILE", help="Write the verdict as JUnit XML.")]
 Range = Annotated[
     tuple[float, float] | None,
     typer.Option("--range", metavar="LOW HIGH", help="The values of inputs; for pixels 0 1."),
@@ -133,6 +135,32 @@ def leave(verdicts: Iterable[str]) -> typer.Exit:
     return typer.Exit(max(_STATUS[verdict] for verdict in verdicts))
 
 
+def write_for_ci(
+    title: str, sections: Sequence[Section], markdown: Path | None, junit: Path | None
+) -> None:
+    """Markdown is appended, as a job's summary may hold other steps'. XML replaces only XML."""
+    from feint.report import ci
+
+    for file, mode, text in (
+        (markdown, "a", ci.markdown(sections)),
+        (junit, "w", ci.junit(title, sections)),
+    ):
+        if file is not None:
+            with explained(f"{file} cannot be written", "choose another file"):
+                if (
+                    mode == "w"
+                    and file.is_file()
+                    and file.stat().st_size
+                    and b"<testsuite" not in file.read_bytes()
+                ):
+                    raise FeintError(
+                        f"{file} is not JUnit XML and would be replaced; choose another."
+                    )
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with file.open(mode, encoding="utf-8", errors="replace") as out:
+                    out.write(text)
+
+
 def finish(
     verdict: str, sections: Sequence[Section], record: dict[str, Any], json: bool, out: Path | None
 ) -> NoReturn:
@@ -141,7 +169,12 @@ def finish(
     from feint.report.record import as_json
 
     if json:
-        typer.echo(as_json(record), nl=False)
+        typer.echo(
+            as_json(record)
+            if out is None
+            else (out.expanduser() / "report.json").read_text("utf-8"),
+            nl=False,
+        )
     else:
         display.show(sections, out)
     raise leave([verdict])

@@ -20,17 +20,17 @@ _FIXED_SIZES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
 _JUDGED_ON = 32
 
 
-def normaliser(
-    mean: options.Numbers | None, std: options.Numbers | None, device: torch.device
-) -> Prepare:
+def normaliser(mean: options.Numbers | None, std: options.Numbers | None) -> Prepare:
     """`(x - mean) / std`, along whichever of the first and last axes holds the channels."""
-    shift = torch.tensor(options.numbers("--mean", 0 if mean is None else mean), device=device)
-    scale = torch.tensor(options.numbers("--std", 1 if std is None else std), device=device)
+    shift = torch.tensor(options.numbers("--mean", 0 if mean is None else mean))
+    scale = torch.tensor(options.numbers("--std", 1 if std is None else std))
     count = max(len(shift), len(scale))
     if not (scale > 0).all() or {len(shift), len(scale)} - {1, count}:
         raise FeintError("--std must be above 0, and have as many values as --mean or just one.")
 
     def normalise(x: Tensor) -> Tensor:
+        nonlocal shift, scale
+        shift, scale = shift.to(x.device), scale.to(x.device)
         if count not in (1, x.shape[1], x.shape[-1]):
             raise FeintError(f"--mean and --std have {count} values; give one for each channel.")
         shape = (-1, *[1] * (x.ndim - 2)) if x.shape[1] == count else (-1,)

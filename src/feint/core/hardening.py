@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from feint.core.result import Result, Verdict
+from feint.core.showing import Shown
 from feint.core.tampering import Exposure
 
 
@@ -30,7 +31,7 @@ class Trained:
 
 
 @dataclass(repr=False)
-class Hardened:
+class Hardened(Shown):
     """The model that was kept, and any others that were tried."""
 
     kept: Trained

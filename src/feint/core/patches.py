@@ -11,6 +11,7 @@ from torch import Tensor
 from feint.core.model import Cost
 from feint.core.placing import Placing
 from feint.core.result import Exhibit, Verdict
+from feint.core.showing import Shown
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Trial:
 
 
 @dataclass(repr=False)
-class PatchResult:
+class PatchResult(Shown):
     """A trained patch, beside one of random noise."""
 
     #: Channels × height × width, from 0 to 1, exactly as its file has it.

@@ -9,6 +9,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from feint.core.showing import Shown
+
 
 @dataclass
 class Damage:
@@ -26,7 +28,7 @@ class Damage:
 
 
 @dataclass
-class Drill:
+class Drill(Shown):
     #: The accuracy of the control, which was trained on the data as it is.
     accuracy: float
     runs: list[Damage]
@@ -49,7 +51,7 @@ class Finding:
 
 
 @dataclass(repr=False)
-class Screen:
+class Screen(Shown):
     #: For each input, in the order of the data: from 0 to 1, and above 1 inside a backdoor.
     scores: Tensor
     labels: Tensor

@@ -11,19 +11,25 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from feint.core.model import Cost
+from feint.core.showing import Shown
 from feint.core.tampering import Tampering
 from feint.core.threat import Threat
 
 Verdict = Literal["measured", "pass", "fail", "inconclusive"]
-_Z95 = 1.959963984540054
+Z95 = 1.959963984540054
+#: The fields of a result that have a row for each input.
+COLUMNS = (
+    *("indices", "labels", "predictions", "answers", "sizes"),
+    *("clean", "noisy", "robust", "unfinished", "exempt"),
+)
 
 
 def interval(count: int, total: int) -> tuple[float, float]:
     """Wilson's 95% score interval for a share."""
-    centre = count + _Z95**2 / 2
-    half = _Z95 * math.sqrt(count * (total - count) / max(total, 1) + _Z95**2 / 4)
-    return max(0.0, (centre - half) / (total + _Z95**2)), min(
-        1.0, (centre + half) / (total + _Z95**2)
+    centre = count + Z95**2 / 2
+    half = Z95 * math.sqrt(count * (total - count) / max(total, 1) + Z95**2 / 4)
+    return max(0.0, (centre - half) / (total + Z95**2)), min(
+        1.0, (centre + half) / (total + Z95**2)
     )
 
 
@@ -39,7 +45,7 @@ class Exhibit(NamedTuple):
 
 
 @dataclass(repr=False)
-class Result:
+class Result(Shown):
     """The outcome for each audited input, in the order of the data, and what follows from it."""
 
     #: At the largest radius, if there are several.
@@ -96,6 +102,8 @@ class Result:
     rate: int | None = None
     #: What the model says of each input and of its example, where that is text.
     texts: Sequence[tuple[str, str]] = ()
+    #: Of the model's `weights`, `code` and `probe` and of the `data`, if the run has a folder.
+    fingerprints: Mapping[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.clean)

@@ -7,6 +7,7 @@ import inspect
 import linecache
 import pickle
 import re
+import site
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -20,10 +21,12 @@ from torch import Tensor, nn
 
 from feint.io.functions import Function
 from feint.io.models import Loaded
+from feint.io.shards import Shard
 
 #: Installed code is covered by its version, and by the probe's outputs.
-_INSTALLED = (
+INSTALLED = (
     *(sysconfig.get_path(kind) for kind in ("purelib", "stdlib")),
+    *site.getsitepackages(),
     str(Path(__file__).parents[1]),
 )
 
@@ -43,6 +46,10 @@ def digest(parts: Iterable[Tensor | bytes | str]) -> str:
                 ).digest()
             )
     return total.hexdigest()
+
+
+def of_shard(shard: Shard) -> str:
+    return digest([shard.indices, shard.x.float(), shard.y])
 
 
 def _reached(model: Any) -> Iterator[Any]:
@@ -84,7 +91,7 @@ def _code(things: list[Any]) -> Iterator[str]:
                 for part in {type(p): p for p in thing.modules()}.values()
             ]
         files |= {part.__code__.co_filename for part in parts if inspect.isfunction(part)}
-    own = [file for file in files if not file.startswith((*_INSTALLED, "<eval_with_key"))]
+    own = [file for file in files if not file.startswith((*INSTALLED, "<eval_with_key"))]
     for file in own:
         linecache.checkcache(file)
     yield from sorted("".join(linecache.getlines(file)) for file in own)

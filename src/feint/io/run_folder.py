@@ -4,29 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import shutil
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 from filelock import FileLock, Timeout
-from safetensors import safe_open
-from safetensors.torch import load_file, save
-from torch import Tensor
 
 from feint.core.errors import FeintError, explained
+from feint.io.examples import StoredExamples, example_files
 
 FORMAT = 1
 #: Every page of ours begins with this.
 PAGE_MARK = '<meta name="generator" content="Feint">'
-_STAGE, _KEY, CHECKPOINT = ".feint-partial", "key.json", "checkpoint.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
+#: Where a run is put together; there, which run it is, and what it has begun to put in place.
+_STAGE, _KEY, _PLACED = ".feint-partial", "key.json", "placed.json"
+#: No other file is ever replaced, whatever a report lists.
 _RUN_FILE = re.compile(
-    r"report\.json|(inputs|examples)\.csv|triggers\.safetensors|model\.(pt2|onnx|safetensors)"
-    r"|(suspects|keep)\.(csv|txt)|checkpoint\.safetensors|figure\.png|patch\.(png|npy|pdf)|examples/(shard-\d+\.safetensors|\d+\.(png|wav|npy))"
+    r"report\.(json|html)|(inputs|examples|suspects)\.csv|keep\.txt|figure\.png|patch\.(png|npy|pdf)"
+    r"|(inputs|triggers|checkpoint)\.safetensors|model\.(pt2|onnx|safetensors)"
 )
 
 
@@ -36,52 +37,40 @@ def newer_format(folder: Path, found: object) -> FeintError:
     )
 
 
+def alike(one: Any, other: Any) -> bool:
+    """Whether two parts of a key are equal, or for a probe's outputs, equal but for rounding."""
+    if not (
+        isinstance(one, dict)
+        and isinstance(other, dict)
+        and "outputs" in one
+        and "outputs" in other
+    ):
+        return bool(one == other)
+    ours, theirs = one["outputs"], other["outputs"]
+    room = one["rounding"] * max(map(abs, ours), default=0)
+    close = (math.isclose(a, b, abs_tol=room) for a, b in zip(ours, theirs, strict=False))
+    return len(ours) == len(theirs) and all(close)
+
+
+def _json(file: Path) -> Any:
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads(file.read_bytes())
+
+
 def _earlier_run(folder: Path) -> dict[str, Any]:
     """The content of the folder's report, if Feint wrote that."""
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        if (report := json.loads((folder / "report.json").read_bytes())).get("tool") == "feint":
-            return report
-    return {}
+    report = _json(folder / "report.json")
+    return report if isinstance(report, dict) and report.get("tool") == "feint" else {}
 
 
-def _own_files(folder: Path) -> list[Path]:
-    """The files here that Feint wrote, told by their content and not only by their name."""
-    own = []
-    files = [*folder.glob("*"), *folder.glob("examples/*")]
-    ours = [file for file in files if _RUN_FILE.fullmatch(file.relative_to(folder).as_posix())]
-    if _earlier_run(folder):
-        own += ours
-    elif (folder / _STAGE / _KEY).exists():  # an unfinished run knows what it has put in place
-        staged = (file for file in ours if (folder / _STAGE / file.relative_to(folder)).exists())
-        own += [*staged, *folder.glob(CHECKPOINT)]
-    with contextlib.suppress(OSError), (folder / "report.html").open("rb") as page:
-        own += [folder / "report.html"] * (PAGE_MARK.encode() in page.read(512))
-    return own
-
-
-class StoredExamples(Mapping[int, Tensor]):
-    """Examples that are read from a run folder when they are asked for."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-        self.files: dict[int, str] = {}
-        #: Tells this run's files from those of a later run in the same folder.
-        self.mark = {"run": uuid.uuid4().hex}
-
-    def __getitem__(self, index: int) -> Tensor:
-        path = self._folder / self.files[int(index)]
-        with explained(f"{path} is gone", "keep each run in its own folder"):
-            file = safe_open(path, framework="pt")
-        with file:
-            if file.metadata() != self.mark:
-                raise FeintError(f"{path} was replaced; keep each run in its own folder.")
-            return file.get_tensor(str(int(index))).clone()
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.files)
-
-    def __len__(self) -> int:
-        return len(self.files)
+def _own_files(folder: Path) -> set[Path]:
+    """The files here that Feint wrote, as a report or an unfinished run lists them."""
+    report, placed = _earlier_run(folder), _json(folder / _STAGE / _PLACED) or []
+    listed = [*report.get("files", ()), *placed, *["report.json"] * bool(report)]
+    names = [name for name in map(str, listed) if _RUN_FILE.fullmatch(name)]
+    if "examples" in listed and not (folder / "examples").is_symlink():
+        names += example_files(folder)
+    return {folder / name for name in names if (folder / name).is_file()}
 
 
 class RunFolder:
@@ -96,23 +85,27 @@ class RunFolder:
         resumable: bool = False,
     ) -> None:
         """`plans` are files that the run expects to write, and `inputs` files that it reads."""
-        self._plans, self._inputs, self._resumable = plans, inputs, resumable
-        self._earlier: dict[str, Any] = {}
-        #: Whether the stage holds work that a later run can go on from, and whether this one is.
-        self._has_progress, self.unfinished = False, False
         self.path = Path(path).expanduser()
         self.examples = StoredExamples(self.path)
-        self._overwrite = overwrite
+        self.overwrite, self._plans, self._inputs, self._resumable = (
+            overwrite,
+            plans,
+            inputs,
+            resumable,
+        )
+        #: Set it to put the files in place and yet keep the work for a later run to go on from.
+        self.unfinished = False
+        #: The content of the report that was here before.
+        self.earlier: dict[str, Any] = {}
         self._stage = self.path / _STAGE
         self._lock = FileLock(self._stage / "lock", timeout=0)
-        self._written: list[str] = []
-        self._existed = True
+        self._written: dict[str, None] = {}
+        self._key: Any = {}
+        self._existed, self._has_progress = True, False
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return explained(
-            f"--out {self.path} cannot be written",
-            "free some space or choose another folder, and run it again",
-        )
+        fix = "free some space and run it again, or choose another --out"
+        return explained(f"--out {self.path} cannot be written", fix)
 
     def __enter__(self) -> RunFolder:
         with self._writing():
@@ -127,108 +120,134 @@ class RunFolder:
                     f"Another run is writing to {self.path}; wait, or choose another --out."
                 ) from None
             self._has_progress = (self._stage / _KEY).exists()
-            if self._has_progress and not self._resumable:
-                try:
-                    self.resume({})
-                except FeintError:
-                    self._lock.release()
-                    raise
+            if not self._resumable:
+                self._begin_afresh()
         return self
 
-    def resume(self, key: Mapping[str, Any]) -> bool:
-        """Say which run this is. Returns whether the folder holds that run, finished."""
-        key, stored = json.loads(json.dumps(key)), self._stage / _KEY
-        with self._writing():
-            before = (
-                json.loads(stored.read_bytes()) if stored.exists() else self._earlier.get("key")
-            )
-            if not self._overwrite and (stored.exists() or self._entries()):
-                if before != key:
-                    differs = [name for name in key if (before or {}).get(name) != key[name]]
-                    why = f", with another {differs[0]}" if before and differs else ""
-                    raise self._not_empty(f"is not empty: it holds a different run{why}")
-                if not stored.exists():
-                    return True
-            elif stored.exists():
-                for entry in set(self._stage.iterdir()) - {Path(self._lock.lock_file)}:
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-                self._has_progress = False
-        self._key = key
-        return False
-
-    def keep(self, name: str, content: bytes, shown: bool = False) -> None:
-        """Store work for a later run to go on from; if `shown`, also where the user looks."""
-        with self._writing():
-            if not self._has_progress:
-                self._store(self._stage / _KEY, json.dumps(self._key).encode())
-                self._has_progress = True
-            self._store((self.path if shown else self._stage) / name, content)
-
-    def kept(self, name: str) -> Path | None:
-        """The file that this run, or the one that it goes on from, kept under this name."""
-        return path if (path := self._stage / name).exists() and self._has_progress else None
-
-    def _store(self, path: Path, content: bytes) -> None:
-        """Write a file whole, or not at all."""
-        (draft := self._stage / "draft").write_bytes(content)
-        path.parent.mkdir(exist_ok=True)
-        draft.replace(path)
-
     def _entries(self) -> set[Path]:
-        return {
-            f for f in (*self.path.iterdir(), *self.path.glob("examples/*")) if f != self._stage
-        }
+        return {*self.path.iterdir(), *self.path.glob("examples/*")} - {self._stage}
 
-    def _not_empty(self, holds: str) -> FeintError:
+    def refusal(self, why: str = "") -> FeintError:
         return FeintError(
-            f"--out {self.path} {holds}; choose another folder, or add --overwrite to replace "
-            "Feint's own files in it."
+            f"--out {self.path} is not empty{why}; choose another folder, or add --overwrite to "
+            "replace Feint's own files in it."
         )
 
     def _check(self) -> None:
-        self._earlier = _earlier_run(self.path)
-        if (stored := self._earlier.get("format", FORMAT)) != FORMAT:
-            raise newer_format(self.path, stored)
+        self.earlier, ours = _earlier_run(self.path), _own_files(self.path)
+        begun = _json(self._stage / _KEY)
+        for stored in filter(None, (self.earlier, begun)):
+            if stored.get("format") != FORMAT:
+                raise newer_format(self.path, stored.get("format"))
+        if self._stage.is_symlink() or (self.path / "examples").is_symlink():
+            raise FeintError(
+                f"--out {self.path} holds a link where a run needs a folder; remove it."
+            )
         # Whether a folder of our own holds this very run is known only once that has a key.
-        ours_only = self._entries() <= {*_own_files(self.path), self.path / "examples"}
-        if not self._overwrite and self._entries() and not (self._resumable and ours_only):
-            raise self._not_empty("is not empty")
-        ours = {file.resolve() for file in _own_files(self.path)}
-        if used := next((file for file in self._inputs if file.resolve() in ours), None):
+        others = self._entries() - ours - {self.path / "examples"}
+        if not self.overwrite and (others if self._resumable else self._entries() or begun):
+            raise self.refusal()
+        resolved = {file.resolve() for file in ours}
+        if used := next((file for file in self._inputs if file.resolve() in resolved), None):
             raise FeintError(
                 f"{used} is an input of this run and would be replaced; choose another --out."
             )
         self._refuse_others(["report.json", "report.html", *self._plans])
 
-    def _refuse_others(self, names: list[str]) -> None:
+    def _refuse_others(self, names: Sequence[str]) -> None:
         """Refuse to go on if a file that we need to write, or its folder, is someone else's."""
         ours, files = _own_files(self.path), [self.path / name for name in names]
-        files += [file.parent for file in files if not file.parent.is_dir()]
-        if clash := next((file for file in files if file.exists() and file not in ours), None):
+        files += [parent for parent in {file.parent for file in files} if not parent.is_dir()]
+        if clash := next((file for file in files if file not in ours and file.exists()), None):
             raise FeintError(f"{clash} was not written by Feint; move it, or choose another --out.")
 
-    def write(self, name: str, content: str | bytes) -> None:
-        """Add a file to the run."""
+    def resume(self, key: Mapping[str, Any]) -> bool:
+        """Say which run this is, and go on from its work. Returns whether it is finished."""
+        self._key = key = json.loads(json.dumps(key))
+        stored = (_json(self._stage / _KEY) if self._has_progress else self.earlier) or {}
+        before = stored.get("key") or {}
+        differs = [name for name in {**key, **before} if not alike(key.get(name), before.get(name))]
+        if self._has_progress and not differs:
+            with self._writing():  # examples that were put in place belong to the work again
+                if "examples" in (_json(self._stage / _PLACED) or ()):
+                    (self._stage / "examples").mkdir(exist_ok=True)
+                    (self.path / "report.json").unlink(missing_ok=True)
+                    for name in example_files(self.path):
+                        (self.path / name).replace(self._stage / name)
+            return False
+        if not self.overwrite and (self._has_progress or self._entries()):
+            if differs or self.earlier.get("cut_short"):
+                why = (
+                    f": it holds a different run, with another {differs[0]}"
+                    if before and differs
+                    else ""
+                )
+                raise self.refusal(why)
+            return True
+        with self._writing():
+            self._begin_afresh()
+        return False
+
+    def _begin_afresh(self) -> None:
+        if not self.earlier:  # what an unfinished run put in place goes with it
+            for file in _own_files(self.path):
+                file.unlink()
+        self._clear_stage()
+
+    def _clear_stage(self) -> None:
+        (self._stage / _KEY).unlink(missing_ok=True)
+        self._has_progress = False
+        for entry in set(self._stage.iterdir()) - {self._stage / "lock"}:
+            shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+
+    def _store(self, path: Path, content: bytes) -> None:
+        """Write a file whole, or not at all."""
+        draft = self._stage / "draft"
+        draft.unlink(missing_ok=True)
+        draft.write_bytes(content)
+        path.parent.mkdir(exist_ok=True)
+        draft.replace(path)
+
+    def _note_placed(self, names: Sequence[str]) -> None:
+        listed = {*(_json(self._stage / _PLACED) or ()), *names}
+        self._store(self._stage / _PLACED, json.dumps(sorted(listed)).encode())
+
+    def keep(self, name: str, content: bytes, shown: bool = False) -> None:
+        """Store work for a later run to go on from; if `shown`, where the user will look."""
+        with self._writing():
+            if not self._has_progress:
+                begun = {"format": FORMAT, "key": self._key}
+                self._store(self._stage / _KEY, json.dumps(begun).encode())
+                self._has_progress = True
+            if shown and not (self.path / name).exists():
+                self._note_placed([name])
+            self._store((self.path if shown else self._stage) / name, content)
+
+    def kept(self, name: str) -> Path | None:
+        """The file that this run, or the one that it goes on from, kept under this name."""
+        return path if self._has_progress and (path := self._stage / name).is_file() else None
+
+    def discard(self) -> None:
+        """Give up the work so far, which the same command could never finish."""
+        self._has_progress = False
+
+    def staged(self, name: str) -> Path:
+        return self._stage / name
+
+    def write(self, name: str, content: str | bytes | None) -> None:
+        """Add a file to the run. With no content, it is one that was written before."""
         # A file name that is not valid UTF-8 reaches us with surrogates in it.
         data = content.encode(errors="replace") if isinstance(content, str) else content
         with self._writing():
-            self._store(self._stage / name, data)
-        self._written.append(name)
+            if data is not None:
+                self._store(self._stage / name, data)
+            if name.startswith("examples/"):
+                self.examples.add(name, self._stage / name)
+        self._written[name] = None
 
-    def write_examples(self, shard: int, examples: Mapping[int, Tensor]) -> None:
-        """Add one shard's examples, each under its input's position in the data."""
-        name = f"examples/shard-{shard:05d}.safetensors"
-        self.write(
-            name,
-            save({str(index): example for index, example in examples.items()}, self.examples.mark),
-        )
-        self.examples.files.update(dict.fromkeys(examples, name))
-
-    def staged_examples(self) -> Iterator[dict[str, Tensor]]:
-        """Each shard's examples, before the run has been put in place."""
-        return (
-            load_file(self._stage / name) for name in dict.fromkeys(self.examples.files.values())
-        )
+    def names(self) -> list[str]:
+        """The files and folders that have been added."""
+        return sorted({name.partition("/")[0] for name in self._written})
 
     def __exit__(
         self,
@@ -242,23 +261,25 @@ class RunFolder:
                 self._publish()
                 finished = not self.unfinished
         finally:
-            if finished or not self._has_progress:
-                (self._stage / _KEY).unlink(missing_ok=True)
-                shutil.rmtree(self._stage, ignore_errors=True)
-                if not self._existed:
-                    with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError):
+                if finished or not self._has_progress:
+                    self._clear_stage()
+                    shutil.rmtree(self._stage, ignore_errors=True)
+                    if not self._existed:
                         self.path.rmdir()
             self._lock.release()
 
     def _publish(self) -> None:
+        """The new report comes last, so that it never names a file that is not there yet."""
         with self._writing():
-            self._refuse_others(self._written)
-            # The report comes last, so that it never names a file that is not there yet.
-            old = set(_own_files(self.path))
-            for file in sorted(old, key=lambda file: file.name == "report.json"):
+            self._refuse_others(list(self._written))
+            old = _own_files(self.path)
+            self._note_placed([file.name for file in old if file.parent == self.path])
+            for file in sorted(
+                old, key=lambda file: (file.parent == self.path, file.name != "report.json")
+            ):
                 file.unlink()
-            for name in sorted(set(self._written), key=lambda name: name == "report.json"):
+            self._note_placed(self.names())
+            for name in sorted(self._written, key=lambda name: name == "report.json"):
                 (self.path / name).parent.mkdir(exist_ok=True)
-                if self._has_progress:  # the stage stays whole, should this be cut short
-                    shutil.copyfile(self._stage / name, self._stage / "draft")
-                (self._stage / ("draft" if self._has_progress else name)).replace(self.path / name)
+                (self._stage / name).replace(self.path / name)

@@ -26,7 +26,7 @@ class SoundNeeds:
     seconds: float | None = None
 
 
-def _decoded(path: Path) -> tuple[Any, int]:
+def decoded(path: Path) -> tuple[Any, int]:
     """A clip's samples, with its channels averaged, and its rate."""
     soundfile = extra("soundfile", "audio")
     with (
@@ -44,7 +44,7 @@ def from_files(root: Path, files: list[str], y: Any, needs: SoundNeeds, name: st
     """The clips at these paths under `root`, each at its own length unless one is asked for."""
     labels, names = read_labels(np.zeros(len(files), int) if y is None else y)
     # Decoding is cheap beside a search, and a broken clip is better found now than in an hour.
-    rates = {_decoded(root / file)[1]: file for file in files}
+    rates = {decoded(root / file)[1]: file for file in files}
     if needs.rate is None and len(rates) > 1:
         (one, first), (other, second) = list(rates.items())[:2]
         raise FeintError(
@@ -55,7 +55,7 @@ def from_files(root: Path, files: list[str], y: Any, needs: SoundNeeds, name: st
 
     def read(rows: Rows | None) -> Iterator[Chunk]:
         for row in range(len(files)) if rows is None else rows:
-            samples, own = _decoded(root / files[row])
+            samples, own = decoded(root / files[row])
             if own != rate:
                 from scipy.signal import resample_poly  # slow to import
 

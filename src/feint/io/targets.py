@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,16 @@ from feint.io.shards import count
 from feint.io.source import Source
 
 
+class Places(NamedTuple):
+    """Targets that are known to be positions among the model's outputs."""
+
+    values: Tensor
+
+
 def read_targets(given: Any, source: Source, classes: Classes, total: int) -> Tensor:
     """One class, or one for each input of the data, from numbers, names or a file of them."""
+    if isinstance(given, Places):
+        return given.values
     if isinstance(given, os.PathLike) or str(given).lower().endswith((".npy", ".txt", ".csv")):
         path = Path(given).expanduser()
         with explained(f"--target {path} cannot be read", "give UTF-8 text, one class a line"):

@@ -3,32 +3,22 @@
 from __future__ import annotations
 
 import os
-import signal
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from feint.core import options
 from feint.core.errors import FeintError
-from feint.core.goal import make_goal
-from feint.core.randomness import derive, seeded
 from feint.core.result import Result
-from feint.io.images import as_picture
-from feint.io.run_folder import RunFolder
-from feint.io.shards import sample
-from feint.jobs import searches
-from feint.jobs.files import Inputs, write_report, write_triggers
-from feint.jobs.ledger import Ledger, Progress
-from feint.jobs.run import Brief, Run
-from feint.jobs.threats import sound_threat, threats_for
-from feint.report import record
-from feint.report.audit import sections
-from feint.search import plan
-from feint.tasks import Wishes, task_named
+from feint.io.results import load_result
+from feint.jobs.conducting import Outlet, conduct
+from feint.jobs.files import Inputs
+from feint.jobs.ledger import Progress
+from feint.jobs.request import Request
+from feint.report.repeating import repeat_text
+from feint.tasks import Wishes
 
 PathLike = str | os.PathLike[str]
 
@@ -79,6 +69,9 @@ def audit(
     batch_size: int | None = None,
     fast: bool = True,
     skip: Collection[str] = (),
+    warm_start: PathLike | Result | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
     trust: bool = False,
     name: str | None = None,
     progress: Callable[[Progress], None] | None = None,
@@ -117,7 +110,8 @@ def audit(
         fail_under: The least robust accuracy that passes, in percent: `80` or `"0.8%"`.
         limit: Audit a random sample of this many inputs.
         seed: Fixes the sample and the search.
-        out: A folder for the report and the examples, which then do not stay in memory.
+        out: A folder for the report and the examples, which then do not stay in memory. A run
+            that was cut short goes on from there.
         png: Also save each example as an 8-bit picture that still fools the model.
         overwrite: Replace Feint's own files in a folder that is not empty.
         weights: A state dict for a model that is given by name.
@@ -136,6 +130,9 @@ def audit(
         batch_size: By default chosen from the model's size. It shrinks if memory runs out.
         fast: Search on a checked, quicker copy. If false, only the model itself is called.
         skip: `["tampering"]` leaves out the scan for a planted neuron, and the exposure to one.
+        warm_start: An earlier run on this data, whose examples are tried first.
+        workers: Search on this many Ray workers of this machine.
+        ray: The address of a Ray cluster to search on.
         trust: Load a model file whose format can run code.
         name: What the report calls the model.
         progress: Called after each batch.
@@ -146,133 +143,40 @@ def audit(
     Raises:
         FeintError: For bad input, with the cause and the fix.
     """
-    started = time.perf_counter()
+    repeat, started = repeat_text(audit, locals()), time.perf_counter()
+    task = task or (None if tolerance is None else "measure")
+    inputs = Inputs(
+        model, data, weights, classes, size, device, trust, label, mean, std, task, rate, seconds
+    )
+    outside = {"queries": queries, "surrogates": surrogate or None, **(method_options or {})}
+    request = Request(
+        inputs,
+        Wishes(target, top_k, tolerance, logit, goal, threshold, fmr, rooms),
+        eps=eps,
+        norm=norm,
+        snr=snr,
+        masking=masking,
+        mask=mask,
+        input_range=input_range,
+        kinds={"fixed": fixed, "integer": integer, "categorical": categorical},
+        knowledge=knowledge,
+        method=method,
+        method_options={key: value for key, value in outside.items() if value is not None},
+        effort=effort,
+        limit=limit,
+        seed=seed,
+        batch_size=batch_size,
+        fast=fast,
+        skip=skip,
+    ).checked()
     required = None if fail_under is None else options.percent(fail_under)
-    wishes = Wishes(target, top_k, tolerance, logit, goal, threshold, fmr, rooms)
-    make_goal(target is not None, top_k, tolerance)
-    if str(eps).strip("[]'").lower().endswith("db") and len(options.several(eps)) == 1:
-        eps, snr = None, options.several(eps)[0]
-    if snr is None and masking:
-        raise FeintError("--masking needs --snr, such as --snr 20.")
-    if snr is not None and (eps is not None or norm not in (None, "l2")):
-        raise FeintError("--snr is a threat of its own; leave out --eps and --norm.")
-    if method is None:
-        method_used = searches.for_knowledge(
-            knowledge, norm or "linf", target is not None, bool(surrogate)
-        )
-        norm = norm or "linf"
-    elif knowledge != "white":
-        raise FeintError("A method has its own knowledge; give a method or --knowledge, not both.")
-    else:
-        method_used = searches.method_name(method)
-        norm = norm or searches.defaults(method_used)["norm"]
-    if method_used is None and (queries is not None or surrogate):
-        raise FeintError("--queries and --surrogate need --knowledge scores, labels or transfer.")
-    if required is not None and not options.several(eps) and snr is None:
+    if required is not None and not options.several(request.eps) and request.snr is None:
         raise FeintError("--fail-under needs a radius to judge at; give --eps.")
     if png and out is None and method is None:
         raise FeintError("--png needs a folder to save to; give --out.")
-    level = plan.effort(effort)
-    seed = options.whole("--seed", seed, 0)
-    skipped = {skip} if isinstance(skip, str) else set(skip)
-    if unknown := skipped - {"tampering"}:
-        raise FeintError(f"--skip {unknown.pop()} is unknown; only tampering can be skipped.")
-    limit, batch_size = (
-        None if value is None else options.whole(option, value, 1)
-        for option, value in (("--limit", limit), ("--batch-size", batch_size))
-    )
-
-    with ExitStack() as last, ExitStack() as stack:
-        given = Inputs(
-            model,
-            data,
-            weights,
-            classes,
-            size,
-            device,
-            trust,
-            label,
-            mean,
-            std,
-            task or (None if tolerance is None else "measure"),
-            rate,
-            seconds,
-        )
-        plans = ["inputs.csv", "examples/shard-00000.safetensors"]
-        folder = stack.enter_context(given.folder(out, overwrite, plans, mask))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(seeded(derive(seed)))
-        job = given.open()
-        loaded, source, place = job.loaded, job.source, job.device
-        work = task_named(loaded.task)(source, loaded.classes, wishes, seed)
-        job = job._replace(source=work.source)
-        if required is not None and not source.labelled and work.name == "classify":
-            raise FeintError(
-                "--fail-under needs labels, since without them a constant model would pass; add "
-                "the labels, or leave it out."
-            )
-        kinds = {"fixed": fixed, "integer": integer, "categorical": categorical}
-        if snr is None:
-            threat, radii = threats_for(job, eps, norm, input_range, kinds)
-        else:
-            threat, radii = sound_threat(job, snr, masking, input_range)
-        singly = folder is not None and (png or source.rate is not None or work.name == "detect")
-        kind = searches.Racing if work.raced else searches.Pressing
-        search: searches.Search = kind(level, radii, fast)
-        if method_used is not None:
-            extra = {"queries": queries, "surrogates": surrogate or None, **(method_options or {})}
-            search = searches.named(method_used, extra, radii, fast, singly)
-        lent = stack.enter_context(job.borrowed())
-        work.choose_inputs(lent, threat.bounds)
-        brief = Brief(work, search, seed, mask, singly, batch_size)
-        run = Run(lent, threat, sample(work.source, limit, seed), brief, Ledger(folder), progress)
-        try:
-            run.search()
-            if "tampering" not in skipped and work.raced and not (run.cut_short or source.ragged):
-                run.check_tampering()
-        except KeyboardInterrupt:
-            if not run.ledger.inputs:
-                raise
-            run.cut_short = True
-        if threading.current_thread() is threading.main_thread():
-            # From here on, Ctrl-C could only lose what has been found.
-            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-            last.callback(signal.signal, signal.SIGINT, handler or signal.SIG_DFL)
-
-        settings = {
-            "model": name or loaded.name,
-            "weights": weights and str(weights),
-            "data": source.name,
-            "effort": effort,
-            "limit": limit,
-            "seed": seed,
-            "size": size,
-            "device": str(place),
-            "fast": fast,
-            "command": "audit" if method is None else "attack",
-            "knowledge": search.knowledge,
-            "method": search.record() if isinstance(search, searches.Named) else None,
-        }
-        result = run.result(settings, required)
-        result.search["no_gradients_because"] = loaded.opaque
-        aside = run.tampering.cost.seconds if run.tampering else 0
-        result.cost.seconds = time.perf_counter() - started - aside
-        if folder is not None:
-            _write(folder, result)
-            if job.table is not None and result.examples:
-                folder.write(
-                    "examples.csv", record.rows(job.table, result, folder.staged_examples())
-                )
-    return result
-
-
-def _write(folder: RunFolder, result: Result) -> None:
-    folder.write("inputs.csv", record.table(result))
-    if result.tampering is not None:
-        write_triggers(folder, result.tampering.scan)
-    parts = sections(result)
-    if len(result) == 1 and parts[0].cards and as_picture(result.gallery[0].original) is not None:
-        from feint.report.plots import figure  # Matplotlib is slow to import
-
-        folder.write("figure.png", figure(parts[0].cards[0][1]))
-    write_report(folder, f"Feint {result.settings['command']}", parts, record.record(result))
+    if workers is not None:
+        options.whole("--workers", workers, 1)
+    warm = None if warm_start is None else load_result(warm_start)
+    command = "audit" if method is None else "attack"
+    outlet = Outlet(out, overwrite, png, name, command, repeat, started, progress)
+    return conduct(request, outlet, required, warm, workers, ray)

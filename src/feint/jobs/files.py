@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from torch import nn
 from feint.core import options
 from feint.core.errors import FeintError
 from feint.core.fitting import normaliser
+from feint.core.invocation import COMMAND
 from feint.core.model import Model, Prepare, borrow, pick_device
 from feint.core.tampering import Scan
 from feint.io import limits
@@ -50,8 +51,13 @@ class Opened(NamedTuple):
     @contextmanager
     def borrowed(self) -> Iterator[Model]:
         with borrow(self.loaded.module, self.device, self.normalise) as model:
-            labels = cache(partial(_labels, self.loaded, self.source))
-            model.label_count = lambda: max(2, len(labels()))
+            counted: list[int] = []
+
+            def label_count() -> int:
+                counted[:] = counted or [max(2, len(_labels(self.loaded, self.source)))]
+                return counted[0]
+
+            model.label_count = label_count
             yield model
 
 
@@ -105,7 +111,25 @@ class Inputs:
             raise FeintError(
                 f"{loaded.name} has its own normalisation; leave out --mean and --std."
             )
-        return Opened(loaded, source, device, table, normaliser(self.mean, self.std, device))
+        return Opened(loaded, source, device, table, normaliser(self.mean, self.std))
+
+    def record(self) -> dict[str, Any]:
+        """How the model and the data are read, as plain data."""
+        scaling = {
+            key: options.numbers(f"--{key}", v) if v is not None else None
+            for key, v in (("mean", self.mean), ("std", self.std))
+        }
+        names = None if self.classes is None else list(read_classes(self.classes).names)
+        size, rate = (None if value is None else int(value) for value in (self.size, self.rate))
+        label = None if self.label is None else str(self.label)
+        return {
+            "size": size,
+            "rate": rate,
+            "seconds": self.seconds,
+            **scaling,
+            "label": label,
+            "classes": names,
+        }
 
     def _needs(self, loaded: Loaded) -> Needs:
         needs, detects = loaded.needs, loaded.task == "detect"
@@ -169,13 +193,18 @@ class Outcome(NamedTuple):
 
 
 def write_report(
-    folder: RunFolder, title: str, sections: Sequence[Section], record: dict[str, Any]
+    folder: RunFolder,
+    title: str,
+    sections: Sequence[Section],
+    record: dict[str, Any],
+    repeat: str = "",
 ) -> None:
-    """Add `report.html` and `report.json` to a run."""
+    """Add `report.html` and `report.json` to a run, as its last files."""
     from feint.report.page import page  # Jinja takes as long to import as a small audit to run
 
-    folder.write("report.html", page(title, sections))
-    folder.write("report.json", as_json(record))
+    repeat = repeat or COMMAND.get()
+    folder.write("report.html", page(title, sections, repeat))
+    folder.write("report.json", as_json({**record, "repeat": repeat, "files": folder.names()}))
 
 
 def write_triggers(folder: RunFolder, scan: Scan) -> None:

@@ -35,6 +35,7 @@ from feint.jobs.audit import audit
 from feint.jobs.files import Inputs, Opened, PathLike, write_report
 from feint.jobs.ledger import Progress
 from feint.report import hardening as report
+from feint.report.repeating import repeat_text
 from feint.stealth.exposing import exposure_of
 from feint.stealth.subject import Subject
 
@@ -96,6 +97,7 @@ def hardening(
 
     The other arguments are those of `feint.audit`.
     """
+    repeat = repeat_text(hardening, locals())
     if minutes is not None and epochs is not None:
         raise FeintError("--minutes and --epochs both set the length of a run; give one.")
     if front_end not in (None, *_FRONT_ENDS):
@@ -178,7 +180,11 @@ def hardening(
                     example = lent.prepared(held.batch(torch.arange(1), lent.device)[0])
                 folder.write("model.pt2", exported(kept.model, example))
             write_report(
-                folder, "Feint harden", report.sections(found), report.record(found) | {"key": key}
+                folder,
+                "Feint harden",
+                report.sections(found),
+                report.record(found) | {"key": key},
+                repeat,
             )
     return found
 

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from feint.core.model import Cost
 from feint.core.readout import are_shares
 from feint.core.result import Exhibit
-from feint.io.run_folder import RunFolder
 from feint.io.saving import Format, npy
 from feint.io.shards import Shard
 from feint.search.field import Field
 from feint.search.grid import on_grid
+from feint.search.race import Findings
 
 #: The report shows this many examples, or fewer if they would hold more values than this.
 _GALLERY_EXAMPLES, _GALLERY_VALUES = 24, 1_500_000
@@ -43,6 +43,11 @@ class Entry:
     #: With rows counted from the shard's first.
     gallery: list[Exhibit]
     falls: dict[str, int]
+    #: None unless the shard was finished.
+    findings: Findings | None
+    cost: Cost = field(default_factory=Cost)
+    #: Why the shard was not searched, if its clean accuracy is near chance.
+    misfit: str | None = None
     #: What the model says before and after, where that is text.
     texts: list[tuple[str, str]] = field(default_factory=list)
     #: Single examples as files, by name.
@@ -59,8 +64,11 @@ def _confidence(field: Field, outputs: Tensor) -> float | None:
     return float((outputs if are_shares(outputs[None]) else outputs.softmax(0)).max())
 
 
-def entry(shard: Shard, field: Field, finished: bool, saving: Format | None, white: bool) -> Entry:
-    """The survivors of a shard that is not `finished` are not counted as robust."""
+def entry(
+    shard: Shard, field: Field, findings: Findings | None, saving: Format | None, white: bool
+) -> Entry:
+    """The survivors of a shard that has no `findings` are not counted as robust."""
+    finished = findings is not None
     goal, alive, indices = field.runtime.exact.goal, field.alive, shard.indices.tolist()
     fooled = (field.correct & ~alive).nonzero()[:, 0]
     sizes = field.threat.measured(field.x, field.points)
@@ -83,6 +91,7 @@ def entry(shard: Shard, field: Field, finished: bool, saving: Format | None, whi
         {indices[row]: shown[row][0] for row in rows},
         [],
         dict(field.falls),
+        findings,
     )
     if saving is not None and finished and rows:
         kept, points, outputs = on_grid(field, fooled, saving.grid, white)
@@ -91,7 +100,9 @@ def entry(shard: Shard, field: Field, finished: bool, saving: Format | None, whi
         for row in rows:
             suffix, encode = (saving.suffix, saving.encode) if row in rounded else (".npy", npy)
             found.files[f"examples/{indices[row]}{suffix}"] = encode(shown[row][0])
-    for row in rows[: _room(field.x[0])]:
+    # One of each class comes first, so that the gallery shows them all even in sorted data.
+    firsts = dict(zip(shard.y[rows].tolist()[::-1], rows[::-1], strict=True)).values()
+    for row in list(dict.fromkeys([*sorted(firsts), *rows]))[: _room(field.x[0])]:
         (point, after), original = shown[row], field.x[row].to("cpu", copy=True)
         confidences = _confidence(field, field.outputs[row]), _confidence(field, after)
         said = goal.shown(torch.stack([field.outputs[row], after]), field.y[[row, row]])
@@ -108,37 +119,27 @@ def _room(example: Tensor) -> int:
 
 
 class Ledger:
-    """Keeps a few numbers for each input. Examples go to the run folder, if there is one."""
+    """Keeps a few numbers for each input, and any examples that have not gone to a run folder."""
 
-    def __init__(self, folder: RunFolder | None) -> None:
-        self._folder = folder
+    def __init__(self) -> None:
         # Lists, since small tensors kept from every shard would fragment the heap between big ones.
         self._columns: dict[str, list[Any]] = {}
         self._kinds: dict[str, torch.dtype] = {}
-        self._held: dict[int, Tensor] = {}
+        self.examples: dict[int, Tensor] = {}
         self.inputs = self.robust = 0
         self.falls: Counter[str] = Counter()
         self.gallery: list[Exhibit] = []
         self.texts: list[tuple[str, str]] = []
-        #: For an example that has a file of its own, that file.
-        self.saved: dict[int, str] = {}
 
-    @property
-    def examples(self) -> Mapping[int, Tensor]:
-        return self._held if self._folder is None else self._folder.examples
+    def trim(self, found: Entry) -> None:
+        """Leave the next shard only as many exhibits as the gallery has room for."""
+        room = min((_room(exhibit.original) for exhibit in found.gallery), default=0)
+        del found.gallery[max(0, room - len(self.gallery)) :]
 
-    def add(self, shard: int, found: Entry) -> None:
+    def add(self, found: Entry) -> None:
         """Enter the next shard."""
-        if self._folder is None:
-            self._held.update(found.examples)
-        elif found.examples:
-            self._folder.write_examples(shard, found.examples)
-            for name, content in found.files.items():
-                self._folder.write(name, content)
-                self.saved[int(name.partition("/")[2].partition(".")[0])] = name
-        for exhibit in found.gallery:
-            if len(self.gallery) < _room(exhibit.original):
-                self.gallery.append(exhibit._replace(row=self.inputs + exhibit.row))
+        self.examples.update(found.examples)
+        self.gallery += [one._replace(row=self.inputs + one.row) for one in found.gallery]
         for name, column in found.columns.items():
             self._columns.setdefault(name, []).extend(column.tolist())
             self._kinds[name] = column.dtype
@@ -147,7 +148,7 @@ class Ledger:
         self.inputs += len(found.columns["clean"])
         self.robust += int((found.columns["robust"] | found.columns["unfinished"]).sum())
 
-    def columns(self) -> dict[str, Tensor]:
+    def columns(self) -> dict[str, Any]:
         """The per-input fields of a `Result`."""
         return {
             name: torch.tensor(self._columns[name], dtype=kind)

@@ -31,6 +31,7 @@ from feint.jobs.files import Inputs, PathLike, write_report
 from feint.jobs.ledger import Progress
 from feint.jobs.sanity import near_chance
 from feint.report import patch as report
+from feint.report.repeating import repeat_text
 from feint.search import patching
 from feint.search.runtime import Runtime, quicken
 from feint.tasks import Task, Wishes, task_named
@@ -82,6 +83,7 @@ def patch(
 
     The other arguments are those of `feint.audit`. After Ctrl-C, the patch so far is tried.
     """
+    repeat = repeat_text(patch, locals())
     started, seed = time.perf_counter(), options.whole("--seed", seed, 0)
     steps, width_cm = options.whole("--steps", steps, 1), options.positive("--width-cm", width_cm)
     share = None if area is None else options.share("--area", area)
@@ -133,7 +135,7 @@ def patch(
         )
         found.cost.seconds = time.perf_counter() - started
         if folder is not None:
-            _write(folder, found)
+            _write(folder, found, repeat)
     return found
 
 
@@ -247,7 +249,7 @@ class _Maker:
         return trial
 
 
-def _write(folder: RunFolder, found: PatchResult) -> None:
+def _write(folder: RunFolder, found: PatchResult, repeat: str) -> None:
     from feint.report.plots import print_sheet  # Matplotlib is slow to import
 
     if len(found.patch) in (1, 3):
@@ -260,4 +262,4 @@ def _write(folder: RunFolder, found: PatchResult) -> None:
         folder.write("patch.pdf", print_sheet(image, found.width_cm))
     else:
         folder.write("patch.npy", npy(found.patch))
-    write_report(folder, "Feint patch", [report.section(found)], report.record(found))
+    write_report(folder, "Feint patch", [report.section(found)], report.record(found), repeat)

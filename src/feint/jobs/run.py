@@ -1,193 +1,144 @@
-"""One audit in progress: its shards, raced in turn."""
+"""One audit in progress: its shards in turn, here or on workers, and what they add up to."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
-from itertools import chain
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
 from feint.core.errors import FeintError
-from feint.core.goal import Targeted
-from feint.core.model import Cost, Model
-from feint.core.randomness import derive, seeded
+from feint.core.model import Cost
 from feint.core.result import Result
-from feint.core.tampering import Tampering
-from feint.core.threat import Threat
-from feint.io.masks import with_mask
-from feint.io.saving import Format, png_format, wav_format
-from feint.io.shards import Shard, shards
-from feint.io.source import Rows, Source
-from feint.jobs.ledger import Ledger, Progress, entry
-from feint.jobs.sanity import near_chance, one_answer
-from feint.jobs.searches import Search
+from feint.io.fingerprints import of_shard
+from feint.io.shards import Shard
+from feint.jobs.keeping import Keeper
+from feint.jobs.ledger import Entry, Ledger, Progress
+from feint.jobs.sanity import one_answer
+from feint.jobs.searcher import Hints, Searcher
 from feint.search.curve import round_radii
 from feint.search.field import Field
 from feint.search.race import Findings
-from feint.search.runtime import VOTES, Runtime
-from feint.stealth.checking import check
-from feint.stealth.subject import Subject
-from feint.tasks import Task
+from feint.search.runtime import VOTES
+
+if TYPE_CHECKING:
+    from feint.jobs.workers import Workers
 
 #: The passes for each input that the progress bar expects until the first shard has been measured.
 _USUAL_PASSES = 50
-_TAMPERING_INPUTS = 2000
-
-
-@dataclass(frozen=True)
-class Brief:
-    """What a run is asked to do, besides its model and data."""
-
-    task: Task
-    search: Search
-    seed: int
-    mask: Any = None
-    #: Whether each example gets a file of its own.
-    singly: bool = False
-    batch_size: int | None = None
 
 
 @dataclass
 class Run:
-    """One audit in progress."""
-
-    model: Model
-    threat: Threat
-    rows: Rows | None
-    brief: Brief
-    ledger: Ledger
-    progress: Callable[[Progress], None] | None
-    cut_short: bool = False
-    tampering: Tampering | None = None
-    #: One for each finished shard. The first is the pilot.
+    searcher: Searcher
+    keeper: Keeper | None = None
+    workers: Workers | None = None
+    #: Examples to try first, by position in the data.
+    warm: Mapping[int, Tensor] | None = None
+    progress: Callable[[Progress], None] | None = None
+    ledger: Ledger = field(default_factory=Ledger)
+    #: One for each finished shard. The first is the pilot's.
     findings: list[Findings] = field(default_factory=list)
-    runtime: Runtime = field(init=False)
+    #: The digest of each shard's inputs, if the run is kept.
+    digests: list[str] = field(default_factory=list)
+    cost: Cost = field(default_factory=Cost)
+    #: The seconds that earlier runs had spent on the shards that this one took over.
+    inherited: float = 0.0
+    interrupted: bool = False
     #: Why the clean accuracy is near chance, if it is.
-    _misfit: str | None = None
-    _saving: Format | None = None
-    _passes_per_input: float = _USUAL_PASSES
+    misfit: str | None = None
 
-    @property
-    def source(self) -> Source:
-        return self.brief.task.source
-
-    def _shards(self) -> Iterator[Shard]:
-        return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
-
-    def search(self) -> None:
-        """Check what can be checked in advance, then search each shard in turn."""
-        stream, seed, device = self._shards(), self.brief.seed, self.model.device
-        first = next(stream)
-        with seeded(derive(seed, 0), device):
-            aimed = self._prepare(first)
-        for number, shard in enumerate(chain(iter([first]), stream)):
-            with seeded(derive(seed, 1, number), device):
-                self._race(number, *(self._aimed(shard) if number else aimed))
-            if self.cut_short:
+    def search(self, stream: Iterable[Shard]) -> None:
+        """Enter each shard in order, until all are finished or one is not."""
+        setup = self.searcher.model.cost
+        self.cost = Cost(setup.forward, setup.backward)
+        for number, digest, found, is_new in self._entries(stream):
+            self.ledger.trim(found)
+            if self.keeper is not None and is_new:
+                self.keeper.save(number, digest, found)
+            self.inherited += 0 if is_new else found.cost.seconds
+            self.cost.forward += found.cost.forward
+            self.cost.backward += found.cost.backward
+            self.digests.append(digest)
+            self.ledger.add(found)
+            if found.findings is None:
+                self.misfit, self.interrupted = found.misfit, found.misfit is None
                 return
+            self.findings.append(found.findings)
+            self._report(0, 0, 0)
 
-    def _prepare(self, first: Shard) -> tuple[Shard, Tensor]:
-        brief, source, shape = self.brief, self.source, first.x.shape[1:]
-        self.threat = with_mask(self.threat, brief.mask, shape)
-        if brief.search.radii:
-            self.threat.check_radius(shape)
-        else:
-            self.threat = replace(self.threat, eps=self.threat.widest(shape))
-        if brief.singly:
-            as_sound = source.rate is not None and self.threat.bounds == (-1, 1)
-            self._saving = (
-                wav_format(source.rate or 0)
-                if as_sound
-                else png_format(first.x[0], *self.threat.bounds)
+    def _entries(self, stream: Iterable[Shard]) -> Iterator[tuple[int, str, Entry, bool]]:
+        """Each shard's number, digest and entry, and whether that is new."""
+        waiting: deque[tuple[int, str, Entry | Callable[[], Entry]]] = deque()
+        keeper, workers = self.keeper, self.workers
+
+        def oldest() -> tuple[int, str, Entry, bool]:
+            number, digest, found = waiting.popleft()
+            return (
+                (number, digest, found(), True)
+                if callable(found)
+                else (number, digest, found, False)
             )
-        self.model.inside = brief.search.knowledge == "white"
-        self.runtime = brief.task.meet(self.model, first, brief.batch_size)
-        if source.cheap and source.labelled and len(first.x) != self._total():
-            for shard in self._shards():
-                self._aimed(shard)
-        first, aims = self._aimed(first)
-        x, y = first.x, aims
-        if isinstance(brief.task.goal, Targeted):
-            if (aimed := y[:, 0] != y[:, 1]).any():
-                x, y = x[aimed], y[aimed]
-            elif len(y) == self._total():
-                raise FeintError("Every input is of the target class; choose another --target.")
-        brief.search.prepare(self.runtime, self.threat, x, y)
-        return first, aims
 
-    def _aimed(self, shard: Shard) -> tuple[Shard, Tensor]:
-        return self.brief.task.aimed(self.runtime, shard)
-
-    def _total(self) -> int | None:
-        return self.source.size if self.rows is None else len(self.rows)
-
-    def _race(self, number: int, shard: Shard, aims: Tensor) -> None:
-        cost, ledger = self.model.cost, self.ledger
-        x, y = shard.x.to(self.model.device), aims.to(self.model.device)
-        before, expected = cost.passes, self._passes_per_input * len(x)
-
-        def report(field: Field, finished: bool = False) -> None:
-            if self.progress is not None:
-                spent = cost.passes - before
-                part = 1.0 if finished else spent / max(expected, 1.25 * spent)
-                standing = (ledger.robust + int(field.alive.sum())) / (ledger.inputs + len(x))
-                self.progress(Progress(ledger.inputs + part * len(x), self._total(), standing))
-
-        field = Field(self.runtime, self.threat, x, y, derive(self.brief.seed, 2, number), report)
-        if field.undefined.any():
-            raise FeintError(
-                f"The model returns NaN for input {int(shard.indices[field.undefined.cpu()][0])}; "
-                "check its weights and its preprocessing."
+        for number, shard in enumerate(stream):
+            digest, pilot = (
+                of_shard(shard) if keeper else "",
+                self.findings[0] if number else Findings(),
             )
-        pilot = self.findings[0] if self.findings else Findings()
-        try:
-            # Sorted data may begin with one hard class, so a pilot of one class decides nothing.
-            if number == 0 and (len(shard.y.unique()) > 1 or len(x) == self._total()):
-                self._misfit = self._near_chance(shard.y, field.predictions.cpu())
-                if self._misfit:
-                    self.cut_short = True
-                    return
-            self.findings.append(self.brief.search(field, pilot))
-            report(field, finished=True)
-        finally:
-            white = self.brief.search.knowledge == "white"
-            ledger.add(
-                number, entry(shard, field, len(self.findings) > number, self._saving, white)
-            )
-        self._passes_per_input = cost.passes / ledger.inputs
+            if keeper and (kept := keeper.entry(number, digest)):
+                waiting.append((number, digest, kept))
+            elif workers and number:
+                waiting.append(
+                    (number, digest, workers.submit(number, shard, pilot, self._hints(shard)))
+                )
+            else:
+                journal = keeper.journal(number, digest) if keeper else None
+                given = number, shard, pilot, self._hints(shard), journal, self._watcher(shard)
+                yield number, digest, self.searcher(*given), True
+            if len(waiting) > (workers.ahead if workers and number else 0):
+                yield oldest()
+        while waiting:
+            yield oldest()
 
-    def check_tampering(self) -> None:
-        """Scan and measure exposure on a sample of the audited inputs, at a cost of their own."""
-        rows = np.arange(self.ledger.inputs) if self.rows is None else self.rows
-        order = np.random.default_rng(self.brief.seed).permutation(rows)[:_TAMPERING_INPUTS]
-        started, cost = time.perf_counter(), Cost()
-        with seeded(derive(self.brief.seed, 3), self.model.device):
-            given = self.source, order, self.threat.bounds, self.runtime.batches.size
-            model = replace(self.runtime.exact.model, cost=cost, medium=None)
-            self.tampering = check(model, lambda model: Subject(model, *given), self.threat)
-        cost.seconds = time.perf_counter() - started
+    def _hints(self, shard: Shard) -> Hints | None:
+        old = self.warm or {}
+        found = {row: old[at] for row, at in enumerate(shard.indices.tolist()) if at in old}
+        if any(point.shape != shard.x.shape[1:] for point in found.values()):
+            raise FeintError("--warm-start has examples of another shape; give a run on this data.")
+        return (torch.tensor(list(found)), torch.stack(list(found.values()))) if found else None
 
-    def _near_chance(self, labels: Tensor, predictions: Tensor) -> str | None:
-        return (
-            near_chance(labels, predictions, self.runtime.outputs)
-            if self.source.labelled and self.brief.task.goal.votes
-            else None
+    def _watcher(self, shard: Shard) -> Callable[[Field], None]:
+        cost, inputs = self.searcher.model.cost, self.ledger.inputs
+        before, expected = (
+            cost.passes,
+            (self.cost.passes / inputs if inputs else _USUAL_PASSES) * len(shard.x),
         )
 
+        def watch(field: Field) -> None:
+            spent = cost.passes - before
+            self._report(spent / max(expected, 1.25 * spent), len(shard.x), int(field.alive.sum()))
+
+        return watch if self.progress else lambda _: None
+
+    def _report(self, share: float, inputs: int, standing: int) -> None:
+        if self.progress is not None:
+            done, robust = self.ledger.inputs, self.ledger.robust + standing
+            self.progress(
+                Progress(done + share * inputs, self.searcher.total, robust / (done + inputs))
+            )
+
     def _doubts(self, labels: Tensor, predictions: Tensor) -> list[str]:
-        if misfit := self._misfit or self._near_chance(labels, predictions):
-            self.cut_short = True  # whatever was measured, it was not the model that was meant
-            return [misfit]
-        doubts = []
-        if self.cut_short:
+        doubts, searcher = [], self.searcher
+        if self.interrupted:
             doubts.append(f"The run was cut short after reaching {self.ledger.inputs:,} inputs.")
         if not self.ledger.robust:
             return doubts
-        if self.brief.task.raced and (one := one_answer(labels, predictions, self.source.labelled)):
+        if searcher.task.raced and (
+            one := one_answer(labels, predictions, searcher.source.labelled)
+        ):
             doubts.append(one)
         if flat := sum(found.flat for found in self.findings):
             doubts.append(
@@ -209,42 +160,47 @@ class Run:
 
     def result(self, settings: dict[str, Any], fail_under: float | None) -> Result:
         """What has been found so far."""
-        ledger, files = self.ledger, self.source.files
-        columns = ledger.columns()
+        searcher, ledger, columns = self.searcher, self.ledger, self.ledger.columns()
+        source, task, runtime, given = (
+            searcher.source,
+            searcher.task,
+            searcher.runtime,
+            searcher.search.radii,
+        )
         search = {
-            "ran_on": self.runtime.path,
-            "gradients": self.runtime.gradients,
-            "draws": VOTES if self.runtime.random else 1,
-            "batch_size": self.runtime.batches.size,
+            "ran_on": runtime.path,
+            "gradients": runtime.gradients,
+            "draws": VOTES if runtime.random else 1,
+            "batch_size": runtime.batches.size,
             "pilot": asdict(self.findings[0]) if self.findings else None,
-            "shards_rerun_without_copy": sum(found.copy_strayed for found in self.findings),
+            "checks": {
+                name: sum(bool(getattr(found, name)) for found in self.findings)
+                for name in ("masked", "flat", "still_falling", "unbounded_failed", "copy_strayed")
+            },
+            "shards": len(self.digests),
             "fooled_by": dict(ledger.falls),
         }
-        interrupted = self.cut_short and not self._misfit
-        doubts = self._doubts(columns["labels"], columns["predictions"])
-        given = self.brief.search.radii
+        # Near chance, whatever was measured was not the model that was meant.
+        misfit = self.misfit or searcher.near_chance(columns["labels"], columns["predictions"])
         chosen = self.findings[0].radii if self.findings else []
-        task, settings = self.brief.task, {**settings, "noise": self.brief.search.noisy}
         return Result(
-            self.threat,
+            searcher.threat,
             {"task": task.name, "text": task.describe(), **task.record()},
             **columns,
             examples=ledger.examples,
-            cost=self.model.cost,
-            settings=settings,
+            cost=self.cost,
+            settings={**settings, "noise": searcher.search.noisy},
             search=search,
-            doubts=doubts,
-            labelled=self.source.labelled or self.source.objects is not None,
-            rate=self.source.rate,
+            doubts=[misfit] if misfit else self._doubts(columns["labels"], columns["predictions"]),
+            labelled=source.labelled or source.objects is not None,
+            rate=source.rate,
             texts=ledger.texts,
-            cut_short=self.cut_short,
-            interrupted=interrupted,
+            cut_short=self.interrupted or misfit is not None,
+            interrupted=self.interrupted,
             fail_under=fail_under,
             class_names=task.names,
-            files=files and [files[index] for index in columns["indices"].tolist()],
+            files=source.files and [source.files[index] for index in columns["indices"].tolist()],
             gallery=ledger.gallery,
-            tampering=self.tampering,
-            radii=given or chosen or round_radii(columns["sizes"], self.threat),
+            radii=given or chosen or round_radii(columns["sizes"], searcher.threat),
             radii_given=bool(given),
-            saved=ledger.saved,
         )

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from feint.attacks import METHODS
 from feint.attacks.setting import Knowledge, Setting
 from feint.core.errors import FeintError
 from feint.core.threat import Threat
+from feint.io.models import Loaded, load_model
 from feint.search import gradients, scale
 from feint.search.curve import trace
 from feint.search.field import Field
@@ -63,8 +65,6 @@ class Racing:
             runtime.exact.smoothing.radius = None if threat.whole else threat.eps
 
     def __call__(self, field: Field, pilot: Findings) -> Findings:
-        if self.noisy:
-            field.try_noise()
         if len(self.radii) == 1:
             return Race(field, self.effort, pilot).run()
         return trace(field, self.radii, self._typical, self.effort, pilot)
@@ -88,6 +88,13 @@ class Named:
     def knowledge(self) -> Knowledge:
         return _KNOWLEDGE.get(self.name, "white")
 
+    def surrogates(self) -> list[Loaded]:
+        given = self.settings.get("surrogates") or []
+        if given and "surrogates" not in self._kept:
+            listed = given if isinstance(given, list | tuple) else [given]
+            self._kept["surrogates"] = [load_model(one) for one in listed]
+        return self._kept.get("surrogates", [])
+
     def record(self) -> dict[str, Any]:
         """Its name and settings, as plain data."""
         plain = (bool, int, float, str, type(None))
@@ -101,18 +108,27 @@ class Named:
                 f"{self.name} works within one radius; give one --eps, or audit with --knowledge "
                 "white or labels for a curve."
             )
+        # What a method keeps is made from the first shard, wherever the others are searched.
+        device = runtime.exact.model.device
+        generator = torch.Generator(device).manual_seed(0)
+        self._attack(runtime, threat, x.to(device), y.to(device), generator, rehearsal=True)
 
-    def __call__(self, field: Field, pilot: Findings) -> Findings:
-        runtime, inputs = field.runtime, field.survivors()
+    def _attack(
+        self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator,
+        rehearsal: bool = False,
+    ) -> Tensor:  # fmt: skip
         if self.knowledge != "white" and runtime.random:  # a query is one draw
             once = runtime.exact.pursuing(runtime.exact.goal)
             once.model = replace(once.model, draws=1)
             runtime = replace(runtime, exact=once, fast=once)
-        if len(inputs):
-            given = field.threat, len(self.radii) == 1, field.x[inputs], field.y[inputs]
-            switches = self.early_stop, self.fast, self.reserved, self._kept
-            setting = Setting(runtime, *given, field.generator, *switches)
-            field.points[inputs] = METHODS[self.name](setting, None, **self.settings)
+        switches = self.early_stop, self.fast, self.reserved, self._kept, rehearsal
+        setting = Setting(runtime, threat, len(self.radii) == 1, x, y, generator, *switches)
+        return METHODS[self.name](setting, None, **self.settings)
+
+    def __call__(self, field: Field, pilot: Findings) -> Findings:
+        if len(inputs := field.survivors()):
+            given = field.threat, field.x[inputs], field.y[inputs], field.generator
+            field.points[inputs] = self._attack(field.runtime, *given)
             field.confirm(inputs, self.name)
         return Findings()
 

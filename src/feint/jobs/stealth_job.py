@@ -21,6 +21,22 @@ from feint.report import record
 from feint.report.section import Section
 from feint.stealth.subject import Subject
 
+_ADVICE = {
+    ("stealth scan", "fail"): "Do not deploy it. Get a trusted copy, or run feint stealth repair.",
+    ("stealth scan", "inconclusive"): "Mend the cause, and scan again.",
+    (
+        "stealth scan",
+        "pass",
+    ): "Note the fingerprint. To be safe from a hidden plant too, repair it.",
+    ("stealth exposure", "measured"): "Guard the weights, or narrow the model with feint harden.",
+    ("stealth plant", "measured"): "See whether your own checks, and feint stealth scan, notice.",
+    (
+        "stealth repair",
+        "measured",
+    ): "Test the repaired model on your own data before you deploy it.",
+}
+_UNTESTED = ["Tampering that is spread over many units.", "Crafted inputs (feint audit)."]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -39,6 +55,7 @@ class Job:
     subject: Subject
     folder: RunFolder | None
     classes: int
+    settings: dict[str, Any]
 
     def names(self) -> Sequence[str] | None:
         """The classes' names. These commands need no labels, so the folders need not be classes."""
@@ -63,7 +80,11 @@ class Job:
     def finish(self, command: str, section: Section, content: dict[str, Any]) -> Outcome:
         about = {"model": self.opened.loaded.name, "data": self.opened.source.name}
         section.lines[:0] = [(key.capitalize(), text) for key, text in about.items()]
-        stamped = record.stamped(command, {**about, "verdict": section.tone, **content})
+        section.advice = section.advice or _ADVICE.get((command, section.tone), "")
+        section.untested = section.untested or _UNTESTED
+        stamped = record.stamped(
+            command, {**about, "verdict": section.tone, "settings": self.settings, **content}
+        )
         if self.folder is not None:
             write_report(self.folder, f"Feint {command}", [section], stamped)
         return Outcome(section.tone, [section], stamped)
@@ -82,4 +103,10 @@ def start(request: Request, plans: Sequence[str] = (), *also: Any) -> Iterator[J
         subject = Subject(model, opened.source, shuffled(opened.source, limit, request.seed))
         with torch.no_grad():
             classes = subject.model.output(subject.sample[:1]).shape[1]
-        yield Job(opened, subject, folder, classes)
+        yield Job(
+            opened,
+            subject,
+            folder,
+            classes,
+            {"limit": limit, "seed": request.seed, "loading": request.inputs.record()},
+        )

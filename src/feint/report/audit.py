@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from feint.core.result import Exhibit, Result
-from feint.report import classes, curve, record, tampering
+from feint.report import checks, classes, curve, record, tampering
 from feint.report.section import Panel, Section
 from feint.report.words import percent, share
 
@@ -81,7 +81,8 @@ def panel(
         values, *bounds, "Result" if after else "Original", "", "fail" if after else "pass"
     )
     if not isinstance(said, dict):
-        return shown._replace(label=name(said) or "(nothing)")
+        tag = f"{'turned into' if after else 'was'} {name(said)}" if isinstance(said, int) else ""
+        return shown._replace(label=name(said) or "(nothing)", tag=tag)
     boxes: list[Any] = [
         (*box, f"{name(int(label))} {score:.0%}") for *box, label, score in said["boxes"]
     ]
@@ -169,7 +170,13 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
             ("Cost", f"{cost(result)},{effort} with seed {settings['seed']}"),
         ],
         note=UPPER_BOUND if result.labelled else _STABILITY,
-        gallery=f"Inputs that fool it: {shown} of {found:,}, with each change at full contrast",
+        advice=checks.advice(result),
+        untested=checks.untested(result),
+    )
+    gallery = Section(
+        "Examples",
+        "measured",
+        f"{shown} of the {found:,} inputs that were fooled, with each change at full contrast.",
         cards=[_card(result, exhibit) for exhibit in result.gallery],
     )
     if settings["command"] == "attack":
@@ -189,6 +196,10 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
         parts.append(curve.section(result))
     if result.has_classes and (not brief or len(result.labels.unique()) == 2):
         parts += classes.sections(result)
+    if brief:
+        main.cards = gallery.cards
+    else:
+        parts += [gallery] * bool(shown) + [checks.section(result)] * (settings["method"] is None)
     if result.search["draws"] > 1:
         rule = f"its answer is the commonest of {result.search['draws']} fresh draws"
         main.lines.append(("Random model", rule))

@@ -6,7 +6,7 @@ from typing import Any
 
 from feint.core.hardening import Hardened, Trained
 from feint.core.result import Result
-from feint.report import audit
+from feint.report import audit, checks
 from feint.report.record import exposure_record, stamped
 from feint.report.record import record as audit_record
 from feint.report.section import Plot, Section
@@ -60,6 +60,8 @@ def sections(found: Hardened) -> list[Section]:
         )
         main.lines.insert(0, ("Threat", after.threat.describe()))
         main.note = audit.UPPER_BOUND
+        main.advice = "Audit the new weights on your own test set. More minutes usually give more."
+        main.untested = ["Data from anywhere but the training set.", *checks.untested(after)]
         if after.search["draws"] > 1:
             main.lines.append(("Random model", "it was audited by the vote of fresh draws"))
     return [main, *_remedies(found)]

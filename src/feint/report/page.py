@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -18,8 +22,7 @@ def _plot(plot: Plot) -> str:
     return pictures.data_uri("image/png", drawn(plot))
 
 
-def page(title: str, sections: Sequence[Section]) -> str:
-    """The page's HTML."""
+def rendered(template: str, **content: Any) -> str:
     environment = Environment(
         loader=PackageLoader("feint.report"),
         autoescape=True,
@@ -27,11 +30,20 @@ def page(title: str, sections: Sequence[Section]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("page.html").render(
+    return environment.get_template(template).render(pictures=pictures, plot=_plot, **content)
+
+
+def page(title: str, sections: Sequence[Section], repeat: str = "") -> str:
+    """The page's HTML. Its policy lets no script run but its own, and nothing be fetched."""
+    script = files("feint.report").joinpath("templates/page.js").read_text()
+    return rendered(
+        "page.html",
         title=title,
         sections=sections,
-        pictures=pictures,
-        plot=_plot,
+        untested=list(dict.fromkeys(gap for section in sections for gap in section.untested)),
+        repeat=repeat,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         mark=PAGE_MARK,
         version=__version__,
     )

@@ -77,6 +77,8 @@ def section(found: PatchResult) -> Section:
             ("Cost", f"{found.cost.seconds:.1f} s, {found.cost.passes:,} passes"),
         ],
         note=_SIMULATED,
+        advice="Print patch.pdf, and photograph it where the model will work.",
+        untested=["A real print and camera.", "Other sizes, shapes and targets."],
         gallery="The first held-out pictures",
         cards=cards,
     )

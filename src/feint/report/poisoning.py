@@ -68,6 +68,8 @@ def drill_section(drill: Drill) -> Section:
             ("Split", "{:,} to train on, {:,} held out".format(*drill.split)),
         ],
         table=table,
+        advice="Check where the training data comes from, and run feint poison screen on it.",
+        untested=["Other triggers, and poison made to evade a screen."],
         note="Each row is one training run from the same seed, so small differences are chance.",
         plots=[
             Plot("Poisoned (%)", title, lines)
@@ -96,10 +98,7 @@ def screen_section(screen: Screen, top: Tensor, files: Sequence[str] | None) -> 
     names, total, flagged = screen.class_names, len(screen.scores), int(screen.flagged.sum())
     verdict = f"No alarm in {total:,} inputs. The ranking still shows the oddest ones."
     if screen.alarms:
-        verdict = (
-            f"Alarm: {flagged:,} of {total:,} inputs look poisoned. Look at them, then train on "
-            "keep.txt."
-        )
+        verdict = f"Alarm: {flagged:,} of {total:,} inputs look poisoned."
     elif screen.doubt:
         verdict = f"Inconclusive. {screen.doubt}"
     lines = [
@@ -125,6 +124,8 @@ def screen_section(screen: Screen, top: Tensor, files: Sequence[str] | None) -> 
         note=(
             "No alarm does not prove that the data is clean: poison can be built to evade a screen."
         ),
+        advice="Look at the inputs in the report, then train on keep.txt." * bool(screen.alarms),
+        untested=["Poison made to evade a screen, and flips between like classes."],
         gallery="The most suspect inputs, with their labels and those of their neighbours",
         cards=[("", panels[at : at + 3]) for at in range(0, len(panels), 3)],
     )

@@ -5,17 +5,19 @@ from __future__ import annotations
 import csv
 import io
 import json
+import platform
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from feint import __version__
-from feint.core.columns import Columns
 from feint.core.result import Result, interval
 from feint.core.tampering import Exposure, Scan
+from feint.io.results import threat_record
 from feint.io.run_folder import FORMAT
 from feint.io.tables import Table
 from feint.report import classes
@@ -54,9 +56,12 @@ def record(result: Result) -> dict[str, Any]:
         "fooled": int(result.fooled.sum()),
         "unfinished": int(result.unfinished.sum()),
         "cut_short": result.cut_short,
-        "threat": {"norm": threat.name, "eps": threat.eps, "range": [threat.low, threat.high]},
+        "threat": threat_record(threat),
         "goal": result.goal,
         "curve": [{"eps": radius, **_share(result.withstood(radius))} for radius in result.radii],
+        "radii_given": result.radii_given,
+        "rate": result.rate,
+        "fingerprints": dict(result.fingerprints),
         "median_size": result.median_size,
         "cost": asdict(result.cost),
         "settings": result.settings,
@@ -68,8 +73,6 @@ def record(result: Result) -> dict[str, Any]:
             "cost": asdict(tampering.cost),
         },
     }
-    if isinstance(threat, Columns):
-        content["columns"] = dict(threat.limits)
     if result.goal["task"] == "detect":
         content["objects"] = objects(result)
     if result.has_classes:
@@ -104,6 +107,11 @@ def stamped(command: str, content: dict[str, Any]) -> dict[str, Any]:
         "tool": "feint",
         "format": FORMAT,
         "version": __version__,
+        "versions": {
+            "python": platform.python_version(),
+            "torch": torch.__version__,
+            "numpy": np.__version__,
+        },
         "command": command,
         **content,
     }
@@ -111,6 +119,11 @@ def stamped(command: str, content: dict[str, Any]) -> dict[str, Any]:
 
 def as_json(content: dict[str, Any]) -> str:
     return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
+def as_data(content: dict[str, Any]) -> dict[str, Any]:
+    """The content as it is once written and read back."""
+    return json.loads(as_json(content))
 
 
 def as_text(cell: str) -> str:

@@ -20,6 +20,8 @@ class Panel(NamedTuple):
     caption: str
     label: str
     tone: Tone = "measured"
+    #: What the gallery can be filtered by.
+    tag: str = ""
     #: For a clip, its rate.
     rate: int | None = None
     #: Boxes to draw on it: left, top, right and bottom from 0 to 1, and a caption.
@@ -54,6 +56,9 @@ class Section:
     #: A row of headings, then the rows.
     table: list[list[str]] = field(default_factory=list)
     note: str = ""
+    #: What to do next, and what this result does not speak for.
+    advice: str = ""
+    untested: list[str] = field(default_factory=list)
     #: Pictures, which only the page shows: plots, a heading, then titled rows of panels.
     plots: list[Plot] = field(default_factory=list)
     gallery: str = ""

@@ -127,9 +127,10 @@ class Field:
             return threat.pushed(x, x, patchy(x, generator), radii=radii)
         return threat.pushed(x, self.points[inputs], patchy(x, generator, (0.3,)), radii=radii)
 
-    def _run(self, method: Method, batch: Tensor) -> Tensor:
-        engine, (chosen, runs) = self.engine, batch.unbind(1)
-        inputs, routes = chosen // self.routes, chosen % self.routes
+    def _search(
+        self, method: Method, inputs: Tensor, routes: Tensor, runs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Each row's lowest margins; the inputs that have a new best point, and those points."""
         rows = Rows(
             self.threat,
             self.x[inputs],
@@ -141,7 +142,7 @@ class Field:
         for run, start in enumerate(method.starts):
             if start != "clean" and len(these := (runs == run).nonzero()[:, 0]):
                 rows.points = rows.points.index_copy(0, these, self._start(start, inputs[these]))
-        tally = method(engine, rows, self.generator)
+        tally = method(self.engine, rows, self.generator)
 
         # An input may have several rows here: take the first of those with its lowest margin.
         reached = tally.margins.amin(1)
@@ -151,14 +152,29 @@ class Field:
         first = torch.full_like(self.alive, len(row), dtype=torch.long)
         first.scatter_reduce_(0, inputs, row.masked_fill(~leads, len(row)), "amin")
         improved = (first < len(row)).nonzero()[:, 0]
-        self.points[improved] = tally.points[first[improved]]
-        self.confirm(improved[best[improved] <= engine.noise], method.name)
+        return tally.margins, improved, tally.points[first[improved]]
 
-        gain = self.lowest[inputs, routes] - tally.margins[row, routes]
+    def _run(self, method: Method, batch: Tensor) -> Tensor:
+        chosen, runs = batch.unbind(1)
+        inputs, routes = chosen // self.routes, chosen % self.routes
+        search = partial(self._search, method, inputs, routes, runs)
+        margins, improved, points = self.runtime.once(batch, self.generator, search)
+        best = self.best.scatter_reduce(0, inputs, margins.amin(1), "amin")
+        self.points[improved] = points
+        self.confirm(improved[best[improved] <= self.engine.noise], method.name)
+
+        gain = self.lowest[inputs, routes] - margins.gather(1, routes[:, None])[:, 0]
         self.best = best
-        every = inputs[:, None].expand_as(tally.margins)
-        self.lowest.scatter_reduce_(0, every, tally.margins, "amin")
+        self.lowest.scatter_reduce_(0, inputs[:, None].expand_as(margins), margins, "amin")
         return (gain / self.scale[inputs, routes]).nan_to_num_(0.0).clamp_(-1, 1)
+
+    def try_points(self, inputs: Tensor, points: Tensor) -> None:
+        """Try these points, such as an earlier run's examples, before any search."""
+        standing = (self.alive & self.open)[inputs]
+        inputs = inputs[standing]
+        self.points[inputs] = points[standing].to(self.x).nan_to_num(0.0)
+        self.confirm(inputs, "warm start")
+        self.points[self.alive] = self.x[self.alive]
 
     def confirm(self, inputs: Tensor, name: str) -> None:
         """Retire the inputs whose best point lies in the threat and fools the user's own model."""

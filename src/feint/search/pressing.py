@@ -20,7 +20,7 @@ from feint.search.race import Findings
 _RUNS = ((12, 0.3, 0.3), (60, 0.15, 0.15), (150, 0.08, 0.1), (500, 0.05, 0.06), (1500, 0.03, 0.04))
 
 
-def _run(engine: Engine, rows: Rows, steps: int, length: float) -> Tally:
+def _run(engine: Engine, rows: Rows, steps: int, length: float) -> tuple[Tensor, Tensor]:
     """Descent with Adam's running means, which even out a gradient that is peaked in few places."""
 
     def move(rows: Rows, step: int) -> Tensor:
@@ -35,7 +35,7 @@ def _run(engine: Engine, rows: Rows, steps: int, length: float) -> Tally:
 
     tally = Tally(rows, 0.0)
     descend(engine, rows, steps, move, tally)
-    return tally
+    return tally.points, tally.values
 
 
 def press(field: Field, effort: Effort) -> Findings:
@@ -49,11 +49,12 @@ def press(field: Field, effort: Effort) -> Findings:
         x, y = field.x[inputs], field.y[inputs]
         rows = Rows(threat, x, y, points=field.points[inputs])
         engine = runtime.exact if misled[inputs].any() else runtime.fast
-        tally = _run(engine.pursuing(Losses(goal.loss)), rows, steps, length)
-        points = threat.settle(x, tally.points)
+        descent = partial(_run, engine.pursuing(Losses(goal.loss)), rows, steps, length)
+        points, reached = runtime.once(inputs, field.generator, descent)
+        points = threat.settle(x, points)
         outputs = runtime.judge(points)[0]
         loss = goal.loss(outputs, y)
-        misled[inputs] |= (tally.values < 0) & (loss >= 0)  # by the rounding of a copy
+        misled[inputs] |= (reached < 0) & (loss >= 0)  # by the rounding of a copy
         better = (loss < lowest[inputs]) & threat.contains(x, points)
         kept = inputs[better]
         field.points[kept], field.after[kept], lowest[kept] = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
@@ -21,6 +21,7 @@ from feint.search import fast_copy
 from feint.search.batches import Batches
 from feint.search.engine import Engine
 from feint.search.graphs import GraphEngine
+from feint.search.journal import Journal
 
 #: Inputs on which the smoothing is measured and a copy is compared with the model.
 _SAMPLE = 16
@@ -51,6 +52,13 @@ class Runtime:
     #: The number of the model's outputs, and the bytes of activations that it keeps for an input.
     outputs: int = 0
     footprint: int = 0
+    journal: Journal = field(default_factory=Journal)
+
+    def once(
+        self, rows: Tensor, generator: torch.Generator, work: Callable[[], tuple[Tensor, ...]]
+    ) -> tuple[Tensor, ...]:
+        """Do some dear `work` on these rows, unless a run that was cut short has done it."""
+        return self.journal.once(rows, generator, self.exact.model.cost, work)
 
     @property
     def random(self) -> bool:

@@ -110,8 +110,17 @@ class _Heats:
             rows.points = threat.draw(x, generator, radii)
         elif start == "patchy":
             rows.points = threat.pushed(x, x, patchy(x, generator), radii=radii)
-        found, ended = method(self.record.runtime.fast, rows, most)
-        sizes = found.values.double()
+        runtime = self.record.runtime
+
+        def search() -> tuple[Tensor, ...]:
+            found, ended = method(runtime.fast, rows, most)
+            return (
+                found.values.double(),
+                found.points[found.values.double() < self.sizes[these]],
+                ended,
+            )
+
+        sizes, points, ended = runtime.once(these, generator, search)
         reach = torch.where(sizes.isfinite(), sizes, ended)
         if method is self.stages[0].method:  # too short to have closed in
             reach = torch.minimum(reach, ended)
@@ -119,4 +128,4 @@ class _Heats:
             reach = torch.minimum(reach, self.sizes[these] * 2)
         self.reach[these, routes] = reach
         better = sizes < self.sizes[these]
-        self.sizes[these[better]], self.points[these[better]] = sizes[better], found.points[better]
+        self.sizes[these[better]], self.points[these[better]] = sizes[better], points

@@ -67,4 +67,9 @@ class Classifying(Task):
 
     def record(self) -> dict[str, Any]:
         target = None if self._targets is None else self._targets.tolist()
-        return {"target": target, "top_k": self.wishes.top_k, "logit": self.wishes.logit}
+        return {
+            "target": target,
+            "top_k": self.wishes.top_k,
+            "logit": self.wishes.logit,
+            "rooms": self.wishes.rooms,
+        }

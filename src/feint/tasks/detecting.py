@@ -16,6 +16,7 @@ from feint.core.goal import Goal, steered
 from feint.core.model import Model
 from feint.io.classes import Classes, find_class
 from feint.io.shards import Shard
+from feint.io.targets import read_targets
 from feint.search.runtime import Runtime
 from feint.tasks.task import Task
 
@@ -159,7 +160,11 @@ class Detecting(Task):
         if wishes.target is not None:
             if wishes.goal == "vanish":
                 raise FeintError("An object that vanishes has no --target; leave one of them out.")
-            target = find_class(wishes.target, self.classes, len(self.classes.names) or 2**16)
+            target = int(
+                read_targets(
+                    wishes.target, self.source, self.classes, len(self.classes.names) or 2**16
+                )
+            )
         threshold = 0.5 if wishes.threshold is None else wishes.threshold
         if not 0 < threshold < 1:
             raise FeintError("--threshold is a detector's least score; give one between 0 and 1.")

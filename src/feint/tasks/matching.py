@@ -89,7 +89,10 @@ class Matching(Task):
             labels.append(shard.y)
         self._embeddings, y = torch.cat(found), torch.cat(labels)
         generator = torch.Generator().manual_seed(self.seed)
-        self.goal, self.names = Match(self._threshold(y, generator)), ["same", "different"]
+        self.goal, self.names = (
+            Match(self._threshold(y, torch.Generator().manual_seed(0))),
+            ["same", "different"],
+        )
         kinds = [kind for kind in ("dodge", "impersonate") if wanted in ("both", kind)]
         pairs = [_partners(y, kind == "dodge", generator) for kind in kinds]
         for kind, (inputs, _) in zip(kinds, pairs, strict=True):

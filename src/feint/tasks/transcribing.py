@@ -164,4 +164,7 @@ class Transcribing(Task):
         return f"the transcript “{self.goal.text(self._wanted)}”{rooms}"
 
     def record(self) -> dict[str, Any]:
-        return {"target": None if self._wanted is None else self.goal.text(self._wanted)}
+        return {
+            "target": None if self._wanted is None else self.goal.text(self._wanted),
+            "rooms": self.wishes.rooms,
+        }

@@ -1,0 +1,25 @@
+site_name: Feint
+strict: true
+theme:
+  name: mkdocs
+  highlightjs: false  # it would be fetched from elsewhere
+validation:
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            docstring_options: {warnings: false}
+nav:
+  - index.md
+  - getting-started.md
+  - Inputs: [models.md, data.md]
+  - Jobs: [threats.md, tasks.md, attacks.md, patches.md, stealth.md, poisoning.md, defences.md, runs.md]
+  - Reference: [api.md, method.md, theory.md, figures.md, limits.md]
+  - Developing: [architecture.md, contributing.md]

@@ -1,0 +1,51 @@
+"""`feint verify` and `feint compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from feint.cli import shared
+
+
+def verify(
+    run: Annotated[Path, Argument(metavar="RUN", help="A folder that --out wrote.")],
+    model: shared.ModelName,
+    data: shared.DataName,
+    weights: shared.Weights = None,
+    label: shared.Label = None,
+    trust: shared.Trust = False,
+    device: shared.Device = None,
+    json: shared.Json = False,
+    markdown: shared.Markdown = None,
+    junit: shared.Junit = None,
+) -> None:
+    """Replay a run's examples through the model, and check its counts and alarms."""
+    with shared.job():
+        from feint.jobs.verify import verify as check
+        from feint.report import evidence
+
+        found = check(run, model, data, weights=weights, label=label, trust=trust, device=device)
+        sections = [evidence.verification_section(found)]
+        shared.write_for_ci("feint verify", sections, markdown, junit)
+    shared.finish(found.verdict, sections, evidence.verification_record(found), json, None)
+
+
+def compare(
+    old: Annotated[Path, Argument(metavar="OLD", help="The earlier run's folder.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="A run on the same inputs.")],
+    json: shared.Json = False,
+    markdown: shared.Markdown = None,
+    junit: shared.Junit = None,
+) -> None:
+    """Show the paired change between two audits, and exit 1 on a real regression."""
+    with shared.job():
+        from feint.jobs.compare import compare as paired
+        from feint.report import evidence
+
+        found = paired(old, new)
+        sections = [evidence.comparison_section(found)]
+        shared.write_for_ci("feint compare", sections, markdown, junit)
+    shared.finish(found.verdict, sections, evidence.comparison_record(found), json, None)

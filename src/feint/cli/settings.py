@@ -1,0 +1,108 @@
+"""Defaults from `[tool.feint]` in `pyproject.toml`, and the command line that they add up to."""
+
+from __future__ import annotations
+
+import shlex
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from typer.core import TyperCommand
+
+from feint.core.errors import FeintError, explained
+from feint.core.invocation import COMMAND
+
+#: A folder from a stranger may hold a pyproject.toml too, so that never chooses code or a host.
+_TYPED_ONLY = {"trust", "overwrite", "ray", "surrogate", "train"}
+
+
+def _table() -> tuple[Path, dict[str, Any]]:
+    here = Path.cwd()
+    file = next(
+        (f for f in (d / "pyproject.toml" for d in (here, *here.parents)) if f.is_file()), None
+    )
+    if file is None:
+        return here, {}
+    with explained(f"{file} cannot be read", "mend its TOML"):
+        return file, dict(
+            tomllib.loads(file.read_text("utf-8-sig")).get("tool", {}).get("feint", {})
+        )
+
+
+def _options(command: Any) -> dict[str, Any]:
+    """By the name that is typed, without its dashes."""
+    return {p.opts[0][2:]: p for p in command.params if p.opts[0].startswith("--")}
+
+
+def _commands(group: Any) -> list[Any]:
+    parts = getattr(group, "commands", None)
+    return [group] if parts is None else [one for part in parts.values() for one in _commands(part)]
+
+
+def defaults(context: Any, command: Any) -> dict[str, Any]:
+    """Keys at the top serve every command that has that option; `[tool.feint.audit]` serves one."""
+    (file, table), options, found = _table(), _options(command), {}
+    everyone = _commands(context.find_root().command)
+    known = {name for one in everyone for name in _options(one)} | set(
+        context.find_root().command.commands
+    )
+    tables = [table]
+    for name in context.command_path.split()[1:]:
+        tables.append(tables[-1].get(name) if isinstance(tables[-1].get(name), dict) else {})  # type: ignore[arg-type]
+    for level in tables:
+        for key, value in level.items():
+            name = key.replace("_", "-")
+            if name in _TYPED_ONLY:
+                raise FeintError(f"{file} sets {key}, which must be typed; remove it there.")
+            if name not in known and not isinstance(value, dict):
+                raise FeintError(
+                    f"{file} sets {key} in [tool.feint], which is no option; remove it."
+                )
+            if (option := options.get(name)) is not None and not isinstance(value, dict):
+                values = value if isinstance(value, list) else [value]
+                texts = [one if isinstance(one, bool) else str(one) for one in values]
+                if option.metavar in ("FILE", "DIR", "RUN"):
+                    texts = [str(file.parent / str(one)) for one in texts]
+                joined = texts[0] if len(texts) == 1 else ",".join(map(str, texts))
+                found[option.name] = texts if option.multiple or option.nargs > 1 else joined
+    return found
+
+
+def typed(context: Any) -> str:
+    """The command with every setting that is not a default, wherever that came from."""
+    words = ["feint", *context.command_path.split()[1:]]
+    for parameter in context.command.params:
+        value, flag = context.params.get(parameter.name), parameter.opts[0]
+        values = list(value) if isinstance(value, list | tuple) else [value]
+        if not flag.startswith("--"):
+            words += map(str, values)
+        elif value is None or value == parameter.default:
+            continue
+        elif isinstance(value, bool):
+            words += [flag] if value else parameter.secondary_opts[:1]
+        else:
+            words += (
+                [w for one in values for w in (flag, str(one))]
+                if parameter.multiple
+                else [flag, *map(str, values)]
+            )
+    return shlex.join(words)
+
+
+class Command(TyperCommand):
+    """A command that reads the project's settings, and lets its report say how it was called."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if self.name != "verify" and not {"-h", "--help"} & set(args):
+            try:
+                ctx.default_map = defaults(ctx, self)
+            except FeintError as error:
+                ctx.fail(str(error))
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        token = COMMAND.set(typed(ctx))
+        try:
+            return super().invoke(ctx)
+        finally:
+            COMMAND.reset(token)

@@ -1,0 +1,114 @@
+"""An audit's options, checked, and the run that they describe."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from feint.core import options
+from feint.core.errors import FeintError
+from feint.core.goal import make_goal
+from feint.core.randomness import derive, seeded
+from feint.io.shards import sample
+from feint.jobs import searches
+from feint.jobs.files import Inputs, Opened
+from feint.jobs.searcher import Searcher
+from feint.jobs.threats import Threats, sound_threat, threats_for
+from feint.search import plan
+from feint.tasks import Wishes, task_named
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides an audit's result. See `feint.audit`."""
+
+    inputs: Inputs
+    wishes: Wishes
+    eps: Any = None
+    norm: str | None = None
+    snr: float | str | None = None
+    masking: bool = False
+    mask: Any = None
+    input_range: tuple[float, float] | None = None
+    kinds: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
+    knowledge: str = "white"
+    method: str | None = None
+    method_options: Mapping[str, Any] = field(default_factory=dict)
+    effort: str = "standard"
+    limit: int | None = None
+    seed: int = 0
+    batch_size: int | None = None
+    fast: bool = True
+    skip: Collection[str] = ()
+
+    def checked(self) -> Request:
+        """The request with its defaults filled in, or an error before anything is loaded."""
+        wishes, eps, snr, given = self.wishes, self.eps, self.snr, self.method_options
+        make_goal(wishes.target is not None, wishes.top_k, wishes.tolerance)
+        plan.effort(self.effort)
+        if len(radii := options.several(eps)) == 1 and str(radii[0]).lower().endswith("db"):
+            eps, snr = None, radii[0]
+        if snr is None and self.masking:
+            raise FeintError("--masking needs --snr, such as --snr 20.")
+        if snr is not None and (eps is not None or self.norm not in (None, "l2")):
+            raise FeintError("--snr is a threat of its own; leave out --eps and --norm.")
+        if self.method is None:
+            norm, targeted = self.norm or "linf", wishes.target is not None
+            method = searches.for_knowledge(self.knowledge, norm, targeted, "surrogates" in given)
+        elif self.knowledge != "white":
+            raise FeintError("A method has its own knowledge; give it or --knowledge, not both.")
+        else:
+            method = searches.method_name(self.method)
+            norm = self.norm or searches.defaults(method)["norm"]
+        if method is None and given:
+            raise FeintError(
+                "--queries and --surrogate need --knowledge scores, labels or transfer."
+            )
+        skip = {self.skip} if isinstance(self.skip, str) else set(self.skip)
+        if unknown := skip - {"tampering"}:
+            raise FeintError(f"--skip {unknown.pop()} is unknown; only tampering can be skipped.")
+        limit, batch_size = (
+            None if value is None else options.whole(option, value, 1)
+            for option, value in (("--limit", self.limit), ("--batch-size", self.batch_size))
+        )
+        counts = {
+            "limit": limit,
+            "batch_size": batch_size,
+            "seed": options.whole("--seed", self.seed, 0),
+        }
+        return replace(self, eps=eps, snr=snr, norm=norm, method=method, skip=skip, **counts)  # type: ignore[arg-type]
+
+    def open(
+        self, stack: ExitStack, singly: bool | None, threats: Threats | None = None
+    ) -> tuple[Opened, Searcher]:
+        """Load the model and the data, and borrow them until the stack closes.
+
+        `singly` says whether examples get files of their own; None leaves that to the task.
+        """
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(seeded(derive(self.seed)))
+        job = self.inputs.open()
+        task = task_named(job.loaded.task)(job.source, job.loaded.classes, self.wishes, self.seed)
+        job = job._replace(source=task.source)
+        if threats is None and self.snr is not None:
+            threats = sound_threat(job, self.snr, self.masking, self.input_range)
+        threat, radii = threats or threats_for(
+            job, self.eps, str(self.norm), self.input_range, self.kinds
+        )
+        singly = (
+            (job.source.rate is not None or task.name == "detect") if singly is None else singly
+        )
+        kind = searches.Racing if task.raced else searches.Pressing
+        search: searches.Search = kind(plan.effort(self.effort), radii, self.fast)
+        if self.method is not None:
+            search = searches.named(self.method, self.method_options, radii, self.fast, singly)
+        lent = stack.enter_context(job.borrowed())
+        task.choose_inputs(lent, threat.bounds)
+        rows = sample(task.source, self.limit, self.seed)
+        return job, Searcher(
+            lent, threat, task, search, rows, self.seed, self.mask, singly, self.batch_size
+        )

@@ -1,0 +1,173 @@
+"""Searches one shard at a time. No shard depends on another, save on the pilot's findings."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.core.errors import FeintError
+from feint.core.goal import Targeted
+from feint.core.model import Cost, Model
+from feint.core.randomness import derive, seeded
+from feint.core.tampering import Tampering
+from feint.core.threat import Threat
+from feint.io.masks import with_mask
+from feint.io.saving import Format, png_format, wav_format
+from feint.io.shards import Shard, shards
+from feint.io.source import Rows, Source
+from feint.jobs.ledger import Entry, entry
+from feint.jobs.sanity import near_chance
+from feint.jobs.searches import Search
+from feint.search.field import Field
+from feint.search.journal import Journal
+from feint.search.race import Findings
+from feint.search.runtime import Runtime
+from feint.stealth.checking import check
+from feint.stealth.subject import Subject
+from feint.tasks import Task
+
+_TAMPERING_INPUTS = 2000
+_PROBED, _PROBE_VALUES = 2, 32
+#: Rows of a shard, and a point to try first for each.
+Hints = tuple[Tensor, Tensor]
+
+
+@dataclass
+class Searcher:
+    model: Model
+    threat: Threat
+    task: Task
+    search: Search
+    #: The positions to audit, or None for all.
+    rows: Rows | None
+    seed: int
+    mask: Any = None
+    #: Whether each example gets a file of its own.
+    singly: bool = False
+    batch_size: int | None = None
+    runtime: Runtime = field(init=False)
+    saving: Format | None = None
+
+    @property
+    def source(self) -> Source:
+        return self.task.source
+
+    @property
+    def total(self) -> int | None:
+        return self.source.size if self.rows is None else len(self.rows)
+
+    def shards(self) -> Iterator[Shard]:
+        return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
+
+    def meet(self, first: Shard) -> None:
+        """Fit the threat and the model to the first shard."""
+        source, shape = self.source, first.x.shape[1:]
+        self.threat = with_mask(self.threat, self.mask, shape)
+        if self.search.radii:
+            self.threat.check_radius(shape)
+        else:
+            self.threat = replace(self.threat, eps=self.threat.widest(shape))
+        if self.singly and source.rate is not None and self.threat.bounds == (-1, 1):
+            self.saving = wav_format(source.rate)
+        elif self.singly:
+            self.saving = png_format(first.x[0], *self.threat.bounds)
+        self.model.inside = self.search.knowledge == "white"
+        with seeded(derive(self.seed, 0), self.model.device):
+            self.runtime = self.task.meet(self.model, first, self.batch_size)
+
+    def probe(self, first: Shard) -> dict[str, Any]:
+        """Some of the model's outputs, which tell a change in anything that it depends on."""
+        model = replace(self.runtime.exact.model, cost=Cost())
+        x, (low, high) = first.x[:_PROBED].to(model.device), self.threat.bounds
+        with seeded(0, model.device), torch.no_grad():
+            moved = (
+                x
+                if self.source.ragged
+                else self.threat.draw(x.cpu(), torch.default_generator).to(x)
+            )
+            parts = [x] if self.source.ragged else [x, moved.clamp(low, high)]
+            outputs = torch.cat([model.output(part).flatten() for part in parts]).nan_to_num(
+                0, 0, 0
+            )
+        some = outputs[:: 1 + len(outputs) // _PROBE_VALUES].tolist()
+        return {"outputs": some, "rounding": max(2e-3, 4 * torch.finfo(model.dtype).eps)}
+
+    def check_labels(self) -> None:
+        """Where it is cheap, find a bad label now rather than in an hour."""
+        if self.source.cheap and self.source.labelled:
+            for shard in self.shards():
+                self.task.aimed(self.runtime, shard)
+
+    def tune(self, first: Shard) -> None:
+        """Set the search up on the first shard."""
+        with seeded(derive(self.seed, 4), self.model.device):
+            x, y = first.x, self.task.aimed(self.runtime, first)[1]
+            if isinstance(self.task.goal, Targeted):
+                if (aimed := y[:, 0] != y[:, 1]).any():
+                    x, y = x[aimed], y[aimed]
+                elif len(y) == self.total:
+                    raise FeintError("Every input is of the target class; choose another --target.")
+            self.search.prepare(self.runtime, self.threat, x, y)
+
+    def near_chance(self, labels: Tensor, predictions: Tensor) -> str | None:
+        """Why the clean accuracy is near chance, if it is."""
+        judged = self.source.labelled and self.task.goal.votes
+        return near_chance(labels, predictions, self.runtime.outputs) if judged else None
+
+    def __call__(
+        self,
+        number: int,
+        shard: Shard,
+        pilot: Findings,
+        hints: Hints | None = None,
+        journal: Journal | None = None,
+        on_batch: Callable[[Field], None] = lambda _: None,
+    ) -> Entry:
+        """After Ctrl-C, or for a pilot near chance, the entry has no findings."""
+        cost, device, started = self.model.cost, self.model.device, time.perf_counter()
+        before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
+        with seeded(derive(self.seed, 1, number), device):
+            shard, aims = self.task.aimed(self.runtime, shard)
+            given = shard.x.to(device), aims.to(device), derive(self.seed, 2, number), on_batch
+            field = Field(self.runtime, self.threat, *given)
+            if field.undefined.any():
+                raise FeintError(
+                    "The model returns NaN for input "
+                    f"{int(shard.indices[field.undefined.cpu()][0])}"
+                    "; check its weights and its preprocessing."
+                )
+            # Sorted data may begin with one hard class, so a pilot of one class decides nothing.
+            telling = number == 0 and (len(shard.y.unique()) > 1 or len(shard.y) == self.total)
+            misfit = self.near_chance(shard.y, field.predictions.cpu()) if telling else None
+            try:
+                if misfit is None:
+                    if self.search.noisy:
+                        field.try_noise()
+                    if hints is not None:
+                        field.try_points(*(part.to(device) for part in hints))
+                    findings = self.search(field, pilot)
+            except KeyboardInterrupt:
+                self.runtime.journal.flush()
+            found = entry(shard, field, findings, self.saving, self.search.knowledge == "white")
+        seconds = time.perf_counter() - started
+        found.cost = Cost(cost.forward - before.forward, cost.backward - before.backward, seconds)
+        found.misfit = misfit
+        return found
+
+    def tampering(self, count: int) -> Tampering:
+        """Scan and measure exposure on a sample of the audited inputs, at a cost of their own."""
+        rows = np.arange(count) if self.rows is None else self.rows
+        order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
+        started, cost = time.perf_counter(), Cost()
+        with seeded(derive(self.seed, 3), self.model.device):
+            given = self.source, order, self.threat.bounds, self.runtime.batches.size
+            model = replace(self.runtime.exact.model, cost=cost, medium=None)
+            found = check(model, lambda model: Subject(model, *given), self.threat)
+        cost.seconds = time.perf_counter() - started
+        return found

@@ -1,0 +1,64 @@
+"""Sections as Markdown and as JUnit XML."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from xml.etree import ElementTree
+
+from feint.report.section import Section
+
+_MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️", "measured": "📏"}
+
+
+def _plain(text: str) -> str:
+    """Text that stays text: a backslash makes any ASCII punctuation literal in CommonMark."""
+    escaped = re.sub(
+        r"[\\`*_\[\]<>|&~$#!]|(?<=\w):(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(text.split())
+    )
+    return escaped.replace("@", "@\u200b")  # or a forge would notify whoever has that name
+
+
+def _table(rows: Sequence[Iterable[str]]) -> list[str]:
+    lines = [f"| {' | '.join(map(_plain, row))} |" for row in rows]
+    return [lines[0], "|" + "---|" * len(list(rows[0])), *lines[1:], ""]
+
+
+def markdown(sections: Sequence[Section]) -> str:
+    lines = []
+    for section in sections:
+        lines += [f"## {_MARKS[section.tone]} {_plain(section.title)}", ""]
+        lines += [f"**{_plain(section.verdict)}** {_plain(section.advice)}".strip(), ""]
+        lines += (
+            _table([("Measure", "Value", "Detail"), *section.figures]) if section.figures else []
+        )
+        lines += _table(section.table) if section.table else []
+        lines += [*(f"- **{_plain(name)}:** {_plain(text)}" for name, text in section.lines), ""]
+    return "\n".join(lines)
+
+
+def junit(title: str, sections: Sequence[Section]) -> str:
+    """A test case for each section: a failure if it fails, and an error if it is inconclusive."""
+
+    def legal(text: str) -> str:
+        return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+    tones = [section.tone for section in sections]
+    counts = {
+        "tests": len(tones),
+        "failures": tones.count("fail"),
+        "errors": tones.count("inconclusive"),
+    }
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", {k: str(n) for k, n in counts.items()}, name=title
+    )
+    for section in sections:
+        case = ElementTree.SubElement(suite, "testcase", classname=title, name=legal(section.title))
+        if tag := {"fail": "failure", "inconclusive": "error"}.get(section.tone):
+            ElementTree.SubElement(case, tag, message=legal(section.verdict))
+        rows = (*section.figures, *section.lines, *section.table)
+        ElementTree.SubElement(case, "system-out").text = legal(
+            "\n".join(": ".join(row) for row in rows)
+        )
+    return ElementTree.tostring(root, "unicode", xml_declaration=False) + "\n"

@@ -1,0 +1,76 @@
+"""Audits on Ray, in fresh processes, since Ray reads its settings as it is imported."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
+
+START = """
+import os, sys, pathlib, psutil, torch, feint, feint.io.shards
+from models import Watched, digits, trained
+torch.set_num_threads(1)
+feint.io.shards._SHARD_INPUTS = 30
+data = tuple(part[1000:1180] for part in digits())
+home, here = pathlib.Path(sys.argv[1]), os.getpid()
+
+def watch(x):
+    if os.getpid() != here:
+        (home / f"pid-{os.getpid()}").touch()
+        if len(x) == 30 and not x.requires_grad and not (home / "killed").exists():
+            (home / "killed").touch()
+            os.kill(os.getpid(), 9)
+
+model, given = Watched(trained("mlp"), watch), dict(eps=0.1, skip=["tampering"])
+alone = feint.audit(model, data, **given)
+assert "ray" not in sys.modules
+
+def check(result):
+    assert torch.equal(result.robust, alone.robust) and result.cost.passes == alone.cost.passes
+    assert all(torch.equal(result.examples[at], alone.examples[at]) for at in alone.examples)
+    assert (home / "killed").exists() and len(list(home.glob("pid-*"))) >= 2
+"""
+LOCAL = """
+listening = set()
+def look(now):
+    if now.done > 60:
+        for process in psutil.Process().children(recursive=True) + [psutil.Process()]:
+            try:
+                ports = process.net_connections()
+                listening.update(port.laddr.ip for port in ports if port.status == "LISTEN")
+            except psutil.Error:
+                pass
+check(feint.audit(model, data, workers=2, out=home / "run", progress=look, **given))
+assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
+assert feint.verify(home / "run", model, data)
+"""
+CLUSTER = """
+os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+from ray.cluster_utils import Cluster
+cluster = Cluster(initialize_head=True, head_node_args=dict(num_cpus=1, include_dashboard=False))
+cluster.add_node(num_cpus=1)
+try:
+    assert cluster.address.startswith("127.0.0.1")
+    check(feint.audit(model, data, ray=cluster.address, **given))
+finally:
+    cluster.shutdown()
+"""
+
+
+@pytest.mark.parametrize("rest", [LOCAL, CLUSTER], ids=["local", "two nodes"])
+def test_workers_give_the_same_result_even_if_one_is_killed(rest, tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        f"import sys; sys.path[:0] = {sys.path!r}" + START + rest
+    )
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(
+        [sys.executable, script, tmp_path],
+        capture_output=True,
+        text=True,
+        env=environment,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
