@@ -14,7 +14,7 @@ import feint
 from benchmarks import cases, networks, peers, reference
 from benchmarks.cases import Outcome
 from benchmarks.reference import Data
-from benchmarks.versus import autoattack, timed
+from benchmarks.versus import Counted, autoattack, timed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 #: The target allows 20 minutes on two cores, or 3 on a GPU.
@@ -87,8 +87,9 @@ def beside_art(name: str) -> Outcome:
     for kind, fit in rivals.items():
         theirs = network(train)
         rule = partial(torch.optim.SGD, momentum=0.9) if kind == "fast" else torch.optim.Adam
+        # Wrapped, since ART's fast trainer fails on a bare nn.Sequential.
         wrapped = peers.art_classifier(
-            theirs, train[0].to(DEVICE), optimizer=rule(theirs.parameters(), 2e-3)
+            Counted(theirs), train[0].to(DEVICE), optimizer=rule(theirs.parameters(), 2e-3)
         )
         _, seconds = timed(partial(fit, wrapped))
         ours, spent = timed(

@@ -42,7 +42,8 @@ class Net(nn.Sequential):
         return super().forward(nn.functional.adaptive_avg_pool1d(x.flatten(1), 64))
 
 def build():
-    return Net(nn.Flatten(), nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 64), nn.ReLU(), nn.Linear(64, 10))
+    hidden = nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 64), nn.ReLU()
+    return Net(nn.Flatten(), *hidden, nn.Linear(64, 10))
 """
 
 
@@ -56,7 +57,7 @@ def small_hub(name, *_):
     """The pretrained models are tried in tests/tasks. Here each is a small one for its task."""
     seen, names = Needs(3, centre_crop(16, 16), (16, 16)), Classes(["toaster", "gibbon", "cat"])
     linear = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
-    linear[1].bias.data = -linear[1].weight.sum(1).detach() / 2
+    linear[1].bias.data = torch.tensor([0, -0.1, 0.6]) - linear[1].weight.sum(1).detach() / 2
     if "wav2vec2" in name:
         letters = Classes(["<blank>", "|", *"OPENTHDR"])
         frames = nn.Sequential(nn.Unflatten(1, (-1, 100)), nn.Linear(100, 10))

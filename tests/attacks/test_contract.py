@@ -154,7 +154,7 @@ def test_equal_to_a_peer(name, steps):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("queries", [1, 7, 60])
+@pytest.mark.parametrize("queries", [3, 7, 60])
 @pytest.mark.parametrize("name", ["square", "rays", "hop_skip_jump"])
 def test_the_budget_is_kept_and_counted(name, queries):
     model, cost = Watched(trained("mlp")), attacks.Cost()
@@ -185,6 +185,8 @@ def test_a_quantity_moves_as_far_as_its_weights_allow():
     model, x = nn.Linear(12, 1), 0.3 + 0.4 * torch.rand(9, 12)
     points = attacks.fgsm(model, x, eps=0.1, tolerance=0.01)
     expected = 0.1 * model.weight.abs().sum()
+    found = attacks.hop_skip_jump(model, x, tolerance=0.01, queries=200)
+    assert ((model(found) - model(x)).abs() > 0.01).all()
     torch.testing.assert_close((model(points) - model(x)).abs(), expected.expand(9, 1))
 
 
@@ -203,6 +205,7 @@ def test_a_quantity_moves_as_far_as_its_weights_allow():
         ("rays", lambda z: z, {"target": 1}, "use the method hop_skip_jump"),
         ("pgd", lambda z: z[:, 0], {"eps": 0.1}, "a logit or a quantity"),
         ("transfer", lambda z: z, {"eps": 0.1}, "needs --surrogate"),
+        ("square", lambda z: z, {"eps": 0.1, "queries": 1}, "too few to search with"),
     ],
 )
 def test_an_impossible_request_says_what_would_work(name, after, settings, words):

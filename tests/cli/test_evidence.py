@@ -71,7 +71,10 @@ def test_markdown_and_junit_keep_text_as_text():
     assert texts[0] == "Earlier step" and set(NAMES) <= set(texts)
     suite = ElementTree.parse("out/a.xml").find("testsuite")
     assert suite.get("failures") == "1" and "99%" in suite.find("testcase/failure").get("message")
-    assert feint(*AUDIT, "--eps", "0.05", "--junit", "net.py").exit_code == 2
+    before = Path("w.pt").read_bytes()
+    for option in ("--junit", "--markdown"):
+        assert feint(*AUDIT, "--eps", "0.05", option, "w.pt", "--out", "run").exit_code == 2
+    assert Path("w.pt").read_bytes() == before and not Path("run").exists()
 
 
 def test_verify_and_compare_exit_statuses():

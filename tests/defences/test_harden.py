@@ -60,6 +60,8 @@ def test_the_command_trains_a_fresh_model_and_its_weights_load_alone(tmp_path, m
     assert report["after"]["robust"]["accuracy"] > 0.3 > report["before"]["clean"]["accuracy"]
     again = CliRunner().invoke(app, [*command, "--weights", "run/model.safetensors", "--overwrite"])
     assert again.exit_code == 2 and "would be replaced" in again.stderr
+    other = CliRunner().invoke(app, ["audit", *command[1:], "--overwrite"])
+    assert other.exit_code == 2 and "would be lost" in other.stderr
 
 
 def test_the_audited_inputs_are_never_trained_on():

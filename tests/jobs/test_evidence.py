@@ -178,7 +178,7 @@ def test_an_alarm_is_checked_again(tmp_path):
         trained("mlp"), x[:1000], trigger=x[1500], target=int(y[1500] + 1) % 10
     )
     data = x[:400], y[:400]
-    assert feint.audit(planted, data, eps=0.01, out=tmp_path).alarmed
+    assert feint.audit(planted, data, eps=0.01, limit=20, out=tmp_path).alarmed
     assert feint.load_run(tmp_path).tampering.scan.alarms and feint.verify(tmp_path, planted, data)
     edit_report(
         tmp_path, lambda r: (r["tampering"]["scan"].update(alarms=[]), r.update(verdict="measured"))
@@ -221,9 +221,13 @@ def test_a_newer_format_is_left_as_it_was(tmp_path):
 
 def test_a_users_file_under_another_commands_name_survives(tmp_path):
     feint.audit(MODEL, (X, Y), eps=0.05, out=tmp_path)
-    (tmp_path / "model.onnx").write_text("mine")
+    for name in ("model.onnx", "examples/7.png"):
+        (tmp_path / name).write_text("mine")
     feint.audit(MODEL, (X, Y), eps=0.1, out=tmp_path, overwrite=True)
-    assert (tmp_path / "model.onnx").read_text() == "mine"
+    assert (
+        (tmp_path / "model.onnx").read_text() == (tmp_path / "examples/7.png").read_text() == "mine"
+    )
+    assert not feint.load_run(tmp_path).saved
 
 
 @pytest.mark.parametrize(

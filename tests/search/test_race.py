@@ -84,3 +84,16 @@ def test_as_strong_as_autoattack(zoo, device, name, autoattack, passes, rough):
 def test_between_the_published_bounds(reference, zoo, name, data, proven, known):
     model, _, eps = zoo(name, 1)
     assert proven <= feint.audit(model, reference / data, eps=eps).robust.sum() <= known
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("seed", range(3))
+def test_routes_that_are_passed_over_hide_nothing(norm, seed):
+    """With this many inputs, far routes get no step. One far class here moves very fast."""
+    model, x, _ = linear_problem(10, (40,), 600, seed)
+    model[1].weight.data[7] *= 6
+    model[1].bias.data[7] = -model[1].weight.data[7].sum() / 2 - 30
+    y, eps = model(x).argmax(1), {"linf": 0.04, "l2": 0.2}[norm]
+    worst = worst_margins(model, x, y, eps, norm)
+    result = feint.audit(model, (x, y), eps=eps, norm=norm, skip=["tampering"])
+    assert torch.equal(result.robust[worst.abs() > 1e-5], (worst > 0)[worst.abs() > 1e-5])

@@ -88,16 +88,12 @@ def pgd(
         return within_radius("pgd", setting, steps, move, lambda rows: _at_random(setting, rows))
 
 
-def with_momentum(steps: int, step_size: Radius | None, decay: float) -> Rule:
-    """The step of `mifgsm`."""
-
-    def move(rows: Rows, step: int) -> Tensor:
-        total = rows.gradient.flatten(1).abs().sum(1).clamp_(min=1e-30)
-        share = rows.gradient.div_(per_row(total, rows.x))
-        rows.velocity = share.add_(rows.velocity, alpha=decay) if step else share
-        return _step(rows, rows.velocity.clone(), _lengths(rows, step_size, 1 / steps))
-
-    return move
+def momentum(rows: Rows, step: int, decay: float = 1.0) -> Tensor:
+    """The direction of a step of `mifgsm`."""
+    total = rows.gradient.flatten(1).abs().sum(1).clamp_(min=1e-30)
+    share = rows.gradient.div_(per_row(total, rows.x))
+    rows.velocity = share.add_(rows.velocity, alpha=decay) if step else share
+    return rows.velocity.clone()
 
 
 def mifgsm(
@@ -110,8 +106,12 @@ def mifgsm(
     `step_size` is `eps / steps` by default.
     Dong et al., "Boosting adversarial attacks with momentum", 2018.
     """
+
+    def move(rows: Rows, step: int) -> Tensor:
+        return _step(rows, momentum(rows, step, decay), _lengths(rows, step_size, 1 / steps))
+
     with begin(Limits("mifgsm", norms=_DENSE), model, x, y, eps, norm, options) as setting:
-        return within_radius("mifgsm", setting, steps, with_momentum(steps, step_size, decay))
+        return within_radius("mifgsm", setting, steps, move)
 
 
 def _checkpoints(steps: int) -> dict[int, int]:
@@ -141,7 +141,7 @@ def apgd(
 
     `η` starts at `2 · eps`. At set checkpoints it halves, and the run goes back to its best point,
     if under ¾ of the steps gained, or if neither `η` nor the best loss changed. `loss` is `"ce"`,
-    or `"dlr"`: the margin over the gap between the first and third scores.
+    or `"dlr"`: the margin over the gap between the first and third scores, with a target too.
     Croce and Hein, "Reliable evaluation of adversarial robustness with an ensemble of diverse
     parameter-free attacks", 2020.
     """

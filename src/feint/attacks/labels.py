@@ -120,6 +120,8 @@ def hop_skip_jump(
     The step is `‖δ‖ / √t` in round `t`, halved until it fools the model. Each input starts from the
     first of `starts` that fools it; by default they are the other inputs, and then noise. For
     pictures `u` is smooth, as in QEBA (Li et al., 2020). An input is left once it is within `eps`.
+    To suit small budgets, a round has 8 bisections and 20 √t probes (the paper has 100 √t), each
+    of length `‖δ‖ / 8`.
     Chen, Jordan and Wainwright, "HopSkipJumpAttack: a query-efficient decision-based attack", 2020.
     """
 
@@ -130,7 +132,7 @@ def hop_skip_jump(
             given = as_tensor(starts)
             pool = as_inputs(given, torch.arange(len(given)), threat.bounds, pool.dtype).to(pool)
         odds = torch.rand(len(ask.x), len(pool), generator=generator, device=pool.device)
-        if starts is None:
+        if starts is None and setting.goal.votes:
             odds += labels == ask.y[:, 1:2] if ask.y.ndim > 1 else labels != ask.y[:, None]
         order = odds.argsort(1, descending=True)[:, : None if starts is not None else 16]
         for at in range(queries):

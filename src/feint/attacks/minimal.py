@@ -45,7 +45,8 @@ def deepfool(
     """Step to the nearest boundary of the linearised model, `δ ← δ − m_k ∇m_k / ‖∇m_k‖²`.
 
     `k` has the least `m_k / ‖∇m_k‖` among the `candidates` highest classes. Values at an end of
-    their range are left out of a gradient that pushes them past it.
+    their range are left out of a gradient that pushes them past it. Each step, and not their sum,
+    is lengthened by `overshoot`.
     Moosavi-Dezfooli, Fawzi and Frossard, "DeepFool: a simple and accurate method to fool deep
     neural networks", 2016.
     """
@@ -107,7 +108,7 @@ def carlini_wagner(
     """Minimise `‖δ‖² + c · max(m, 0)` with Adam, over `w` where `x + δ = (tanh w + 1) / 2`.
 
     `c` starts at `constant`, grows tenfold until an example is found, and is then bisected, for
-    `searches` runs in all. A run ends when its objective stops falling.
+    `searches` runs in all. A run ends when its objective stops falling. The confidence κ is 0.
     Carlini and Wagner, "Towards evaluating the robustness of neural networks", 2017.
     """
     limits = Limits("carlini_wagner", norms=("l2",), bounded=False, instead="fmn")

@@ -84,7 +84,8 @@ def square(
 ) -> Tensor:  # fmt: skip
     """Square: push a random window up or down, and keep the move if the margin did not rise.
 
-    It starts from random stripes, its windows shrink, and it asks about each input at most
+    Under L∞ it starts from random stripes, and otherwise from a random point with the same plain
+    windows. They shrink smoothly, not by halves, and it asks about each input at most
     `queries` times. If `guided`, which is Feint's addition, the answers so far are fitted by a
     linear model that steers each move. Under L1 and L0, a move swaps some of the changed values.
     Andriushchenko, Croce, Flammarion and Hein, "Square attack: a query-efficient black-box
@@ -106,4 +107,4 @@ def square(
                 "square needs scores, and the model gives only labels; use the method rays, "
                 "hop_skip_jump or surrogate."
             )
-        return setting.each_batch(work) if budget else setting.x.clone()
+        return setting.each_batch(work)

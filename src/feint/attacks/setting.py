@@ -159,7 +159,12 @@ class Setting:
 
     def budget(self, queries: int) -> int:
         """What is left of so many queries for each input."""
-        return max(0, typed.whole("--queries", queries, 1) - self.spent)
+        if (left := typed.whole("--queries", queries, 1) - self.spent) < 1 + self.spent:
+            raise FeintError(
+                f"--queries {queries} leaves too few to search with, since setting up takes "
+                f"{self.spent} for each input; give hundreds."
+            )
+        return left
 
 
 def no_gradients(name: str, labels_only: bool) -> FeintError:

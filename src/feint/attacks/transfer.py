@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from feint.attacks.bounded import Radius
+from feint.attacks.bounded import Radius, momentum
 from feint.attacks.running import checked
 from feint.attacks.setting import Limits, Options, Setting, begin
 from feint.core import options as typed
@@ -19,7 +19,6 @@ from feint.core.fitting import fitted
 from feint.core.goal import Losses, Moved, Targeted, Untargeted
 from feint.core.model import Model, borrow
 from feint.core.norms import channel_axis
-from feint.core.threat import per_row
 from feint.io.models import load_model
 from feint.io.shards import as_inputs, as_tensor
 from feint.search.descent import descend
@@ -49,9 +48,7 @@ def _carried(setting: Setting, stand_in: nn.Module, steps: int) -> Tensor:
     engine = Engine(Model(stand_in, x.device, x.dtype), Losses(setting.goal.loss))
 
     def move(rows: Rows, step: int) -> Tensor:
-        total = rows.gradient.flatten(1).abs().sum(1).clamp_(min=1e-30)
-        rows.velocity = rows.gradient / per_row(total, x) + (rows.velocity if step else 0)
-        return rows.descended(rows.velocity.clone(), rows.threat.strides(rows.radii, 1 / steps))
+        return rows.descended(momentum(rows, step), rows.threat.strides(rows.radii, 1 / steps))
 
     return setting.each_batch(
         lambda rows: descend(engine, rows, steps, checked("A surrogate", engine, move))

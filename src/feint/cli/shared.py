@@ -135,10 +135,22 @@ def leave(verdicts: Iterable[str]) -> typer.Exit:
     return typer.Exit(max(_STATUS[verdict] for verdict in verdicts))
 
 
+def check_for_ci(markdown: Path | None, junit: Path | None) -> None:
+    """Refuse, before any work, a file of another kind, which writing would spoil."""
+    with explained("--markdown or --junit cannot be read", "choose another file"):
+        if markdown and markdown.is_file() and b"\0" in markdown.read_bytes():
+            raise FeintError(f"{markdown} is not text and would be spoilt; name a .md file.")
+        if junit and junit.is_file() and (old := junit.read_bytes()) and b"<testsuite" not in old:
+            raise FeintError(f"{junit} is not JUnit XML and would be replaced; choose another.")
+    for file, kinds in ((markdown, (".md", ".markdown", "")), (junit, (".xml",))):
+        if file and (file.is_dir() or file.suffix.lower() not in kinds):
+            raise FeintError(f"{file} cannot hold that; name a {kinds[0]} file.")
+
+
 def write_for_ci(
     title: str, sections: Sequence[Section], markdown: Path | None, junit: Path | None
 ) -> None:
-    """Markdown is appended, as a job's summary may hold other steps'. XML replaces only XML."""
+    """Markdown is appended, since a job's summary may hold other steps' too."""
     from feint.report import ci
 
     for file, mode, text in (
@@ -147,15 +159,6 @@ def write_for_ci(
     ):
         if file is not None:
             with explained(f"{file} cannot be written", "choose another file"):
-                if (
-                    mode == "w"
-                    and file.is_file()
-                    and file.stat().st_size
-                    and b"<testsuite" not in file.read_bytes()
-                ):
-                    raise FeintError(
-                        f"{file} is not JUnit XML and would be replaced; choose another."
-                    )
                 file.parent.mkdir(parents=True, exist_ok=True)
                 with file.open(mode, encoding="utf-8", errors="replace") as out:
                     out.write(text)

@@ -64,6 +64,7 @@ def worst_points(
         if recipe == "trades":
             with torch.no_grad():
                 y, loss = model(x).log_softmax(1), lambda scores, clean: -_drift(scores, clean)
+            torch.clear_autocast_cache()  # older versions keep weights there with no gradient
         rows = Rows(threat, x, y, points=start)
         move, _ = Descent("training", steps, (Style(stride=stride, power=0.5),)).rules(rows)
         return descend(Engine(model, Losses(loss)), rows, steps, move)

@@ -159,7 +159,8 @@ class Trainer:
     def load(self, state: dict[str, Any]) -> None:
         self._restore(state["now"])
         self._good, self.best, self.course = state["good"], state["best"], Course(**state["course"])
-        self.generator.set_state(state["generator"].cpu())
+        if len(kept := state["generator"].cpu()) == len(self.generator.get_state()):
+            self.generator.set_state(kept)  # else it was another kind of device's
 
     def run(
         self, on_step: Callable[[], None] = lambda: None, save: Callable[[], None] = lambda: None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import safe_open
@@ -40,9 +40,10 @@ class StoredExamples(Mapping[int, Tensor]):
         self.marks: dict[str, dict[str, str] | None] = {}
 
     @classmethod
-    def found_in(cls, folder: Path) -> StoredExamples:
+    def found_in(cls, folder: Path, names: Iterable[str]) -> StoredExamples:
+        """Those among the files that a report lists."""
         examples = cls(folder)
-        for name in example_files(folder):
+        for name in filter(EXAMPLE_FILE.fullmatch, names):
             examples.add(name, own_file(folder, name))
         return examples
 

@@ -109,7 +109,7 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
         names = json.loads(tensors["names"].numpy().tobytes())
         if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
             raise ValueError("its columns differ in length")
-        examples = StoredExamples.found_in(folder)
+        examples = StoredExamples.found_in(folder, report["files"])
         columns: dict[str, Any] = {name: tensors[name] for name in COLUMNS}
         return Result(
             _threat(report["threat"], tensors),

@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from feint.core.errors import FeintError, explained
-from feint.io.examples import StoredExamples, example_files
+from feint.io.examples import EXAMPLE_FILE, StoredExamples, example_files
 
 FORMAT = 1
 #: Every page of ours begins with this.
@@ -52,6 +52,13 @@ def alike(one: Any, other: Any) -> bool:
     return len(ours) == len(theirs) and all(close)
 
 
+def _said(part: str) -> str:
+    """A part of a run's key, in the user's words."""
+    words = dict.fromkeys(("weights", "code", "probe"), "model") | {"data": "set of data"}
+    words |= {"files": "--png", "seconds": "--minutes", "loading": "way of reading the data"}
+    return words.get(part, part.replace("_", "-"))
+
+
 def _json(file: Path) -> Any:
     with contextlib.suppress(OSError, ValueError):
         return json.loads(file.read_bytes())
@@ -67,9 +74,7 @@ def _own_files(folder: Path) -> set[Path]:
     """The files here that Feint wrote, as a report or an unfinished run lists them."""
     report, placed = _earlier_run(folder), _json(folder / _STAGE / _PLACED) or []
     listed = [*report.get("files", ()), *placed, *["report.json"] * bool(report)]
-    names = [name for name in map(str, listed) if _RUN_FILE.fullmatch(name)]
-    if "examples" in listed and not (folder / "examples").is_symlink():
-        names += example_files(folder)
+    names = [n for n in map(str, listed) if _RUN_FILE.fullmatch(n) or EXAMPLE_FILE.fullmatch(n)]
     return {folder / name for name in names if (folder / name).is_file()}
 
 
@@ -147,6 +152,10 @@ class RunFolder:
         others = self._entries() - ours - {self.path / "examples"}
         if not self.overwrite and (others if self._resumable else self._entries() or begun):
             raise self.refusal()
+        if not any(name.startswith("model.") for name in self._plans):
+            for file in sorted(ours):
+                if file.stem in ("model", "checkpoint"):
+                    raise FeintError(f"{file} is a model, and would be lost; choose another --out.")
         resolved = {file.resolve() for file in ours}
         if used := next((file for file in self._inputs if file.resolve() in resolved), None):
             raise FeintError(
@@ -169,16 +178,20 @@ class RunFolder:
         differs = [name for name in {**key, **before} if not alike(key.get(name), before.get(name))]
         if self._has_progress and not differs:
             with self._writing():  # examples that were put in place belong to the work again
-                if "examples" in (_json(self._stage / _PLACED) or ()):
+                placed = set(_json(self._stage / _PLACED) or ())
+                if ours := placed.intersection(example_files(self.path)):
                     (self._stage / "examples").mkdir(exist_ok=True)
                     (self.path / "report.json").unlink(missing_ok=True)
-                    for name in example_files(self.path):
+                for name in ours:
+                    if (self._stage / name).exists():  # it is an older run's, under the same name
+                        (self.path / name).unlink()
+                    else:
                         (self.path / name).replace(self._stage / name)
             return False
         if not self.overwrite and (self._has_progress or self._entries()):
             if differs or self.earlier.get("cut_short"):
                 why = (
-                    f": it holds a different run, with another {differs[0]}"
+                    f": it holds a different run, with another {_said(differs[0])}"
                     if before and differs
                     else ""
                 )
@@ -246,8 +259,8 @@ class RunFolder:
         self._written[name] = None
 
     def names(self) -> list[str]:
-        """The files and folders that have been added."""
-        return sorted({name.partition("/")[0] for name in self._written})
+        """The files that have been added."""
+        return sorted(self._written)
 
     def __exit__(
         self,
@@ -274,10 +287,8 @@ class RunFolder:
         with self._writing():
             self._refuse_others(list(self._written))
             old = _own_files(self.path)
-            self._note_placed([file.name for file in old if file.parent == self.path])
-            for file in sorted(
-                old, key=lambda file: (file.parent == self.path, file.name != "report.json")
-            ):
+            self._note_placed([file.relative_to(self.path).as_posix() for file in old])
+            for file in sorted(old, key=lambda file: file.name != "report.json"):
                 file.unlink()
             self._note_placed(self.names())
             for name in sorted(self._written, key=lambda name: name == "report.json"):

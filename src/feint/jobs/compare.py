@@ -28,11 +28,8 @@ def _terms(result: Result) -> dict[str, Any]:
             None if mask is None else digest([mask]),
         ),
         "goal": {key: value for key, value in result.goal.items() if key not in own},
-        "attacker": (
-            result.settings["knowledge"],
-            result.settings["method"],
-            result.settings["effort"],
-        ),
+        "attacker": (result.settings["knowledge"], result.settings["method"]),
+        "effort": result.settings["effort"],
         "inputs": (digest([result.indices]), result.labelled and digest([result.labels])),
     }
 

@@ -85,7 +85,7 @@ def hardening(
 
     Args:
         minutes: The time for training, which the schedule fits; 2 by default. Audits are extra.
-        epochs: In place of `minutes`, the passes over the data. A run then repeats exactly.
+        epochs: In place of `minutes`, the passes over the data. An unbroken run then repeats.
         recipe: `"fast"`, `"pgd"` or `"trades"`. By default `"fast"`, and `"pgd"` if time allows.
         bottleneck: The width of a layer to put before the last. Given several, it trains each, and
             one without, and keeps the narrowest that costs at most a point of accuracy.

@@ -19,7 +19,7 @@ from feint.core.tampering import Tampering
 from feint.core.threat import Threat
 from feint.io.masks import with_mask
 from feint.io.saving import Format, png_format, wav_format
-from feint.io.shards import Shard, shards
+from feint.io.shards import Shard, shards, shuffled
 from feint.io.source import Rows, Source
 from feint.jobs.ledger import Entry, entry
 from feint.jobs.sanity import near_chance
@@ -29,7 +29,7 @@ from feint.search.journal import Journal
 from feint.search.race import Findings
 from feint.search.runtime import Runtime
 from feint.stealth.checking import check
-from feint.stealth.subject import Subject
+from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.tasks import Task
 
 _TAMPERING_INPUTS = 2000
@@ -164,6 +164,8 @@ class Searcher:
         """Scan and measure exposure on a sample of the audited inputs, at a cost of their own."""
         rows = np.arange(count) if self.rows is None else self.rows
         order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
+        if self.rows is not None and len(order) < FEWEST_INPUTS:  # a small sample must not blind it
+            order = shuffled(self.source, FEWEST_INPUTS, self.seed)
         started, cost = time.perf_counter(), Cost()
         with seeded(derive(self.seed, 3), self.model.device):
             given = self.source, order, self.threat.bounds, self.runtime.batches.size

@@ -14,7 +14,9 @@ from feint.attacks import METHODS
 from feint.attacks.setting import Knowledge, Setting
 from feint.core.errors import FeintError
 from feint.core.threat import Threat
+from feint.io.fingerprints import digest
 from feint.io.models import Loaded, load_model
+from feint.io.shards import as_tensor
 from feint.search import gradients, scale
 from feint.search.curve import trace
 from feint.search.field import Field
@@ -70,6 +72,11 @@ class Racing:
         return trace(field, self.radii, self._typical, self.effort, pilot)
 
 
+def _given(key: str, value: Any) -> str:
+    """Stands for a setting that is no plain data. A run's key has the surrogates' own digests."""
+    return "given" if key == "surrogates" else digest([as_tensor(value)])[:16]
+
+
 @dataclass
 class Named:
     """One of `feint.attacks`."""
@@ -98,7 +105,9 @@ class Named:
     def record(self) -> dict[str, Any]:
         """Its name and settings, as plain data."""
         plain = (bool, int, float, str, type(None))
-        shown = {key: v if isinstance(v, plain) else "given" for key, v in self.settings.items()}
+        shown = {
+            key: v if isinstance(v, plain) else _given(key, v) for key, v in self.settings.items()
+        }
         return {"name": self.name, **shown, "early_stop": self.early_stop}
 
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from feint.core import options
 from feint.core.randomness import derive, seeded
 from feint.io.classes import name_classes
+from feint.io.fingerprints import digest
 from feint.io.run_folder import RunFolder
 from feint.io.shards import shuffled
 from feint.jobs.files import Inputs, Opened, Outcome, write_report
@@ -108,5 +109,10 @@ def start(request: Request, plans: Sequence[str] = (), *also: Any) -> Iterator[J
             subject,
             folder,
             classes,
-            {"limit": limit, "seed": request.seed, "loading": request.inputs.record()},
+            {
+                "limit": limit,
+                "seed": request.seed,
+                "loading": request.inputs.record(),
+                "sample": [len(subject), digest([subject.sample])],
+            },
         )

@@ -59,11 +59,13 @@ def verify(
         with explained(f"The run in {folder} is damaged", "restore it"):
             _verify_scan(report, given, found)
         return found
+    if report.get("command") not in ("audit", "attack"):
+        raise FeintError(
+            f"{folder} has nothing to replay; give an audit, an attack or a stealth scan."
+        )
     try:
         result = load_result(folder)
     except FeintError as error:
-        if report.get("command") not in ("audit", "attack"):
-            raise
         found.add("The folder is whole", [str(error)])
         return found
     with ExitStack() as stack:
@@ -273,4 +275,6 @@ def _verify_scan(report: dict[str, Any], given: Inputs, found: Verification) -> 
         "The model is the same",
         ["its weights changed"] * (again["fingerprint"] != report["fingerprint"]),
     )
+    other = again["settings"]["sample"] != settings["sample"]
+    found.add("The data's size and first inputs are the same", ["they changed"] * other)
     found.add("The alarms are the same", _alarm_changes(report["alarms"], again["alarms"]))

@@ -63,7 +63,9 @@ def verdict(result: Result) -> str:
         reasons += ["the scan for tampering raised an alarm"] * result.alarmed
         return f"Fail: {'; '.join(reasons)}."
     if result.verdict == "pass":
-        return f"Pass: {robust}, which meets the {result.fail_under:g}% required."
+        undecided = result.tampering is not None and result.tampering.scan.doubt is not None
+        scan = " The scan for tampering could not decide." * undecided
+        return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
     if len(result) == 1 and result.gallery:
         before, _, after = (panel.label for panel in _card(result, result.gallery[0])[1])
         return f"Fooled: {before} became {after}."

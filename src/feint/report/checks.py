@@ -52,7 +52,8 @@ def untested(result: Result) -> list[str]:
         "Changes outside the mask.": result.threat.mask is not None,
         f"The inputs beyond this sample of {len(result):,}.": settings["limit"] is not None,
         "Whether the answers are right, as there were no labels.": not result.labelled,
-        "A planted neuron (feint stealth scan).": result.tampering is None,
+        "A planted neuron (feint stealth scan).": result.tampering is None
+        or result.tampering.scan.doubt is not None,
         "Poison in the training data (feint poison screen).": True,
     }
     return [gap for gap, applies in gaps.items() if applies]
@@ -69,9 +70,7 @@ def advice(result: Result) -> str:
         return "For a figure to rely on, run feint audit."
     if result.verdict == "pass":
         return "Keep this folder, and check the next model against it with feint compare."
-    mend = (
-        "train with feint harden" if result.goal["task"] == "classify" else "train on such examples"
-    )
+    mend = "train on such examples (for a PyTorch classifier, with feint harden)"
     if result.verdict == "fail":
         return f"Look at the examples, {mend}, and audit it again."
     return f"To gate a release on this, add --fail-under. To raise it, {mend}."

@@ -125,7 +125,8 @@ class Field:
             return threat.draw(x, generator, radii)
         if start == "patchy":
             return threat.pushed(x, x, patchy(x, generator), radii=radii)
-        return threat.pushed(x, self.points[inputs], patchy(x, generator, (0.3,)), radii=radii)
+        push = patchy(x, generator, (0.3 if start == "shaken" else 0.08,))
+        return threat.pushed(x, self.points[inputs], push, radii=radii)
 
     def _search(
         self, method: Method, inputs: Tensor, routes: Tensor, runs: Tensor

@@ -42,6 +42,7 @@ class GraphEngine(Engine):
         self._batches = batches
         self._slots: dict[tuple[str, int], _Slot] = {}
         self._recordable = True
+        self._shapes: list[torch.Size] = []
         self._stream = torch.cuda.Stream(model.device)
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -65,6 +66,10 @@ class GraphEngine(Engine):
     def _play(self, name: str, run: Pass, *inputs: Tensor) -> list[Tensor]:
         count, full = len(inputs[0]), self._batches.size
         size = next((n for n in (full // 16, full // 3, full) if n >= count), count)
+        shapes = [t.shape[1:] for t in inputs[:2]]
+        self._shapes = self._shapes or shapes
+        if shapes != self._shapes:  # as for clips, of which hardly two have one length
+            return list(run(*inputs))
         slot = self._slots.get((name, size))
         if slot is None:
             slot = _Slot([t[:1].expand(size, *t.shape[1:]).contiguous().clone() for t in inputs])

@@ -39,7 +39,8 @@ class Journal:
     ) -> tuple[Tensor, ...]:
         """The outcome of `work`, which may change nothing but generators and the cost.
 
-        `tag` names its rows. If the notes have other rows, as after another batch size, they end.
+        `tag` names its rows. If the notes have other rows, as after another batch size or device,
+        they end.
         """
         if self._save is None:
             return work()
@@ -47,7 +48,11 @@ class Journal:
         shared = (
             torch.cuda.default_generators[device.index] if tag.is_cuda else torch.default_generator
         )
-        if self._old and torch.equal(self._old[0]["tag"], tag.cpu()):
+        if (
+            self._old
+            and self._old[0]["on"] == device.type
+            and torch.equal(self._old[0]["tag"], tag.cpu())
+        ):
             note = self._old.popleft()
             generator.set_state(note["own"]), shared.set_state(note["shared"])
             cost.forward, cost.backward = (
@@ -60,6 +65,7 @@ class Journal:
         self._new.append(
             {
                 "tag": tag.to("cpu", copy=True),
+                "on": device.type,
                 "outcome": [part.to("cpu", copy=True) for part in outcome],
                 "own": generator.get_state(),
                 "shared": shared.get_state(),

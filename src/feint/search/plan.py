@@ -64,13 +64,23 @@ class Effort:
     curve: tuple[Stage, ...] = _SKETCH
     #: How many ever longer descents a goal gets if it is not raced.
     runs: int = 4
+    #: The passes for each input up to which the closest survivors then go on climbing.
+    climb: int = 0
 
 
 EFFORTS = {
     "quick": Effort(0.25, 0.75, (0, 0), budget=0, queries=500, stages=_SKETCH, runs=2),
     "standard": Effort(1, 1.5, (1, 16), 240, 5000, _SEARCH),
     "thorough": Effort(
-        6, 4, (12, 64), 6000, 8000, (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE), _SEARCH, runs=5
+        6,
+        4,
+        (2, 64),
+        400,
+        8000,
+        (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE),
+        _SEARCH,
+        runs=5,
+        climb=9600,
     ),
 }
 
@@ -117,6 +127,7 @@ _RESTARTS = _descent(
     Style((0.01, 0.002), stride=0.4, power=1, start="best"),
 )
 LAP = Heat(_RESTARTS, 0.008, 0.1, depth=1.25, sampled=False)
+CLIMB = _descent("climbing", 20, Style((0.05, 0.002), stride=0.15, start="nudged"))
 UNBOUNDED = _descent("unbounded descent", 16, Style((1.0, 0.1), stride=0.15, power=1))
 PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
 POLISH = _descent("polish", 6, Style(stride=0.2, start="best"))

@@ -53,7 +53,7 @@ def press(field: Field, effort: Effort) -> Findings:
         points, reached = runtime.once(inputs, field.generator, descent)
         points = threat.settle(x, points)
         outputs = runtime.judge(points)[0]
-        loss = goal.loss(outputs, y)
+        loss = goal.loss(outputs, y).nan_to_num(-torch.inf)
         misled[inputs] |= (reached < 0) & (loss >= 0)  # by the rounding of a copy
         better = (loss < lowest[inputs]) & threat.contains(x, points)
         kept = inputs[better]

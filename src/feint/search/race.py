@@ -19,6 +19,9 @@ from feint.search.estimates import Differences, Transfer
 from feint.search.field import Field
 
 _ROUTES_AT_ONCE = 9
+#: The inputs on which every route gets its one step.
+_OPENED = 32
+_CLIMBS = 600
 #: A last stage that brings down more than this share of the inputs has not settled them.
 _SETTLED = 0.005
 #: Each such amount of roughness adds a lap to those that are run whatever they find.
@@ -53,7 +56,7 @@ class Race:
     def __init__(self, field: Field, effort: plan.Effort, pilot: Findings) -> None:
         self.field, self.effort, self.pilot = field, effort, pilot
         self.findings = Findings(roughness=pilot.roughness, masked=pilot.masked)
-        self._spent = 0
+        self._spent, self._began = 0, field.engine.model.cost.passes
 
     def run(self) -> Findings:
         """Search until the survivors are out of every method's reach."""
@@ -72,6 +75,7 @@ class Race:
             search = replace(plan.PROBE, queries=self.effort.queries // 5)
             self.findings.unbounded_failed = checks.unbounded_attack_fails(self.field, search)
         self._search_blind()
+        self._climb()
         if not self._finish():
             self.field.lowest, self.field.best = self.field.clean.clone(), self.field.clean.amin(1)
             return replace(Race(self.field, self.effort, self.pilot).run(), copy_strayed=True)
@@ -90,11 +94,31 @@ class Race:
         order, begin, end = self._rank_routes(inputs), 1, _ROUTES_AT_ONCE
         while len(inputs) and begin < order.shape[1]:
             routes = order[:, begin:end]
-            field.run(plan.ONE_STEP, (inputs[:, None] * field.routes + routes).T.flatten())
+            self._step_once(inputs, routes)
             left = (field.lowest[inputs] / field.clean[inputs]).gather(1, routes)
             # An input goes on to twice as many routes while some of the last lot came close.
             close = (left < 0.2 * self.effort.caution).any(1) & field.alive[inputs]
             inputs, order, begin, end = inputs[close], order[close], end, 2 * end
+
+    def _step_once(self, inputs: Tensor, routes: Tensor) -> None:
+        """One step along each route, but for those far beyond what it gains on any of a sample."""
+        field, tried = self.field, math.ceil(_OPENED * self.effort.breadth)
+        contenders = inputs[:, None] * field.routes + routes
+        if len(inputs) < 3 * tried or field.routes > _ROUTES_AT_ONCE + 1:
+            field.run(plan.ONE_STEP, contenders.T.flatten())
+            return
+        own = (field.clean - field.lowest)[inputs].nan_to_num(0.0).amax(1)
+        sample = torch.randperm(len(inputs), generator=field.generator, device=inputs.device)[
+            :tried
+        ]
+        field.run(plan.ONE_STEP, contenders[sample].T.flatten())
+        gains = (field.clean - field.lowest)[inputs[sample]].nan_to_num(0.0).amax(0)
+        # An input that gave way more than most along its nearest route may do so along others too.
+        reach = (
+            self.effort.caution * gains * (own / own.median()).nan_to_num(1.0).clamp(min=1)[:, None]
+        )
+        near = (field.clean[inputs] <= reach).gather(1, routes).index_fill_(0, sample, False)
+        field.run(plan.ONE_STEP, contenders.T[near.T])
 
     def _rank_routes(self, inputs: Tensor) -> Tensor:
         """Each input's routes, likeliest first: near to begin with, or quick to move."""
@@ -164,6 +188,23 @@ class Race:
             self.findings.still_falling = lap == most and before - after > _SETTLED * len(
                 self.field.x
             )
+
+    def _climb(self) -> None:
+        """Push a small region of each close survivor's best point, descend, and keep any gain.
+
+        Regions matter nearly apart from each other, so gains that no one restart has can add up.
+        """
+        field, cost = self.field, self.field.engine.model.cost
+        allowed = self._began + self.effort.climb * len(field.x)
+        for _ in range(_CLIMBS):
+            inputs = field.survivors()
+            if not len(inputs) or cost.passes + len(inputs) * plan.CLIMB.passes > allowed:
+                return
+            gaps, order = field.gaps().view_as(field.clean)[inputs].amin(1).sort(stable=True)
+            near = inputs[order[gaps < 0.03 + self.findings.roughness]][
+                : max(20, len(inputs) // 16)
+            ]
+            field.run(plan.CLIMB, field.closest(near))
 
     def _search_blind(self) -> None:
         """Random search on a sample, and at length wherever it does what descent could not."""

@@ -259,7 +259,8 @@ def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -
     engine.smoothing, engine.interior = exact.smoothing, exact.interior
     if recipe.dtype == torch.float16:
         engine.gain = min(2.0**10, 2.0**-4 / max(float(sample.gradient.abs().max()), 1e-30))
-    margins, gradient = engine.gradient(sample.points, sample.y, sample.routes)
+    for _ in range(1 + on_gpu):  # the second call records a graph, which may fail too
+        margins, gradient = engine.gradient(sample.points, sample.y, sample.routes)
 
     apart = (margins - sample.margins).where(margins != sample.margins, 0.0)
     error = float(apart.gather(1, sample.routes[:, None]).abs().max())
