@@ -141,8 +141,8 @@ def _tile(file: Path, count: int) -> None:
 
 CASES: dict[str, Callable[[], Outcome]] = {
     "gpu cifar_resnet18": gpu,
-    **{f"smooth {name}": partial(reference_model, name, "linf", 150) for name in SMOOTH},
-    **{f"rough {name}": partial(reference_model, name, "linf", 20) for name in ROUGH},
+    **{f"smooth {name}": partial(reference_model, name, "linf", 300) for name in SMOOTH},
+    **{f"rough {name}": partial(reference_model, name, "linf", 50) for name in ROUGH},
     **{f"held-out {name}": partial(held_out, name) for name in networks.HELD_OUT},
     **{
         f"l2 {name} {eps}": partial(reference_model, name, "l2", 20)

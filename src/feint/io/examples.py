@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import safe_open
+from safetensors.torch import load
 from torch import Tensor
 
 from feint.core.errors import FeintError, explained
@@ -39,6 +40,8 @@ class StoredExamples(Mapping[int, Tensor]):
         #: Tells each file from that of another run, later put in the same folder.
         self.marks: dict[str, dict[str, str] | None] = {}
 
+        self._last: tuple[object, dict[str, Tensor]] = None, {}
+
     @classmethod
     def found_in(cls, folder: Path, names: Iterable[str]) -> StoredExamples:
         """Those among the files that a report lists."""
@@ -59,11 +62,14 @@ class StoredExamples(Mapping[int, Tensor]):
     def __getitem__(self, index: int) -> Tensor:
         path = self.folder / (name := self.files[int(index)])
         with explained(f"{path} is gone", "keep each run in its own folder"):
-            file = safe_open(path, framework="pt")
-        with file:
-            if file.metadata() != self.marks[name]:
-                raise FeintError(f"{path} was replaced; keep each run in its own folder.")
-            return file.get_tensor(str(int(index))).clone()
+            now = path.stat()
+            # Opening a shard reads its whole index, so the last one is kept, in memory.
+            if self._last[0] != (state := (name, now.st_ino, now.st_mtime_ns)):
+                with safe_open(path, framework="pt") as file:
+                    if file.metadata() != self.marks[name]:
+                        raise FeintError(f"{path} was replaced; keep each run in its own folder.")
+                self._last = state, load(path.read_bytes())
+        return self._last[1][str(int(index))].clone()
 
     def __contains__(self, index: object) -> bool:
         return hasattr(index, "__index__") and index.__index__() in self.files

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cache, partial
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from feint.core.errors import FeintError
 from feint.core.goal import Targeted
 from feint.core.model import Cost, Model
 from feint.core.randomness import derive, seeded
-from feint.core.tampering import Tampering
+from feint.core.tampering import Scan, Tampering
 from feint.core.threat import Threat
 from feint.io.masks import with_mask
 from feint.io.saving import Format, png_format, wav_format
@@ -28,10 +29,11 @@ from feint.search.field import Field
 from feint.search.journal import Journal
 from feint.search.race import Findings
 from feint.search.runtime import Runtime
-from feint.stealth.checking import check
+from feint.stealth.checking import check, scanned
 from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.tasks import Task
 
+T = TypeVar("T")
 _TAMPERING_INPUTS = 2000
 _PROBED, _PROBE_VALUES = 2, 32
 #: Rows of a shard, and a point to try first for each.
@@ -160,16 +162,23 @@ class Searcher:
         found.misfit = misfit
         return found
 
-    def tampering(self, count: int) -> Tampering:
-        """Scan and measure exposure on a sample of the audited inputs, at a cost of their own."""
+    def _on_sample(self, count: int, work: Callable[[Model, Callable[[], Subject]], T]) -> T:
+        """Do `work` on a sample of the `count` audited inputs, at a cost of its own."""
         rows = np.arange(count) if self.rows is None else self.rows
         order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
-        if self.rows is not None and len(order) < FEWEST_INPUTS:  # a small sample must not blind it
+        if self.rows is not None and len(order) < FEWEST_INPUTS:  # too few would blind the scan
             order = shuffled(self.source, FEWEST_INPUTS, self.seed)
-        started, cost = time.perf_counter(), Cost()
         with seeded(derive(self.seed, 3), self.model.device):
             given = self.source, order, self.threat.bounds, self.runtime.batches.size
-            model = replace(self.runtime.exact.model, cost=cost, medium=None)
-            found = check(model, lambda model: Subject(model, *given), self.threat)
-        cost.seconds = time.perf_counter() - started
+            model = replace(self.runtime.exact.model, cost=Cost(), medium=None)
+            return work(model, cache(lambda: Subject(model, *given)))
+
+    def scan(self, count: int) -> Scan:
+        return self._on_sample(count, scanned)
+
+    def tampering(self, count: int) -> Tampering:
+        """The scan, and the exposure."""
+        started = time.perf_counter()
+        found = self._on_sample(count, partial(check, threat=self.threat))
+        found.cost.seconds = time.perf_counter() - started
         return found

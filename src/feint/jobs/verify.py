@@ -88,9 +88,7 @@ def verify(
         found.add("The model is the same", [f"its {name} changed" for name in parts])
         _replay(searcher, result, stored["data"], found)
         if result.tampering is not None:
-            before, after = (
-                one.scan.alarms for one in (result.tampering, searcher.tampering(len(result)))
-            )
+            before, after = result.tampering.scan.alarms, searcher.scan(len(result)).alarms
             found.add(
                 "The alarms are the same",
                 _alarm_changes(*([vars(a) for a in one] for one in (before, after))),

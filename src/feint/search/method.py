@@ -11,7 +11,7 @@ from feint.core.threat import Projection, Threat, per_row
 from feint.search.engine import Engine
 
 #: Where a run begins: at the input; at a random allowed point; with whole regions of the input
-#: pushed up or down; at the input's best point so far; or there with a large or a small region pushed.
+#: pushed up or down; at the input's best point; or there with a large or a small region pushed.
 Start = Literal["clean", "random", "patchy", "best", "shaken", "nudged"]
 
 #: Asking a GPU which inputs fell stalls it, so it is asked only after this many steps.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 
 from feint.core.errors import brief
 from feint.core.model import Cost, Model
@@ -19,14 +18,18 @@ _GAMMA = 0.9
 _BUDGET = 2_000_000
 
 
-def check(model: Model, opener: Callable[[Model], Subject], threat: Threat) -> Tampering:
-    """Scan, and measure exposure. Nothing that goes wrong here may cost the audit its result."""
-    subject = cache(lambda: opener(model))
+def scanned(model: Model, subject: Callable[[], Subject]) -> Scan:
+    """The scan, or the reason that there could be none."""
     try:
-        scan = scan_of(subject())
+        return scan_of(subject())
     except Exception as error:
         doubt = f"The model's units could not be read ({brief(error)})."
-        scan = Scan([], 0, 0, 0, fingerprint(model.module), Cost(), doubt)
+        return Scan([], 0, 0, 0, fingerprint(model.module), Cost(), doubt)
+
+
+def check(model: Model, subject: Callable[[], Subject], threat: Threat) -> Tampering:
+    """Scan, and measure exposure. Nothing that goes wrong here may cost the audit its result."""
+    scan = scanned(model, subject)
     try:
         exposure = exposure_of(subject(), None, _GAMMA, threat, _BUDGET)
     except Exception as error:

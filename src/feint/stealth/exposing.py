@@ -31,6 +31,8 @@ from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
 #: The fewest and the most inputs tried as a layer's trigger. In between, a layer gets as many as
 #: cost what it costs itself, or this many multiplications for each input if that is more.
 _FEWEST_TRIGGERS, _MOST_TRIGGERS, _MULTIPLICATIONS = 16, 4000, 30_000_000
+#: With many inputs, each gets fewer, so that a layer's multiplications stay under this.
+_IN_ALL = 1000 * _MULTIPLICATIONS
 
 
 def exposure(
@@ -85,7 +87,7 @@ def exposure_of(
             geometry, outputs = fit(subject, layers)
             slopes, rivals = (
                 lipschitz(subject, layers),
-                _count_rivals(subject, geometry, gamma, budget),
+                _count_rivals(subject, geometry, gamma, min(budget, _IN_ALL // len(subject))),
             )
             for layer in layers:
                 shares = _silence(rivals[layer], others, size)
