@@ -8,7 +8,8 @@ from torch import nn
 import feint
 from feint.io.classes import Classes, match_folders, read_classes
 from feint.io.data import open_data
-from feint.io.images import Needs, from_folder
+from feint.io.folders import from_folder
+from feint.io.images import Needs
 
 GREY = np.arange(48, dtype=np.uint8).reshape(6, 8) * 5
 

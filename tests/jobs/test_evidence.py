@@ -346,7 +346,7 @@ def test_compare_and_warm_start(tmp_path):
     for name, more in (
         ("threat", {"eps": 0.01}),
         ("inputs", {"limit": 30}),
-        ("attacker", {"effort": "quick"}),
+        ("effort", {"effort": "quick"}),
     ):
         with pytest.raises(FeintError, match=f"differ in their {name}"):
             feint.compare(old, run(name, trained("mlp"), **more))

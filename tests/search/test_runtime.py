@@ -72,7 +72,7 @@ def test_a_copy_that_strays_only_on_inputs_it_was_not_checked_on():
 
     original = Strays(linear)
     result = feint.audit(original, (x, y), eps=0.08)
-    assert result.search["shards_rerun_without_copy"] == 1
+    assert result.search["checks"]["copy_strayed"] == 1
     assert torch.equal(result.robust, worst_margins(linear, x, y, 0.08, "linf") > 0)
 
 

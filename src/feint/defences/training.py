@@ -38,7 +38,7 @@ _CHECKS, _MOST_STEPS, _SAVE_SECONDS = 10, 7, 20
 #: The share of attacks that go on from where the last epoch's ended, and their first step.
 _CARRIED, _STRIDE = 0.9, 0.4
 #: Runs that can see each input so often have time for several steps of attack.
-_LONG_EPOCHS = 30
+_LONG_EPOCHS = 12
 #: Augmentation pays only in runs of so many epochs, whose training inputs lead by this much.
 _SHIFTED_EPOCHS, _OVERFITTED = 12, 0.03
 State = dict[str, Tensor]

@@ -66,6 +66,10 @@ def verdict(result: Result) -> str:
         undecided = result.tampering is not None and result.tampering.scan.doubt is not None
         scan = " The scan for tampering could not decide." * undecided
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
+    if result.goal["task"] == "detect":
+        return "{lost:,} of the {found:,} objects that it found were lost.".format(
+            **record.objects(result)
+        )
     if len(result) == 1 and result.gallery:
         before, _, after = (panel.label for panel in _card(result, result.gallery[0])[1])
         return f"Fooled: {before} became {after}."

@@ -21,6 +21,8 @@ from feint.search.field import Field
 _ROUTES_AT_ONCE = 9
 #: The inputs on which every route gets its one step.
 _OPENED = 32
+#: A route gets its step after all if its gap may be within this many times the short reach.
+_REOPENED = 2.5
 _CLIMBS = 600
 #: A last stage that brings down more than this share of the inputs has not settled them.
 _SETTLED = 0.005
@@ -56,6 +58,8 @@ class Race:
     def __init__(self, field: Field, effort: plan.Effort, pilot: Findings) -> None:
         self.field, self.effort, self.pilot = field, effort, pilot
         self.findings = Findings(roughness=pilot.roughness, masked=pilot.masked)
+        #: The contenders that got no step, and the gap that one might have left them.
+        self._passed = field.survivors()[:0], field.best[:0]
         self._spent, self._began = 0, field.engine.model.cost.passes
 
     def run(self) -> Findings:
@@ -64,6 +68,7 @@ class Race:
             return self.findings
         self._open()
         self._sweep(plan.SHORT)
+        self._reopen()
         self._sweep(plan.MIDDLE)
         gains, _ = self._sweep(plan.UNSMOOTHED)
         if len(gains):
@@ -119,6 +124,16 @@ class Race:
         )
         near = (field.clean[inputs] <= reach).gather(1, routes).index_fill_(0, sample, False)
         field.run(plan.ONE_STEP, contenders.T[near.T])
+        passed = (~near).index_fill_(0, sample, False)
+        gaps = (field.clean[inputs] - reach / self.effort.caution) / field.scale[inputs]
+        self._passed = contenders[passed], gaps.gather(1, routes)[passed]
+
+    def _reopen(self) -> None:
+        """Where a descent gains much on one step, routes that were passed over may be in reach."""
+        field, (contenders, gaps) = self.field, self._passed
+        reach = self.findings.reach[plan.SHORT.method.name]
+        field.run(plan.ONE_STEP, again := contenders[gaps <= _REOPENED * reach])
+        field.run(plan.SHORT.method, again[field.gaps()[again] <= reach])
 
     def _rank_routes(self, inputs: Tensor) -> Tensor:
         """Each input's routes, likeliest first: near to begin with, or quick to move."""
