@@ -54,7 +54,7 @@ def _pixels(file: Path) -> Tensor:
     return torch.tensor(np.asarray(Image.open(file))).permute(2, 0, 1) / 255
 
 
-def patch(work: Path) -> Outcome:
+def sticker(work: Path) -> Outcome:
     found = feint.patch(RESNET, _photos(work), target=TOASTER, area=0.1, out=work / "run")
     assert torch.equal(_pixels(work / "run/patch.png"), found.patch)
     return found.success >= 0.9, (
@@ -63,7 +63,7 @@ def patch(work: Path) -> Outcome:
     )
 
 
-def patch_beside_art(work: Path) -> Outcome:
+def beside_art(work: Path) -> Outcome:
     """Both train on the same 100 photos, and are tried on the same placements of the others."""
     loaded = load_model(RESNET)
     model = loaded.module.eval().requires_grad_(False).to("cuda" if GPU else "cpu")
@@ -101,7 +101,7 @@ def patch_beside_art(work: Path) -> Outcome:
     )
 
 
-def detector(work: Path) -> Outcome:
+def vanishing(work: Path) -> Outcome:
     """The saved pictures are read again by transformers alone."""
     from torchvision.ops import box_iou
     from transformers import AutoImageProcessor, AutoModelForObjectDetection
@@ -130,7 +130,7 @@ def detector(work: Path) -> Outcome:
     return lost >= 0.9 * found, text
 
 
-def detector_patch(work: Path) -> Outcome:
+def on_objects(work: Path) -> Outcome:
     found = feint.patch(
         DETR, _photos(work), area=0.2, size=320, limit=126 if GPU else 60, steps=300
     )
@@ -248,8 +248,8 @@ def _in_folder(case: Callable[[Path], Outcome]) -> Outcome:
 
 
 CASES = {
-    f"{case.__name__}.": partial(_in_folder, case)
-    for case in (digits, embeddings, patch, speech, patch_beside_art, detector, detector_patch)
+    case.__name__: partial(_in_folder, case)
+    for case in (digits, embeddings, sticker, speech, beside_art, vanishing, on_objects)
 }
 
 if __name__ == "__main__":
