@@ -18,12 +18,12 @@ from feint.io.fingerprints import digest
 from feint.io.models import Loaded, load_model
 from feint.io.shards import as_tensor
 from feint.search import gradients, scale
-from feint.search.curve import trace
+from feint.search.curve import settle, trace
 from feint.search.field import Field
 from feint.search.grid import LADDER
 from feint.search.plan import Effort
 from feint.search.pressing import press
-from feint.search.race import Findings, Race
+from feint.search.race import Findings
 from feint.search.runtime import Runtime, quicken, tune
 
 _KNOWLEDGE: dict[str, Knowledge] = {
@@ -68,7 +68,7 @@ class Racing:
 
     def __call__(self, field: Field, pilot: Findings) -> Findings:
         if len(self.radii) == 1:
-            return Race(field, self.effort, pilot).run()
+            return settle(field, self.effort, pilot)
         return trace(field, self.radii, self._typical, self.effort, pilot)
 
 

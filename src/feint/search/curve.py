@@ -16,6 +16,8 @@ from feint.search.race import Findings, Race
 from feint.search.smallest import Record
 
 _POINTS = 8
+#: Survivors whose gap is under this, times the effort's caution, are worth shrinking.
+_NEAR = 0.25
 
 
 def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
@@ -33,6 +35,20 @@ def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
         float(f"{step * at:.6g}") / levels for at in range(1, math.ceil(top * levels / step) + 1)
     ]
     return [radius for radius in radii if radius < threat.eps] or [threat.eps]
+
+
+def settle(field: Field, effort: plan.Effort, pilot: Findings) -> Findings:
+    """Race at the field's radius. A sparse change is often found only by shrinking a larger one."""
+    findings, threat = Race(field, effort, pilot).run(), field.threat
+    if threat.memory and threat.eps and len(inputs := field.survivors()):
+        near = inputs[field.gaps().view_as(field.clean)[inputs].amin(1) < _NEAR * effort.caution]
+        wide = replace(threat, eps=min(3 * threat.eps, threat.widest(field.x.shape[1:])))
+        record = Record(field.runtime, wide, field.x, field.y, field.generator)
+        record.search(near, 1.3 * threat.eps, effort.stages)
+        small = (record.sizes <= field.radii).nonzero()[:, 0]
+        field.points[small] = record.points[small]
+        field.confirm(small, "shrinking descent")
+    return findings
 
 
 def trace(
@@ -54,7 +70,7 @@ def trace(
         record.search(field.survivors(), guess, stages)
         field.fall(record.found(), record.points, record.outputs, "shrinking descent")
     known = record.sizes.isfinite()
-    findings = Race(field, effort, pilot).run()
+    findings = settle(field, effort, pilot)
     fallen = adopt(field, torch.arange(len(field.x), device=field.x.device))
     record.search(fallen[~known[fallen]], guess, stages)
 
