@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import sklearn.datasets
-import torch
 
 import feint
 
@@ -47,8 +46,6 @@ def test_wav2vec2(reference):
 
 def test_a_patch_for_resnet18(reference):
     hub("timm/resnet18.a1_in1k")
-    given = {"target": "toaster", "area": 0.2, "steps": 30, "size": 64, "limit": 30}
-    photos = next((reference / "imagenet").glob("*")).parent
-    model = feint.io.models.load_model("timm:resnet18.a1_in1k")
-    found = feint.patch(model.module, photos, classes=model.classes.names, **given)
-    assert found.success > found.random_success + 0.2 and torch.is_tensor(found.patch)
+    given = {"target": "toaster", "area": 0.25, "steps": 50, "size": 160, "limit": 60}
+    found = feint.patch("timm:resnet18.a1_in1k", reference / "imagenet", **given)
+    assert found.success > found.random_success + 0.3
