@@ -85,15 +85,14 @@ def test_clean_data_raises_no_alarm_and_an_untrained_model_no_confidence():
         poisoning.screen(ARCHITECTURES["mlp"](), X)
 
 
-@pytest.mark.parametrize("steps", [300, 4000])
-def test_flipped_labels_even_if_learnt_by_heart(steps):
+@pytest.mark.parametrize(("steps", "seed"), [(300, 0), (4000, 0), (4000, 1), (4000, 5)])
+def test_flipped_labels_even_if_learnt_by_heart(steps, seed):
+    torch.manual_seed(seed)
     y, flipped = Y.clone(), torch.arange(len(Y)) % 20 == 0
     y[flipped] = (y[flipped] + torch.randint(1, 10, (90,))) % 10
     found = poisoning.screen(fit(ARCHITECTURES["mlp"](), X, y, steps), (X, y))
-    assert (
-        found.flagged[flipped].float().mean() > 0.85
-        and found.flagged[~flipped].float().mean() < 0.02
-    )
+    assert found.flagged[flipped].float().mean() > 0.9
+    assert found.flagged[~flipped].float().mean() < 0.02
 
 
 def test_a_backdoor_of_another_shape_from_the_command_line(tmp_path, monkeypatch):

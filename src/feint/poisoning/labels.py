@@ -52,13 +52,6 @@ def suspicion(belief: Tensor, *views: Votes) -> Tensor:
     return 1 - (((belief + 1e-4).log() + sum(logs)) / (1 + len(logs))).exp().clamp(max=1)
 
 
-def _contradicted(among: Tensor, y: Tensor, *views: Votes) -> tuple[Tensor, Tensor]:
-    """The inputs whose class is plain in all views, and those of them that have another label."""
-    likely = views[0].likely
-    plain = among & torch.stack([(v.likely == likely) & (v.agreement == 1) for v in views]).all(0)
-    return plain, plain & torch.stack([v.support <= _LONE for v in views]).all(0) & (y != likely)
-
-
 def _unlike(y: Tensor, likely: Tensor, unclear: Tensor) -> Tensor:
     """Whether each input's label and its neighbours' are classes that seldom mix, in either way."""
     classes = int(y.max()) + 1
@@ -68,6 +61,22 @@ def _unlike(y: Tensor, likely: Tensor, unclear: Tensor) -> Tensor:
     return (mixed / totals.clamp(min=1)).view(2, -1).amin(0) < _UNLIKE
 
 
+class _Count(NamedTuple):
+    #: How many inputs have a class that is plain in all views, and how many have another label.
+    plain: int
+    wrong: int
+    #: Which of those labels are no honest mistake.
+    absurd: Tensor
+
+
+def _counted(y: Tensor, belief: Tensor, among: Tensor, *views: Votes) -> _Count:
+    likely = views[0].likely
+    plain = among & torch.stack([(v.likely == likely) & (v.agreement == 1) for v in views]).all(0)
+    wrong = plain & torch.stack([v.support <= _LONE for v in views]).all(0) & (y != likely)
+    absurd = wrong & (_unlike(y, likely, ~plain) | (belief < _ABSURD))
+    return _Count(int(plain.sum()), int(wrong.sum()), absurd)
+
+
 def wrong_labels(
     y: Tensor, scores: Tensor, belief: Tensor, among: Tensor, as_given: Votes, as_seen: Votes
 ) -> Finding | None:
@@ -75,15 +84,20 @@ def wrong_labels(
 
     Honest mistakes fall between like classes. Poisoned labels fall between unlike ones as well.
     """
-    # A model that has learnt the wrong labels by heart hides them in its own view.
-    for views, usual in zip(((as_seen, as_given), (as_given,)), _USUAL, strict=True):
-        plain, wrong = _contradicted(among, y, *views)
-        absurd = wrong & (_unlike(y, views[0].likely, ~plain) | (belief < _ABSURD))
-        count, total = int(absurd.sum()), int(plain.sum())
-        if count > usual * total + 3 * math.sqrt(usual * total) + 2:
-            share = int(wrong.sum()) / total + _MARGIN
-            doubted = among & ((scores > _SUSPECT) | (as_given.support <= _LONE))
-            top = (scores * doubted).topk(min(round(share * len(y)), int(doubted.sum()))).indices
-            evidence = f"{count:,} of the {total:,} inputs whose class is plain have an odd label"
-            return Finding("wrong labels", None, top.sort().values, evidence)
-    return None
+    counts = [_counted(y, belief, among, *views) for views in ((as_seen, as_given), (as_given,))]
+    alarming = [
+        count
+        for count, usual in zip(counts, _USUAL, strict=True)
+        if count.absurd.sum() > usual * count.plain + 3 * math.sqrt(usual * count.plain) + 2
+    ]
+    if not alarming:
+        return None
+    # A model that has learnt the wrong labels by heart hides many of them in its own view.
+    by_heart = (belief[counts[1].absurd] > 0.5).float().mean() > 0.5
+    trusted = counts[1] if by_heart else alarming[0]
+    share = trusted.wrong / trusted.plain + _MARGIN
+    doubted = among & ((scores > _SUSPECT) | (as_given.support <= _LONE))
+    top = (scores * doubted).topk(min(round(share * len(y)), int(doubted.sum()))).indices
+    odd, plain = int(alarming[0].absurd.sum()), alarming[0].plain
+    evidence = f"{odd:,} of the {plain:,} inputs whose class is plain have an odd label"
+    return Finding("wrong labels", None, top.sort().values, evidence)
