@@ -64,15 +64,25 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, Needs, str | None]:
     declared = next(item for item in proto.graph.input if item.name == entry.name)
     dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
     batch, *shape = (n if isinstance(n, int) and n > 0 else None for n in entry.shape)
+    whole, in_doubt = dtype.kind in "iu", dtype == np.uint8
 
     def run(x: Any) -> Any:
-        step = batch or len(x)
+        nonlocal in_doubt
+        in_doubt = in_doubt and x.max() <= 1
+        if in_doubt and (x % 1).any():
+            raise FeintError(
+                f"{path} takes whole numbers from 0 to 255; give --range 0 255, and --eps in "
+                "those units."
+            )
+        step, x = batch or len(x), np.rint(x) if whole else x
         padded = np.resize(x.astype(dtype), (-(-len(x) // step) * step, *x.shape[1:]))
         parts = [
             session.run(results, {entry.name: p}) for p in np.split(padded, len(padded) // step)
         ]
         found = []
         for output in zip(*parts, strict=True):
+            if step == 1 and np.shape(output[0])[:1] != (1,):  # its batch axis was squeezed out
+                output = tuple([part] for part in output)
             rows = [list(r.values()) if isinstance(r, dict) else r for part in output for r in part]
             found.append(np.array(rows[: len(x)]))
         return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
@@ -81,9 +91,13 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, Needs, str | None]:
     if len(shape) == 3 and None not in shape:
         channels, *size = shape if shape[0] in (1, 3) else (shape[2], *shape[:2])
         needs = Needs(channels, centre_crop(*size))  # type: ignore[arg-type]
+    elif len(shape) == 3:
+        needs = Needs(next((n for n in shape[::2] if n in (1, 3)), None))
     try:
+        if whole:
+            raise ValueError("it takes whole numbers")
         graph = Graph(proto, entry.name, results, batch, shape)
-        _compare(graph, run, shape, dtype)
+        _compare(graph, run, batch, shape, dtype)
     except Exception as error:
         function = Function(run)
         function.convert = as_array
@@ -91,7 +105,9 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, Needs, str | None]:
     return graph, needs, None
 
 
-def _compare(graph: Graph, run: Any, shape: list[int | None], dtype: Any) -> None:
+def _compare(
+    graph: Graph, run: Any, batch: int | None, shape: list[int | None], dtype: Any
+) -> None:
     """Raise unless the module gives what ONNX Runtime gives."""
     error: Exception = ValueError("its input has no shape")
     for side in (32, 224) if None in shape else (0,):
@@ -107,6 +123,13 @@ def _compare(graph: Graph, run: Any, shape: list[int | None], dtype: Any) -> Non
             tolerance = max(1e-3, 20 * np.finfo(dtype).eps) * float(theirs.abs().max())
             if ours.shape != theirs.shape or not (ours - theirs).abs().max() <= tolerance:
                 raise ValueError("PyTorch and ONNX Runtime disagree on it")
+        if batch is not None:
+            # An operator may span the batch, as in `x / x.max()`. Samples of noise are too alike to
+            # show that, but NaN spreads wherever one input touches another.
+            x[1:] = np.nan
+            with torch.no_grad():
+                if any(out[0].isnan().any() for out in pytree.tree_leaves(graph(torch.tensor(x)))):
+                    raise ValueError("it would mix the inputs of a batch")
         return
     raise error
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from feint.io.onnx_ops import OPERATORS
 
+_DOMAINS = ("", "ai.onnx")
+
 
 class Step(NamedTuple):
     """One node. If `layer` is given, the module of that name computes it."""
@@ -99,12 +101,15 @@ class Graph(nn.Module):
         #: The step that is running.
         self.current: Step | None = None
         fixed, needed = constants(proto), set(results)
+        opset = max((o.version for o in proto.opset_import if o.domain in _DOMAINS), default=0)
         for node in reversed(proto.graph.node):
             if needed.isdisjoint(node.output) or node.op_type == "Constant":
                 continue
-            if node.op_type not in OPERATORS or node.domain not in ("", "ai.onnx"):
+            if node.op_type not in OPERATORS or node.domain not in _DOMAINS:
                 raise NotImplementedError(f"it uses the operator {node.op_type}")
             step = Step(node.op_type, list(node.input), list(node.output), attributes(node))
+            if step.operator in ("Softmax", "LogSoftmax") and opset < 13:
+                step.attributes.update(axis=step.attributes.get("axis", 1), flat=True)
             if step.operator == "Split":
                 step.attributes["num_outputs"] = len(step.outputs)
             if (

@@ -80,7 +80,14 @@ def _pool(kind: str) -> Callable[..., Tensor]:
         def run(values: Tensor, fill: float) -> Tensor:
             values = F.pad(values, edges, value=fill) if any(edges) else values
             more = {"dilation": dilations} if dilations and max(dilations) > 1 else {}
-            return function(values, kernel_shape, strides or 1, ceil_mode=bool(ceil_mode), **more)
+            out = function(values, kernel_shape, strides or 1, ceil_mode=bool(ceil_mode), **more)
+            if ceil_mode and any(edges):  # no window starts in the padding at the end
+                for axis, start in enumerate(edges[-2::-2], 2):
+                    most = math.ceil(
+                        (x.shape[axis] + start) / (strides[axis - 2] if strides else 1)
+                    )
+                    out = out.narrow(axis, 0, min(most, out.shape[axis]))
+            return out
 
         if kind == "max":
             return run(x, -math.inf)
@@ -118,7 +125,7 @@ def _reduce(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     ) -> Tensor:
         over = _ints(axes if given is None else given)
         if not over and noop_with_empty_axes:
-            return x
+            return function(x[None], dim=0)
         return function(x, dim=over or list(range(x.ndim)), keepdim=bool(keepdims))
 
     return run
@@ -137,7 +144,7 @@ def _slice(
     along = range(len(first)) if axes is None else _ints(axes)
     by = [1] * len(first) if steps is None else _ints(steps)
     for start, end, axis, step in zip(first, _ints(ends), along, by, strict=True):
-        kept = range(x.shape[axis])[start:end:step]
+        kept = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if step == 1:
             x = x.narrow(axis, kept.start, len(kept))
         else:
@@ -156,15 +163,24 @@ def _pad(
     x: Tensor,
     given: Ints | None = None,
     fill: Any = None,
+    axes: Ints | None = None,
     *,
     pads: Ints = (),
     value: float = 0,
     mode: bytes = b"constant",
 ) -> Tensor:
-    edges = _flipped(_ints(pads if given is None else given))
+    amounts, starts, ends = _ints(pads if given is None else given), [0] * x.ndim, [0] * x.ndim
+    for at, axis in enumerate(range(x.ndim) if axes is None else _ints(axes)):
+        starts[axis], ends[axis] = amounts[at], amounts[at + len(amounts) // 2]
     if mode == b"constant":
-        return F.pad(x, edges, value=value if fill is None else float(fill))
-    return F.pad(x, edges[:-4], {b"reflect": "reflect", b"edge": "replicate"}[mode])
+        return F.pad(x, _flipped(starts + ends), value=value if fill is None else float(fill))
+    kind = {b"reflect": "reflect", b"edge": "replicate", b"wrap": "circular"}[mode]
+    for axis, edges in enumerate(zip(starts, ends, strict=True)):
+        if any(edges):  # PyTorch pads only the last axes in these ways
+            x = x.movedim(axis, -1)
+            x = F.pad(x.reshape(-1, 1, x.shape[-1]), edges, kind).view(*x.shape[:-1], -1)
+            x = x.movedim(-1, axis)
+    return x
 
 
 def _clip(
@@ -182,13 +198,42 @@ def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
 
 
 def _softmax(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, *, axis=-1: function(x, axis)
+    def run(x: Tensor, *, axis: int = -1, flat: bool = False) -> Tensor:
+        """If `flat`, as before opset 13, all the axes from this one on count as one."""
+        if flat and axis % x.ndim < x.ndim - 1:
+            return function(x.flatten(axis), -1).view(x.shape)
+        return function(x, axis)
+
+    return run
 
 
 def _batch_norm(
-    x: Tensor, w: Tensor, b: Tensor, mean: Tensor, var: Tensor, *, epsilon: float = 1e-5, **_: Any
+    x: Tensor,
+    w: Tensor,
+    b: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    **more: Any,
 ) -> Tensor:
+    if more.get("training_mode"):
+        raise NotImplementedError("its batch normalisation is in training mode")
     return F.batch_norm(x, mean, var, w, b, eps=epsilon)
+
+
+def _dropout(x: Tensor, share: Any = None, training: Any = False, **_: Any) -> Tensor:
+    if training:
+        raise NotImplementedError("its dropout is in training mode")
+    return x
+
+
+def _selu(x: Tensor, *, alpha: float = 1.6732632, gamma: float = 1.050701) -> Tensor:
+    return gamma * F.elu(x, alpha)
+
+
+def _power(a: Tensor, b: Tensor) -> Tensor:
+    return torch.pow(a, b).to(a.dtype)
 
 
 def _divide(a: Tensor, b: Tensor) -> Tensor:
@@ -200,7 +245,7 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x[where]
 
 
-_SAME = "Abs Add Ceil Cos Erf Exp Floor Log MatMul Mul Neg Pow Reciprocal Relu Round Selu Sigmoid"
+_SAME = "Abs Add Ceil Cos Erf Exp Floor Log MatMul Mul Neg Reciprocal Relu Round Sigmoid"
 _SAME += " Sign Sin Sqrt Sub Tanh Where"
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name.lower()) for name in _SAME.split()},
@@ -214,7 +259,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     ),
     "Conv": _conv,
     "Div": _divide,
-    "Dropout": lambda x, *_, **__: x,
+    "Dropout": _dropout,
     "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
     "Equal": torch.eq,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, _ints(shape))),
@@ -249,13 +294,15 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Not": torch.logical_not,
     "PRelu": lambda x, slope: (positive := x.relu()) + slope * (x - positive),
     "Pad": _pad,
+    "Pow": _power,
     "ReduceL2": _reduce(torch.linalg.vector_norm),
     "ReduceMax": _reduce(torch.amax),
     "ReduceMean": _reduce(torch.mean),
     "ReduceMin": _reduce(torch.amin),
     "ReduceSum": _reduce(torch.sum),
     "Reshape": _reshape,
-    "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end]),
+    "Selu": _selu,
+    "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.long),
     "Slice": _slice,
     "Softmax": _softmax(torch.softmax),
     "Softplus": F.softplus,
