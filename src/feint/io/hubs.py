@@ -11,25 +11,31 @@ from torch import Tensor, nn
 from feint.core.errors import explained, extra
 from feint.io.classes import Classes, imagenet_classes
 from feint.io.images import Needs
-from feint.io.weights import load_weights
+from feint.io.weights import load_weights, plain_key
 
 Pretrained = tuple[nn.Module, Needs, Classes]
 
 
 class Normalised(nn.Module):
-    """A network behind its own `(x - mean) / std`."""
+    """A network behind its own `(x - mean) / std`. If `flipped`, it takes blue, green and red."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self, network: nn.Module, mean: Sequence[float], std: Sequence[float], flipped: bool = False
+    ) -> None:
         super().__init__()
-        self.network = network
+        self.network, self.flipped = network, flipped
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
+    def outputs(self, x: Tensor) -> Any:
+        x = x.flip(1) if self.flipped else x
+        return self.network(((x - self.mean) / self.std).to(x.dtype))
+
     def forward(self, x: Tensor) -> Tensor:
-        out = self.network((x - self.mean) / self.std)
+        out = self.outputs(x)
         return getattr(out, "logits", out)
 
 
@@ -38,10 +44,9 @@ def from_timm(name: str, state: Mapping[str, Any] | None, embed: bool) -> Pretra
     with explained(f"timm could not load {name}", "check the name with timm.list_pretrained()"):
         network = timm.create_model(name, pretrained=state is None)
         if state is not None:
-            head = f"{network.pretrained_cfg.get('classifier')}.weight"
-            rows = [
-                len(value) for key, value in state.items() if key.removeprefix("module.") == head
-            ]
+            heads = network.pretrained_cfg.get("classifier")  # a distilled model has two
+            head = f"{heads[0] if isinstance(heads, tuple | list) else heads}.weight"
+            rows = [len(value) for key, value in state.items() if plain_key(key) == head]
             if rows and rows[0] != network.num_classes:
                 network.reset_classifier(rows[0])
             load_weights(network, state)

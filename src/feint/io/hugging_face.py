@@ -23,12 +23,12 @@ _TASKS = {"ForObjectDetection": "detect", "ForCTC": "transcribe", "Classificatio
 class _Detector(Normalised):
     """Gives torchvision's convention, through the detector's own post-processing."""
 
-    def __init__(self, network: nn.Module, mean: Any, std: Any, processor: Any) -> None:
-        super().__init__(network, mean, std)
+    def __init__(self, network: nn.Module, processor: Any, *scaling: Any) -> None:
+        super().__init__(network, *scaling)
         self.processor = processor
 
     def forward(self, x: Tensor) -> Any:
-        out = self.network((x - self.mean) / self.std)
+        out = self.outputs(x)
         out.logits, out.pred_boxes = out.logits.float(), out.pred_boxes.float()
         found = self.processor.post_process_object_detection(out, 0.0, [x.shape[2:]] * len(x))
         classes = self.network.config.num_labels  # type: ignore[union-attr]
@@ -45,9 +45,12 @@ class _Detector(Normalised):
 
 class _Embedder(Normalised):
     def forward(self, x: Tensor) -> Tensor:
-        out = self.network((x - self.mean) / self.std)
-        pooled = getattr(out, "pooler_output", None)
-        return (out.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1)
+        out = self.outputs(x)
+        for name in ("image_embeds", "pooler_output"):
+            if (pooled := getattr(out, name, None)) is not None:
+                return pooled.flatten(1)
+        states = out.last_hidden_state  # maps of features, or tokens with the class token first
+        return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
 
 
 class _Listener(nn.Module):
@@ -63,8 +66,9 @@ class _Listener(nn.Module):
         return self.network(x).logits
 
 
-def _task_of(config: Any) -> str:
-    architecture = (config.architectures or [""])[0]
+def _task_of(config: Any, architecture: str) -> str:
+    if config.model_type == "timm_wrapper" and not architecture and config.num_labels:
+        return "classify"
     return next((task for end, task in _TASKS.items() if end in architecture), "embed")
 
 
@@ -78,17 +82,23 @@ def from_hugging_face(
     fix = "check that it names a model of pictures or of sound; one with its own code needs --trust"
     with explained(f"transformers could not load {name}", fix):
         config = library.AutoConfig.from_pretrained(name, **options)
-        task, hears = task or _task_of(config), hasattr(config, "conv_stride")
+        architecture = (config.architectures or [""])[0]
+        task, hears = task or _task_of(config, architecture), hasattr(config, "conv_stride")
         kind = {
             "classify": "ForAudioClassification" if hears else "ForImageClassification",
             "detect": "ForObjectDetection",
             "transcribe": "ForCTC",
             "embed": "",
         }[task]
-        network, loading = getattr(library, f"AutoModel{kind}").from_pretrained(
+        projects = task == "embed" and architecture.endswith("VisionModelWithProjection")
+        builder = getattr(library, architecture if projects else f"AutoModel{kind}")
+        network, loading = builder.from_pretrained(
             name, weights_only=not trust, output_loading_info=True, **options
         )
-        unused = ("num_batches", "masked_spec_embed")  # both serve training alone
+        unused = ["num_batches", "masked_spec_embed"]  # both serve training alone
+        if task == "embed" and state is None and "pooler.dense.weight" in loading["missing_keys"]:
+            network.pooler = None  # it was saved without one, as DINO was
+            unused.append("pooler.dense")
         if state is not None:
             load_weights(network, state)
         elif missing := [
@@ -120,21 +130,23 @@ def _seeing(network: Any, processor: Any, task: str) -> tuple[nn.Module, Needs]:
     channels = getattr(network.config, "num_channels", 3)
     mode, plain = "RGB" if channels == 3 else "L", {"do_pad": False} if task == "detect" else {}
 
-    def pixels(image: Image.Image, **steps: bool) -> Tensor:
-        return processor(image, return_tensors="pt", **plain, **steps)["pixel_values"][0].float()
+    def pixels(image: Image.Image) -> Tensor:
+        return processor(image, return_tensors="pt", **plain)["pixel_values"][0].float()
+
+    # Its rescaling and normalisation together are one line through black and white. That is undone
+    # to get its resizing alone, since not every processor can be told to leave those steps out.
+    probes = [pixels(Image.new(mode, (320, 240), colour)) for colour in ("black", "white", "red")]
+    size = tuple(probes[0].shape[1:])
+    black, white, red = (probe[:, size[0] // 2, size[1] // 2] for probe in probes)
+    flipped = channels == 3 and bool(((red - black) / (white - black)).argmax() == 2)
 
     def resize(image: Image.Image) -> Image.Image:
-        values = pixels(image, do_normalize=False, do_rescale=False).round().clamp(0, 255).byte()
-        return Image.fromarray(np.asarray(values.permute(1, 2, 0).squeeze(2)))
+        values = 255 * (pixels(image).permute(1, 2, 0) - black) / (white - black)
+        values = (values.flip(2) if flipped else values).round().clamp(0, 255).byte()
+        return Image.fromarray(np.asarray(values.squeeze(2)))
 
-    size = resize(Image.new(mode, (320, 240))).size[::-1]
-    # Its rescaling and normalisation together are one line through black and white.
-    black, white = (
-        pixels(Image.new(mode, (320, 240), colour))[:, size[0] // 2, size[1] // 2]
-        for colour in ("black", "white")
-    )
-    mean, std = (black / (black - white)).tolist(), (1 / (white - black)).tolist()
+    scaling = (black / (black - white)).tolist(), (1 / (white - black)).tolist(), flipped
     if task == "detect":
-        return _Detector(network, mean, std, processor), Needs(channels, resize)
+        return _Detector(network, processor, *scaling), Needs(channels, resize)
     kind = _Embedder if task == "embed" else Normalised
-    return kind(network, mean, std), Needs(channels, resize, size)
+    return kind(network, *scaling), Needs(channels, resize, size)

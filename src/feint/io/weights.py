@@ -31,11 +31,14 @@ def read_weights(path: Path, trust: bool = False) -> Mapping[str, Any]:
         return dict(next((state[n] for n in _NESTS if isinstance(state.get(n), Mapping)), state))
 
 
+def plain_key(key: object) -> str:
+    """A weight's name, less any prefix from `DataParallel` or `torch.compile`."""
+    return str(key).removeprefix("module.").removeprefix("_orig_mod.")
+
+
 def load_weights(module: nn.Module, state: Mapping[str, Any]) -> None:
-    """Load all of the weights, less any prefix from `DataParallel` or `torch.compile`."""
+    """Load all of the weights."""
     if state.keys() != module.state_dict().keys():
-        state = {
-            str(k).removeprefix("module.").removeprefix("_orig_mod."): v for k, v in state.items()
-        }
+        state = {plain_key(key): value for key, value in state.items()}
     with explained("The weights do not fit the model", "give the file saved from this model"):
         module.load_state_dict(state)
