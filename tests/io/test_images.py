@@ -21,11 +21,14 @@ def put(root, name, image=None, **options):
 
 def test_every_way_to_save_a_picture_gives_the_same_pixels(tmp_path):
     image, exif = Image.fromarray(GREY), Image.Exif()
-    exif[0x0112] = 6
+    exif[0x0112], deep = 6, Image.fromarray(GREY.astype(np.uint16) * 257)
     for mode in ("L", "LA", "P", "RGB", "RGBA"):
         put(tmp_path, f"a/{mode}.PNG", image.convert(mode))
-    put(tmp_path, "a/deep.png", Image.fromarray(GREY.astype(np.uint16) * 257))
+    put(tmp_path, "a/deep.png", deep)
     put(tmp_path, "a/turned.png", image.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    put(tmp_path, "a/turned.tif", image.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    put(tmp_path, "a/deep.pgm", deep)
+    put(tmp_path, "a/film.tif", Image.fromarray(~np.asarray(deep)), tiffinfo={262: 0})
     put(tmp_path, "a/nested/bild ü.bmp")
     put(tmp_path, "a/print.tiff", image.convert("CMYK"))
     put(tmp_path, ".ipynb_checkpoints/old.png")
@@ -33,7 +36,7 @@ def test_every_way_to_save_a_picture_gives_the_same_pixels(tmp_path):
         (tmp_path / stray).write_text("not a picture")
     source = from_folder(tmp_path, Needs())
     ((x, _),) = source.read(None)
-    assert source.folders == ["a"] and x.shape == (9, 3, 6, 8)
+    assert source.folders == ["a"] and x.shape == (12, 3, 6, 8)
     assert (x == GREY).all()
 
 

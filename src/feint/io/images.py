@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
 from feint.core.errors import FeintError, explained, shape_text
@@ -56,13 +58,20 @@ def centre_crop(height: int, width: int) -> Resize:
     return lambda image: ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
 
 
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """A deep grey picture, upright. `convert` would clip its values to 255, not scale them."""
+    if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
+        raise ValueError("its signed or 32-bit values have no fixed range")
+    tags = getattr(image, "tag_v2", {})  # Pillow applies these only to shallow TIFFs
+    top = 2 ** tags.get(Tag.BitsPerSample, (16,))[0] - 1
+    white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
+    values = np.rint(np.asarray(ImageOps.exif_transpose(image)) / (top / 255)).astype(np.uint8)
+    return Image.fromarray(255 - values if white_is_zero else values)
+
+
 def to_array(image: Image.Image, needs: Needs) -> NDArray[np.uint8]:
     """A picture as the model wants it: upright, resized, channels first."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # `convert` would clip these to 255, not scale them
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("its 32-bit values have no fixed range")
+    image = _eight_bits(image) if image.mode[0] in "IF" else ImageOps.exif_transpose(image)
     image = image.convert("L" if needs.channels == 1 else "RGB")
     prepared = image.info.get(PREPARED[0]) == PREPARED[1] and needs.size in (None, image.size[::-1])
     if needs.resize and not prepared:
@@ -83,7 +92,12 @@ def as_picture(values: Tensor) -> Tensor | None:
 
 def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
     """Use the image in a file, once its header shows that it is not too large."""
-    with explained(f"{name} cannot be read", "replace or remove it"), Image.open(file) as image:
+    with (
+        explained(f"{name} cannot be read", "replace or remove it"),
+        # Given a path, Pillow maps the file, which scrambles a TIFF that is stored on its side.
+        file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream,
+        Image.open(stream) as image,
+    ):
         limits.require(name, image.width * image.height, limits.PIXELS, "pixels")
         return use(image)
 

@@ -21,9 +21,8 @@ from feint.io.shards import as_tensor
 
 def _drawn(image: Image.Image) -> Any:
     """What is opaque, in a drawing on a clear ground; otherwise what is light."""
-    image = ImageOps.exif_transpose(image)
     if image.has_transparency_data:
-        opaque = np.asarray(image.convert("RGBA"))[..., 3] > 127
+        opaque = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))[..., 3] > 127
         if not opaque.all():
             return opaque
     grey = images.to_array(image, images.Needs(1))[0]

@@ -16,6 +16,8 @@ from feint.io.labels import read_labels
 from feint.io.source import Chunk, Rows, Source
 
 SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"}
+#: Lossy codecs overshoot 1 a little. Far past it, a file of floats is on another scale.
+_LOUDEST = 2
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,15 @@ def decoded(path: Path) -> tuple[Any, int]:
         soundfile.SoundFile(path) as file,
     ):
         limits.require(path, file.frames * file.channels, limits.SAMPLES, "samples")
-        samples, rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate
+        # Telephone codecs cannot seek, and must be told how much to read.
+        samples = file.read(file.frames, dtype="float32", always_2d=True).mean(1)
+        rate = file.samplerate
     if not np.isfinite(samples).all() or not samples.any():
         raise FeintError(f"{path} is empty, silent or holds NaN; replace or remove it.")
+    if (peak := np.abs(samples).max()) > _LOUDEST:
+        raise FeintError(
+            f"{path} has samples as large as {peak:g}; scale them to lie from -1 to 1."
+        )
     return samples, rate
 
 
