@@ -12,6 +12,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from feint.core.errors import FeintError, explained, extra
+from feint.io.sheets import read_list
 from feint.io.source import Source
 
 
@@ -37,10 +38,7 @@ def read_classes(given: str | os.PathLike[str] | Sequence[str]) -> Classes:
     if not isinstance(given, str | os.PathLike):
         with explained(f"classes={given!r} cannot be used", "give a list of names or a file"):
             return Classes([str(name) for name in given])
-    with explained(f"--classes {given} cannot be read", "give a UTF-8 file, one name a line"):
-        lines = Path(given).read_text(encoding="utf-8-sig").splitlines()
-    names = [line.strip() for line in lines if line.strip()]
-    if not names:
+    if not (names := read_list(Path(given).expanduser(), "--classes")):
         raise FeintError(f"--classes {given} is empty; list one class name on each line.")
     return Classes(names)
 
@@ -51,7 +49,7 @@ def _key(name: str) -> str:
 
 
 def _loose_key(name: str) -> str:
-    return _key(name).replace("_", " ").casefold()
+    return unicodedata.normalize("NFKC", name).replace("_", " ").casefold()
 
 
 def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[int]:
@@ -85,7 +83,10 @@ def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[in
 
 def find_class(given: object, known: Classes, count: int) -> int:
     """The class that `--target` names, by its name or else by its number."""
-    text = str(int(given) if isinstance(given, float) and not given % 1 else given).strip()
+    text = str(given).strip()
+    # Whole numbers are also written as 2.0, and by `np.savetxt` as 2.000e+00.
+    if re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d+)?", text) and text not in known.names:
+        text = str(int(float(text))) if not text.isdecimal() and float(text).is_integer() else text
     for key in (_key, _loose_key):
         for names in (known.ids, known.names) if known.by_value or not text.isdecimal() else ():
             found = [at for at, name in enumerate(names) if key(name) == key(text)]

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
+import math
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from feint.core.errors import FeintError, explained
 from feint.io import images, limits
+from feint.io.folders import listed_file
 from feint.io.source import Object, Source
 
 
@@ -19,7 +23,7 @@ def _home(path: Path, file: str) -> Path:
         for base in (path.parent, path.absolute().parent.parent)
         for name in ("", "images", split)
     ]
-    if home := next((home for home in homes if (home / file).is_file()), None):
+    if home := next((home for home in homes if (home / listed_file(home, file)).is_file()), None):
         return home
     raise FeintError(
         f"{file}, which {path} names, was not found; keep the pictures beside that file, or in a "
@@ -27,23 +31,42 @@ def _home(path: Path, file: str) -> Path:
     )
 
 
+def _by_id(path: Path, content: Any, kind: str) -> dict[Any, Any]:
+    uses = Counter(entry["id"] for entry in content[kind])
+    if repeated := [key for key, count in uses.items() if count > 1]:
+        raise FeintError(f"{path} has two {kind} with the id {repeated[0]}; renumber them.")
+    return {entry["id"]: entry for entry in content[kind]}
+
+
+def _object(note: Any, picture: Any, category: Any) -> Object:
+    left, top, width, height = map(float, note["bbox"])
+    across, down = float(picture["width"]), float(picture["height"])
+    box = left / across, top / down, (left + width) / across, (top + height) / down
+    if not all(map(math.isfinite, box)) or min(width, height) < 0:
+        raise ValueError(f"its bbox is {note['bbox']}")
+    return Object(box, int(category["id"]), str(category["name"]).strip())
+
+
 def from_coco(path: Path, needs: images.Needs) -> Source:
     """Boxes are kept as shares of their picture's width and height. Crowds are left out."""
     with explained(f"{path} is not a COCO file", "it needs images, annotations and categories"):
         limits.require_file(path, limits.TABLE_BYTES)
         content = json.loads(path.read_bytes())
-        pictures = {picture["id"]: picture for picture in content["images"]}
-        names = {category["id"]: str(category["name"]) for category in content["categories"]}
-        objects: dict[object, list[Object]] = {key: [] for key in pictures}
-        for note in content["annotations"]:
-            if not note.get("iscrowd"):
-                left, top, width, height = map(float, note["bbox"])
-                across, down = (pictures[note["image_id"]][key] for key in ("width", "height"))
-                box = left / across, top / down, (left + width) / across, (top + height) / down
-                number = note["category_id"]
-                objects[note["image_id"]].append(Object(box, int(number), names[number]))
-        files = [str(picture["file_name"]).replace("\\", "/") for picture in pictures.values()]
+        pictures, categories = (_by_id(path, content, kind) for kind in ("images", "categories"))
+        notes = list(content["annotations"])
+        files = [str(picture["file_name"]) for picture in pictures.values()]
     if not files:
         raise FeintError(f"{path} lists no images; give at least one.")
-    source = images.from_files(_home(path, files[0]), files, None, needs, str(path))
+    objects: dict[object, list[Object]] = {key: [] for key in pictures}
+    fix = (
+        "it needs a bbox of left, top, width and height, the id of a category with a name, and the "
+        "id of an image with a width and a height"
+    )
+    for at, note in enumerate(notes, 1):
+        with explained(f"Annotation {at} of {path} cannot be used", fix):
+            if not int(note.get("iscrowd") or 0):
+                found = _object(note, pictures[note["image_id"]], categories[note["category_id"]])
+                objects[note["image_id"]].append(found)
+    home = _home(path, files[0])
+    source = images.from_files(home, [listed_file(home, f) for f in files], None, needs, str(path))
     return replace(source, objects=list(objects.values()))

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -29,6 +30,14 @@ def _files_under(folder: Path) -> list[Path]:
         folders[:] = [name for name in folders if not _hidden(name)]
         found += [Path(parent, name) for name in names if not _hidden(name)]
     return sorted(path for path in found if path.suffix.lower() in SUFFIXES)
+
+
+def listed_file(root: Path, name: str) -> str:
+    """A listed path as it is spelt under `root`. macOS stores "é" as two characters."""
+    name = name.replace("\\", "/")
+    forms = () if name.isascii() else (name, normalize("NFC", name), normalize("NFD", name))
+    # Unlike `Path.exists`, this never raises on a name that is too long.
+    return next((form for form in forms if os.path.exists(root / form)), name)  # noqa: PTH110
 
 
 def from_files(root: Path, files: list[str], y: Any, needs: images.Needs, name: str) -> Source:

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import unicodedata
 from typing import Any
 
 import numpy as np
 
-from feint.core.errors import explained
+from feint.core.errors import FeintError, explained
 
 #: What arrays, files and columns of labels are usually called.
 NAMES = ("y", "label", "labels", "target", "targets", "class", "classes")
+
+
+def _name(at: int, value: object) -> str:
+    if not isinstance(value, str | bytes) and str(value) in ("None", "nan", "<NA>"):
+        raise FeintError(f"Input {at} has no label; fill it in, or remove the input.")
+    text = value.decode() if isinstance(value, bytes) else str(value)
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def read_labels(y: Any) -> tuple[Any, list[str] | None]:
@@ -19,6 +27,5 @@ def read_labels(y: Any) -> tuple[Any, list[str] | None]:
             y = np.asarray(y)
     if not isinstance(y, np.ndarray) or y.dtype.kind not in "USO":
         return y, None
-    texts = [value.decode() if isinstance(value, bytes) else str(value) for value in y.flat]
-    names, positions = np.unique([text.strip() for text in texts], return_inverse=True)
+    names, positions = np.unique([_name(*one) for one in enumerate(y.flat)], return_inverse=True)
     return positions.reshape(y.shape), names.tolist()

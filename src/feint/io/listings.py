@@ -24,15 +24,27 @@ def from_paths(
     path: Path, frame: pd.DataFrame, label: str | None, needs: images.Needs
 ) -> Source | None:
     """The images that a column names, relative to the table; or None if no column names any."""
-    for column in frame.columns:
-        cells = frame[column].astype(str)
-        if len(cells) and cells.str.lower().str.endswith(tuple(folders.SUFFIXES)).all():
-            if label is None and len(frame.columns) == 2:
-                label = next(str(name) for name in frame.columns if name != column)
-            _, y = split_labels(frame, label, [column])
-            names = [cell.replace("\\", "/") for cell in cells]
-            return folders.from_files(path.parent, names, y, needs, str(path))
-    return None
+    suffixes = tuple(folders.SUFFIXES)
+    are_files = {name: frame[name].astype(str).str.lower().str.endswith(suffixes) for name in frame}
+    columns = [str(name) for name, flags in are_files.items() if flags.mean() > 0.5]
+    if not columns:
+        return None
+    if len(columns) > 1:
+        raise FeintError(
+            f"{path} names files in both {columns[0]} and {columns[1]}; give a row for each file, "
+            "with its label."
+        )
+    (column,) = columns
+    if len(odd := frame[column][~are_files[column]]):
+        raise FeintError(
+            f"{odd.iloc[0]!r} in row {odd.index[0]} of {path} is not a picture or a clip; correct "
+            "it, or remove the row."
+        )
+    if label is None and len(frame.columns) == 2:
+        label = next(str(name) for name in frame.columns if name != column)
+    _, y = split_labels(frame, label, [column])
+    names = [folders.listed_file(path.parent, str(cell)) for cell in frame[column]]
+    return folders.from_files(path.parent, names, y, needs, str(path))
 
 
 def from_parquet(path: Path, label: str | None, needs: images.Needs) -> Source | None:

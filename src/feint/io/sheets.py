@@ -60,6 +60,27 @@ def read_sheet(path: Path) -> pd.DataFrame:
         return _frame(path, parse(max("\t;,|", key=regularity)))
 
 
+def read_list(path: Path, option: str) -> list[str]:
+    """The entries of a text file, one a line, or of a CSV or TSV file's only column."""
+    with explained(f"{option} {path} cannot be read", "give a UTF-8 file, one class a line"):
+        limits.require_file(path, limits.TABLE_BYTES)
+        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
+        if path.suffix.lower() not in (".csv", ".tsv"):
+            return [re.sub(r'^"(.+)"$', r"\1", line) for line in lines if line]
+        delimiter = next((d for d in "\t;" if all(d in line for line in lines if line)), ",")
+        delimiter = "\t" if path.suffix.lower() == ".tsv" else delimiter
+        rows = [
+            [c.strip() for c in row if c.strip()] for row in csv.reader(lines, delimiter=delimiter)
+        ]
+    for at, row in enumerate(rows, 1):
+        if len(row) > 1:
+            raise FeintError(
+                f"Line {at} of {path} has {len(row)} columns; give {option} one class a line, with "
+                "no index or heading."
+            )
+    return [row[0] for row in rows if row]
+
+
 def _frame(path: Path, rows: list[list[str]]) -> pd.DataFrame:
     """Skips empty rows and columns, and any title above the header."""
     lines = {at: [cell.strip() for cell in row] for at, row in enumerate(rows, 1)}

@@ -73,7 +73,7 @@ def split_labels(
     numbers = extra("pandas", "tables").to_numeric(
         frame[label].astype(str).str.replace(",", "."), errors="coerce"
     )
-    y = frame[label].to_numpy(str) if numbers.isna().any() else numbers.to_numpy(float)
+    y = frame[label].to_numpy(str) if numbers.isna().any() else np.array(as_numbers(frame[label]))
     return frame.drop(columns=label), y
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from feint.core.errors import FeintError, explained
 from feint.io.classes import Classes, find_class
 from feint.io.shards import count
+from feint.io.sheets import read_list
 from feint.io.source import Source
 
 
@@ -27,14 +28,15 @@ def read_targets(given: Any, source: Source, classes: Classes, total: int) -> Te
     """One class, or one for each input of the data, from numbers, names or a file of them."""
     if isinstance(given, Places):
         return given.values
-    if isinstance(given, os.PathLike) or str(given).lower().endswith((".npy", ".txt", ".csv")):
+    if isinstance(given, os.PathLike) or str(given).lower().endswith(
+        (".npy", ".txt", ".csv", ".tsv")
+    ):
         path = Path(given).expanduser()
-        with explained(f"--target {path} cannot be read", "give UTF-8 text, one class a line"):
-            if path.suffix.lower() == ".npy":
+        if path.suffix.lower() == ".npy":
+            with explained(f"--target {path} cannot be read", "save an array of numbers or text"):
                 given = np.load(path).reshape(-1)
-            else:
-                lines = path.read_text(encoding="utf-8-sig").splitlines()
-                given = [line.strip().strip('"') for line in lines if line.strip()]
+        else:
+            given = read_list(path, "--target")
     given = given.tolist() if hasattr(given, "tolist") else given
     if isinstance(given, str) or not isinstance(given, Sequence):
         return torch.tensor(find_class(given, classes, total))
