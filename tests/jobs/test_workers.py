@@ -58,10 +58,47 @@ try:
 finally:
     cluster.shutdown()
 """
+STALLED = """
+import threading, time
+stage = home / "run/.feint-partial"
+
+def stall(x):
+    if os.getpid() != here:
+        feint.search.journal.SAVE_SECONDS = 0
+        if torch.equal(x, data[0][30:60]):
+            stall.calls = 0
+        if hasattr(stall, "calls") and x.requires_grad:
+            stall.calls += 1
+            while stall.calls == 12 and not (home / "stopped").exists():
+                time.sleep(0.1)
+
+def stop():
+    while not ((stage / "shards/5").exists() and (stage / "journal/1-0").exists()):
+        time.sleep(0.1)
+    os.kill(here, 2)
+
+model.watch = stall
+threading.Thread(target=stop, daemon=True).start()
+assert feint.audit(model, data, workers=2, out=home / "run", **given).interrupted
+(home / "stopped").touch()
+again = feint.audit(model, data, out=home / "run", **given)
+assert torch.equal(again.robust, alone.robust) and again.cost.passes == alone.cost.passes
+assert list(again.examples) == list(alone.examples)
+assert all(torch.equal(again.examples[at], alone.examples[at]) for at in alone.examples)
+assert feint.verify(home / "run", model, data)
+"""
 
 
 @pytest.mark.parametrize("rest", [LOCAL, CLUSTER], ids=["local", "two nodes"])
 def test_workers_give_the_same_result_even_if_one_is_killed(rest, tmp_path):
+    run(rest, tmp_path)
+
+
+def test_work_behind_a_slow_shard_and_that_shards_journal_outlive_the_run(tmp_path):
+    run(STALLED, tmp_path)
+
+
+def run(rest, tmp_path):
     (script := tmp_path / "job.py").write_text(
         f"import sys; sys.path[:0] = {sys.path!r}" + START + rest
     )

@@ -75,7 +75,7 @@ class StoredExamples(Mapping[int, Tensor]):
         return hasattr(index, "__index__") and index.__index__() in self.files
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.files)
+        return iter(sorted(self.files))
 
     def __len__(self) -> int:
         return len(self.files)

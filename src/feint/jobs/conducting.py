@@ -190,7 +190,7 @@ def _write(
     folder.write("inputs.csv", record.table(result))
     folder.write(TABLE, table_of(result))
     if job.table is not None and result.examples:
-        shards = (load_file(folder.staged(name)) for name in folder.examples.marks)
+        shards = (load_file(folder.staged(name)) for name in sorted(folder.examples.marks))
         folder.write("examples.csv", record.rows(job.table, result, shards))
     if result.tampering is not None:
         write_triggers(folder, result.tampering.scan)

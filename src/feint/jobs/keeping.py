@@ -1,4 +1,4 @@
-"""An audit's finished shards and the journal of its current one, kept so that it can go on."""
+"""An audit's finished shards and the journals of the others, kept so that it can go on."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from feint.core.model import Cost
 from feint.core.result import Exhibit
 from feint.io.run_folder import RunFolder
 from feint.jobs.ledger import Entry
-from feint.search.journal import Journal, Note
+from feint.search.journal import Note
 from feint.search.race import Findings
 
 
@@ -72,13 +72,18 @@ class Keeper:
             for file in self._folder.staged("journal").glob(f"{number}-*"):
                 file.unlink()
 
-    def journal(self, number: int, digest: str) -> Journal:
-        parts = list(
-            takewhile(bool, (self._kept(f"journal/{number}-{at}", digest) for at in count()))
-        )
-        numbers = count(len(parts))
+    def _parts(self, number: int) -> list[str]:
+        names = (f"journal/{number}-{at}" for at in count())
+        return list(takewhile(self._folder.kept, names))
 
-        def keep(notes: list[Note]) -> None:
-            self._keep(f"journal/{number}-{next(numbers)}", {"digest": digest, "notes": notes})
+    def notes(self, number: int, digest: str) -> list[Note]:
+        """The journal of a shard that was begun."""
+        notes: list[Note] = []
+        for part in filter(None, (self._kept(name, digest) for name in self._parts(number))):
+            notes[part["after"] :] = part["notes"]
+        return notes
 
-        return Journal((note for part in parts for note in part["notes"]), keep)
+    def note(self, number: int, digest: str, after: int, notes: list[Note]) -> None:
+        """Add to a shard's journal, in place of any notes but the first `after`."""
+        content = {"digest": digest, "after": after, "notes": notes}
+        self._keep(f"journal/{number}-{len(self._parts(number))}", content)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +21,7 @@ from feint.jobs.sanity import one_answer
 from feint.jobs.searcher import Hints, Searcher
 from feint.search.curve import round_radii
 from feint.search.field import Field
+from feint.search.journal import Journal, Note
 from feint.search.race import Findings
 from feint.search.runtime import VOTES
 
@@ -55,11 +56,8 @@ class Run:
         """Enter each shard in order, until all are finished or one is not."""
         setup = self.searcher.model.cost
         self.cost = Cost(setup.forward, setup.backward)
-        for number, digest, found, is_new in self._entries(stream):
+        for digest, found in self._entries(stream):
             self.ledger.trim(found)
-            if self.keeper is not None and is_new:
-                self.keeper.save(number, digest, found)
-            self.inherited += 0 if is_new else found.cost.seconds
             self.cost.forward += found.cost.forward
             self.cost.backward += found.cost.backward
             self.digests.append(digest)
@@ -70,34 +68,46 @@ class Run:
             self.findings.append(found.findings)
             self._report(0, 0, 0)
 
-    def _entries(self, stream: Iterable[Shard]) -> Iterator[tuple[int, str, Entry, bool]]:
-        """Each shard's number, digest and entry, and whether that is new."""
-        waiting: deque[tuple[int, str, Entry | Callable[[], Entry]]] = deque()
+    def _entries(self, stream: Iterable[Shard]) -> Iterator[tuple[str, Entry]]:
+        """Each shard's digest and entry, in order. Work is kept as soon as it is done."""
         keeper, workers = self.keeper, self.workers
+        waiting: dict[int, str] = {}
+        ready: dict[int, Entry] = {}
 
-        def oldest() -> tuple[int, str, Entry, bool]:
-            number, digest, found = waiting.popleft()
-            return (
-                (number, digest, found(), True)
-                if callable(found)
-                else (number, digest, found, False)
-            )
+        def arrive(number: int, found: Entry) -> None:
+            self.ledger.trim(found)
+            if keeper:
+                keeper.save(number, waiting[number], found)
+            ready[number] = found
+
+        def note(number: int, after: int, notes: list[Note]) -> None:
+            if keeper and number in waiting:
+                keeper.note(number, waiting[number], after, notes)
+
+        def oldest() -> tuple[str, Entry]:
+            number = next(iter(waiting))
+            while workers and number not in ready:
+                workers.collect(arrive, note)
+            return waiting.pop(number), ready.pop(number)
 
         for number, shard in enumerate(stream):
-            digest, pilot = (
-                of_shard(shard) if keeper else "",
-                self.findings[0] if number else Findings(),
-            )
+            digest = waiting[number] = of_shard(shard) if keeper else ""
             if keeper and (kept := keeper.entry(number, digest)):
-                waiting.append((number, digest, kept))
-            elif workers and number:
-                waiting.append(
-                    (number, digest, workers.submit(number, shard, pilot, self._hints(shard)))
-                )
+                ready[number] = kept
+                self.inherited += kept.cost.seconds
             else:
-                journal = keeper.journal(number, digest) if keeper else None
-                given = number, shard, pilot, self._hints(shard), journal, self._watcher(shard)
-                yield number, digest, self.searcher(*given), True
+                given = (
+                    number,
+                    shard,
+                    self.findings[0] if number else Findings(),
+                    self._hints(shard),
+                )
+                notes = keeper.notes(number, digest) if keeper else None
+                if workers and number:
+                    workers.submit(*given, notes)
+                else:
+                    journal = None if notes is None else Journal(notes, partial(note, number))
+                    arrive(number, self.searcher(*given, journal, self._watcher(shard)))
             if len(waiting) > (workers.ahead if workers and number else 0):
                 yield oldest()
         while waiting:

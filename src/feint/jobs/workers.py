@@ -29,10 +29,13 @@ from feint.io.shards import Shard
 from feint.jobs.files import Inputs
 from feint.jobs.ledger import Entry
 from feint.jobs.searcher import Hints, Searcher
+from feint.search.journal import Journal, Note
 from feint.search.race import Findings
 
 #: Keeps a cluster of our own on the loopback address, and silent.
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+#: The seconds between looks at the workers' journals.
+_GLANCE = 2.0
 #: In a worker: the searcher of the run that it last worked for.
 _READY: dict[str, Searcher] = {}
 
@@ -71,11 +74,18 @@ def _ready(job: _Job) -> Searcher:
     return _READY[job.token]
 
 
-def _work(job: _Job, *shard: Any) -> Entry | FeintError | None:
+def _work(
+    job: _Job, shard: tuple[Any, ...] = (), notes: list[Note] | None = None, post: Any = None
+) -> Entry | FeintError | None:
     """Bad input is returned, so that its message arrives as it is."""
+
+    def save(*part: Any) -> None:
+        post.put(pickle.dumps((shard[0], *part)))  # as bytes, so that the queue needs no PyTorch
+
     try:
         searcher = _ready(job)
-        return searcher(*shard) if shard else None
+        given = (*shard, None if notes is None else Journal(notes, save))
+        return searcher(*given) if shard else None
     except FeintError as error:
         return error
 
@@ -113,24 +123,41 @@ class Workers:
     """Hands shards to Ray."""
 
     def __init__(self, ray: Any, job: _Job, count: int, gpus: float) -> None:
-        self._ray, self._job, self._tasks = ray, ray.put(job), set[Any]()
+        self._ray, self._job = ray, ray.put(job)
         # `max_calls=0` keeps a worker, and its set-up, even where it has used a GPU.
         self._remote = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0)(_work)
         #: How many shards are handed over before the oldest is waited for.
         self.ahead = 3 * count
-        for _ in range(count):  # they set up while the pilot runs
-            self._tasks.add(self._remote.remote(self._job))
+        self._setups = [self._remote.remote(self._job) for _ in range(count)]  # during the pilot
+        self._numbers: dict[Any, int] = {}
+        #: Where the workers' journals arrive, if the run is kept.
+        self._post: Any = None
 
     def submit(
-        self, number: int, shard: Shard, pilot: Findings, hints: Hints | None
-    ) -> Callable[[], Entry]:
-        """Start on a shard. Returns a function that waits for it."""
-        alone = Shard(
-            *(part.clone() for part in shard)
-        )  # a view would take its whole storage along
-        self._tasks.add(task := self._remote.remote(self._job, number, alone, pilot, hints))
+        self,
+        number: int,
+        shard: Shard,
+        pilot: Findings,
+        hints: Hints | None,
+        notes: list[Note] | None,
+    ) -> None:
+        """Start on a shard; or with `notes`, go on with its journal."""
+        if notes is not None and self._post is None:
+            lasting = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
+            self._post = extra("ray.util.queue", "ray").Queue(actor_options=lasting)
+        alone = Shard(*(part.clone() for part in shard))  # a view would take its whole storage
+        task = self._remote.remote(self._job, (number, alone, pilot, hints), notes, self._post)
+        self._numbers[task] = number
 
-        def wait() -> Entry:
+    def collect(
+        self, arrive: Callable[[int, Entry], None], note: Callable[[int, int, list[Note]], None]
+    ) -> None:
+        """Wait for a moment, and hand over any new notes and a finished shard, by its number."""
+        finished, _ = self._ray.wait(list(self._numbers), timeout=_GLANCE)
+        while self._post is not None and not self._post.empty():
+            note(*pickle.loads(self._post.get()))
+        for task in finished:
+            number = self._numbers.pop(task)
             try:
                 found = self._ray.get(task)
             except self._ray.exceptions.RayError as error:
@@ -138,15 +165,12 @@ class Workers:
                 raise FeintError(
                     f"Shard {number} failed on Ray ({cause}); run it again."
                 ) from error
-            self._tasks.discard(task)
             if isinstance(found, FeintError):
                 raise found
-            return found
-
-        return wait
+            arrive(number, found)
 
     def cancel(self) -> None:
-        for task in self._tasks:
+        for task in (*self._setups, *self._numbers):
             self._ray.cancel(task)
 
 

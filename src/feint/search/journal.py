@@ -16,6 +16,8 @@ from torch import Tensor
 from feint.core.model import Cost
 
 Note = dict[str, Any]
+#: Takes some notes, and before them the number of earlier ones that they follow.
+Save = Callable[[int, list[Note]], None]
 #: How often new notes are handed over for saving.
 SAVE_SECONDS = 15.0
 
@@ -23,12 +25,10 @@ SAVE_SECONDS = 15.0
 class Journal:
     """With nowhere to `save`, it only runs the work."""
 
-    def __init__(
-        self, notes: Iterable[Note] = (), save: Callable[[list[Note]], None] | None = None
-    ) -> None:
+    def __init__(self, notes: Iterable[Note] = (), save: Save | None = None) -> None:
         self._old, self._save = deque(notes), save
         self._new: list[Note] = []
-        self._saved_at = time.monotonic()
+        self._saved, self._saved_at = 0, time.monotonic()
 
     def once(
         self,
@@ -53,7 +53,7 @@ class Journal:
             and self._old[0]["on"] == device.type
             and torch.equal(self._old[0]["tag"], tag.cpu())
         ):
-            note = self._old.popleft()
+            note, self._saved = self._old.popleft(), self._saved + 1
             generator.set_state(note["own"]), shared.set_state(note["shared"])
             cost.forward, cost.backward = (
                 cost.forward + note["forward"],
@@ -79,5 +79,6 @@ class Journal:
 
     def flush(self) -> None:
         if self._save is not None and self._new:
-            self._save(self._new)
+            self._save(self._saved, self._new)
+        self._saved += len(self._new)
         self._new, self._saved_at = [], time.monotonic()
