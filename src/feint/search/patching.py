@@ -23,9 +23,9 @@ from feint.search.runtime import Runtime
 
 #: The weights of the two terms, beside a gradient of the loss whose mean size is 1.
 _SMOOTH, _PRINTABLE = 0.03, 0.2
-_RATE = 0.25
+_RATE = 0.15
 #: The smoothing of the backward pass at the first and the last step.
-_WIDTHS = Style((0.25, 0.1))
+_WIDTHS = Style((0.5, 0.2))
 
 
 @dataclass
