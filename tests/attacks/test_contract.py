@@ -125,8 +125,8 @@ MINIMAL = [
 
 @pytest.mark.parametrize(("name", "norm", "settings"), MINIMAL)
 def test_the_smallest_change_of_a_linear_model(name, norm, settings):
-    """The published methods follow the runner-up, which with two classes is the only rival."""
-    classes = 7 if name == "smallest" else 2
+    """Most published methods follow the runner-up, which with two classes is the only rival."""
+    classes = 7 if name in ("smallest", "deepfool") else 2
     model, x, _ = linear_problem(classes, (24,), 10, seed=3)
     x = 0.2 + 0.6 * x
     y = model(x).argmax(1)
@@ -135,6 +135,12 @@ def test_the_smallest_change_of_a_linear_model(name, norm, settings):
     sizes = torch.linalg.vector_norm((points - x).double(), ORDER[norm], dim=1)
     ratios = sizes / smallest_changes(model, x, y, norm)
     assert ratios.min() >= 0.9999 and ratios.max() <= (1.02 if name == "rays" else 1.01)
+
+
+def test_deepfool_does_not_push_against_the_range():
+    model, x, y = linear_problem(5, (24,), 10, seed=3)
+    sizes = (attacks.deepfool(model, x, y) - x).norm(dim=1)
+    assert (sizes / smallest_changes(model, x, y, "l2") - 1).abs().median() < 0.01
 
 
 @pytest.mark.parametrize(("name", "steps"), [("FGSM", {}), ("BIM", {"steps": 10})])

@@ -6,6 +6,7 @@ found no example, or none within `eps` if that is given. `m` is the margin, and 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import torch
@@ -55,8 +56,11 @@ def deepfool(
 
     def move(rows: Rows, step: int) -> Tensor:
         threat, points = rows.threat, rows.points[:, None]
-        slopes = threat.masked(rows.gradient)
-        slopes *= torch.where(slopes > 0, points > threat.low, points < threat.high)
+        room = (
+            (points - end).sign_().mul_(torch.finfo(points.dtype).max)
+            for end in threat.bounds[::-1]
+        )
+        slopes = threat.masked(rows.gradient).clamp_(*room)
         margins = rows.margins.gather(1, rows.routes) + 2 * engine.noise
         distances = (margins.abs() / _dual(rows, slopes, 2)).nan_to_num(torch.inf, torch.inf)
         distance, pick = distances.min(1)
@@ -163,6 +167,13 @@ def carlini_wagner(
         return nearest(setting, work)
 
 
+def _rescaled(rows: Rows, points: Tensor, factors: Callable[[Tensor], Tensor]) -> Tensor:
+    """Each change times a factor that depends on its size, and then cut to the range."""
+    change = points.sub_(rows.x)
+    scale = factors(rows.threat.size(change).clamp_(min=1e-30))
+    return rows.x.addcmul(change, per_row(scale, change)).clamp_(*rows.threat.bounds)
+
+
 def ddn(
     model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
     norm: str = "l2", steps: int = 100, gamma: float = 0.05, **options: Unpack[Options],
@@ -181,10 +192,9 @@ def ddn(
     def move(rows: Rows, _: int) -> Tensor:
         threat = rows.threat
         rate = cosine(1, 0.01, rows.clock) * (threat.high - threat.low)
-        change = threat.stepped(rows.points, rows.gradient, -rate).sub_(rows.x)
+        points = threat.stepped(rows.points, rows.gradient, -rate)
         rows.length = rows.length * torch.where(rows.fooled, 1 - gamma, 1 + gamma)
-        scale = rows.length / threat.size(change).clamp_(min=1e-30)
-        return rows.x.addcmul(change, per_row(scale, change)).clamp_(*threat.bounds)
+        return _rescaled(rows, points, lambda sizes: rows.length / sizes)
 
     limits = Limits("ddn", norms=("l2",), bounded=False, instead="fmn")
     with begin(limits, model, x, y, eps, norm, options) as setting:
@@ -222,7 +232,10 @@ def fmn(
         shrunk = torch.minimum(radii - shift, rows.best)
         rows.radii = torch.where(rows.fooled, shrunk, grown).clamp_(0, threat.eps)
         rate = per_row(cosine(longest, longest / 100, rows.clock), rows.x)
-        return rows.project(rows.points.addcmul(unit_length(gradient), rate, value=-1))
+        points = rows.points.addcmul(unit_length(gradient), rate, value=-1)
+        if threat.name != "l2":
+            return rows.project(points)
+        return _rescaled(rows, points, lambda sizes: (rows.radii / sizes).clamp_(max=1))
 
     with begin(Limits("fmn", bounded=False), model, x, y, eps, norm, options) as setting:
         threat = setting.threat
