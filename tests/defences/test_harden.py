@@ -45,6 +45,12 @@ def test_it_hardens_a_copy(recipe, device):
     )
 
 
+def test_its_audits_see_the_model_behind_its_normalisation():
+    model = Wrapped(trained("mlp"), before=lambda z: z * 0.05 + 0.9)
+    found = feint.hardening(model, TRAIN, eps=0.05, epochs=1, mean=0.9, std=0.05)
+    assert found.before.clean.float().mean() > 0.85
+
+
 def test_the_command_trains_a_fresh_model_and_its_weights_load_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(

@@ -159,6 +159,8 @@ def test_a_patch_beats_noise_on_held_out_pictures(target, tmp_path, device):
 def test_a_patch_in_place_of_any_number_of_channels(tmp_path):
     model, mask = nn.Sequential(nn.Flatten(), nn.Linear(5 * 20 * 20, 3)), torch.zeros(40, 40)
     mask[8:16, 4:36] = 1
+    # All pictures are of one class, so that one patch can turn them all.
+    model[1].bias.data = torch.tensor([0.8, 0, 0]) - model[1].weight.detach().sum(1) / 2
     found = feint.patch(
         model, torch.rand(30, 5, 20, 20), mask=mask, in_place=True, steps=20, out=tmp_path
     )

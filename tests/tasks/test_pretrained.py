@@ -28,6 +28,14 @@ def test_detr():
     assert result.predictions.sum() > 0 and result.answers.sum() == 0
 
 
+def test_a_heading_does_not_shift_a_detectors_classes():
+    name = hub("facebook/detr-resnet-50")
+    with pytest.raises(feint.FeintError, match="92 class names but the model has 91"):
+        feint.audit(
+            name, PHOTOS / "flower.jpg", eps="8/255", classes=["name", *map(str, range(91))]
+        )
+
+
 def test_dinov2(tmp_path):
     for name in ("china", "flower"):
         (tmp_path / name).mkdir()

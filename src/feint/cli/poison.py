@@ -2,24 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from typer import Option, Typer
 
 from feint.cli import shared
 
-if TYPE_CHECKING:
-    from feint.jobs.stealth_job import Request
-
 app = Typer(no_args_is_help=True, help="Could bad training data hijack the model? Is there any?")
-
-
-def _request(given: dict[str, Any]) -> Request:
-    from feint.jobs.files import Inputs
-    from feint.jobs.stealth_job import Request
-
-    inputs = Inputs(**{name: given[name] for name in Inputs.__dataclass_fields__ if name in given})
-    return Request(inputs, given.get("limit"), given["seed"], given["out"], given["overwrite"])
 
 
 @app.command()
@@ -54,11 +43,12 @@ def drill(
     with shared.job():
         from feint.cli import display
         from feint.jobs import poison
+        from feint.jobs.stealth_job import Request
         from feint.poisoning.drilling import Design
 
         design = Design(attack, share, target, None, epochs, seed)
         with display.progress_bar("Training") as progress:
-            outcome = poison.drill(_request(given), design, train, progress)
+            outcome = poison.drill(Request.of(given), design, train, progress)
     shared.finish(*outcome, json, out)
 
 
@@ -87,6 +77,7 @@ def screen(
     given = dict(locals())
     with shared.job():
         from feint.jobs import poison
+        from feint.jobs.stealth_job import Request
 
-        outcome = poison.screen(_request(given))
+        outcome = poison.screen(Request.of(given))
     shared.finish(*outcome, json, out)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from feint.core.errors import FeintError, explained
+from feint.core.invocation import STAGE
 
 if TYPE_CHECKING:
     from feint.report.section import Section
@@ -123,11 +124,7 @@ _BAD_INPUT = 2
 def fresh_folder(name: str, overwrite: bool) -> Path:
     """The first of `name`, `name-2` and so on that holds no finished run."""
     paths = (Path(name if n == 1 else f"{name}-{n}") for n in count(1))
-    return next(
-        path
-        for path in paths
-        if overwrite or not path.exists() or (path / ".feint-partial").is_dir()
-    )
+    return next(path for path in paths if overwrite or not path.exists() or (path / STAGE).is_dir())
 
 
 def leave(verdicts: Iterable[str]) -> typer.Exit:

@@ -25,8 +25,8 @@ from feint.cli.shared import (
     Std,
     Trust,
     Weights,
+    finish,
     job,
-    leave,
 )
 
 if TYPE_CHECKING:
@@ -40,31 +40,10 @@ Gamma = Annotated[float, Option(help="How like the trigger an input may be and g
 def _run(given: dict[str, Any], work: Callable[[Request], Outcome]) -> None:
     """Run a command, given the values of its options."""
     with job():
-        from feint.cli import display
-        from feint.jobs.files import Inputs
         from feint.jobs.stealth_job import Request
-        from feint.report.record import as_json
 
-        names = (
-            "model",
-            "data",
-            "weights",
-            "classes",
-            "size",
-            "device",
-            "trust",
-            "label",
-            "mean",
-            "std",
-        )
-        inputs = Inputs(**{name: given[name] for name in names})
-        rest = (given[name] for name in ("limit", "seed", "out", "overwrite"))
-        outcome = work(Request(inputs, *rest))
-    if given["json"]:
-        typer.echo(as_json(outcome.record), nl=False)
-    else:
-        display.show(outcome.sections, given["out"])
-    raise leave([outcome.verdict])
+        outcome = work(Request.of(given))
+    finish(*outcome, given["json"], given["out"])
 
 
 @app.command()

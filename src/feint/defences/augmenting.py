@@ -1,8 +1,9 @@
-"""Shifts and mirror images of pictures, which can be undone."""
+"""Shifts, crops and mirror images of pictures."""
 
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.norms import channel_axis
@@ -14,6 +15,17 @@ def is_pictures(x: Tensor) -> bool:
 
 def mirrored(x: Tensor) -> Tensor:
     return x.flip(3 if channel_axis(x.shape[1:]) == 0 else 2)
+
+
+def zoomed(x: Tensor) -> Tensor:
+    """The pictures, with the first half mirrored and zoomed in on."""
+    axis, half, zoom = channel_axis(x.shape[1:]) + 1, len(x) // 2, 0.6 + 0.4 * float(torch.rand(()))
+    planes = x.clone().movedim(axis, 1)
+    crop = planes[:half]
+    for side, n in enumerate(planes.shape[2:], 2):
+        crop = crop.narrow(side, int(float(torch.rand(())) * (1 - zoom) * n), round(zoom * n))
+    planes[:half] = F.interpolate(crop.flip(3), planes.shape[2:], mode="bilinear")
+    return planes.movedim(1, axis)
 
 
 class Shuffle:

@@ -105,6 +105,15 @@ def find_class(given: object, known: Classes, count: int) -> int:
     )
 
 
+def check_names(names: Sequence[str], count: int) -> None:
+    """Refuse a list that could put the names on the wrong classes."""
+    if names and len(names) != count:
+        raise FeintError(
+            f"There are {len(names)} class names but the model has {count} classes; list one name "
+            "for each class."
+        )
+
+
 def name_classes(
     known: Classes, source: Source, count: int
 ) -> tuple[Sequence[str] | None, list[int] | None]:
@@ -119,11 +128,7 @@ def name_classes(
         imagenet = imagenet_classes()
         known = Classes(known.names or imagenet.names, imagenet.ids)
     names = known.names
-    if names and len(names) != count:
-        raise FeintError(
-            f"There are {len(names)} class names but the model has {count} classes; list one name "
-            "for each class."
-        )
+    check_names(names, count)
     if not names and len(source.class_names or ()) == count:
         names = [str(name) for name in source.class_names or ()]
     matched = None if folders is None else match_folders(folders, known, count)

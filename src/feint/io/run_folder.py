@@ -16,14 +16,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from feint.core.errors import FeintError, explained
+from feint.core.invocation import STAGE
 from feint.io.examples import EXAMPLE_FILE, StoredExamples, example_files
 
 FORMAT = 1
 #: Every page of ours begins with this.
 PAGE_MARK = '<meta name="generator" content="Feint">'
 CHECKPOINT = "checkpoint.safetensors"
-#: Where a run is put together; there, which run it is, and what it has begun to put in place.
-_STAGE, _KEY, _PLACED = ".feint-partial", "key.json", "placed.json"
+#: In the stage: which run it is, and what it has begun to put in place.
+_KEY, _PLACED = "key.json", "placed.json"
 #: No other file is ever replaced, whatever a report lists.
 _RUN_FILE = re.compile(
     r"report\.(json|html)|(inputs|examples|suspects)\.csv|keep\.txt|figure\.png|patch\.(png|npy|pdf)"
@@ -72,7 +73,7 @@ def _earlier_run(folder: Path) -> dict[str, Any]:
 
 def _own_files(folder: Path) -> set[Path]:
     """The files here that Feint wrote, as a report or an unfinished run lists them."""
-    report, placed = _earlier_run(folder), _json(folder / _STAGE / _PLACED) or []
+    report, placed = _earlier_run(folder), _json(folder / STAGE / _PLACED) or []
     listed = [*report.get("files", ()), *placed, *["report.json"] * bool(report)]
     names = [n for n in map(str, listed) if _RUN_FILE.fullmatch(n) or EXAMPLE_FILE.fullmatch(n)]
     return {folder / name for name in names if (folder / name).is_file()}
@@ -102,7 +103,7 @@ class RunFolder:
         self.unfinished = False
         #: The content of the report that was here before.
         self.earlier: dict[str, Any] = {}
-        self._stage = self.path / _STAGE
+        self._stage = self.path / STAGE
         self._lock = FileLock(self._stage / "lock", timeout=0)
         self._written: dict[str, None] = {}
         self._key: Any = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -14,13 +13,11 @@ from feint.core.errors import FeintError
 from feint.core.result import Result
 from feint.io.results import load_result
 from feint.jobs.conducting import Outlet, conduct
-from feint.jobs.files import Inputs
+from feint.jobs.files import Inputs, PathLike
 from feint.jobs.ledger import Progress
 from feint.jobs.request import Request
 from feint.report.repeating import repeat_text
 from feint.tasks import Wishes
-
-PathLike = str | os.PathLike[str]
 
 
 def audit(

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +20,10 @@ from feint.core.errors import FeintError
 from feint.core.fitting import normaliser
 from feint.core.invocation import COMMAND
 from feint.core.model import Model, Prepare, borrow, pick_device
+from feint.core.randomness import derive, seeded
 from feint.core.tampering import Scan
 from feint.io import limits
-from feint.io.classes import read_classes
+from feint.io.classes import check_names, read_classes
 from feint.io.data import open_data
 from feint.io.functions import Function, as_array
 from feint.io.images import Needs, centre_crop, shorter_side
@@ -48,17 +49,12 @@ class Opened(NamedTuple):
     table: Table | None
     normalise: Prepare | None
 
-    @contextmanager
-    def borrowed(self) -> Iterator[Model]:
-        with borrow(self.loaded.module, self.device, self.normalise) as model:
-            counted: list[int] = []
-
-            def label_count() -> int:
-                counted[:] = counted or [max(2, len(_labels(self.loaded, self.source)))]
-                return counted[0]
-
-            model.label_count = label_count
-            yield model
+    def borrowed(self, stack: ExitStack, seed: int) -> Model:
+        """The model, with its device's generator seeded, until the stack closes."""
+        model = stack.enter_context(borrow(self.loaded.module, self.device, self.normalise))
+        stack.enter_context(seeded(derive(seed), self.device))
+        model.label_count = cache(lambda: max(2, len(_labels(self.loaded, self.source))))
+        return model
 
 
 @dataclass(frozen=True)
@@ -79,7 +75,10 @@ class Inputs:
     rate: int | None = None
     seconds: float | None = None
 
-    def open(self) -> Opened:
+    def open(self, stack: ExitStack, seed: int) -> Opened:
+        """Load both. Until the stack closes, gradients work and the generators are seeded."""
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(seeded(derive(seed)))
         named = isinstance(self.model, str | os.PathLike)
         wanted = pick_device(self.device or "auto", nn.Identity()) if named else None
         is_coco = isinstance(self.data, str | os.PathLike) and str(self.data).lower().endswith(
@@ -91,7 +90,9 @@ class Inputs:
         )
         loaded.task = task or loaded.task
         if self.classes is not None:
-            loaded.classes = read_classes(self.classes)
+            own, loaded.classes = loaded.classes.names, read_classes(self.classes)
+            if loaded.task == "detect" and own:  # its outputs do not show how many it has
+                check_names(loaded.classes.names, len(own))
         loaded.needs = self._needs(loaded)
         columns = list(getattr(loaded.estimator, "feature_names_in_", ()))
         source, table = open_data(self.data, loaded.needs, self.label, columns)

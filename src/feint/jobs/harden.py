@@ -28,6 +28,7 @@ from feint.io.arrays import from_arrays
 from feint.io.functions import Function
 from feint.io.held import Held
 from feint.io.model_files import exported
+from feint.io.results import threat_record
 from feint.io.run_folder import CHECKPOINT, RunFolder
 from feint.io.shards import shuffled
 from feint.io.training_data import prepared
@@ -122,17 +123,14 @@ def hardening(
     with ExitStack() as stack:
         plans = ["model.safetensors", CHECKPOINT]
         folder = stack.enter_context(given.folder(out, overwrite, plans, resumable=True))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(seeded(derive(seed)))
-        job = given.open()
+        job = given.open(stack, seed)
         if (
             isinstance(job.loaded.module, Function)
             or job.loaded.onnx
             or job.loaded.task != "classify"
         ):
             raise FeintError("Only a PyTorch classifier can be trained; give file.py:factory.")
-        lent = stack.enter_context(job.borrowed())
-        stack.enter_context(seeded(derive(seed), lent.device))
+        lent = job.borrowed(stack, seed)
         limit = None if limit is None else options.whole("--limit", limit, 1)
         lent, held, _, names = prepared(
             lent, job.source, job.loaded.classes, plan.threat.bounds, limit, seed
@@ -142,11 +140,7 @@ def hardening(
             "model": job.loaded.name,
             "data": job.source.name,
             **{key: value for key, value in vars(plan).items() if key != "threat"},
-            "threat": {
-                "norm": plan.threat.name,
-                "eps": plan.threat.eps,
-                "range": plan.threat.bounds,
-            },
+            "threat": threat_record(plan.threat),
             "widths": widths,
             "front_end": front_end,
             "normalisation": str((mean, std)),
@@ -160,7 +154,7 @@ def hardening(
             raise FeintError(
                 f"{folder.path} holds this run, finished; add --overwrite to repeat it."
             )
-        work = _Work(job, lent, plan, *_split(held, seed), folder, progress, names)
+        work = _Work(given, job, lent, plan, *_split(held, seed), folder, progress, names)
         tried = [work.train(width, front_end, at, len(widths)) for at, width in enumerate(widths)]
         least = max(one.held_out[0] for one in tried) - _AFFORDABLE
         kept = next(one for one in tried if one.held_out[0] >= least)
@@ -200,6 +194,7 @@ def _split(held: Held, seed: int) -> tuple[Held, Held, Held]:
 
 @dataclass
 class _Work:
+    given: Inputs
     job: Opened
     #: The user's own model, which is only read.
     lent: Model
@@ -264,15 +259,16 @@ class _Work:
         return Trained(module.eval(), width, asdict(trainer.course))
 
     def audit(self, module: nn.Module) -> Result:
-        threat, lent = self.plan.threat, self.lent
-        called = nn.Sequential(_Normalising(lent), module) if lent.normalise else module
+        threat = self.plan.threat
         result = audit(
-            called,
+            module,
             self.testing.whole(),
             eps=threat.eps,
             norm=threat.name,
             input_range=threat.bounds,
             classes=self.names,
+            mean=self.given.mean,
+            std=self.given.std,
             seed=self.plan.seed,
             skip=["tampering"],
         )
@@ -284,14 +280,3 @@ class _Work:
         source = from_arrays(self.training.first(3000).whole()[0])
         subject = Subject(replace(self.lent, module=module), source, shuffled(source, None, 0))
         return exposure_of(subject, None, 0.9, None)
-
-
-class _Normalising(nn.Module):
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.steps = [step for step in (model.layout, model.normalise) if step]
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        for step in self.steps:
-            x = step(x)
-        return x

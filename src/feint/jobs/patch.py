@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -18,11 +17,12 @@ from feint.attacks.setting import no_gradients
 from feint.core import options
 from feint.core.errors import FeintError
 from feint.core.goal import Targeted
-from feint.core.norms import channel_axis, make_threat
+from feint.core.norms import make_threat
 from feint.core.patches import PatchResult, Trial
 from feint.core.placing import make_placing
-from feint.core.randomness import derive, seeded
+from feint.core.randomness import derive
 from feint.core.result import Exhibit
+from feint.defences.augmenting import zoomed
 from feint.io.masks import read_mask
 from feint.io.run_folder import RunFolder
 from feint.io.saving import npy
@@ -92,15 +92,12 @@ def patch(
     given = Inputs(model, data, weights, classes, size, device, trust, label, mean, std, task)
     with ExitStack() as stack:
         folder = stack.enter_context(given.folder(out, overwrite, ["patch.png", "patch.pdf"], mask))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(seeded(derive(seed)))
-        job = given.open()
+        job = given.open(stack, seed)
         if job.loaded.task not in ("classify", "detect"):
             raise FeintError("A patch is for a classifier or a detector; try feint audit --mask.")
         wishes = Wishes(target, goal=goal, threshold=threshold)
         work = task_named(job.loaded.task)(job.source, job.loaded.classes, wishes, seed)
-        lent = stack.enter_context(job.borrowed())
-        stack.enter_context(seeded(derive(seed), lent.device))
+        lent = job.borrowed(stack, seed)
         order = shuffled(job.source, limit and options.whole("--limit", limit, 1), seed)
         first = next(shards(job.source, order[:1], bounds, lent.point_dtype))
         if first.x.ndim not in (3, 4) or len(order) < 2:
@@ -169,18 +166,6 @@ def _split(pictures: Pictures, seed: int) -> tuple[Pictures, Pictures]:
     return mixed[held:], mixed[:held]
 
 
-def _varied(x: Tensor) -> Tensor:
-    """Half of the pictures mirrored and zoomed in on."""
-    planes, half = patching.Scene.planes(x.clone()), len(x) // 2
-    sides, zoom = planes.shape[2:], 0.6 + 0.4 * float(torch.rand(()))
-    top, left = (int(float(torch.rand(())) * (1 - zoom) * n) for n in sides)
-    crop = planes[
-        :half, :, top : top + round(zoom * sides[0]), left : left + round(zoom * sides[1])
-    ]
-    planes[:half] = F.interpolate(crop.flip(3), sides, mode="bilinear")
-    return planes.movedim(1, channel_axis(x.shape[1:]) + 1)
-
-
 @dataclass
 class _Maker:
     runtime: Runtime
@@ -203,7 +188,7 @@ class _Maker:
         while True:
             x, y = self._batch([pictures[at] for at in torch.randint(len(pictures), (size,))])
             # A target does not depend on what the picture shows, so that can be varied freely.
-            yield _varied(x) if roams and isinstance(self.runtime.exact.goal, Targeted) else x, y
+            yield zoomed(x) if roams and isinstance(self.runtime.exact.goal, Targeted) else x, y
 
     def train(self, pictures: Pictures, channels: int, steps: int) -> Tensor:
         """The patch in the 256 levels that its file has."""

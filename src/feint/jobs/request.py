@@ -7,12 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from feint.core import options
 from feint.core.errors import FeintError
 from feint.core.goal import make_goal
-from feint.core.randomness import derive, seeded
 from feint.io.shards import sample
 from feint.jobs import searches
 from feint.jobs.files import Inputs, Opened
@@ -89,9 +86,7 @@ class Request:
 
         `singly` says whether examples get files of their own; None leaves that to the task.
         """
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(seeded(derive(self.seed)))
-        job = self.inputs.open()
+        job = self.inputs.open(stack, self.seed)
         task = task_named(job.loaded.task)(job.source, job.loaded.classes, self.wishes, self.seed)
         job = job._replace(source=task.source)
         if threats is None and self.snr is not None:
@@ -106,7 +101,7 @@ class Request:
         search: searches.Search = kind(plan.effort(self.effort), radii, self.fast)
         if self.method is not None:
             search = searches.named(self.method, self.method_options, radii, self.fast, singly)
-        lent = stack.enter_context(job.borrowed())
+        lent = job.borrowed(stack, self.seed)
         task.choose_inputs(lent, threat.bounds)
         rows = sample(task.source, self.limit, self.seed)
         return job, Searcher(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from feint.core import options
-from feint.core.randomness import derive, seeded
 from feint.io.classes import name_classes
 from feint.io.fingerprints import digest
 from feint.io.run_folder import RunFolder
@@ -48,6 +47,13 @@ class Request:
     seed: int
     out: Path | None
     overwrite: bool
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Request:
+        """From the values of a command's options, by name."""
+        inputs = {name: given[name] for name in Inputs.__dataclass_fields__ if name in given}
+        rest = given.get("limit"), given["seed"], given["out"], given["overwrite"]
+        return cls(Inputs(**inputs), *rest)
 
 
 @dataclass
@@ -98,9 +104,8 @@ def start(request: Request, plans: Sequence[str] = (), *also: Any) -> Iterator[J
         folder = stack.enter_context(
             request.inputs.folder(request.out, request.overwrite, plans, *also)
         )
-        stack.enter_context(seeded(derive(request.seed)))
-        opened = request.inputs.open()
-        model = stack.enter_context(opened.borrowed())
+        opened = request.inputs.open(stack, request.seed)
+        model = opened.borrowed(stack, request.seed)
         subject = Subject(model, opened.source, shuffled(opened.source, limit, request.seed))
         with torch.no_grad():
             classes = subject.model.output(subject.sample[:1]).shape[1]

@@ -84,7 +84,7 @@ def _work(
 
     try:
         searcher = _ready(job)
-        given = (*shard, None if notes is None else Journal(notes, save))
+        given: tuple[Any, ...] = (*shard, None if notes is None else Journal(notes, save))
         return searcher(*given) if shard else None
     except FeintError as error:
         return error

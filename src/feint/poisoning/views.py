@@ -77,7 +77,7 @@ def leading(values: Tensor, count: int) -> Tensor:
 
 def nearest(queries: Tensor, among: Tensor, count: int) -> Tensor:
     """For each query, the positions of its nearest. It works in blocks, never on all pairs."""
-    lengths, rows = among.square().sum(1) / 2, max(1, 2**22 // len(among))
+    lengths, rows = among.square().sum(1) / 2, max(32, 2**18 // len(among))
     blocks = (torch.addmm(lengths, block, among.T, alpha=-1) for block in queries.split(rows))
     return torch.cat(
         [block.topk(min(count, len(among)), largest=False).indices for block in blocks]

@@ -50,7 +50,7 @@ def figure(panels: Sequence[Panel]) -> bytes:
     for axes, panel, sign in zip(sheet.subplots(1, 3), panels, ("+", "=", ""), strict=True):
         pixels = as_picture((panel.values - panel.low) / (panel.high - panel.low))
         assert pixels is not None
-        axes.imshow(pixels.clamp(0, 1).squeeze(2), cmap="gray", vmin=0, vmax=1)
+        axes.imshow(pixels.clamp(0, 1).squeeze(2).numpy(), cmap="gray", vmin=0, vmax=1)
         axes.set(xticks=[], yticks=[], title=panel.caption)
         colour = _COLOURS.get(panel.tone, "black")
         axes.set_xlabel(panel.label, color=colour, fontsize=12, parse_math=False)
