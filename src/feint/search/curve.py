@@ -39,7 +39,8 @@ def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
 
 def settle(field: Field, effort: plan.Effort, pilot: Findings) -> Findings:
     """Race at the field's radius. A sparse change is often found only by shrinking a larger one."""
-    findings, threat = Race(field, effort, pilot).run(), field.threat
+    threat = field.threat
+    findings = Race(field, effort.widened() if threat.memory else effort, pilot).run()
     if threat.memory and threat.eps and len(inputs := field.survivors()):
         near = inputs[field.gaps().view_as(field.clean)[inputs].amin(1) < _NEAR * effort.caution]
         wide = replace(threat, eps=min(3 * threat.eps, threat.widest(field.x.shape[1:])))
@@ -76,7 +77,9 @@ def trace(
 
     findings.radii = list(radii or pilot.radii or round_radii(record.sizes, field.threat))
     steps = record.sizes.new_tensor(findings.radii)
-    effort = replace(effort, budget=effort.budget // 2)  # the descent has done some of the work
+    sparse = bool(field.threat.memory)
+    # The descent has done some of the work, unless the threat is sparse.
+    effort = effort.widened() if sparse else replace(effort, budget=effort.budget // 2)
     while len(fallen := fallen[record.sizes[fallen] > steps[0]]):
         below = steps[torch.searchsorted(steps, record.sizes[fallen]) - 1]
         raced = field.among(fallen, below)
@@ -89,7 +92,7 @@ def trace(
         )
         fallen = adopt(raced, fallen)
         record.search(fallen, guess, plan.FOLLOW_UP)
-        effort = replace(effort, budget=effort.budget // 4)
+        effort = replace(effort, budget=effort.budget // (2 if sparse else 4))
     found = record.found()
     field.points[found], field.after[found] = record.points[found], record.outputs[found]
     return findings

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from feint.core.errors import FeintError
 from feint.search.descent import Descent, Style
@@ -66,6 +66,12 @@ class Effort:
     runs: int = 4
     #: The passes for each input up to which the closest survivors then go on climbing.
     climb: int = 0
+
+    def widened(self) -> Effort:
+        """For a sparse threat, where one run says less about the next."""
+        most = EFFORTS["thorough"]
+        breadth, caution = min(4 * self.breadth, most.breadth), min(2 * self.caution, most.caution)
+        return replace(self, breadth=breadth, caution=caution)
 
 
 EFFORTS = {
