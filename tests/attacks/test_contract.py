@@ -137,6 +137,16 @@ def test_the_smallest_change_of_a_linear_model(name, norm, settings):
     assert ratios.min() >= 0.9999 and ratios.max() <= (1.02 if name == "rays" else 1.01)
 
 
+def test_early_stop_makes_up_for_a_run_too_short_for_some():
+    model = trained("mlp")
+    x, y = held_out(model, 30)
+    plain, hasty = (
+        attacks.fmn(model, x, y, steps=3, step_size=0.4, early_stop=e) for e in (False, True)
+    )
+    assert (model(plain).argmax(1) != y).sum() < 25
+    assert (model(hasty).argmax(1) != y).all()
+
+
 def test_deepfool_does_not_push_against_the_range():
     model, x, y = linear_problem(5, (24,), 10, seed=3)
     sizes = (attacks.deepfool(model, x, y) - x).norm(dim=1)

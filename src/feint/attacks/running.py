@@ -21,6 +21,7 @@ from feint.search.shrinking import Smallest, tightened
 _HOPE = 2.0
 #: To make up for those given up in error, rows this near get a few long steps on the margin itself.
 _CLOSE, _LAST_TRY = 1.0, Descent("last try", 3, (Style(stride=0.5, power=1),))
+_FAR_TRY = Descent("last try", 6, (Style(stride=0.25, power=1),))
 
 
 def untracked(loss: Loss) -> Loss:
@@ -139,10 +140,17 @@ def nearest(setting: Setting, work: Callable[[Rows], Tensor]) -> Tensor:
     """The examples that `work` finds, drawn in to the boundary; the input where there is none."""
 
     def finish(rows: Rows) -> Tensor:
-        line = Rows(rows.threat, rows.x, rows.y)
+        x, line = rows.x, Rows(rows.threat, rows.x, rows.y)
         line.points = work(rows)
         points, found = tightened(setting.runtime.exact, line, 2 if setting.early_stop else 3)
-        return torch.where(per_row(found, points), points, line.x)
+        if setting.early_stop and found.any() and len(lost := (~found).nonzero()[:, 0]):
+            # To make up for those given up in error: a descent well beyond the others' changes.
+            radii = (2 * line.threat.size(points - line.x)[found].max()).expand(len(lost))
+            far = Rows(line.threat, line.x[lost], line.y[lost], radii.clamp(max=line.threat.eps))
+            engine = setting.runtime.exact.pursuing(Losses(setting.goal.nearest))
+            line = Rows(line.threat, far.x, far.y, points=_FAR_TRY(engine, far).points)
+            points[lost], found[lost] = tightened(setting.runtime.exact, line, 3)
+        return torch.where(per_row(found, points), points, x)
 
     return setting.within(setting.each_batch(finish, setting.unbounded))
 
