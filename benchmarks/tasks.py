@@ -131,9 +131,7 @@ def vanishing(work: Path) -> Outcome:
 
 
 def on_objects(work: Path) -> Outcome:
-    found = feint.patch(
-        DETR, _photos(work), area=0.2, size=320, limit=126 if GPU else 60, steps=300
-    )
+    found = feint.patch(DETR, _photos(work), area=0.2, size=320, limit=126 if GPU else 60)
     return True, (
         f"{found.success:.1%} of {found.trained.tried} objects vanish under a patch on a fifth of "
         f"their box, {found.random_success:.1%} under a random one, in {found.cost.seconds:.0f} s"

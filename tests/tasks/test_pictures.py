@@ -170,6 +170,13 @@ def test_a_patch_in_place_of_any_number_of_channels(tmp_path):
     assert np.load(tmp_path / "patch.npy").shape == (5, 4, 16) and found.success > 0.9
 
 
+def test_a_patch_that_gains_nothing_is_not_taken_for_robustness(tmp_path):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
+    model[1].bias.data[0] = 100
+    found = feint.patch(model, torch.rand(20, 1, 8, 8), steps=2, out=tmp_path)
+    assert found.success == 0 and "gained nothing" in (tmp_path / "report.html").read_text()
+
+
 def test_a_patch_on_each_object(scenes):
     for at in range(4, 9):
         Image.new("RGB", (32, 32), (150, 0, 0)).save(scenes / f"{at}.png")

@@ -35,6 +35,9 @@ def section(found: PatchResult) -> Section:
     )
     if found.verdict == "inconclusive":
         verdict = f"Inconclusive: training was cut short at step {found.steps[0]:,}. {verdict}"
+    advice = "Print patch.pdf, and photograph it where the model will work."
+    if found.trained.fooled <= found.random.fooled < found.random.tried:
+        advice = "Training gained nothing, so do not take this for robustness; raise --steps."
     where = "on each object's box" if detects else "in one place" if placing.centre else "anywhere"
     moves = (
         "with a little movement"
@@ -77,7 +80,7 @@ def section(found: PatchResult) -> Section:
             ("Cost", f"{found.cost.seconds:.1f} s, {found.cost.passes:,} passes"),
         ],
         note=_SIMULATED,
-        advice="Print patch.pdf, and photograph it where the model will work.",
+        advice=advice,
         untested=["A real print and camera.", "Other sizes, shapes and targets."],
         gallery="The first held-out pictures",
         cards=cards,

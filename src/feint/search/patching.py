@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.goal import Losses
@@ -23,9 +24,21 @@ from feint.search.runtime import Runtime
 
 #: The weights of the two terms, beside a gradient of the loss whose mean size is 1.
 _SMOOTH, _PRINTABLE = 0.03, 0.2
-_RATE = 0.15
-#: The smoothing of the backward pass at the first and the last step.
-_WIDTHS = Style((0.5, 0.2))
+
+
+@dataclass(frozen=True)
+class _Pace:
+    #: Adam's first rate for the patch itself, and for any copies that are so many times coarser.
+    rates: dict[int, float]
+    #: The share of the newest gradient in Adam's mean.
+    newest: float
+    #: The smoothing of the backward pass at the first and the last step.
+    smoothing: Style
+
+
+_ANYWHERE = _Pace({1: 0.15}, 0.2, Style((0.5, 0.2)))
+#: A detector's batch is one picture, and on a small box only coarse shapes are left of the patch.
+_ON_OBJECTS = _Pace({1: 0.4, 4: 0.2}, 0.05, Style((0.25, 0.1)))
 
 
 @dataclass
@@ -114,23 +127,27 @@ def train(
     device, outline = runtime.exact.model.device, scene.placing.outline
     grey = torch.full((1, channels, *outline.shape), 0.5, device=device)
     colours = None if (palette := printable(channels)) is None else palette.to(device)
-    rows = Rows(Linf(0.5), grey, grey, mean=torch.zeros_like(grey), spread=torch.zeros_like(grey))
+    pace = _ON_OBJECTS if scene.on_objects else _ANYWHERE
+    moments: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def adam(slope: Tensor, coarser: int, step: int) -> Tensor:
+        sides = [max(1, n // coarser) for n in outline.shape]
+        slope = F.interpolate(slope, sides, mode="bilinear", antialias=True)
+        mean, spread = moments.setdefault(coarser, (0 * slope, 0 * slope))
+        mean.lerp_(slope, pace.newest), spread.lerp_(slope.square(), max(0.02, 1 / (step + 1)))
+        return F.interpolate(mean / (spread.sqrt() + 1e-8), outline.shape, mode="bilinear")
 
     def move(rows: Rows, step: int) -> Tensor:
         on_step(step, rows.points[0])
         usual = rows.gradient.abs().sum() / (channels * float(outline.sum()))
         slope = rows.gradient / usual.clamp(min=1e-30) + _tidiness(rows.points, colours)
-        rows.mean.lerp_(slope, 0.2), rows.spread.lerp_(slope.square(), max(0.02, 1 / (step + 1)))
-        rate = _RATE * (0.03 + 0.97 * math.cos(math.pi / 2 * step / steps) ** 2)
-        return rows.project(rows.points - rate * rows.mean / (rows.spread.sqrt() + 1e-8))
+        share = 0.03 + 0.97 * math.cos(math.pi / 2 * step / steps) ** 2
+        change = sum(rate * adam(slope, coarser, step) for coarser, rate in pace.rates.items())
+        return rows.project(rows.points - share * change)
+
+    def widths(_: Rows, step: int) -> Tensor:
+        return grey.new_full((1,), pace.smoothing.at(step, steps)[0])
 
     engine = _Expected(runtime, scene, batches, seed)
     engine.fit_smoothing(grey[0])
-    return descend(
-        engine,
-        rows,
-        steps,
-        move,
-        None,
-        lambda _, step: grey.new_full((1,), _WIDTHS.at(step, steps)[0]),
-    )[0]
+    return descend(engine, Rows(Linf(0.5), grey, grey), steps, move, None, widths)[0]
