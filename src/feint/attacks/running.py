@@ -98,7 +98,8 @@ def within_radius(
     steps, hasty = options.whole("--steps", steps, 1), setting.early_stop and steps > 1
     watched = [untracked(setting.goal.nearest)] if hasty or keep_best else []
     losses = Losses(loss or setting.goal.loss, *watched)
-    engine = setting.engine(2 * steps, exact).pursuing(losses)
+    engine, own = setting.engine(2 * steps, exact).pursuing(losses), setting.runtime.exact
+    precise = engine if engine.model.dtype == own.model.dtype else own
 
     def work(rows: Rows) -> Tensor:
         start(rows)
@@ -107,7 +108,7 @@ def within_radius(
         points = descend(engine, rows, steps, checked(name, engine, move), watcher)
         if watcher is not None and hasty and len(close := watcher.close()):
             last = Rows(rows.threat, x[close], y[close], points=points[close])
-            points[close] = _LAST_TRY(engine.pursuing(Losses(setting.goal.nearest)), last).points
+            points[close] = _LAST_TRY(precise.pursuing(Losses(setting.goal.nearest)), last).points
         return points
 
     return setting.each_batch(work)
