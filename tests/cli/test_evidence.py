@@ -52,7 +52,15 @@ def test_settings_from_pyproject_and_the_command_that_repeats_them(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "words"), [("trust = true", "must be typed"), ("epps = 1", "no option"), ("=", "TOML")]
+    ("line", "words"),
+    [
+        ("trust = true", "must be typed"),
+        ("epps = 1", "no option"),
+        ("=", "TOML"),
+        ("[tool.feint.audits]\nfail-under = 99", "audit."),
+        ("[tool.feint.audit]\nfail-undr = 99", "fail-under."),
+        ("[tool.feint.stealth.scan]\nfail-under = 99", "stealth.scan]"),
+    ],
 )
 def test_bad_settings(line, words):
     Path("pyproject.toml").write_text(f"[tool.feint]\n{line}")
@@ -75,6 +83,22 @@ def test_markdown_and_junit_keep_text_as_text():
     for option in ("--junit", "--markdown"):
         assert feint(*AUDIT, "--eps", "0.05", option, "w.pt", "--out", "run").exit_code == 2
     assert Path("w.pt").read_bytes() == before and not Path("run").exists()
+
+
+def test_bad_input_does_not_leave_an_earlier_pass():
+    statuses = []
+    for weights in ("w.pt", "missing.pt"):
+        feint(*AUDIT[:4], weights, "--eps", "0.01", "--skip", "tampering", "--junit", "a.xml")
+        statuses.append(ElementTree.parse("a.xml").find("testsuite").get("errors"))
+    assert statuses == ["0", "1"]
+
+
+def test_a_radius_for_another_range_is_refused():
+    np.savez("data.npz", x=255 * X, y=Y)
+    given = [*AUDIT, "--range", "0", "255", "--mean", "0", "--std", "255", "--eps"]
+    done = feint(*given, "8/255")
+    assert done.exit_code == 2 and "write 8 for" in done.stderr
+    assert feint(*given, "8").exit_code == feint(*given, "0.03137").exit_code == 0
 
 
 def test_verify_and_compare_exit_statuses():

@@ -44,6 +44,46 @@ def audit(data, **options):
     return feint.audit(MODEL, data, **{"label": "repaid", "effort": "quick", **options})
 
 
+def test_a_town_that_only_the_model_knows_is_tried():
+    rows = FRAME.town != "Bath"
+    result = audit(FRAME[rows], eps="0.1sd")
+    spread = 0.1 * FRAME[rows][["age", "income"]].std(ddof=0)
+    expected, without = (
+        np.array(brute_force(*spread, towns))[rows].tolist()
+        for towns in (["Ayr", "Bath", "Côte"], ["Ayr", "Côte"])
+    )
+    assert result.robust.tolist() == expected != without
+
+
+@pytest.mark.parametrize("one_hot", [False, True])
+@pytest.mark.parametrize("classes", [2, 4])
+def test_many_categories_reach_a_linear_models_worst_case(classes, one_hot, tmp_path):
+    rng, count = np.random.default_rng(1), 6 if one_hot else 25
+    codes, x = rng.permuted(np.arange(200).reshape(2, 100) % count, axis=1), rng.normal(size=100)
+    slope, effects = 4 * rng.normal(size=classes), 0.3 * rng.normal(size=(2, count, classes))
+    y = (x[:, None] * slope + effects[0, codes[0]] + effects[1, codes[1]]).argmax(1)
+    words = {name: [f"v{code}" for code in row] for name, row in zip("pq", codes, strict=True)}
+    frame = pd.DataFrame({"x": x, **words})
+    frame = pd.get_dummies(frame) if one_hot else frame
+    frame.assign(label=y).to_csv(tmp_path / "t.csv", index=False)
+
+    def model(rows):
+        if one_hot:
+            rows = np.asarray(rows)
+            return rows[:, :1] * slope + rows[:, 1:] @ effects.reshape(-1, classes)
+        p, q = (rows[name].str[1:].astype(int) for name in "pq")
+        return rows[["x"]].to_numpy() * slope + effects[0, p] + effects[1, q]
+
+    kinds = {"categorical": list(frame.columns[1:])} if one_hot else {}
+    result = feint.audit(model, tmp_path / "t.csv", eps=0.1, out=tmp_path / "run", **kinds)
+    leads = slope[y, None] - slope
+    worst = x[:, None] * leads - 0.1 * abs(leads)
+    worst += (effects[:, :, y, None] - effects[:, :, None]).min(1).sum(0)
+    assert result.robust.tolist() == (worst >= 0).all(1).tolist() and result.verdict == "measured"
+    assert feint.verify(tmp_path / "run", model, tmp_path / "t.csv")
+    assert not one_hot or all(row[1:].sum() == 2 for row in result.examples.values())
+
+
 def test_columns_stay_valid_and_examples_are_in_the_users_units(tmp_path):
     result = audit(FRAME, eps="age=2.5, *=0.2sd", integer="age", out=tmp_path)
     income = 0.2 * FRAME.income.std(ddof=0)

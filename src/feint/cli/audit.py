@@ -82,7 +82,7 @@ def run_audit(given: dict[str, Any]) -> None:
     """Call `feint.audit` with a command's options, show the result and exit."""
     json, markdown, junit = (given.pop(name, None) for name in ("json", "markdown", "junit"))
     with shared.job():
-        shared.check_for_ci(markdown, junit)
+        shared.begin_for_ci("feint audit", markdown, junit)
         options.several(given["eps"])
         if given.get("fail_under") is not None:
             options.percent(given["fail_under"])

@@ -24,7 +24,7 @@ def verify(
 ) -> None:
     """Replay a run's examples through the model, and check its counts and alarms."""
     with shared.job():
-        shared.check_for_ci(markdown, junit)
+        shared.begin_for_ci("feint verify", markdown, junit)
         from feint.jobs.verify import verify as check
         from feint.report import evidence
 
@@ -43,7 +43,7 @@ def compare(
 ) -> None:
     """Show the paired change between two audits, and exit 1 on a real regression."""
     with shared.job():
-        shared.check_for_ci(markdown, junit)
+        shared.begin_for_ci("feint compare", markdown, junit)
         from feint.jobs.compare import compare as paired
         from feint.report import evidence
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import tomllib
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -39,25 +40,32 @@ def _commands(group: Any) -> list[Any]:
     return [group] if parts is None else [one for part in parts.values() for one in _commands(part)]
 
 
+def _check(file: Path, title: str, table: dict[str, Any], command: Any) -> None:
+    """Refuse a key or a table that nothing would read, which could turn a gate off unseen."""
+    parts = getattr(command, "commands", {})
+    options = {name for one in _commands(command) for name in _options(one)}
+    for key, value in table.items():
+        name, is_table = key.replace("_", "-"), isinstance(value, dict)
+        if name in _TYPED_ONLY:
+            raise FeintError(f"{file} sets {key}, which must be typed; remove it there.")
+        if name not in (known := parts if is_table else options):
+            fix = [f"write {near}" for near in get_close_matches(name, known, 1)] or ["remove it"]
+            kind = "command" if is_table else "option"
+            raise FeintError(f"{file} has {key} in [{title}], which is no {kind} there; {fix[0]}.")
+        if is_table:
+            _check(file, f"{title}.{key}", value, parts[name])
+
+
 def defaults(context: Any, command: Any) -> dict[str, Any]:
     """Keys at the top serve every command that has that option; `[tool.feint.audit]` serves one."""
     (file, table), options, found = _table(), _options(command), {}
-    everyone = _commands(context.find_root().command)
-    known = {name for one in everyone for name in _options(one)} | set(
-        context.find_root().command.commands
-    )
+    _check(file, "tool.feint", table, context.find_root().command)
     tables = [table]
     for name in context.command_path.split()[1:]:
         tables.append(tables[-1].get(name) if isinstance(tables[-1].get(name), dict) else {})  # type: ignore[arg-type]
     for level in tables:
         for key, value in level.items():
             name = key.replace("_", "-")
-            if name in _TYPED_ONLY:
-                raise FeintError(f"{file} sets {key}, which must be typed; remove it there.")
-            if name not in known and not isinstance(value, dict):
-                raise FeintError(
-                    f"{file} sets {key} in [tool.feint], which is no option; remove it."
-                )
             if (option := options.get(name)) is not None and not isinstance(value, dict):
                 values = value if isinstance(value, list) else [value]
                 texts = [one if isinstance(one, bool) else str(one) for one in values]

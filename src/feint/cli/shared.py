@@ -132,8 +132,8 @@ def leave(verdicts: Iterable[str]) -> typer.Exit:
     return typer.Exit(max(_STATUS[verdict] for verdict in verdicts))
 
 
-def check_for_ci(markdown: Path | None, junit: Path | None) -> None:
-    """Refuse, before any work, a file of another kind, which writing would spoil."""
+def begin_for_ci(title: str, markdown: Path | None, junit: Path | None) -> None:
+    """Refuse a file of another kind, which writing would spoil, and take back an earlier pass."""
     with explained("--markdown or --junit cannot be read", "choose another file"):
         if markdown and markdown.is_file() and b"\0" in markdown.read_bytes():
             raise FeintError(f"{markdown} is not text and would be spoilt; name a .md file.")
@@ -142,6 +142,11 @@ def check_for_ci(markdown: Path | None, junit: Path | None) -> None:
     for file, kinds in ((markdown, (".md", ".markdown", "")), (junit, (".xml",))):
         if file and (file.is_dir() or file.suffix.lower() not in kinds):
             raise FeintError(f"{file} cannot hold that; name a {kinds[0]} file.")
+    if junit is not None:
+        from feint.report.section import Section
+
+        unfinished = Section(title, "inconclusive", "The command ended without a result.")
+        write_for_ci(title, [unfinished], None, junit)
 
 
 def write_for_ci(

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.norms import Linf
@@ -23,6 +24,23 @@ class Columns(Linf):
     categories: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
     #: What the limits are, if they are all one of something.
     unit: str = ""
+    #: Categorical columns of which exactly one is 1 and the rest are 0.
+    groups: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def free_categories(self) -> list[int]:
+        limits = list(self.limits.values())
+        return [at for at in self.categories if limits[at]]
+
+    def choices(self) -> list[tuple[list[int], list[float]]]:
+        """Columns with values to try there: the ends of the range, and then every category."""
+        moving = [at for at, limit in enumerate(self.limits.values()) if limit]
+        grouped = {at for group in self.groups for at in group}
+        singles = sorted(set(moving) - grouped, key=lambda at: at in self.categories)
+        return [
+            *(([at], [v]) for at in singles for v in self.categories.get(at, self.bounds)),
+            *((list(g), [float(at == hot) for at in g]) for g in self.groups for hot in g),
+        ]
 
     def size_text(self, size: float) -> str:
         return f"{size:.4g}{self.unit}"
@@ -39,7 +57,7 @@ class Columns(Linf):
 
     def size(self, change: Tensor) -> Tensor:
         sizes = (change.abs() / self._limits(change)).nan_to_num(0.0, torch.inf)
-        sizes[:, [at for at in self.categories if list(self.limits.values())[at]]] = 0
+        sizes[:, self.free_categories] = 0
         return sizes.amax(1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
@@ -53,6 +71,8 @@ class Columns(Linf):
 
     def _valid(self, points: Tensor) -> Tensor:
         points[:, list(self.integers)] = points[:, list(self.integers)].round()
+        for group in map(list, self.groups):
+            points[:, group] = F.one_hot(points[:, group].argmax(1), len(group)).to(points)
         for column, allowed in self.categories.items():
             values = points.new_tensor(allowed)
             nearest = torch.bucketize(
@@ -87,8 +107,12 @@ class Columns(Linf):
 
     def describe(self) -> str:
         def words(at: int, name: str, radius: float) -> str:
-            if not radius:
+            if not radius or (
+                at in self.integers and radius * self.eps < 1 and at not in self.categories
+            ):
                 return f"{name} is fixed"
+            if group := next((group for group in self.groups if at in group), None):
+                return f"{name} is one of {len(group)} one-hot columns"
             if at in self.categories:
                 return f"{name} may take any of its {len(self.categories[at])} values"
             return f"{name} ± {radius * self.eps:.4g}" + " in whole numbers" * (at in self.integers)

@@ -50,5 +50,5 @@ def extra(module: str, name: str) -> Any:
     except ImportError as error:
         raise FeintError(
             f"{module} is needed for this ({brief(error)}); in Feint's folder, run: "
-            f'pip install ".[{name}]"'
+            f'pip install ".[{name}]", or add [{name}] to the path of its wheel.'
         ) from error

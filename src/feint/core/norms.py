@@ -267,6 +267,11 @@ def make_threat(norm: str, eps: float, input_range: tuple[float, float] = (0.0, 
         low, high = map(float, input_range)
     if not (math.isfinite(high - low) and low < high):
         raise FeintError(f"--range {low:g} {high:g} is no range; give two numbers, lowest first.")
+    if high - low > 2 and (typed := radius_text(eps)).endswith("/255"):  # as if for 0 to 1
+        raise FeintError(
+            f"--eps {typed} is in the inputs' units, which run from {low:g} to {high:g}; write "
+            f"{eps * (high - low):.6g} for that share of the range, or else {eps:.4g}."
+        )
     # Data that lies on a bound must still lie inside it after rounding to float32.
     rounded = torch.tensor([low, high], dtype=torch.float32).tolist()
     return kind(eps, min(low, rounded[0]), max(high, rounded[1]))

@@ -69,6 +69,16 @@ def is_estimator(model: Any) -> bool:
     return hasattr(model, "predict") and hasattr(model, "get_params")
 
 
+def known_words(part: Any) -> dict[str, list[str]]:
+    """By column, the text that the fitted encoders anywhere in an estimator know."""
+    if hasattr(part, "categories_") and hasattr(part, "feature_names_in_"):
+        columns = zip(part.feature_names_in_, part.categories_, strict=False)
+        return {name: [str(v) for v in values if isinstance(v, str)] for name, values in columns}
+    inner = vars(part).values() if hasattr(part, "get_params") else ()
+    inner = part if isinstance(part, list | tuple) else inner
+    return {name: words for one in inner for name, words in known_words(one).items()}
+
+
 def from_estimator(estimator: Any) -> tuple[Function, Classes]:
     """A fitted regressor, or a classifier whose largest score is what it predicts."""
     if not hasattr(estimator, "classes_"):

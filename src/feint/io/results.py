@@ -59,6 +59,7 @@ def _threat(record: dict[str, Any], tensors: dict[str, Tensor]) -> Threat:
     if "categories" in more:
         more["categories"] = {int(at): tuple(values) for at, values in more["categories"].items()}
         more["integers"] = tuple(more["integers"])
+        more["groups"] = tuple(map(tuple, more.get("groups", ())))
     if "spans" in tensors:
         more["spans"] = tuple(tensors["spans"])
     return _KINDS[record["kind"]](record["eps"], *record["range"], mask=tensors.get("mask"), **more)

@@ -119,8 +119,7 @@ def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dt
         raise FeintError(
             f"The inputs run from {low:.8g} to {high:.8g}, outside the range {floor:g} to "
             f"{ceiling:g} (first at input {int(indices[bad.cpu()][0])}); {fix}, or give the "
-            "model's "
-            "own range with --range LOW HIGH."
+            "model's own range with --range LOW HIGH, and then --eps in those units too."
         )
     return x
 

@@ -128,6 +128,8 @@ def as_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
     if column.dtype.kind in "biuf":
         return column.astype(float)
     text = column.astype(str).str.normalize("NFKC").str.replace("\u2212", "-")
+    if (truths := text.str.lower()).isin(("true", "false")).all():
+        return (truths == "true").astype(float)
     # A separator of thousands is plain to see if it is a space, is repeated or has decimals after.
     text = text.str.replace(r"(?<=\d)[ '](?=\d{3}(?!\d))", "", regex=True)
     for group, point in (",.", ".,"):

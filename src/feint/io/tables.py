@@ -24,11 +24,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Table:
-    """The inputs' columns. Text is held as positions in a sorted list of the column's values."""
+    """The inputs' columns. Text is held as positions in a list of the column's values."""
 
     names: list[str]
     values: NDArray[np.float64]
     texts: dict[int, list[str]]
+
+    def knowing(self, categories: Mapping[str, Sequence[str]]) -> Table:
+        """The same table, whose text columns may also take these values."""
+        more = {at: categories.get(self.names[at], ()) for at in self.texts}
+        texts = {at: list(dict.fromkeys([*words, *more[at]])) for at, words in self.texts.items()}
+        return replace(self, texts=texts)
 
     def frame(self, rows: Any) -> pd.DataFrame:
         """Rows in the user's own units and words."""
@@ -114,6 +120,19 @@ def _radius(text: Any, column: NDArray[np.float64]) -> float:
     return options.radius(text)
 
 
+def _one_hot(values: NDArray[np.float64], columns: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    """Runs of these columns that hold a single 1 in each row, and otherwise 0."""
+    groups, run = [], list[int]()
+    for at in (at for at in columns if np.isin(values[:, at], (0, 1)).all()):
+        run.append(at)
+        while (hot := values[:, run].sum(1)).max() > 1:
+            del run[0]
+        if hot.min() == 1 and len(run) > 1:
+            groups.append(tuple(run))
+            run = []
+    return tuple(groups)
+
+
 def column_threat(
     table: Table,
     eps: float | str | Mapping[str, float | str],
@@ -138,9 +157,10 @@ def column_threat(
     given = {
         "*" if name == "*" else find_column(names, name, "--eps"): r for name, r in eps.items()
     }
-    allowed = {
-        at: tuple(np.unique(values[:, at]).tolist()) for at in categorical | table.texts.keys()
-    }
+    allowed = {at: tuple(np.unique(values[:, at]).tolist()) for at in categorical}
+    allowed |= {at: tuple(map(float, range(len(words)))) for at, words in table.texts.items()}
+    groups = _one_hot(values, sorted(categorical - fixed - table.texts.keys()))
+    allowed |= {at: (0.0, 1.0) for group in groups for at in group}
     radii = {}
     for at, name in enumerate(names):
         if at in fixed:
@@ -163,4 +183,4 @@ def column_threat(
         math.floor((values - reach).min()) - 1,
         math.ceil((values + reach).max()) + 1,
     )
-    return Columns(1.0, low, high, radii, tuple(sorted(integer)), allowed)
+    return Columns(1.0, low, high, radii, tuple(sorted(integer)), allowed, groups=groups)

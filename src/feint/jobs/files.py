@@ -25,7 +25,7 @@ from feint.core.tampering import Scan
 from feint.io import limits
 from feint.io.classes import check_names, read_classes
 from feint.io.data import open_data
-from feint.io.functions import Function, as_array
+from feint.io.functions import Function, as_array, known_words
 from feint.io.images import Needs, centre_crop, shorter_side
 from feint.io.models import Loaded, load_model
 from feint.io.run_folder import RunFolder
@@ -96,6 +96,7 @@ class Inputs:
         loaded.needs = self._needs(loaded)
         columns = list(getattr(loaded.estimator, "feature_names_in_", ()))
         source, table = open_data(self.data, loaded.needs, self.label, columns)
+        table = table.knowing(known_words(loaded.estimator)) if table and table.texts else table
         source.rate = source.rate or loaded.needs.sound.rate
         if isinstance(loaded.module, Function):
             _connect(loaded, source, table, columns)

@@ -67,7 +67,7 @@ def threats_for(
             "--eps."
         )
     radii = sorted({options.radius(one) for one in given})
-    threat = replace(plain, eps=max(radii, default=0.0))
+    threat = make_threat(norm, max(radii, default=0.0), bounds or (0, 1))
     if plain.whole and any(radius % 1 for radius in radii):
         raise FeintError(f"--norm {plain.name} counts changes; give whole numbers as --eps.")
     if bounds is None and (job.table is not None or job.loaded.estimator is not None):
@@ -103,7 +103,8 @@ def _unbounded(job: Opened, threat: Threat) -> Threat:
     lows, highs = map(torch.stack, zip(*parts, strict=True))
     low, high = float(lows.min()), float(highs.max())
     reach = 0 if threat.whole else threat.eps or high - low
-    threat = make_threat(threat.name, threat.eps, (low - reach - 1, high + reach + 1))
+    wide = make_threat(threat.name, 0, (low - reach - 1, high + reach + 1))
+    threat = replace(wide, eps=threat.eps)
     return (
         replace(threat, spans=(lows.amin(0), highs.amax(0))) if isinstance(threat, L0) else threat
     )

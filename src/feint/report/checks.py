@@ -6,7 +6,7 @@ from feint.core.result import Result
 from feint.report.section import Section
 
 _CHECKS = {
-    "unbounded_failed": "An attack with no bound succeeds",
+    "unbounded_failed": "With no limit on the change, the search succeeds",
     "flat": "The scores move when the input does",
     "still_falling": "Inputs had stopped falling by the end",
     "masked": "Random search does no better than gradients",
@@ -25,7 +25,7 @@ def section(result: Result) -> Section:
         if raced or key in ("flat", "still_falling"):
             failed = f"no, in {search['checks'][key]:,} of {search['shards']:,} shards"
             outcome = ", ".join(filter(None, (failed, _ANSWERED.get(key))))
-            table.append([claim, outcome if search["checks"][key] else "nothing against it"])
+            table.append([claim, outcome if search["checks"][key] else "no sign otherwise"])
     falls = ", ".join(f"{name} {count:,}" for name, count in search["fooled_by"].items())
     lines = [
         ("Searched on", search["ran_on"]),

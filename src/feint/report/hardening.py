@@ -24,6 +24,7 @@ def _shares(result: Result) -> tuple[str, str]:
 def sections(found: Hardened) -> list[Section]:
     course, before, after = found.kept.course, found.before, found.kept.audit
     epochs, steps = course["seen"] / found.split[0], course["steps"]
+    reshaped = bool(found.kept.width or found.settings["front_end"])
     main = Section(found.settings["model"], found.verdict, "Trained, and not audited.")
     main.lines = [
         (
@@ -39,7 +40,7 @@ def sections(found: Hardened) -> list[Section]:
         *(("Mended", event) for event in course["events"]),
         (
             "Saved",
-            "model.safetensors, and if the layers changed, model.pt2; both load without Feint",
+            f"model.safetensors{' and model.pt2' * reshaped}, to load without Feint",
         ),
     ]
     shares, clean, attacked = (

@@ -40,7 +40,10 @@ def scan_section(
     scan: Scan, class_name: Callable[[int], str], bounds: tuple[float, float]
 ) -> Section:
     """The alarms, and any differences from a trusted copy."""
-    found = [f"{len(scan.alarms)} of the model's units looks planted"] if scan.alarms else []
+    count = len(scan.alarms)
+    found = [f"{count} of the model's units {'looks' if count == 1 else 'look'} planted"] * bool(
+        count
+    )
     found += ["it differs from the trusted copy"] * bool(scan.differences)
     verdicts = {
         "clean": "Clean: no unit looks planted.",
@@ -63,6 +66,7 @@ def scan_section(
         section.lines.append(("Trusted copy", "every weight is the same"))
     section.lines += [(d.kind.capitalize(), _where(d)) for d in scan.differences or ()]
     if scan.alarms:
+        section.note = "Missing weights or normalisation can raise an alarm too; check both first."
         section.table = [["Layer", "Unit", "Pushes", "By", "Why it is no dead unit"]]
     for alarm in scan.alarms:
         pushed = class_name(alarm.target)

@@ -14,9 +14,12 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from feint.core.columns import Columns
 from feint.search import checks, plan
 from feint.search.estimates import Differences, Transfer
 from feint.search.field import Field
+from feint.search.method import Start
+from feint.search.trying import Trying
 
 _ROUTES_AT_ONCE = 9
 #: The inputs on which every route gets its one step.
@@ -66,6 +69,7 @@ class Race:
         """Search until the survivors are out of every method's reach."""
         if self.field.threat.eps == 0:
             return self.findings
+        self._try_values(_ROUTES_AT_ONCE, 1, "clean")
         self._open()
         self._sweep(plan.SHORT)
         self._reopen()
@@ -75,6 +79,7 @@ class Race:
             self.findings.roughness = max(self.findings.roughness, float(gains.abs().mean()))
         self._sweep(plan.WIDE)
         self._restart()
+        self._try_values(1, 2, "best")
         if not self.pilot.reach and checks.unbounded_attack_fails(self.field, plan.UNBOUNDED):
             self.findings.masked = True
             search = replace(plan.PROBE, queries=self.effort.queries // 5)
@@ -88,6 +93,14 @@ class Race:
 
     def _count(self) -> int:
         return len(self.field.survivors())
+
+    def _try_values(self, routes: int, rounds: int, start: Start) -> None:
+        """If a table has categories, try each value along the survivors' closest routes."""
+        field, threat, inputs = self.field, self.field.threat, self.field.survivors()
+        if isinstance(threat, Columns) and threat.free_categories and len(inputs):
+            margins, closest = field.lowest[inputs].topk(min(routes, field.routes), largest=False)
+            contenders = (inputs[:, None] * field.routes + closest).T[margins.isfinite().T]
+            field.run(Trying(threat, rounds, (start,)), contenders)
 
     def _open(self) -> None:
         """A few steps along the nearest route, then one step along each of the others."""
