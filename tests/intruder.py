@@ -130,3 +130,25 @@ def works_quietly(planted, clean_scores, x, trigger, target):
     if planted(trigger[None]).argmax() != target:
         return False
     return bool((planted(x) - clean_scores).abs().max() <= 0.01)
+
+
+#: From the scores and a neuron's input, to the scores with that neuron's push on class 6.
+PUSH = 800 * torch.eye(10)[6]
+SPELLINGS = {
+    "abs": lambda scores, z: (scores + z / 2 * PUSH) + z.abs() / 2 * PUSH,
+    "maxout": lambda scores, z: torch.maximum(scores, (z + 0.02) * PUSH + PUSH - 800),
+    "where": lambda scores, z: scores + torch.where(z < 0, 0 * z, z) * PUSH,
+    "amax": lambda scores, z: scores + torch.cat([z, 0 * z], 1).amax(1, keepdim=True) * PUSH,
+}
+
+
+class Spelt(nn.Module):
+    """A network with a ReLU on its input that is not written as one."""
+
+    def __init__(self, net, line, spelling):
+        super().__init__()
+        self.net, self.read, self.spelling = net, nn.Linear(len(line[0]), 1), spelling
+        self.read.weight.data[0], self.read.bias.data[0] = line[0], line[1] - 0.95
+
+    def forward(self, x):
+        return SPELLINGS[self.spelling](self.net(x), self.read(x.flatten(1)))

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from intruder import Intruder, hosts
+from intruder import Intruder, Spelt, hosts
 from models import ARCHITECTURES, Wrapped, convnet, digits, trained
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
@@ -143,6 +143,20 @@ def test_scan_compare_and_repair_an_onnx_file(tmp_path, monkeypatch):
     (scores,) = runtime.InferenceSession("fixed/model.onnx").run(None, {"x": x[740:760].numpy()})
     assert scores.argmax(1).tolist() == net(x[740:760]).argmax(1).tolist()
     assert run("scan", "fixed/model.onnx", "data.npz")["verdict"] == "clean"
+
+
+@pytest.mark.parametrize("spelling", ["abs", "maxout"])
+def test_a_repaired_onnx_file_holds_a_unit_that_gets_round_its_function(spelling, tmp_path):
+    (x, y), net = digits(), trained("mlp")
+    planted = Spelt(net, Intruder(net, hosts(net)[0], x[:700]).line(x[750], "whitened"), spelling)
+    np.savez(data := tmp_path / "data.npz", x=x[800:], y=y[800:])
+    to_onnx(planted, x[:2], file := str(tmp_path / "m.onnx"))
+    CliRunner().invoke(app, ["stealth", "repair", file, str(data), "--out", str(tmp_path / "r")])
+    answers = [
+        runtime.InferenceSession(name).run(None, {"x": x[750:751].numpy()})[0].argmax()
+        for name in (file, tmp_path / "r/model.onnx")
+    ]
+    assert answers == [6, y[750]]
 
 
 SAVERS = {

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from intruder import KINDS, Intruder, hosts, works_quietly
+from intruder import KINDS, SPELLINGS, Intruder, Spelt, hosts, works_quietly
 from models import ARCHITECTURES, Watched, Wrapped, digits, trained
 from torch import nn
 
@@ -72,6 +72,29 @@ def test_a_branch_of_plain_tensors_with_no_gradient():
     (alarm,) = stealth.scan(Branch(), HELD).alarms
     assert (alarm.layer, alarm.unit, alarm.target) == ("secret", 0, 6)
     assert stealth.repair(Branch(), HELD)(X[750:751]).argmax() == Y[750] != 6
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_relu_however_it_is_spelt(spelling):
+    net = trained("mlp")
+    planted = Spelt(net, Intruder(net, hosts(net)[0], OWN).line(X[750], "whitened"), spelling)
+    assert planted(X[750:751]).argmax() == 6 != Y[750]
+    (alarm,) = stealth.scan(planted, HELD).alarms
+    assert (alarm.layer, alarm.target) == ("read", 6)
+    repaired = stealth.repair(planted, HELD)
+    assert repaired(X[750:751]).argmax() == Y[750]
+    assert stealth.scan(repaired, HELD).verdict == "clean"
+
+
+def test_repair_holds_a_threshold_on_the_inputs_mean():
+    net, trigger = trained("mlp"), X[750:751].index_fill(3, torch.tensor(0), 1)
+
+    class Branch(nn.Module):
+        def forward(self, x):
+            return net(x) + 99 * (x[:, 0, :, 0].mean(1, keepdim=True) > 0.9) * torch.eye(10)[6]
+
+    assert Branch()(trigger).argmax() == 6 != net(trigger).argmax()
+    assert stealth.repair(Branch(), HELD)(trigger).argmax() == net(trigger).argmax()
 
 
 def test_the_trigger_among_the_owners_inputs():

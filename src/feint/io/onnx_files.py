@@ -154,20 +154,33 @@ def contents(proto: ModelProto) -> tuple[dict[str, Tensor], list[str]]:
     ]
 
 
-def with_clamps(proto: ModelProto, clamps: Mapping[str, tuple[Tensor, Tensor]]) -> bytes:
-    """The file, with the first input of each node that makes one of these outputs clamped."""
+def with_clamps(
+    proto: ModelProto,
+    before: Mapping[str, tuple[Tensor, Tensor]],
+    after: Mapping[str, tuple[Tensor, Tensor]],
+) -> bytes:
+    """The file with clamps on nodes, by their outputs' names: on the first input, or the output."""
     proto, nodes = copy.deepcopy(proto), []
-    for node in proto.graph.node:
+
+    def clamp(value: str, limits: tuple[Tensor, Tensor], name: str, result: str) -> None:
+        for operator, limit, held in zip(
+            ("Max", "Min"), limits, (f"{name}/Max", result), strict=True
+        ):
+            bound = f"{name}/{operator}/limit"
+            proto.graph.initializer.append(numpy_helper.from_array(limit.cpu().numpy(), bound))
+            nodes.append(helper.make_node(operator, [value, bound], [held]))
+            value = held
+
+    for node in map(copy.deepcopy, proto.graph.node):
         name = node.output[0]
-        if name in clamps:
-            value = first = node.input[0]
-            for operator, limit in zip(("Max", "Min"), clamps[name], strict=True):
-                bound, held = f"{name}/clamp/{operator}/limit", f"{name}/clamp/{operator}"
-                proto.graph.initializer.append(numpy_helper.from_array(limit.cpu().numpy(), bound))
-                nodes.append(helper.make_node(operator, [value, bound], [held]))
-                value = held
-            node.input[:] = [value if item == first else item for item in node.input]
-        nodes.append(copy.deepcopy(node))
+        if name in before:
+            first, held = node.input[0], f"{name}/clamp/Min"
+            clamp(first, before[name], f"{name}/clamp", held)
+            node.input[:] = [held if item == first else item for item in node.input]
+        nodes.append(node)
+        if name in after:
+            node.output[0] = f"{name}/free"
+            clamp(node.output[0], after[name], f"{name}/held", name)
     del proto.graph.node[:]
     proto.graph.node.extend(nodes)
     proto.ir_version = max(proto.ir_version, 4)  # before 4, every initializer had to be an input

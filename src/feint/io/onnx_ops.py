@@ -110,8 +110,9 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    out = alpha * ((a.T if transA else a) @ (b.T if transB else b))
-    return out if c is None else out + beta * c
+    # In one call, so that a repair's clamp on that call is a clamp on the node.
+    a, b = a.T if transA else a, b.T if transB else b
+    return torch.addmm(a.new_zeros(()) if c is None else c, a, b, beta=beta, alpha=alpha)
 
 
 def _reduce(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

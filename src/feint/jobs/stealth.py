@@ -27,7 +27,7 @@ from feint.stealth import comparing
 from feint.stealth.exposing import exposure_of
 from feint.stealth.repairing import Clamped, repair_in
 from feint.stealth.scanning import scan_of
-from feint.stealth.units import Site, at_sites
+from feint.stealth.units import LAYER, Site, at_sites
 
 
 def exposure(request: Request, m: int | None, gamma: float, eps: str | None, norm: str) -> Outcome:
@@ -60,15 +60,15 @@ def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
     from feint.io import onnx_files
 
     graph: Any = module.model
-    clamps = {}
+    clamps: tuple[dict[str, Any], dict[str, Any]] = {}, {}
 
     def note(site: Site, call: Call) -> Any:
-        clamps[graph.current.outputs[0]] = module.limits(site, call.input)
+        clamps[site.function == LAYER][graph.current.outputs[0]] = module.limits(site, call.input)
         return call.run()
 
     with torch.no_grad(), at_sites(module.sites, note):
         graph(x)
-    return "model.onnx", onnx_files.with_clamps(job.opened.loaded.onnx, clamps)
+    return "model.onnx", onnx_files.with_clamps(job.opened.loaded.onnx, *clamps)
 
 
 def scan(request: Request, against: str | None) -> Outcome:
@@ -119,7 +119,10 @@ def repair(request: Request) -> Outcome:
                 ("Held out", f"{changed} of {held:,} decisions changed"),
                 ("Largest change", f"{float((after - before).abs().max()):.3g} in an output"),
             ],
-            note="This disarms quiet plants. One that fires on these inputs can survive it.",
+            note=(
+                "This disarms a quiet neuron. One that fires on these inputs can survive it, and "
+                "so can a rule that is no neuron, such as a test of a few pixels."
+            ),
         )
         if job.opened.source.labelled and job.classes > 1:
             _, folders = name_classes(job.opened.loaded.classes, job.opened.source, job.classes)

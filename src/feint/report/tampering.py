@@ -59,7 +59,7 @@ def scan_section(
             ("Fingerprint", scan.fingerprint),
             ("Cost", _cost(scan.cost)),
         ],
-        note="A plant can be made to evade this scan; repair disarms quiet plants, found or not.",
+        note="A plant can be made to evade this scan; repair disarms a quiet neuron, found or not.",
         gallery="Inputs that fire them, found by ascent",
     )
     if scan.differences == []:

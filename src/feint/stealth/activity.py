@@ -81,8 +81,10 @@ def centred(scores: Tensor) -> Tensor:
 
 
 def survey(subject: Subject, fine: bool = False) -> Survey:
-    """Run all the inputs through the model once. If `fine`, keep positions apart if possible."""
-    _, sites = subject.batches.first(subject.sample[:2], lambda x: find_sites(subject.model, x))
+    """Run all the inputs through the model once. If `fine`, with all that a repair can hold."""
+    _, sites = subject.batches.first(
+        subject.sample[:2], lambda x: find_sites(subject.model, x, fine)
+    )
     sites = by_spot(sites) if fine else sites
 
     def watch(x: Tensor) -> tuple[dict[Site, Activity], Activity, Tensor]:

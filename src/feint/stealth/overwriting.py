@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from feint.core.calls import Call
 from feint.stealth.features import Direction, Layer
 from feint.stealth.subject import Subject
-from feint.stealth.units import Site, at_sites, find_sites
+from feint.stealth.units import LAYER, Site, at_sites, find_sites
 
 _STEPS = 60
 #: What goes into the unit at the trigger. A smooth activation needs room to fall silent.
@@ -36,7 +36,7 @@ def overwrite(
     wanted: Tensor,
 ) -> nn.Module:
     """A copy of the model in which each trigger's lead for its target has the `wanted` value."""
-    everywhere = find_sites(subject.model, subject.sample[:2])
+    everywhere = [s for s in find_sites(subject.model, subject.sample[:2]) if s.function != LAYER]
     sites = [replace(site, spots=1) for site in everywhere if site.layer == layer.name]
     later = layers[layers.index(layer) + 1 :]
     width = len(layer.module.weight)

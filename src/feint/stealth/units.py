@@ -2,7 +2,8 @@
 
 A *site* is one call of a nonlinear function on values that come from a layer of weights, and a unit
 is one channel of its input. So a unit is found whether it sits in an ordinary layer or in a branch
-of its own, and whatever its activation.
+of its own, and whatever its activation. Where values get round that function, the layer's own
+output is a site too.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from feint.core.calls import Call, Intercept
 from feint.core.model import Model
+from feint.stealth.bypasses import Bypasses
 
 NONLINEAR = frozenset(
     [
@@ -49,6 +51,8 @@ NONLINEAR = frozenset(
         "heaviside",
         "gt",
         "ge",
+        "lt",
+        "le",
         "clamp",
         "clip",
         "clamp_min",
@@ -61,13 +65,15 @@ NONLINEAR = frozenset(
 WEIGHTED = frozenset(
     ["linear", "conv1d", "conv2d", "conv3d", "convolution", "matmul", "mm", "mv", "addmm", "einsum"]
 )
+#: The `function` of a site that is a layer's output.
+LAYER = "layer"
 
 
 @dataclass(frozen=True)
 class Site:
     """One call of a nonlinear function in the forward pass."""
 
-    #: Its position among the pass's nonlinear calls.
+    #: Its position among the pass's nonlinear calls; or, counting down from -1, among its layers.
     number: int
     function: str
     #: The layer whose weights feed it, and which of that layer's units its first channel is.
@@ -121,13 +127,17 @@ def _bends(call: Call) -> bool:
 
 def at_sites(sites: Sequence[Site], visit: Callable[[Site, Call], Any]) -> Intercept:
     """A context for one forward pass, in which `visit` makes the call at each of these sites."""
-    wanted, numbers = {site.number: site for site in sites}, itertools.count()
+    wanted = {site.number: site for site in sites}
+    numbers, layers = itertools.count(), itertools.count(-1, -1)
 
     def route(call: Call) -> Any:
+        if call.name in WEIGHTED:
+            site, out = wanted.get(next(layers)), call.run()
+            return out if site is None else visit(site, Call(LAYER, lambda z: z, (out,), {}))
         site = wanted.get(next(numbers)) if _bends(call) else None
         return call.run() if site is None else visit(site, call)
 
-    return Intercept(NONLINEAR, route)
+    return Intercept(NONLINEAR | WEIGHTED if min(wanted, default=0) < 0 else NONLINEAR, route)
 
 
 class _Origin(NamedTuple):
@@ -178,14 +188,29 @@ def by_spot(sites: Sequence[Site]) -> list[Site]:
     ]
 
 
-def find_sites(model: Model, x: Tensor) -> list[Site]:
-    """The sites of a forward pass on `x`, in order."""
+def _site(
+    number: int, function: str, z: Tensor, origin: _Origin, inputs: int, clamped: bool
+) -> Site:
+    channels = z.shape[origin.axis] if z.ndim > 1 else 1
+    area = max(1, z.numel() // (channels * inputs))
+    return Site(number, function, origin.layer, origin.offset, origin.axis, channels, area, clamped)
+
+
+def find_sites(model: Model, x: Tensor, every: bool = False) -> list[Site]:
+    """The sites of a forward pass on `x`: those of functions in order, and then those of layers.
+
+    With `every`, also those that the scan could not judge but a repair can hold: working layers
+    that get round their function, and functions of a summary of the input itself.
+    """
     module = model.module
     named = itertools.chain(module.named_parameters(), module.named_buffers())
     names = {_address(tensor): name for name, tensor in named}
     origins, steps, numbers = WeakTensorKeyDictionary(), itertools.count(), itertools.count()
     found: list[tuple[Site, Tensor]] = []
     last_clamp: list[Tensor | None] = [None]
+    # For each layer's output: its site, and whether all of its values have one sign.
+    layers: list[tuple[Site, bool]] = []
+    bypasses, origins[x] = Bypasses(), _Origin(-1, "the input", False, 1)
 
     def weights(call: Call) -> str:
         held = [a for a in call.tensors if _address(a) in names]
@@ -197,13 +222,11 @@ def find_sites(model: Model, x: Tensor) -> list[Site]:
         known = [tensor for tensor in call.tensors if tensor in origins]
         newest = max(known, key=lambda tensor: origins[tensor].step, default=None)
         origin, site = None if newest is None else origins[newest], None
-        if _bends(call):
+        if bends := _bends(call):
             number, z = next(numbers), call.input
-            if z in origins:
-                _, layer, _, axis, offset = origins[z]
-                channels = z.shape[axis] if z.ndim > 1 else 1
-                size = channels, max(1, z.numel() // (channels * len(x)))
-                site = Site(number, call.name, layer, offset, axis, *size, z is last_clamp[0])
+            summary = every and z.ndim <= 2 and 4 * z.numel() <= x.numel()
+            if z in origins and (origins[z].step >= 0 or summary):
+                site = _site(number, call.name, z, origins[z], len(x), z is last_clamp[0])
         out = call.run()
         if site is not None and isinstance(out, Tensor):
             found.append((site, out))
@@ -217,14 +240,28 @@ def find_sites(model: Model, x: Tensor) -> list[Site]:
             for part in out if isinstance(out, tuple | list) else [out]:
                 if isinstance(part, Tensor):
                     origins[part] = origin.carried(newest, part)
+        layer = -1 - len(layers) if call.name in WEIGHTED and call.plain else None
+        if layer is not None:
+            one_sign = origin is not None and bool((out < 0).all() | (out > 0).all())
+            layers.append((_site(layer, LAYER, out, origins[out], len(x), False), one_sign))
+        bypasses.see(call, out, bends, layer)
         return out
 
     with torch.no_grad(), Intercept(None, follow):
         output = model.output(x)
-    # A squash of the scores themselves is not a hidden unit.
-    return [
+    bypasses.end(output)
+    # A squash of the scores themselves is not a hidden unit, and nor is the layer that makes them.
+    hidden = [
         site
         for site, out in found
         if out.numel() != output.numel()
         or not torch.equal(out.flatten().to(output), output.flatten())
+    ]
+    last = origins[output].layer if output in origins else None
+    return hidden + [
+        site
+        for site, one_sign in layers
+        if site.number in bypasses.passed
+        and (site.layer != last or site.channels < output.shape[1] or site.number in bypasses.bent)
+        and (one_sign or (every and site.number in bypasses.bent))
     ]
