@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import sys
 from typing import Annotated
 
@@ -59,4 +61,5 @@ def _feint(
 def main() -> None:
     """The `feint` command."""
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # not every pipe takes "∞"
+    atexit.register(gc.freeze)  # collecting PyTorch's objects on the way out takes half a second
     app(prog_name="feint")
