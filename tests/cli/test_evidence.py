@@ -93,6 +93,10 @@ def test_bad_input_does_not_leave_an_earlier_pass():
     assert statuses == ["0", "1"]
 
 
+def test_the_junit_file_may_go_in_the_run_folder():
+    assert feint(*AUDIT, "--eps", "0.01", "--out", "run", "--junit", "run/a.xml").exit_code == 0
+
+
 def test_a_radius_for_another_range_is_refused():
     np.savez("data.npz", x=255 * X, y=Y)
     given = [*AUDIT, "--range", "0", "255", "--mean", "0", "--std", "255", "--eps"]

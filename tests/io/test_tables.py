@@ -84,6 +84,19 @@ def test_many_categories_reach_a_linear_models_worst_case(classes, one_hot, tmp_
     assert not one_hot or all(row[1:].sum() == 2 for row in result.examples.values())
 
 
+def test_a_column_of_names_does_not_make_the_cost_quadratic():
+    def model(rows):
+        return np.stack([rows.x, -rows.x], 1)
+
+    def cost(count):
+        frame = pd.DataFrame({"x": 1.0 + np.arange(count), "name": [f"n{n}" for n in range(count)]})
+        frame["x"] *= np.where(np.arange(count) % 2, -1, 1)
+        data = frame, np.arange(count) % 2
+        return feint.audit(model, data, eps=0.1, limit=30, effort="quick").cost.passes
+
+    assert cost(4000) < 1.5 * cost(400)
+
+
 def test_columns_stay_valid_and_examples_are_in_the_users_units(tmp_path):
     result = audit(FRAME, eps="age=2.5, *=0.2sd", integer="age", out=tmp_path)
     income = 0.2 * FRAME.income.std(ddof=0)

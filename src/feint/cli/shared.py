@@ -142,7 +142,7 @@ def begin_for_ci(title: str, markdown: Path | None, junit: Path | None) -> None:
     for file, kinds in ((markdown, (".md", ".markdown", "")), (junit, (".xml",))):
         if file and (file.is_dir() or file.suffix.lower() not in kinds):
             raise FeintError(f"{file} cannot hold that; name a {kinds[0]} file.")
-    if junit is not None:
+    if junit is not None and junit.is_file():
         from feint.report.section import Section
 
         unfinished = Section(title, "inconclusive", "The command ended without a result.")

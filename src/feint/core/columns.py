@@ -32,14 +32,17 @@ class Columns(Linf):
         limits = list(self.limits.values())
         return [at for at in self.categories if limits[at]]
 
-    def choices(self) -> list[tuple[list[int], list[float]]]:
-        """Columns with values to try there: the ends of the range, and then every category."""
-        moving = [at for at, limit in enumerate(self.limits.values()) if limit]
-        grouped = {at for group in self.groups for at in group}
-        singles = sorted(set(moving) - grouped, key=lambda at: at in self.categories)
+    def choices(self) -> list[tuple[list[int], Tensor]]:
+        """Columns with rows of values to try: the ends of the range, and then every category."""
+        moving = {at for at, limit in enumerate(self.limits.values()) if limit}
+        singles = sorted(moving.difference(*self.groups), key=lambda at: at in self.categories)
+        values = (self.categories.get(at, self.bounds) for at in singles)
         return [
-            *(([at], [v]) for at in singles for v in self.categories.get(at, self.bounds)),
-            *((list(g), [float(at == hot) for at in g]) for g in self.groups for hot in g),
+            *(
+                ([at], torch.tensor(v, dtype=torch.float64)[:, None])
+                for at, v in zip(singles, values, strict=True)
+            ),
+            *((list(group), torch.eye(len(group))) for group in self.groups),
         ]
 
     def size_text(self, size: float) -> str:

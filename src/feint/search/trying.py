@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from feint.core.columns import Columns
 from feint.search.engine import Engine
 from feint.search.method import Rows, Start, Tally
+
+#: A round tries a sample of so many of a column's values, which may be as many as the rows.
+_MOST = 300
 
 
 @dataclass(frozen=True)
@@ -25,14 +30,21 @@ class Trying:
 
     @property
     def passes(self) -> int:
-        return (1 + self.rounds * len(self.threat.choices())) * len(self.starts)
+        values = sum(min(len(values), _MOST) for _, values in self.threat.choices())
+        return (1 + self.rounds * values) * len(self.starts)
+
+    def _moves(self, generator: torch.Generator) -> Iterator[tuple[list[int], Tensor]]:
+        yield [], torch.empty(0)
+        for columns, values in self.threat.choices() * self.rounds:
+            order = torch.randperm(len(values), generator=generator, device=generator.device)
+            yield from ((columns, row) for row in values[order[:_MOST].cpu()])
 
     def __call__(self, engine: Engine, rows: Rows, generator: torch.Generator) -> Tally:
         tally, rows.held = Tally(rows, engine.noise), rows.points
         rows.level = torch.full_like(tally.values, torch.inf)
-        for columns, values in [([], []), *self.threat.choices() * self.rounds]:
+        for columns, values in self._moves(generator):
             trial = rows.held.clone()
-            trial[:, columns] = trial.new_tensor(values)
+            trial[:, columns] = values.to(trial)
             rows.points = rows.project(trial)
             rows.margins = engine.margins(rows.points, rows.y)
             margin = rows.margins.gather(1, rows.routes[:, None])[:, 0]
