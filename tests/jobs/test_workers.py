@@ -59,7 +59,8 @@ finally:
     cluster.shutdown()
 """
 STALLED = """
-import threading, time
+import signal, threading, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
 stage = home / "run/.feint-partial"
 
 def stall(x):
@@ -73,9 +74,9 @@ def stall(x):
                 time.sleep(0.1)
 
 def stop():
-    while not ((stage / "shards/5").exists() and (stage / "journal/1-0").exists()):
+    while not (list(stage.glob("shards/[2-5]")) and (stage / "journal/1-0").exists()):
         time.sleep(0.1)
-    os.kill(here, 2)
+    os.kill(here, signal.SIGINT)
 
 model.watch = stall
 threading.Thread(target=stop, daemon=True).start()
