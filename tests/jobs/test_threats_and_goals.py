@@ -182,7 +182,7 @@ def test_knowledge_is_kept_to_and_stated(knowledge, tmp_path):
 @pytest.mark.parametrize(
     ("method", "norm", "eps"),
     [
-        (None, "linf", 0.07),
+        (None, "linf", 18 / 255),  # between levels, some inputs have no such picture
         (None, "l2", 0.4),
         ("fmn", "l1", 2),
         ("ddn", "l2", None),

@@ -80,6 +80,7 @@ def test_the_drill_from_the_command_line(tmp_path, monkeypatch):
 def test_clean_data_raises_no_alarm_and_an_untrained_model_no_confidence():
     found = poisoning.screen(fit(ARCHITECTURES["mlp"](), X, Y), (X, Y))
     assert found.verdict == "measured" and len(found.keep) == len(X)
+    torch.manual_seed(24)  # weights that take one style of digit for a trigger
     assert poisoning.screen(ARCHITECTURES["mlp"](), (X, Y)).verdict == "inconclusive"
     with pytest.raises(FeintError, match="labelled"):
         poisoning.screen(ARCHITECTURES["mlp"](), X)

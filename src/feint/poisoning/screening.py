@@ -72,14 +72,16 @@ def screen_of(subject: Subject, known: Classes) -> Screen:
         said = answers.argmax(1) if answers.shape[1] > 1 else (answers[:, 0] > 0).long()
         return float((said == label).float().mean())
 
-    alarms = list(backdoors(views, y, as_given.likely != y, transplant))
+    # A model that has not learnt the data can be carried to a class by anything.
+    learnt = (fits := float((views.answers == y).float().mean())) >= 0.5 + 0.5 / classes
+    alarms = list(backdoors(views, y, as_given.likely != y, transplant)) if learnt else []
     scores = labels.suspicion(views.belief, as_given, as_seen)
     found = Screen(scores, y, as_given.likely, alarms, class_names=names)
     planted = found.flagged
     if wrong := labels.wrong_labels(y, scores, views.belief, ~planted, as_given, as_seen):
         found.alarms.append(wrong)
     found.scores = scores + planted
-    if (fits := float((views.answers == y).float().mean())) < 0.5 + 0.5 / classes:
+    if not learnt:
         found.doubt = (
             f"The model gets only {fits:.0%} of these inputs right; screen with one that was "
             "trained on them."
