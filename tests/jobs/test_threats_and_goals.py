@@ -34,6 +34,16 @@ def lead(model, point, eps, winners, losers):
     ).fun
 
 
+def test_a_target_among_many_rivals_is_seldom_missed():
+    model, x, y = linear_problem(10, (60,), 400, seed=2)
+    target = torch.randint(10, (400,), generator=torch.Generator().manual_seed(2))
+    pairs = zip(x, target.tolist(), strict=True)
+    best = torch.tensor([lead(model, p, 0.12, [t], set(range(10)) - {t}) for p, t in pairs])
+    result = audit(model, (x, y), eps=0.12, target=target)
+    assert not result.fooled[best < 0].any()
+    assert ((best > 0) & (target != y) & ~result.fooled).sum() <= 7
+
+
 def test_targets_match_linear_programming():
     model, x, y = linear_problem(5, (20,), 80, seed=4)
     target = torch.randint(5, (80,))

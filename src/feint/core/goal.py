@@ -28,6 +28,8 @@ class Goal(ABC):
 
     #: Whether outputs are class scores, so that a random model's answer is a vote and not a mean.
     votes: ClassVar[bool] = True
+    #: Whether a route must beat several rivals at once, so that a descent can stall between them.
+    ridged: ClassVar[bool] = False
 
     @abstractmethod
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
@@ -96,6 +98,7 @@ class TopK(Goal):
     """The true class is not among the `k` highest. A route is one class and the `k - 1` nearest."""
 
     k: int
+    ridged = True
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         each = Untargeted().margins(scores, y)
@@ -117,13 +120,15 @@ class Targeted(Goal):
     """A chosen class is among the `k` highest. Each row of `y` is the true class and that one."""
 
     k: int = 1
+    ridged = True
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         true, target = y.unbind(1)
         leads = -Untargeted().margins(scores, target)
         margin = leads.topk(self.k).values[:, -1:]
         # Rivals nearly level with the one to beat share the gradient, or the path would zigzag.
-        near = -(leads - margin).abs() / (0.2 * margin.abs() + 1e-30)
+        spread = scores.detach().std(1, keepdim=True).nan_to_num(0.0)
+        near = -(leads - margin).abs() / (0.2 * margin.abs() + 0.06 * spread + 1e-30)
         guide = (near.detach().softmax(1) * leads.nan_to_num(neginf=0.0)).sum(1, keepdim=True)
         return steered(margin, guide).masked_fill((true == target)[:, None], torch.inf)
 

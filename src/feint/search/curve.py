@@ -37,10 +37,15 @@ def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
     return [radius for radius in radii if radius < threat.eps] or [threat.eps]
 
 
+def _erratic(field: Field) -> bool:
+    """Whether one descent says little about the next."""
+    return bool(field.threat.memory) or field.runtime.exact.goal.ridged
+
+
 def settle(field: Field, effort: plan.Effort, pilot: Findings) -> Findings:
     """Race at the field's radius. A sparse change is often found only by shrinking a larger one."""
     threat = field.threat
-    findings = Race(field, effort.widened() if threat.memory else effort, pilot).run()
+    findings = Race(field, effort.widened() if _erratic(field) else effort, pilot).run()
     if threat.memory and threat.eps and len(inputs := field.survivors()):
         near = inputs[field.gaps().view_as(field.clean)[inputs].amin(1) < _NEAR * effort.caution]
         wide = replace(threat, eps=min(3 * threat.eps, threat.widest(field.x.shape[1:])))
@@ -77,9 +82,9 @@ def trace(
 
     findings.radii = list(radii or pilot.radii or round_radii(record.sizes, field.threat))
     steps = record.sizes.new_tensor(findings.radii)
-    sparse = bool(field.threat.memory)
-    # The descent has done some of the work, unless the threat is sparse.
-    effort = effort.widened() if sparse else replace(effort, budget=effort.budget // 2)
+    erratic = _erratic(field)
+    # The descent has done some of the work, unless it is erratic.
+    effort = effort.widened() if erratic else replace(effort, budget=effort.budget // 2)
     while len(fallen := fallen[record.sizes[fallen] > steps[0]]):
         below = steps[torch.searchsorted(steps, record.sizes[fallen]) - 1]
         raced = field.among(fallen, below)
@@ -92,7 +97,7 @@ def trace(
         )
         fallen = adopt(raced, fallen)
         record.search(fallen, guess, plan.FOLLOW_UP)
-        effort = replace(effort, budget=effort.budget // (2 if sparse else 4))
+        effort = replace(effort, budget=effort.budget // (2 if erratic else 4))
     found = record.found()
     field.points[found], field.after[found] = record.points[found], record.outputs[found]
     return findings

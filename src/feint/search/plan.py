@@ -68,7 +68,7 @@ class Effort:
     climb: int = 0
 
     def widened(self) -> Effort:
-        """For a sparse threat, where one run says less about the next."""
+        """For a sparse threat or a ridged goal, where one run says less about the next."""
         most = EFFORTS["thorough"]
         breadth, caution = min(4 * self.breadth, most.breadth), min(2 * self.caution, most.caution)
         return replace(self, breadth=breadth, caution=caution)
