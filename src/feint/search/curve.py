@@ -47,7 +47,7 @@ def settle(field: Field, effort: plan.Effort, pilot: Findings) -> Findings:
     threat = field.threat
     findings = Race(field, effort.widened() if _erratic(field) else effort, pilot).run()
     if threat.memory and threat.eps and len(inputs := field.survivors()):
-        near = inputs[field.gaps().view_as(field.clean)[inputs].amin(1) < _NEAR * effort.caution]
+        near = inputs[field.nearest_gaps(inputs) < _NEAR * effort.caution]
         wide = replace(threat, eps=min(3 * threat.eps, threat.widest(field.x.shape[1:])))
         record = Record(field.runtime, wide, field.x, field.y, field.generator)
         record.search(near, 1.3 * threat.eps, effort.stages)

@@ -78,6 +78,10 @@ class Field:
         gaps = (self.lowest / self.scale).nan_to_num_(torch.inf, torch.inf)
         return gaps.masked_fill_(~self.alive[:, None], torch.inf).flatten()
 
+    def nearest_gaps(self, inputs: Tensor) -> Tensor:
+        """The gap of each input's closest route."""
+        return self.gaps().view_as(self.clean)[inputs].amin(1)
+
     def run(self, method: Method, chosen: Tensor) -> Tensor:
         """Run `method` on the contenders, in order, passing over those that fall meanwhile.
 

@@ -126,9 +126,7 @@ class Race:
             field.run(plan.ONE_STEP, contenders.T.flatten())
             return
         own = (field.clean - field.lowest)[inputs].nan_to_num(0.0).amax(1)
-        sample = torch.randperm(len(inputs), generator=field.generator, device=inputs.device)[
-            :tried
-        ]
+        sample = self._places(inputs, tried)
         field.run(plan.ONE_STEP, contenders[sample].T.flatten())
         gains = (field.clean - field.lowest)[inputs[sample]].nan_to_num(0.0).amax(0)
         # An input that gave way more than most along its nearest route may do so along others too.
@@ -161,11 +159,20 @@ class Race:
             rank = torch.minimum(rank, 2 * by_speed.argsort(1) + 1)
         return rank.argsort(dim=1, stable=True)[:, : int(clean.isfinite().sum(1).max())]
 
+    def _places(self, inputs: Tensor, count: int) -> Tensor:
+        """Random positions among these inputs."""
+        order = torch.randperm(len(inputs), generator=self.field.generator, device=inputs.device)
+        return order[:count]
+
     def _sample(self, count: int) -> Tensor:
         """Random survivors."""
         inputs = self.field.survivors()
-        order = torch.randperm(len(inputs), generator=self.field.generator, device=inputs.device)
-        return inputs[order[:count]]
+        return inputs[self._places(inputs, count)]
+
+    def _within(self, inputs: Tensor, gap: float, most: int) -> Tensor:
+        """Those of the inputs whose gap is under this, closest first."""
+        gaps, order = self.field.nearest_gaps(inputs).sort(stable=True)
+        return inputs[order[gaps < gap]][:most]
 
     def _sweep(self, heat: plan.Heat) -> tuple[Tensor, Tensor]:
         """Check a method on a few contenders, then run it on all that it might bring down.
@@ -228,10 +235,7 @@ class Race:
             inputs = field.survivors()
             if not len(inputs) or cost.passes + len(inputs) * plan.CLIMB.passes > allowed:
                 return
-            gaps, order = field.gaps().view_as(field.clean)[inputs].amin(1).sort(stable=True)
-            near = inputs[order[gaps < 0.03 + self.findings.roughness]][
-                : max(20, len(inputs) // 16)
-            ]
+            near = self._within(inputs, 0.03 + self.findings.roughness, max(20, len(inputs) // 16))
             field.run(plan.CLIMB, field.closest(near))
 
     def _search_blind(self) -> None:
@@ -253,8 +257,7 @@ class Race:
             inputs if findings.masked else inputs[stalled], queries // 25, queries // 5, queries
         )
         if findings.roughness > 2 * _ROUGHNESS_PER_LAP and not findings.masked:
-            gaps, order = field.gaps().view_as(field.clean)[inputs].amin(1).sort(stable=True)
-            near = inputs[order[gaps < findings.roughness / 2]][: max(4, len(inputs) // 25)]
+            near = self._within(inputs, findings.roughness / 2, max(4, len(inputs) // 25))
             self._query(near, queries // 12, queries // 5)
 
         if self._count():
