@@ -56,7 +56,7 @@ class StoredExamples(Mapping[int, Tensor]):
             self.singles[int(match["index"])] = name
             return
         with safe_open(content, framework="pt") as file:
-            self.files.update(dict.fromkeys(sorted(map(int, file.keys())), name))
+            self.files.update(dict.fromkeys(map(int, file.keys()), name))
             self.marks[name] = file.metadata()
 
     def __getitem__(self, index: int) -> Tensor:

@@ -20,8 +20,6 @@ from feint.core.invocation import STAGE
 from feint.io.examples import EXAMPLE_FILE, StoredExamples, example_files
 
 FORMAT = 1
-#: Every page of ours begins with this.
-PAGE_MARK = '<meta name="generator" content="Feint">'
 CHECKPOINT = "checkpoint.safetensors"
 #: In the stage: which run it is, and what it has begun to put in place.
 _KEY, _PLACED = "key.json", "placed.json"

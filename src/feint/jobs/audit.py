@@ -172,7 +172,7 @@ def audit(
     if png and out is None and method is None:
         raise FeintError("--png needs a folder to save to; give --out.")
     if workers is not None:
-        options.whole("--workers", workers, 1)
+        workers = options.whole("--workers", workers, 1)
     warm = None if warm_start is None else load_result(warm_start)
     command = "audit" if method is None else "attack"
     outlet = Outlet(out, overwrite, png, name, command, repeat, started, progress)

@@ -86,17 +86,13 @@ class Searcher:
     def probe(self, first: Shard) -> dict[str, Any]:
         """Some of the model's outputs, which tell a change in anything that it depends on."""
         model = replace(self.runtime.exact.model, cost=Cost())
-        x, (low, high) = first.x[:_PROBED].to(model.device), self.threat.bounds
+        parts = [x := first.x[:_PROBED].to(model.device)]
         with seeded(0, model.device), torch.no_grad():
-            moved = (
-                x
-                if self.source.ragged
-                else self.threat.draw(x.cpu(), torch.default_generator).to(x)
-            )
-            parts = [x] if self.source.ragged else [x, moved.clamp(low, high)]
-            outputs = torch.cat([model.output(part).flatten() for part in parts]).nan_to_num(
-                0, 0, 0
-            )
+            if not self.source.ragged:
+                moved = self.threat.draw(x.cpu(), torch.default_generator).to(x)
+                parts.append(moved.clamp(*self.threat.bounds))
+            outputs = torch.cat([model.output(part).flatten() for part in parts])
+        outputs = outputs.nan_to_num(0, 0, 0)
         some = outputs[:: 1 + len(outputs) // _PROBE_VALUES].tolist()
         return {"outputs": some, "rounding": max(2e-3, 4 * torch.finfo(model.dtype).eps)}
 

@@ -20,7 +20,6 @@ import torch
 from torch import nn
 
 from feint import __version__
-from feint.core import options
 from feint.core.errors import FeintError, brief, explained, extra
 from feint.core.model import Cost, borrow
 from feint.io.fingerprints import INSTALLED
@@ -179,10 +178,7 @@ def workers_for(
     searcher: Searcher, first: Shard, inputs: Inputs, count: int | None, address: str | None
 ) -> Iterator[Workers]:
     """`count` workers on this machine, or those of the cluster at `address`."""
-    on_gpu, count = (
-        searcher.model.device.type == "cuda",
-        count and options.whole("--workers", count, 1),
-    )
+    on_gpu = searcher.model.device.type == "cuda"
     is_file = (
         isinstance(inputs.model, str | os.PathLike) and Path(inputs.model).expanduser().is_file()
     )

@@ -11,7 +11,6 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from feint import __version__
-from feint.io.run_folder import PAGE_MARK
 from feint.report import pictures
 from feint.report.section import Plot, Section
 
@@ -44,6 +43,5 @@ def page(title: str, sections: Sequence[Section], repeat: str = "") -> str:
         repeat=repeat,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        mark=PAGE_MARK,
         version=__version__,
     )
