@@ -154,7 +154,7 @@ def test_the_run_folder(tmp_path, small_shards):
     assert all(torch.equal(stored.examples[i], held.examples[i]) for i in held.examples)
     report = json.loads((folder / "report.json").read_text())
     robust = int((worst_margins(model, x, y, 0.03, "linf") > 0).sum())
-    assert (report["format"], report["inputs"], report["verdict"]) == (1, 100, "measured")
+    assert (report["format"], report["inputs"], report["verdict"]) == (2, 100, "measured")
     assert (report["clean"]["correct"], report["robust"]["correct"]) == (99, robust)
     with (folder / "inputs.csv").open(encoding="utf-8-sig") as file:
         outcomes = [row["outcome"] for row in csv.DictReader(file)]

@@ -208,13 +208,13 @@ def test_nothing_that_a_folder_names_is_opened(tmp_path):
 
 def test_a_newer_format_is_left_as_it_was(tmp_path):
     shutil.copytree(STORED, tmp_path / "run")
-    edit_report(tmp_path / "run", lambda r: r.update(format=2))
+    edit_report(tmp_path / "run", lambda r: r.update(format=3))
     before = contents(tmp_path)
     for use in (
         feint.load_run,
         lambda out: feint.audit(MODEL, (X, Y), eps=0.1, out=out, overwrite=True),
     ):
-        with pytest.raises(FeintError, match="format 2"):
+        with pytest.raises(FeintError, match="format 3"):
             use(tmp_path / "run")
     assert contents(tmp_path) == before
 

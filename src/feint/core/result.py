@@ -20,8 +20,12 @@ Z95 = 1.959963984540054
 #: The fields of a result that have a row for each input.
 COLUMNS = (
     *("indices", "labels", "predictions", "answers", "sizes"),
-    *("clean", "noisy", "robust", "unfinished", "exempt"),
+    *("clean", "noisy", "robust", "proved", "unsettled", "unfinished", "exempt"),
 )
+#: The format of the run folders that this Feint writes. Each format has its rule for the verdict.
+FORMAT = 2
+#: The largest share of unsettled inputs with which a run that has no threshold is "measured".
+UNSETTLED_SHARE = Fraction(5, 1000)
 
 
 def interval(count: int, total: int) -> tuple[float, float]:
@@ -65,6 +69,11 @@ class Result(Shown):
     noisy: Tensor
     #: Whether the model gets the input right and the whole search failed to change that.
     robust: Tensor
+    #: Whether it is robust, and it was shown that no allowed change fools the model.
+    proved: Tensor
+    #: Whether it is robust only for want of an example: the search cannot vouch for it. A robust
+    #: input that is neither proved nor unsettled has withstood the search.
+    unsettled: Tensor
     #: Whether the run was cut short while the input was still standing.
     unfinished: Tensor
     #: Whether the goal leaves the input alone, because it is of the target class already.
@@ -78,11 +87,13 @@ class Result(Shown):
     settings: dict[str, Any]
     #: What the search ran on, what its pilot found, and how many inputs fell to each method.
     search: dict[str, Any] = field(default_factory=dict)
-    #: Reasons not to rely on the robust accuracy.
+    #: Sentences: why the run was cut short, the model is constant or inputs are unsettled.
     doubts: list[str] = field(default_factory=list)
     cut_short: bool = False
     #: Whether that was by Ctrl-C, and not because the model is no better than chance.
     interrupted: bool = False
+    #: Whether the model gives every input the same answer.
+    constant: bool = False
     #: If false, the labels are the model's own predictions, and "robust" means stable.
     labelled: bool = True
     #: The least robust accuracy that passes, in percent.
@@ -104,6 +115,8 @@ class Result(Shown):
     texts: Sequence[tuple[str, str]] = ()
     #: Of the model's `weights`, `code` and `probe` and of the `data`, if the run has a folder.
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
+    #: The format of the folder that it was read from. Format 1 has no proved or unsettled inputs.
+    format: int = FORMAT
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -125,6 +138,11 @@ class Result(Shown):
         return self.clean & ~self.robust & ~self.unfinished
 
     @property
+    def settled(self) -> Tensor:
+        """Whether the input is proved robust, or has withstood the search."""
+        return self.robust & ~self.unsettled
+
+    @property
     def clean_accuracy(self) -> float:
         return int(self.clean.sum()) / max(len(self), 1)
 
@@ -134,7 +152,10 @@ class Result(Shown):
         return int(self.robust.sum()) / max(len(self), 1)
 
     def withstood(self, radius: float) -> Tensor:
-        """Whether the model gets each input right, and no example this small was found."""
+        """Whether the model gets each input right, and no example this small was found.
+
+        This is `robust` at another radius, so it includes proved and unsettled inputs.
+        """
         return self.clean & ~self.unfinished & (self.sizes > radius)
 
     @property
@@ -151,7 +172,10 @@ class Result(Shown):
     @property
     def missed(self) -> bool:
         """Whether the robust accuracy is under the threshold."""
-        return int(self.robust.sum()) < Fraction(str(self.fail_under or 0)) * len(self) / 100
+        return not self._meets_threshold(self.robust)
+
+    def _meets_threshold(self, flags: Tensor) -> bool:
+        return int(flags.sum()) >= Fraction(str(self.fail_under or 0)) * len(self) / 100
 
     @property
     def alarmed(self) -> bool:
@@ -160,12 +184,20 @@ class Result(Shown):
 
     @property
     def verdict(self) -> Verdict:
-        if self.cut_short:
+        """A "pass" is earned by the settled inputs alone, and never by one named method."""
+        if self.cut_short or self.constant:
             return "inconclusive"
         # A miss stands even under doubt, since a better search could only lower the figure.
         if self.missed or self.alarmed:
             return "fail"
-        if self.doubts:
+        one_method = self.settings["command"] == "attack"
+        if self.format == 1:
+            earned = not self.doubts
+        elif self.fail_under is None:
+            earned = one_method or int(self.unsettled.sum()) <= UNSETTLED_SHARE * len(self)
+        else:
+            earned = not one_method and self._meets_threshold(self.settled)
+        if not earned:
             return "inconclusive"
         return "measured" if self.fail_under is None else "pass"
 

@@ -22,9 +22,11 @@ from feint.core.tampering import Alarm, Concentration, Exposure, LayerExposure, 
 from feint.core.threat import Threat
 from feint.io import limits
 from feint.io.examples import StoredExamples, own_file
-from feint.io.run_folder import FORMAT, newer_format
+from feint.io.run_folder import FORMATS, newer_format
 
 TABLE = "inputs.safetensors"
+#: The columns that format 1 lacks.
+_STATES = ("proved", "unsettled")
 _KINDS: dict[str, type[Threat]] = {**THREATS, "columns": Columns, "snr": Snr, "masked": Masked}
 
 
@@ -94,7 +96,7 @@ def read_report(folder: Path) -> dict[str, Any]:
         report = json.loads(_read(folder, "report.json"))
         if report["tool"] != "feint":
             raise ValueError("another program wrote it")
-        if report["format"] != FORMAT:
+        if report["format"] not in FORMATS:
             raise newer_format(folder, report["format"])
     return report
 
@@ -108,6 +110,8 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
             return StoredRun(folder, report["command"], report)
         tensors = load(_read(folder, TABLE))
         names = json.loads(tensors["names"].numpy().tobytes())
+        if report["format"] == 1:
+            tensors |= {name: torch.zeros_like(tensors["robust"]) for name in _STATES}
         if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
             raise ValueError("its columns differ in length")
         examples = StoredExamples.found_in(folder, report["files"])
@@ -122,6 +126,7 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
             search=report["search"],
             doubts=report["doubts"],
             cut_short=report["cut_short"],
+            constant=report["format"] > 1 and report["constant"],
             labelled=report["measure"] == "accuracy",
             fail_under=report["fail_under"],
             class_names=names["classes"],
@@ -133,6 +138,7 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
             rate=report["rate"],
             texts=[tuple(pair) for pair in names["texts"]],
             fingerprints=report["fingerprints"],
+            format=report["format"],
         )
 
 

@@ -17,9 +17,11 @@ from filelock import FileLock, Timeout
 
 from feint.core.errors import FeintError, explained
 from feint.core.invocation import STAGE
+from feint.core.result import FORMAT
 from feint.io.examples import EXAMPLE_FILE, StoredExamples, example_files
 
-FORMAT = 1
+#: The formats that this Feint reads.
+FORMATS = range(1, FORMAT + 1)
 CHECKPOINT = "checkpoint.safetensors"
 #: In the stage: which run it is, and what it has begun to put in place.
 _KEY, _PLACED = "key.json", "placed.json"
@@ -141,7 +143,7 @@ class RunFolder:
         self.earlier, ours = _earlier_run(self.path), _own_files(self.path)
         begun = _json(self._stage / _KEY)
         for stored in filter(None, (self.earlier, begun)):
-            if stored.get("format") != FORMAT:
+            if stored.get("format") not in FORMATS:
                 raise newer_format(self.path, stored.get("format"))
         if self._stage.is_symlink() or (self.path / "examples").is_symlink():
             raise FeintError(

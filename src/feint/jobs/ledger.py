@@ -80,6 +80,8 @@ def entry(
         "clean": field.correct,
         "noisy": field.noisy,
         "robust": alive & finished,
+        "proved": torch.zeros_like(alive),
+        "unsettled": torch.zeros_like(alive),
         "unfinished": alive & (not finished),
         "exempt": alive & ~field.open,
         "sizes": sizes.masked_fill(alive, torch.inf).masked_fill(~field.correct, 0),

@@ -140,16 +140,11 @@ class Run:
                 Progress(done + share * inputs, self.searcher.total, robust / (done + inputs))
             )
 
-    def _doubts(self, labels: Tensor, predictions: Tensor) -> list[str]:
-        doubts, searcher = [], self.searcher
-        if self.interrupted:
-            doubts.append(f"The run was cut short after reaching {self.ledger.inputs:,} inputs.")
+    def _search_doubts(self) -> list[str]:
+        """Why the search cannot vouch for the survivors."""
+        doubts: list[str] = []
         if not self.ledger.robust:
             return doubts
-        if searcher.task.raced and (
-            one := one_answer(labels, predictions, searcher.source.labelled)
-        ):
-            doubts.append(one)
         if flat := sum(found.flat for found in self.findings):
             doubts.append(
                 f"For {flat:,} surviving inputs no change moved the model's scores, so the search "
@@ -193,6 +188,13 @@ class Run:
         # Near chance, whatever was measured was not the model that was meant.
         misfit = self.misfit or searcher.near_chance(columns["labels"], columns["predictions"])
         chosen = self.findings[0].radii if self.findings else []
+        constant = None
+        if ledger.robust and task.raced:
+            constant = one_answer(columns["labels"], columns["predictions"], source.labelled)
+        stopped = f"The run was cut short after reaching {ledger.inputs:,} inputs."
+        unsure = self._search_doubts()
+        doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *unsure]
+        columns["unsettled"] = columns["robust"] & bool(unsure)
         return Result(
             searcher.threat,
             {"task": task.name, "text": task.describe(), **task.record()},
@@ -201,12 +203,13 @@ class Run:
             cost=self.cost,
             settings={**settings, "noise": searcher.search.noisy},
             search=search,
-            doubts=[misfit] if misfit else self._doubts(columns["labels"], columns["predictions"]),
+            doubts=[misfit] if misfit else doubts,
             labelled=source.labelled or source.objects is not None,
             rate=source.rate,
             texts=ledger.texts,
             cut_short=self.interrupted or misfit is not None,
             interrupted=self.interrupted,
+            constant=constant is not None,
             fail_under=fail_under,
             class_names=task.names,
             files=source.files and [source.files[index] for index in columns["indices"].tolist()],

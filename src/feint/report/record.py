@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from feint import __version__
-from feint.core.result import Result, interval
+from feint.core.result import FORMAT, Result, interval
 from feint.core.tampering import Exposure, Scan
 from feint.io.results import threat_record
-from feint.io.run_folder import FORMAT
 from feint.io.tables import Table
 from feint.report import classes
 
@@ -56,6 +55,7 @@ def record(result: Result) -> dict[str, Any]:
         "fooled": int(result.fooled.sum()),
         "unfinished": int(result.unfinished.sum()),
         "cut_short": result.cut_short,
+        "constant": result.constant,
         "threat": threat_record(threat),
         "goal": result.goal,
         "curve": [{"eps": radius, **_share(result.withstood(radius))} for radius in result.radii],
