@@ -8,6 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+# ONNX Runtime reports to its makers unless this is set first, and some tests import it themselves.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 
