@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import settings
+from offline import Guard
 
 # ONNX Runtime reports to its makers unless this is set first, and some tests import it themselves.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -41,6 +42,14 @@ def device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
+
+
+@pytest.fixture
+def offline(tmp_path_factory, monkeypatch):
+    """Fails a test that asks for anything but loopback. Every test that starts Ray needs it."""
+    guard = Guard(tmp_path_factory.mktemp("guard"), monkeypatch)
+    yield guard
+    assert not guard.outside()
 
 
 @pytest.fixture(autouse=True)

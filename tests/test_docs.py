@@ -68,7 +68,7 @@ def small_hub(name, *_):
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch):
+def project(tmp_path, monkeypatch, offline):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(models, "from_hugging_face", small_hub)
     monkeypatch.setattr(hubs, "from_timm", lambda name, *_: small_hub(name)[0])

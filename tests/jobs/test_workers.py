@@ -1,8 +1,6 @@
-"""Audits on Ray, in fresh processes, since Ray reads its settings as it is imported."""
+"""Audits on Ray, each in a fresh process that can reach nothing but loopback."""
 
 import importlib.util
-import os
-import subprocess
 import sys
 
 import pytest
@@ -19,7 +17,7 @@ home, here = pathlib.Path(sys.argv[1]), os.getpid()
 
 def watch(x):
     if os.getpid() != here:
-        (home / f"pid-{os.getpid()}").touch()
+        (home / f"pid-{os.getpid()}").write_text(os.environ["HOME"])
         if len(x) == 30 and not x.requires_grad and not (home / "killed").exists():
             (home / "killed").touch()
             os.kill(os.getpid(), 9)
@@ -48,10 +46,11 @@ assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, list
 assert feint.verify(home / "run", model, data)
 """
 CLUSTER = """
-os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
 from ray.cluster_utils import Cluster
-cluster = Cluster(initialize_head=True, head_node_args=dict(num_cpus=1, include_dashboard=False))
-cluster.add_node(num_cpus=1)
+from feint.jobs.cluster import loopback_only
+with loopback_only():
+    cluster = Cluster(initialize_head=True, head_node_args=dict(include_dashboard=False))
+    cluster.add_node()
 try:
     assert cluster.address.startswith("127.0.0.1")
     check(feint.audit(model, data, ray=cluster.address, **given))
@@ -88,27 +87,58 @@ assert list(again.examples) == list(alone.examples)
 assert all(torch.equal(again.examples[at], alone.examples[at]) for at in alone.examples)
 assert feint.verify(home / "run", model, data)
 """
+#: Stands in for a Ray that has changed. Should it get past Feint, it finds nothing to start with.
+CHANGED = """
+import ray, pytest
+from ray._private import node, services
+from feint import FeintError
+from feint.jobs.cluster import connected
+services.start_ray_process = lambda *_, **__: pytest.fail("a process was started")
+{change}
+with pytest.raises(FeintError, match="cannot keep Ray .*{named}"), connected(1, None):
+    pass
+"""
+
+
+@pytest.fixture
+def run(offline, tmp_path):
+    """Runs a script with an empty home folder, in which Ray must write nothing."""
+    (home := tmp_path / "home").mkdir()
+
+    def run(text):
+        (script := tmp_path / "job.py").write_text(f"import sys; sys.path[:0] = {sys.path!r}{text}")
+        caches = {name: str(tmp_path) for name in ("XDG_CACHE_HOME", "MPLCONFIGDIR")}
+        done = offline.run(sys.executable, script, tmp_path, HOME=str(home), **caches)
+        assert done.returncode == 0, done.stderr[-3000:]
+        assert not list(home.iterdir())
+
+    return run
 
 
 @pytest.mark.parametrize("rest", [LOCAL, CLUSTER], ids=["local", "two nodes"])
-def test_workers_give_the_same_result_even_if_one_is_killed(rest, tmp_path):
-    run(rest, tmp_path)
+def test_workers_keep_to_loopback_and_agree_even_if_one_is_killed(rest, run, offline, tmp_path):
+    run(START + rest)
+    guarded = dict(offline.records("started"))
+    for worker in tmp_path.glob("pid-*"):
+        assert "default_worker.py" in guarded[int(worker.name.removeprefix("pid-"))]
+        assert worker.read_text() == str(tmp_path / "home")
+    for program in ("dashboard/agent.py", "runtime_env/agent/main.py", "log_monitor.py"):
+        assert any(program in command for command in guarded.values())
+    assert not any("dashboard/dashboard.py" in command for command in guarded.values())
+    assert not offline.outside() and bool(offline.traced()) == offline.traces
 
 
-def test_work_behind_a_slow_shard_and_that_shards_journal_outlive_the_run(tmp_path):
-    run(STALLED, tmp_path)
+def test_work_behind_a_slow_shard_and_that_shards_journal_outlive_the_run(run):
+    run(START + STALLED)
 
 
-def run(rest, tmp_path):
-    (script := tmp_path / "job.py").write_text(
-        f"import sys; sys.path[:0] = {sys.path!r}" + START + rest
-    )
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        [sys.executable, script, tmp_path],
-        capture_output=True,
-        text=True,
-        env=environment,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("del node.Node.start_api_server", "start_api_server"),
+        ("node.Node.start_gcs_server = lambda _: services.start_ray_process([], 'new')", "new"),
+    ],
+    ids=["a part is gone", "a new process"],
+)
+def test_a_ray_that_has_changed_is_not_started(change, named, run):
+    run(CHANGED.format(change=change, named=named))

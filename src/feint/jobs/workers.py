@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
 import os
 import pickle
 import sys
@@ -14,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -23,16 +21,16 @@ from feint import __version__
 from feint.core.errors import FeintError, brief, explained, extra
 from feint.core.model import Cost, borrow
 from feint.io.fingerprints import INSTALLED
+from feint.io.functions import Function
 from feint.io.models import load_model
 from feint.io.shards import Shard
+from feint.jobs.cluster import connected
 from feint.jobs.files import Inputs
 from feint.jobs.ledger import Entry
 from feint.jobs.searcher import Hints, Searcher
 from feint.search.journal import Journal, Note
 from feint.search.race import Findings
 
-#: Keeps a cluster of our own on the loopback address, and silent.
-_LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 #: The seconds between looks at the workers' journals.
 _GLANCE = 2.0
 #: In a worker: the searcher of the run that it last worked for.
@@ -182,7 +180,7 @@ def workers_for(
     is_file = (
         isinstance(inputs.model, str | os.PathLike) and Path(inputs.model).expanduser().is_file()
     )
-    is_file = is_file and not hasattr(searcher.model.module, "function")
+    is_file = is_file and not isinstance(searcher.model.module, Function)
     file = (
         (
             Path(inputs.model).expanduser().absolute(),
@@ -192,24 +190,9 @@ def workers_for(
         if is_file
         else None
     )
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, {} if address else _LOCAL))
-        ray = extra("ray", "ray")
-        met = searcher.runtime.exact.model
-        content = _pickled(searcher, is_file, searcher.runtime.outputs * met.gives_labels)
-        if not ray.is_initialized():
-            quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-            if address is None and ray._private.ray_constants.ENABLE_RAY_CLUSTER:
-                raise FeintError(
-                    "Ray was imported before, and would listen beyond this machine; call "
-                    "ray.init() yourself, or import it later."
-                )
-            with explained(
-                f"Ray could not start at {address or 'this machine'}", "check it with ray status"
-            ):
-                own = {"num_cpus": count, "include_dashboard": False} if address is None else {}
-                ray.init(address or "local", **own, **quiet)
-            stack.callback(ray.shutdown)
+    met = searcher.runtime.exact.model
+    content = _pickled(searcher, is_file, searcher.runtime.outputs * met.gives_labels)
+    with connected(count, address) as ray, ExitStack() as stack:
         room = ray.cluster_resources()
         if on_gpu and not room.get("GPU"):
             raise FeintError("The cluster has no GPU; give --device cpu.")
