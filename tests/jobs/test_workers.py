@@ -87,6 +87,17 @@ assert list(again.examples) == list(alone.examples)
 assert all(torch.equal(again.examples[at], alone.examples[at]) for at in alone.examples)
 assert feint.verify(home / "run", model, data)
 """
+SETTINGS = """
+import os, select, socket, ray
+from feint.jobs.cluster import connected
+with socket.create_server(("127.0.0.1", 0)) as redis:
+    os.environ["RAY_REDIS_ADDRESS"] = named = "127.0.0.1:%d" % redis.getsockname()[1]
+    for _ in range(2):
+        with connected(1, None):
+            seen = ray.get(ray.remote(lambda: dict(os.environ)).remote())
+        assert seen["RAY_USAGE_STATS_ENABLED"] == "0" and "RAY_REDIS_ADDRESS" not in seen
+    assert not select.select([redis], [], [], 0)[0] and os.environ["RAY_REDIS_ADDRESS"] == named
+"""
 #: Stands in for a Ray that has changed. Should it get past Feint, it finds nothing to start with.
 CHANGED = """
 import ray, pytest
@@ -102,15 +113,19 @@ with pytest.raises(FeintError, match="cannot keep Ray .*{named}"), connected(1, 
 
 @pytest.fixture
 def run(offline, tmp_path):
-    """Runs a script with an empty home folder, in which Ray must write nothing."""
+    """Runs a script with a home folder of its own, in which Ray must write nothing."""
     (home := tmp_path / "home").mkdir()
+
+    def held():
+        return {path: path.stat().st_mtime_ns for path in home.rglob("*")}
 
     def run(text):
         (script := tmp_path / "job.py").write_text(f"import sys; sys.path[:0] = {sys.path!r}{text}")
         caches = {name: str(tmp_path) for name in ("XDG_CACHE_HOME", "MPLCONFIGDIR")}
+        before = held()
         done = offline.run(sys.executable, script, tmp_path, HOME=str(home), **caches)
         assert done.returncode == 0, done.stderr[-3000:]
-        assert not list(home.iterdir())
+        assert held() == before
 
     return run
 
@@ -130,6 +145,15 @@ def test_workers_keep_to_loopback_and_agree_even_if_one_is_killed(rest, run, off
 
 def test_work_behind_a_slow_shard_and_that_shards_journal_outlive_the_run(run):
     run(START + STALLED)
+
+
+@pytest.mark.parametrize("token", [None, "", "a1b2"], ids=["no token", "empty token", "token"])
+def test_ray_starts_twice_and_ignores_settings_for_another_cluster(token, run, tmp_path):
+    (folder := tmp_path / "home/.ray").mkdir()
+    (folder / "config.json").write_text('{"usage_stats": true}')
+    if token is not None:
+        (folder / "auth_token").write_text(token)
+    run(SETTINGS)
 
 
 @pytest.mark.parametrize(
