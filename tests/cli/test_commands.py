@@ -154,3 +154,17 @@ def test_one_picture_in_and_one_out(tmp_path):
     saved = torch.tensor(np.asarray(Image.open("feint-attack/examples/0.png"))).permute(2, 0, 1)
     assert model(saved[None] / 255).argmax() == model(x).argmin()
     assert Image.open("feint-attack/figure.png").width > 1000
+
+
+def test_settings_from_pyproject_are_named_wherever_the_result_is(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[tool.feint]\nlimit = 30\nseed = 3\neps = 0.5\n")
+    named = "--limit 30 --seed 3 from pyproject.toml"
+    assert named in feint(*AUDIT, "--out", "run", "--markdown", "a.md").stdout
+    for file in ("run/report.html", "run/report.json", "a.md"):
+        assert named in (tmp_path / file).read_text()
+    assert feint("verify", "run", *AUDIT[1:5]).exit_code == 0
+    assert json.loads(feint(*AUDIT, "--json").stdout)["from_pyproject"] == named
+    assert named in feint(*AUDIT, "--norm", "l7").stderr
+    assert named in feint("attack", *AUDIT[1:], "--out", "attack").stdout
+    assert "--eps 0.5 --limit 30" in feint("stealth", "exposure", *AUDIT[1:5]).stdout
+    assert "pyproject" not in feint(*AUDIT, "--limit", "30", "--seed", "3").stdout

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from feint import FeintError
 from feint.io.images import to_array
 from feint.io.models import load_model
 
@@ -97,3 +98,27 @@ def test_a_timm_folder_through_transformers_is_a_classifier(tmp_path):
     ours = loaded.module.eval()(torch.tensor(to_array(IMAGE, loaded.needs))[None] / 255)
     assert loaded.task == "classify"
     torch.testing.assert_close(ours, network(steps(IMAGE)[None]), atol=1e-4, rtol=1e-4)
+
+
+def test_labels_with_commas_are_kept_whole(tmp_path):
+    (network := resnet()).config.id2label = {0: "shirt, red", 1: "shirt, blue"}
+    network.save_pretrained(tmp_path), hf.ViTImageProcessor(size=SIZE).save_pretrained(tmp_path)
+    assert load_model(f"hf:{tmp_path}").classes.names == ["shirt, red", "shirt, blue"]
+
+
+@pytest.mark.parametrize(
+    ("config", "architecture", "words"),
+    [
+        ("Whisper", "WhisperForConditionalGeneration", "Whisper does, and Feint lacks"),
+        ("Segformer", "SegformerForSemanticSegmentation", "segmentation, and Feint lacks"),
+        ("DPT", "DPTForDepthEstimation", "depth estimation, and Feint lacks"),
+        ("Bert", "BertForSequenceClassification", "Feint lacks attacks on text"),
+        ("Bert", "BertModel", "Feint lacks attacks on text"),
+        ("GPT2", "GPT2LMHeadModel", "Feint lacks attacks on text"),
+        ("CLIP", "CLIPModel", "Feint lacks models of several inputs"),
+    ],
+)
+def test_a_task_that_feint_lacks_is_told_before_any_weights(config, architecture, words, tmp_path):
+    getattr(hf, f"{config}Config")(architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(FeintError, match=words):
+        load_model(f"hf:{tmp_path}")

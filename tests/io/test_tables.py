@@ -151,6 +151,8 @@ def test_every_way_to_save_it_gives_the_same_answer(name, tmp_path):
         ({}, {"integer": "income"}, "fractions"),
         ({}, {"norm": "l2"}, "linf"),
         ({"age": ""}, {}, "Row 5 has no value for age"),
+        ({"income": "-inf"}, {}, "Row 5 has an infinite value for income"),
+        ({"age": "1e999"}, {}, "Row 5 has an infinite value for age"),
         ({"income": "£40k"}, {}, "row 5 of income is not a plain number"),
         ({"age": "1,234"}, {}, "decimal comma or a thousands separator"),
         ({"repaid": "maybe"}, {}, "maybe does not name"),
@@ -211,3 +213,13 @@ def test_an_output_that_is_misread_is_not_called_stable():
     )
     with pytest.raises(feint.FeintError, match="labels as floats"):
         feint.audit(lambda a: (3 * a[:, 0]).floor(), x, eps=0.1, logit=True)
+
+
+def test_infinity_in_a_frame():
+    with pytest.raises(feint.FeintError, match="Row 7 has an infinite value for income"):
+        audit(FRAME.assign(income=FRAME.income.mask(FRAME.index == 7, np.inf)), eps=1)
+
+
+def test_a_series_gives_each_column_its_radius():
+    result = audit(FRAME, eps=pd.Series({"income": 1000, "age": 3}), fixed="town")
+    assert result.robust.tolist() == brute_force(3, 1000, [FRAME.town])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import tomllib
 from difflib import get_close_matches
@@ -11,7 +12,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from feint.core.errors import FeintError, explained
-from feint.core.invocation import COMMAND
+from feint.core.invocation import COMMAND, FROM_PROJECT
 
 #: A folder from a stranger may hold a pyproject.toml too, so that never chooses code or a host.
 _TYPED_ONLY = {"trust", "overwrite", "ray", "surrogate", "train"}
@@ -76,25 +77,36 @@ def defaults(context: Any, command: Any) -> dict[str, Any]:
     return found
 
 
+def _words(parameter: Any, value: Any) -> list[str]:
+    """An argument or an option as it would be typed."""
+    flag, values = parameter.opts[0], list(value) if isinstance(value, list | tuple) else [value]
+    if not flag.startswith("--"):
+        return [*map(str, values)]
+    if isinstance(value, bool):
+        return [flag] if value else parameter.secondary_opts[:1]
+    if parameter.multiple:
+        return [word for one in values for word in (flag, str(one))]
+    return [flag, *map(str, values)]
+
+
 def typed(context: Any) -> str:
     """The command with every setting that is not a default, wherever that came from."""
     words = ["feint", *context.command_path.split()[1:]]
     for parameter in context.command.params:
-        value, flag = context.params.get(parameter.name), parameter.opts[0]
-        values = list(value) if isinstance(value, list | tuple) else [value]
-        if not flag.startswith("--"):
-            words += map(str, values)
-        elif value is None or value == parameter.default:
-            continue
-        elif isinstance(value, bool):
-            words += [flag] if value else parameter.secondary_opts[:1]
-        else:
-            words += (
-                [w for one in values for w in (flag, str(one))]
-                if parameter.multiple
-                else [flag, *map(str, values)]
-            )
+        if (value := context.params.get(parameter.name)) not in (None, parameter.default):
+            words += _words(parameter, value)
     return shlex.join(words)
+
+
+def from_project(context: Any) -> str:
+    """The settings that were not typed but read from `pyproject.toml`, if there are any."""
+    words = [
+        word
+        for parameter in context.command.params
+        if context.get_parameter_source(parameter.name).name == "DEFAULT_MAP"
+        for word in _words(parameter, context.params[parameter.name])
+    ]
+    return f"{shlex.join(words)} from {os.path.relpath(_table()[0])}" if words else ""
 
 
 class Command(TyperCommand):
@@ -109,8 +121,9 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def invoke(self, ctx: Any) -> Any:
-        token = COMMAND.set(typed(ctx))
+        command, settings = COMMAND.set(typed(ctx)), FROM_PROJECT.set(from_project(ctx))
         try:
             return super().invoke(ctx)
         finally:
-            COMMAND.reset(token)
+            COMMAND.reset(command)
+            FROM_PROJECT.reset(settings)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from feint.core.errors import FeintError, explained
-from feint.core.invocation import STAGE
+from feint.core.invocation import FROM_PROJECT, STAGE
 
 if TYPE_CHECKING:
     from feint.report.section import Section
@@ -149,12 +150,20 @@ def begin_for_ci(title: str, markdown: Path | None, junit: Path | None) -> None:
         write_for_ci(title, [unfinished], None, junit)
 
 
+def _with_settings(sections: Sequence[Section]) -> Sequence[Section]:
+    """The first section also names the settings that came from `pyproject.toml`."""
+    if not (settings := FROM_PROJECT.get()):
+        return sections
+    return [replace(sections[0], lines=[*sections[0].lines, ("Settings", settings)]), *sections[1:]]
+
+
 def write_for_ci(
     title: str, sections: Sequence[Section], markdown: Path | None, junit: Path | None
 ) -> None:
     """Markdown is appended, since a job's summary may hold other steps' too."""
     from feint.report import ci
 
+    sections = _with_settings(sections)
     for file, mode, text in (
         (markdown, "a", ci.markdown(sections)),
         (junit, "w", ci.junit(title, sections)),
@@ -172,16 +181,17 @@ def finish(
     """Show a job's result, and exit."""
     from feint.cli import display
     from feint.report.record import as_json
+    from feint.report.repeating import with_project
 
     if json:
         typer.echo(
-            as_json(record)
+            as_json(with_project(record))
             if out is None
             else (out.expanduser() / "report.json").read_text("utf-8"),
             nl=False,
         )
     else:
-        display.show(sections, out)
+        display.show(_with_settings(sections), out)
     raise leave([verdict])
 
 
@@ -193,6 +203,8 @@ def job() -> Iterator[None]:
             yield
     except FeintError as error:
         print(f"Error: {error}", file=sys.stderr)
+        if settings := FROM_PROJECT.get():
+            print(f"Settings: {settings}", file=sys.stderr)
         raise typer.Exit(_BAD_INPUT) from None
     except KeyboardInterrupt as stop:
         print(

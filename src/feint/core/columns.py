@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.norms import Linf
@@ -26,6 +25,11 @@ class Columns(Linf):
     unit: str = ""
     #: Categorical columns of which exactly one is 1 and the rest are 0.
     groups: tuple[tuple[int, ...], ...] = ()
+    #: The positions in `groups` of those that may also be all 0, since a column was dropped.
+    dropped: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dropped", tuple(self.dropped))  # a stored run gives a list
 
     @property
     def free_categories(self) -> list[int]:
@@ -33,17 +37,22 @@ class Columns(Linf):
         return [at for at in self.categories if limits[at]]
 
     def choices(self) -> list[tuple[list[int], Tensor]]:
-        """Columns with rows of values to try: the ends of the range, and then every category."""
+        """Columns with rows of values to try: the ends of the range, and then every category.
+
+        A row is allowed once it is projected: an input whose 1 is in a fixed column of a group
+        keeps it there.
+        """
         moving = {at for at, limit in enumerate(self.limits.values()) if limit}
         singles = sorted(moving.difference(*self.groups), key=lambda at: at in self.categories)
-        values = (self.categories.get(at, self.bounds) for at in singles)
-        return [
-            *(
-                ([at], torch.tensor(v, dtype=torch.float64)[:, None])
-                for at, v in zip(singles, values, strict=True)
-            ),
-            *((list(group), torch.eye(len(group))) for group in self.groups),
+        choices = [
+            ([at], torch.tensor(self.categories.get(at, self.bounds), dtype=torch.float64)[:, None])
+            for at in singles
         ]
+        for number, group in enumerate(self.groups):
+            free = [at for at in group if at in moving]
+            count = len(free) + (number in self.dropped)
+            choices.append((free, torch.eye(count, len(free), dtype=torch.float64)))
+        return choices
 
     def size_text(self, size: float) -> str:
         return f"{size:.4g}{self.unit}"
@@ -74,9 +83,16 @@ class Columns(Linf):
 
     def _valid(self, points: Tensor) -> Tensor:
         points[:, list(self.integers)] = points[:, list(self.integers)].round()
-        for group in map(list, self.groups):
-            points[:, group] = F.one_hot(points[:, group].argmax(1), len(group)).to(points)
+        for number, group in enumerate(map(list, self.groups)):
+            values, free = points[:, group], self._limits(points)[group] > 0
+            # A fixed column keeps the 1 if it has it, and otherwise never gets it.
+            top, hot = values.where(free, (values - 0.5) * torch.inf).max(1, keepdim=True)
+            ones = top > 0.5 if number in self.dropped else torch.ones_like(top)
+            points[:, group] = torch.zeros_like(values).scatter_(1, hot, ones.to(values))
+        grouped = {at for group in self.groups for at in group}
         for column, allowed in self.categories.items():
+            if column in grouped:
+                continue
             values = points.new_tensor(allowed)
             nearest = torch.bucketize(
                 points[:, column].contiguous(), (values[1:] + values[:-1]) / 2
@@ -109,17 +125,23 @@ class Columns(Linf):
         """Each column's radius was checked against that column."""
 
     def describe(self) -> str:
+        names, limits = list(self.limits), list(self.limits.values())
+
         def words(at: int, name: str, radius: float) -> str:
             if not radius or (
                 at in self.integers and radius * self.eps < 1 and at not in self.categories
             ):
                 return f"{name} is fixed"
-            if group := next((group for group in self.groups if at in group), None):
-                return f"{name} is one of {len(group)} one-hot columns"
+            for number, group in enumerate(self.groups):
+                if at in group:
+                    free = [one for one in group if limits[one]]
+                    count = len(free) + (number in self.dropped)
+                    whole = f"{name} to {names[free[-1]]}, one-hot, may take any of {count} values"
+                    return whole if at == free[0] else ""
             if at in self.categories:
                 return f"{name} may take any of its {len(self.categories[at])} values"
             return f"{name} ± {radius * self.eps:.4g}" + " in whole numbers" * (at in self.integers)
 
-        parts = [words(at, *pair) for at, pair in enumerate(self.limits.items())]
+        parts = [text for at, pair in enumerate(self.limits.items()) if (text := words(at, *pair))]
         more = f"; and {len(parts) - 12} more columns" if len(parts) > 12 else ""
         return "; ".join(parts[:12]) + more

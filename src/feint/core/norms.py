@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from feint.core.errors import FeintError, explained
+from feint.core import options
+from feint.core.errors import FeintError
 from feint.core.threat import Projection, Threat, per_row, radius_text, unit_length
 
 
@@ -256,17 +256,12 @@ def channel_axis(shape: tuple[int, ...]) -> int:
 THREATS: dict[str, type[Threat]] = {kind.name: kind for kind in (Linf, L2, L1, L0, PixelL0)}
 
 
-def make_threat(norm: str, eps: float, input_range: tuple[float, float] = (0.0, 1.0)) -> Threat:
-    """The threat that the options `norm`, `eps` and `input_range` name."""
+def make_threat(norm: str, eps: float, input_range: tuple[float, float] | None = None) -> Threat:
+    """The threat that the options `norm`, `eps` and `input_range` name. By default, 0 to 1."""
     kind = THREATS.get(str(norm).lower())
     if kind is None:
         raise FeintError(f"--norm {norm} is unknown; choose one of {', '.join(THREATS)}.")
-    if input_range == (0, 1):
-        return kind(eps)
-    with explained(f"--range {input_range} is no range", "give two numbers, lowest first"):
-        low, high = map(float, input_range)
-    if not (math.isfinite(high - low) and low < high):
-        raise FeintError(f"--range {low:g} {high:g} is no range; give two numbers, lowest first.")
+    low, high = (0.0, 1.0) if input_range is None else options.value_range(input_range)
     if high - low > 2 and (typed := radius_text(eps)).endswith("/255"):  # as if for 0 to 1
         raise FeintError(
             f"--eps {typed} is in the inputs' units, which run from {low:g} to {high:g}; write "

@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from feint.core.errors import FeintError, explained
-from feint.io import limits
+from feint.core.errors import FeintError, explained, shape_text
+from feint.io import lacking, limits
 from feint.io.labels import NAMES, read_labels
 from feint.io.source import CHUNK_BYTES, Chunk, Source, pick
 
@@ -28,6 +28,8 @@ def _source(
 ) -> Source:
     """`rows(step)` yields the inputs, that many at a time."""
     labels, names = read_labels(np.zeros(shape[:1], int) if y is None else y)
+    if len(shape) > 1 and (not labels.shape or (len(shape) == 3 and len(labels) == 1 < shape[0])):
+        raise lacking.batch_axis(shape_text(shape))
     if not shape or not labels.shape or shape[0] != len(labels):
         raise FeintError(
             f"The inputs have shape {tuple(shape)} and the labels {tuple(labels.shape)}; give a "
@@ -102,10 +104,19 @@ def _choose(where: Path, names: list[str], label: str | None) -> tuple[str, str 
     ys = [label] if label in names else [name for name in words if words[name] & set(NAMES)]
     rest = [name for name in words if name not in ys]
     xs = [name for name in rest if words[name] & set(_INPUT_NAMES)] or rest
+    if "input_ids" in rest:
+        raise lacking.text(listed)
+    if len(xs) > 1 and len(ys) == 1:
+        raise FeintError(
+            f"{listed}, but Feint lacks models of several inputs; save just the inputs as x and "
+            "the labels as y."
+        )
     if len(xs) != 1:
         raise FeintError(f"{listed}; save just the inputs as x and the labels as y.")
     if label == "none" or len(words) == 1:
         return xs[0], None
+    if not ys and any(words[name] & {"mask", "masks"} for name in rest):
+        raise lacking.segmentation(listed)
     if len(ys) != 1:
         raise FeintError(f"{listed}; say which holds the labels with --label, or --label none.")
     return xs[0], ys[0]

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 
 from feint.core.errors import FeintError, explained, extra
@@ -25,6 +25,37 @@ class Classes:
     ids: Sequence[str] = ()
     #: Whether a label that is a number is one of the names, as for an estimator, not a position.
     by_value: bool = False
+
+    @property
+    def numerals(self) -> list[str]:
+        """The names that are whole numbers, if any of them could be taken for another position."""
+        numbers = {at: name for at, name in enumerate(self.names) if name.isdecimal()}
+        misleading = any(int(name) != at for at, name in numbers.items())
+        return list(numbers.values()) if misleading and not self.by_value else []
+
+    def named(self, text: str) -> list[int]:
+        """The classes that fit this name best: none, one, or several that share it."""
+        return next((found[key(text)] for key, found in self._indexes if key(text) in found), [])
+
+    @cached_property
+    def _indexes(self) -> list[tuple[Callable[[str], str], dict[str, list[int]]]]:
+        """Ways to find a class by name, strictest first. "tench, Tinca tinca" answers to both."""
+        whole = [[(at, name) for at, name in enumerate(names)] for names in (self.ids, self.names)]
+        parts = [
+            (at, place, part.strip())
+            for at, name in enumerate(self.names)
+            for place, part in enumerate(name.split(","))
+            if "," in name and _whole_number(part.strip()) is None
+        ]
+        first, later = ([(at, p) for at, n, p in parts if bool(n) == late] for late in (0, 1))
+        ways = [(key, pairs) for key in (_key, _loose_key) for pairs in (*whole, first)]
+        indexes = []
+        for key, pairs in [*ways, (_loose_key, later)]:
+            found: dict[str, list[int]] = {}
+            for name, at in dict.fromkeys((key(name), at) for at, name in pairs):
+                found.setdefault(name, []).append(at)
+            indexes.append((key, found))
+        return indexes
 
 
 def imagenet_classes(subset: str = "imagenet-1k") -> Classes:
@@ -48,18 +79,25 @@ def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def _whole_number(text: str) -> int | None:
+    """Whole numbers are also written as 02 and 2.0, and by `np.savetxt` as 2.000e+00."""
+    if text.isdecimal():
+        return int(text)
+    numeric = re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d+)?", text)
+    return int(float(text)) if numeric and float(text).is_integer() else None
+
+
 def _loose_key(name: str) -> str:
+    if (number := _whole_number(name)) is not None:
+        return str(number)
     return unicodedata.normalize("NFKC", name).replace("_", " ").casefold()
 
 
 def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[int]:
     """Each folder's class: by name, by number, or else by sorted order if all classes are there."""
-    for key in (_key, _loose_key):
-        for names in (known.ids, known.names):
-            keys = [key(name) for name in names]
-            uses = Counter(keys)
-            if all(uses[key(folder)] == 1 for folder in folders):
-                return [keys.index(key(folder)) for folder in folders]
+    found = [known.named(folder) for folder in folders]
+    if all(len(classes) == 1 for classes in found):
+        return [classes[0] for classes in found]
     if all(folder.isdecimal() for folder in folders):
         if (largest := max(map(int, folders))) >= count:
             raise FeintError(
@@ -69,8 +107,7 @@ def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[in
         return [int(folder) for folder in folders]
     fix = "list the name of every class, in the model's order, with --classes FILE"
     if known.names:
-        uses = Counter(_loose_key(name) for name in [*known.ids, *known.names])
-        odd = next((folder for folder in folders if uses[_loose_key(folder)] != 1), folders[0])
+        odd = next(f for f, classes in zip(folders, found, strict=True) if len(classes) != 1)
         raise FeintError(f"The label {odd} does not name exactly one of the classes; {fix}.")
     if len(folders) != count:
         raise FeintError(
@@ -82,24 +119,24 @@ def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[in
 
 
 def find_class(given: object, known: Classes, count: int) -> int:
-    """The class that `--target` names, by its name or else by its number."""
+    """The class that `--target` names. Text is a name before it is a position.
+
+    A Python number is a position, as a label is, unless the classes go `by_value`.
+    """
     text = str(given).strip()
-    # Whole numbers are also written as 2.0, and by `np.savetxt` as 2.000e+00.
-    if re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d+)?", text) and text not in known.names:
-        text = str(int(float(text))) if not text.isdecimal() and float(text).is_integer() else text
-    for key in (_key, _loose_key):
-        for names in (known.ids, known.names) if known.by_value or not text.isdecimal() else ():
-            found = [at for at, name in enumerate(names) if key(name) == key(text)]
-            if len(found) == 1:
-                return found[0]
-            if found:
-                numbers = " and ".join(map(str, found))
-                raise FeintError(f"--target {text} names the classes {numbers}; give a number.")
-    if text.isdecimal() and int(text) < count and not known.by_value:
-        return int(text)
+    by_name, number = isinstance(given, str) or known.by_value, _whole_number(text)
+    if found := known.named(text) if by_name or number is None else []:
+        if len(found) > 1:
+            numbers = " and ".join(map(str, found))
+            raise FeintError(f"--target {text} names the classes {numbers}; give a number.")
+        return found[0]
+    # Where every name is a number, a number that is no name is more likely a slip than a position.
+    names_only = known.by_value or (by_name and 0 < len(known.numerals) == len(known.names))
+    if number is not None and number < count and not names_only:
+        return number
     near = get_close_matches(_loose_key(text), [_loose_key(name) for name in known.names], 3)
     names = f"a name such as {' or '.join(near or known.names[:3])}" if known.names else ""
-    choices = filter(None, ["" if known.by_value else f"a number from 0 to {count - 1}", names])
+    choices = filter(None, ["" if names_only else f"a number from 0 to {count - 1}", names])
     raise FeintError(
         f"--target {text} is not one of the model's classes; give {', or '.join(choices)}."
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from feint.core.errors import FeintError, explained
 from feint.io import images, limits
 from feint.io.folders import listed_file
-from feint.io.source import Object, Source
+from feint.io.source import Chunk, Object, Rows, Source
 
 
 def _home(path: Path, file: str) -> Path:
@@ -68,5 +69,25 @@ def from_coco(path: Path, needs: images.Needs) -> Source:
                 found = _object(note, pictures[note["image_id"]], categories[note["category_id"]])
                 objects[note["image_id"]].append(found)
     home = _home(path, files[0])
-    source = images.from_files(home, [listed_file(home, f) for f in files], None, needs, str(path))
-    return replace(source, objects=list(objects.values()))
+    files, entries = [listed_file(home, file) for file in files], list(pictures.values())
+    source = images.from_files(home, files, None, needs, str(path), paged=False)
+
+    def read(rows: Rows | None) -> Iterator[Chunk]:
+        for row in range(len(files)) if rows is None else rows:
+            if objects[entries[row]["id"]]:
+                _check_size(path, entries[row], home / files[row])
+        return source.read(rows)
+
+    return replace(source, read=read, objects=list(objects.values()))
+
+
+def _check_size(path: Path, picture: Any, file: Path) -> None:
+    """Refuse boxes that were drawn on a picture of another size, or on one that lay on its side."""
+    listed = float(picture["width"]), float(picture["height"])
+    if (size := images.opened(file, file, images.upright_size)) != listed:
+        turned = " once it is turned upright" * (size[::-1] == listed)
+        raise FeintError(
+            f"{path} gives {file.name} a width of {listed[0]:g} and a height of {listed[1]:g}, but "
+            f"it is {size[0]} wide and {size[1]} high{turned}; give its size and its boxes as they "
+            "are in the upright picture."
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from feint.core.errors import FeintError, explained, shape_text
-from feint.io import arrays, coco, datasets, folders, images, listings, sheets, tables
+from feint.io import arrays, coco, datasets, folders, images, lacking, listings, sheets, tables
 from feint.io.shards import as_inputs, as_tensor
 from feint.io.source import Chunk, Source
 
@@ -23,26 +23,31 @@ _FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or pic
 
 
 def open_data(
-    data: Any, needs: images.Needs, label: str | None = None, columns: Sequence[str] = ()
-) -> tuple[Source, tables.Table | None]:
+    data: Any, needs: images.Needs, label: str | None = None, columns: Sequence[str] = (),
+    numerals: Sequence[str] = (),
+) -> tuple[Source, tables.Table | None]:  # fmt: skip
     """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
 
     `label` names the labels' column, array or file. A table comes back with its columns, of which
-    `columns` are those that the model asks for.
+    `columns` are those that the model asks for. `numerals` are class names that are numbers.
     """
     name = type(data).__name__
     if isinstance(data, str | os.PathLike):
-        name, data = str(data), _from_path(Path(data).expanduser(), needs, label)
+        name, data = str(data), _from_path(Path(data).expanduser(), needs, label, numerals)
         if isinstance(data, Source):
             return data, None
     if hasattr(data, "columns"):
-        return tables.from_frame(name, *tables.split_labels(data, label, columns), columns)
+        return tables.from_frame(
+            name, *tables.split_labels(data, label, columns, numerals), columns
+        )
     data = (data, None) if hasattr(data, "shape") else data
     sequence = isinstance(data, tuple | list)
     if sequence and len(data) == 2 and hasattr(data[0], "columns"):
         return tables.from_frame("DataFrame", data[0], data[1], columns)
     if sequence and len(data) == 2 and hasattr(data[0], "shape"):
         return _resized(arrays.from_arrays(*data), needs), None
+    if isinstance(data, Mapping) or (sequence and data and hasattr(data[-1], "shape")):
+        datasets.check_one_input(data)
     if isinstance(data, DataLoader):
         return _resized(datasets.from_loader(data), needs), None
     if sequence or isinstance(data, Dataset):
@@ -52,7 +57,7 @@ def open_data(
     )
 
 
-def _from_path(path: Path, needs: images.Needs, label: str | None) -> Any:
+def _from_path(path: Path, needs: images.Needs, label: str | None, numerals: Sequence[str]) -> Any:
     """A source, or a table that is still to be split."""
     suffix = path.suffix.lower()
     if not path.exists():
@@ -73,7 +78,7 @@ def _from_path(path: Path, needs: images.Needs, label: str | None) -> Any:
     if suffix == ".parquet" and (source := listings.from_parquet(path, label, needs)):
         return source
     frame = sheets.read_sheet(path)
-    return listings.from_paths(path, frame, label, needs) or frame
+    return listings.from_paths(path, frame, label, needs, numerals) or frame
 
 
 def read_input(path: Path, needs: images.Needs, dtype: torch.dtype) -> Tensor:
@@ -88,6 +93,11 @@ def read_input(path: Path, needs: images.Needs, dtype: torch.dtype) -> Tensor:
 
 def _resized(source: Source, needs: images.Needs) -> Source:
     """Arrays of pictures, brought to the size that the model asks for."""
+    if needs.channels == 3 and not source.labelled and source.size:
+        x = next(source.read(None))[0]
+        shape, stored = (source.size, *x.shape[1:]), needs.size or "uint8" in str(x.dtype)
+        if len(shape) == 3 and (shape[0] == 3 or (shape[2] == 3 and stored)):
+            raise lacking.batch_axis(shape_text(shape))
     if needs.size is None:
         return source
 

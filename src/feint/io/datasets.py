@@ -2,22 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from feint.core.errors import FeintError, explained
+from feint.io import lacking
+from feint.io.shards import is_one_hot
 from feint.io.source import Chunk, Rows, Source, pick
 
 _ITEMS_AT_ONCE = 32
+
+
+def check_one_input(batch: Any) -> None:
+    """Refuse a batch, or a whole data set, that holds text or several inputs for each label."""
+    parts = list(batch) if isinstance(batch, tuple | list) and batch else [batch]
+    first = parts[0]
+    if isinstance(first, Mapping):
+        sign = f"The data gave a dict of {', '.join(map(str, first))}"
+        if "input_ids" in first:
+            raise lacking.text(sign)
+        if len(first) > (2 if first is batch else 1):
+            raise lacking.several_inputs(sign)
+    elif isinstance(first, tuple | list) and first:
+        if all(isinstance(one, str) for one in first):
+            raise lacking.text("The inputs are strings")
+        if len(parts) == 2 and len(first) > 1 and _lengths([*first, parts[1]]) == 1:
+            raise lacking.several_inputs(f"The data gave {len(first)} inputs for each label")
+    elif len(parts) > 2 and _lengths(parts) == 1:
+        # After a label, further parts are notes such as an index. This second part is no label.
+        second, last = (math.prod(part.shape[1:]) for part in (parts[1], parts[-1]))
+        if second > 1 == last and not is_one_hot(parts[1]):
+            raise lacking.several_inputs(f"The data gave {len(parts) - 1} inputs for each label")
+
+
+def _lengths(parts: list[Any]) -> int:
+    """How many different lengths these batches have, or 0 if any of them is no batch."""
+    shapes = [getattr(part, "shape", ()) for part in parts]
+    return len({shape[0] for shape in shapes}) if all(shapes) else 0
 
 
 def _chunks(loader: Iterable[Any]) -> Iterator[Chunk]:
     fix = "each item must be an (input, label) pair of tensors or arrays, all of one shape"
     with explained("The data could not be read", f"check that every item loads; {fix}"):
         for batch in loader:
+            check_one_input(batch)
             if not (isinstance(batch, tuple | list) and len(batch) >= 2):
                 raise FeintError(f"The data gave something other than inputs and labels; {fix}.")
             if not all(isinstance(part, Tensor) or hasattr(part, "dtype") for part in batch[:2]):

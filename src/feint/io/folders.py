@@ -11,10 +11,13 @@ from unicodedata import normalize
 import numpy as np
 
 from feint.core.errors import FeintError, explained
-from feint.io import images, sounds
+from feint.io import images, lacking, sounds
 from feint.io.source import Source
 
 SUFFIXES = images.SUFFIXES | sounds.SUFFIXES
+#: How data for segmentation names its two folders.
+_PICTURES = {"image", "images", "img", "imgs", "jpegimages"}
+_MASKS = {"mask", "masks", "labels", "annotations", "segmentationclass"}
 
 
 def _hidden(name: str) -> bool:
@@ -70,6 +73,9 @@ def from_folder(root: Path, needs: images.Needs) -> Source:
         return from_files(root, names, None, needs, str(root))
     if loose:
         raise FeintError(f"{root / loose[0]} has no class; {layout}.")
+    filled = {file.parts[0].lower() for file in files}
+    if filled & _PICTURES and filled & _MASKS:
+        raise lacking.segmentation(f"{root} holds a folder of pictures and one of their masks")
     position = {name: at for at, name in enumerate(folders)}
     labels = np.array([position[file.parts[0]] for file in files])
     return replace(from_files(root, names, labels, needs, str(root)), folders=folders)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError, explained, extra
+from feint.io import lacking
 from feint.io.classes import Classes
 from feint.io.hubs import Normalised, Pretrained
 from feint.io.images import Needs
@@ -72,6 +74,30 @@ def _task_of(config: Any, architecture: str) -> str:
     return next((task for end, task in _TASKS.items() if end in architecture), "embed")
 
 
+def _check_inputs(name: str, config: Any, network: Any, hears: bool) -> None:
+    """Refuse a model, of the class `network`, that takes neither pictures nor raw samples."""
+    takes = getattr(network, "main_input_name", "input_ids")
+    if takes == "input_features":
+        raise FeintError(
+            f"{name} takes spectrograms, as Whisper does, and Feint lacks that task; give a "
+            "classifier or a CTC recogniser of raw sound, such as wav2vec 2.0."
+        )
+    if takes == "input_ids" and hasattr(config, "vocab_size") and not hears:
+        raise lacking.text(f"{name} is a model of text")
+
+
+def _check_head(name: str, architecture: str) -> None:
+    """Refuse a model that was saved for another task, whose backbone alone would be audited."""
+    head = re.search(r"(?<=For)[A-Z]\w+|EncoderDecoder", architecture)
+    known = (*_TASKS, "PreTraining", "MaskedImageModeling")
+    if head and not any(end in architecture for end in known):
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", head[0]).lower()
+        raise FeintError(
+            f"{name} is for {words.replace('encoder decoder', 'writing text')}, and Feint lacks "
+            "that task; give a classifier, a detector, an embedder or a CTC recogniser."
+        )
+
+
 def from_hugging_face(
     name: str, state: Mapping[str, Any] | None, trust: bool, task: str | None
 ) -> tuple[Pretrained, str]:
@@ -83,7 +109,13 @@ def from_hugging_face(
     with explained(f"transformers could not load {name}", fix):
         config = library.AutoConfig.from_pretrained(name, **options)
         architecture = (config.architectures or [""])[0]
-        task, hears = task or _task_of(config, architecture), hasattr(config, "conv_stride")
+        hears = hasattr(config, "conv_stride")
+        _check_inputs(name, config, getattr(library, architecture, None), hears)
+        if task is None or (task != "embed" and state is None):
+            _check_head(name, architecture)
+        task = task or _task_of(config, architecture)
+        if task == "embed" and hasattr(config, "text_config"):
+            raise lacking.several_inputs(f"{name} takes text beside its pictures or sound")
         kind = {
             "classify": "ForAudioClassification" if hears else "ForImageClassification",
             "detect": "ForObjectDetection",
@@ -106,7 +138,7 @@ def from_hugging_face(
         ]:
             raise ValueError(f"it has no weights for {sorted(missing)[0]}")
         labels = config.id2label if task != "embed" else {}
-        names = [str(labels.get(at, at)).split(",")[0] for at in range(max(labels, default=-1) + 1)]
+        names = [str(labels.get(at, at)) for at in range(max(labels, default=-1) + 1)]
         if not hears:
             processor = library.AutoImageProcessor.from_pretrained(name, **options)
             return (*_seeing(network, processor, task), Classes(names)), task

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 from PIL.ExifTags import Base as Tag
 from torch import Tensor
 
@@ -46,6 +46,14 @@ class Needs:
     #: Whether folders stand for its classes.
     labels: bool = True
     sound: SoundNeeds = field(default_factory=SoundNeeds)
+
+
+class Page(NamedTuple):
+    """One picture: what messages call it, its path or stream, and its page if there are several."""
+
+    name: object
+    file: Any
+    number: int | None = None
 
 
 def shorter_side(side: int) -> Resize:
@@ -90,30 +98,72 @@ def as_picture(values: Tensor) -> Tensor | None:
     return None
 
 
-def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
-    """Use the image in a file, once its header shows that it is not too large."""
+@contextmanager
+def _open(name: object, file: Any) -> Iterator[Image.Image]:
     with (
         explained(f"{name} cannot be read", "replace or remove it"),
         # Given a path, Pillow maps the file, which scrambles a TIFF that is stored on its side.
         file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream,
         Image.open(stream) as image,
     ):
-        limits.require(name, image.width * image.height, limits.PIXELS, "pixels")
-        return use(image)
+        yield image
 
 
-def decoded(
-    files: Callable[[], Iterator[tuple[str, Any]]], labels: Any, needs: Needs
-) -> Iterator[Chunk]:
-    """The pictures in these named files, with their labels."""
+def _frames(image: Image.Image) -> list[int]:
+    """The frames that are pictures in their own right, rather than previews of another."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return [0]
+    if image.format != "TIFF":
+        return list(range(getattr(image, "n_frames", 1)))
+    # Bit 0 marks a smaller copy of another page, and bit 2 a mask of transparency.
+    kinds = (page.getexif().get(Tag.NewSubfileType, 0) for page in ImageSequence.Iterator(image))
+    return [at for at, kind in enumerate(kinds) if not kind & 0b101] or [0]
+
+
+def _by_file(pages: Iterable[Page]) -> Iterator[list[Page]]:
+    """Neighbours from one file, which is opened once for them all."""
+    return (list(same) for _, same in groupby(pages, lambda page: page.file))
+
+
+def _each(pages: list[Page], use: Callable[[Image.Image], Any]) -> list[Any]:
+    """Use these pages of one file, each once its header shows that it is not too large."""
+    results = []
+    with _open(pages[0].name, pages[0].file) as image:
+        for name, _, number in pages:
+            frames = _frames(image) if number is None else [number]
+            if len(frames) > 1:
+                raise FeintError(
+                    f"{name} holds {len(frames)} frames where one picture is expected; save each "
+                    "as a file of its own."
+                )
+            image.seek(frames[0])
+            limits.require(name, image.width * image.height, limits.PIXELS, "pixels")
+            results.append(use(image))
+    return results
+
+
+def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
+    """Use the one picture in a file."""
+    return _each([Page(name, file)], use)[0]
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The width and height that a picture has once it is decoded and turned upright."""
+    turned = image.getexif().get(Tag.Orientation, 1) > 4
+    return (ImageOps.exif_transpose(image) if turned else image).size
+
+
+def decoded(pages: Callable[[], Iterator[Page]], labels: Any, needs: Needs) -> Iterator[Chunk]:
+    """These pictures, with their labels."""
     # Headers are cheap, and a file that is no image is better found now than in an hour.
-    modes = {opened(*file, lambda image: image.mode) for file in files()}
+    modes = {mode for same in _by_file(pages()) for mode in _each(same, lambda image: image.mode)}
     grey = all(Image.getmodebase(mode) == "L" and mode != "P" for mode in modes)
     convert = partial(to_array, needs=replace(needs, channels=needs.channels or (1 if grey else 3)))
-    stream, first, at = files(), None, 0
+    stream, first, at = pages(), None, 0
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while part := list(islice(stream, _IMAGES_AT_ONCE)):
-            arrays = list(pool.map(lambda file: opened(file[0], file[1], convert), part))
+            files = pool.map(partial(_each, use=convert), _by_file(part))
+            arrays = [array for file in files for array in file]
             if needs.ragged:
                 yield from (
                     (one[None], labels[at + n : at + n + 1]) for n, one in enumerate(arrays)
@@ -121,7 +171,7 @@ def decoded(
                 at += len(part)
                 continue
             first = first or (part[0][0], arrays[0].shape)
-            for (name, _), array in zip(part, arrays, strict=True):
+            for (name, *_), array in zip(part, arrays, strict=True):
                 if array.shape != first[1]:
                     raise FeintError(
                         f"{name} is {shape_text(array.shape[1:])} pixels but {first[0]} is "
@@ -132,21 +182,42 @@ def decoded(
             at += len(part)
 
 
-def from_files(root: Path, files: list[str], y: Any, needs: Needs, name: str) -> Source:
-    """The images at these paths under `root`, and their labels if there are any."""
+def _pages(root: Path, file: str) -> list[tuple[str, int | None]]:
+    """The name and the page number of each input in a file. Only a TIFF holds several."""
+    if not file.lower().endswith((".tif", ".tiff")):
+        return [(file, None)]
+    with _open(root / file, root / file) as image:
+        frames = _frames(image) if image.format == "TIFF" else []
+    return [(f"{file}, page {n + 1}", n) for n in frames] if len(frames) > 1 else [(file, None)]
+
+
+def from_files(
+    root: Path, files: list[str], y: Any, needs: Needs, name: str, paged: bool = True
+) -> Source:
+    """The images at these paths under `root`, and their labels if there are any.
+
+    Each page of a TIFF is an input, with its file's label, unless `paged` is false.
+    """
     labels, names = read_labels(np.zeros(len(files), int) if y is None else y)
+    inputs = [
+        (at, title, number)
+        for at, file in enumerate(files)
+        for title, number in (_pages(root, file) if paged else [(file, None)])
+    ]
+    labels = labels[[at for at, _, _ in inputs]]
 
     def read(rows: Rows | None) -> Iterator[Chunk]:
-        rows = np.arange(len(files)) if rows is None else rows
-        paths = [root / files[row] for row in rows]
-        return decoded(lambda: ((str(path), path) for path in paths), labels[rows], needs)
+        rows = np.arange(len(inputs)) if rows is None else rows
+        wanted = (inputs[row] for row in rows)
+        pages = [Page(root / title, root / files[at], number) for at, title, number in wanted]
+        return decoded(lambda: iter(pages), labels[rows], needs)
 
     return Source(
         name,
-        len(files),
+        len(inputs),
         read,
         labelled=y is not None,
         folders=names,
-        files=files,
+        files=[title for _, title, _ in inputs],
         ragged=needs.ragged,
     )

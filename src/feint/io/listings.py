@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def from_paths(
-    path: Path, frame: pd.DataFrame, label: str | None, needs: images.Needs
+    path: Path, frame: pd.DataFrame, label: str | None, needs: images.Needs, numerals: Sequence[str]
 ) -> Source | None:
     """The images that a column names, relative to the table; or None if no column names any."""
     suffixes = tuple(folders.SUFFIXES)
@@ -31,8 +31,8 @@ def from_paths(
         return None
     if len(columns) > 1:
         raise FeintError(
-            f"{path} names files in both {columns[0]} and {columns[1]}; give a row for each file, "
-            "with its label."
+            f"{path} names files in both {columns[0]} and {columns[1]}, but Feint lacks "
+            "segmentation and models of several inputs; give one file a row, with its label."
         )
     (column,) = columns
     if len(odd := frame[column][~are_files[column]]):
@@ -42,7 +42,7 @@ def from_paths(
         )
     if label is None and len(frame.columns) == 2:
         label = next(str(name) for name in frame.columns if name != column)
-    _, y = split_labels(frame, label, [column])
+    _, y = split_labels(frame, label, [column], numerals)
     names = [folders.listed_file(path.parent, str(cell)) for cell in frame[column]]
     return folders.from_files(path.parent, names, y, needs, str(path))
 
@@ -73,17 +73,20 @@ def from_parquet(path: Path, label: str | None, needs: images.Needs) -> Source |
             .get("features", {})
         )
     if len(found) > 1:
-        raise FeintError(f"{path} has images in both {found[0]} and {found[1]}; keep one column.")
+        raise FeintError(
+            f"{path} has images in both {found[0]} and {found[1]}, but Feint lacks segmentation "
+            "and models of several inputs; keep one column."
+        )
     column = next((name for name in frame.columns if name not in rest.columns), None)
     labels, folders = read_labels(np.zeros(about.num_rows, int) if y is None else y)
 
-    def blobs(rows: Rows) -> Iterator[tuple[str, Any]]:
+    def blobs(rows: Rows) -> Iterator[images.Page]:
         wanted, at = set(rows.tolist()), 0
         with explained(f"{path} cannot be read", "save it again as Parquet"):
             for batch in parquet.ParquetFile(path).iter_batches(64, columns=found):
                 for cell in batch.column(0).to_pylist():
                     if at in wanted:
-                        yield (
+                        yield images.Page(
                             f"Row {at} of {path}",
                             io.BytesIO(cell["bytes"] if isinstance(cell, dict) else cell),
                         )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feint.core.errors import FeintError, explained, shape_text
 from feint.core.grid import Grid
+from feint.io import lacking
 from feint.io.source import Rows, Source
 
 #: A shard holds this many inputs, or as many as fit in this many values.
@@ -99,6 +100,7 @@ def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dt
     floor, ceiling = bounds or (0.0, 1.0)
     if x.dtype == torch.uint8:
         return Grid(floor, ceiling, 255).values(x, dtype).contiguous()
+    ids = x.ndim == 2 and not x.is_floating_point()
     x = x.to(dtype).contiguous()
     least, most = map(float, x.aminmax())
     if math.isfinite(most - least) and not (bounds and (least < floor or most > ceiling)):
@@ -110,8 +112,14 @@ def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dt
         )
     if bounds and (bad := (lowest < floor) | (highest > ceiling)).any():
         low, high = float(lowest.min()), float(highest.max())
+        if ids and low >= 0 and high > 255:
+            raise FeintError(
+                f"The inputs are whole numbers up to {high:.0f}, like token ids, and Feint lacks "
+                "attacks on text; give the embeddings as inputs, or for quantities their range "
+                "with --range LOW HIGH."
+            )
         if low >= 0 and 2 < high <= 255 and ceiling == 1:
-            fix = "divide pixel values by 255"
+            fix = "divide pixel values by 255" + " (Feint lacks attacks on token ids)" * ids
         elif low < -0.1 and floor == 0:
             fix = "if they are already normalised, undo that and give --mean and --std"
         else:
@@ -124,20 +132,38 @@ def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dt
     return x
 
 
+def is_one_hot(y: Any) -> bool:
+    """Whether an array or tensor of labels has a row for each input, with a single 1 among 0s."""
+    rows = y.ndim == 2 and y.shape[1] > 1
+    return bool(rows and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
+
+
+def _not_classes(y: Tensor) -> FeintError:
+    """The error for labels with several values for each input."""
+    shape = shape_text(y.shape[1:])
+    if y.squeeze(1).ndim > 2:
+        return lacking.segmentation(f"Each label has shape {shape}, like a mask")
+    if ((y == 0) | (y == 1)).all():
+        return FeintError(
+            "Some labels mark several classes at once, or none, and Feint lacks multi-label "
+            "models; audit one output at a time, with its own column of the labels."
+        )
+    return FeintError(
+        f"Each label holds {shape} numbers and is not one-hot; give one class for each input, or "
+        "for quantities give --tolerance, the most that an output may move."
+    )
+
+
 def as_labels(y: Tensor, indices: Tensor) -> Tensor:
-    if y.ndim == 2 and y.shape[1] > 1 and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all():
+    if is_one_hot(y):
         return y.long().argmax(1)
     if y.numel() != len(y):
-        raise FeintError(
-            f"Each label has shape {shape_text(y.shape[1:])} and is not one-hot; give one class "
-            "for each input."
-        )
+        raise _not_classes(y)
     values = y.flatten().double()
     if (bad := values.frac() != 0).any():
         raise FeintError(
-            f"Input {int(indices[bad.cpu()][0])} has the label {float(values[bad][0]):g}; labels "
-            "must "
-            "be whole class numbers. Is the output a quantity? Then give --tolerance."
+            f"Input {int(indices[bad.cpu()][0])} has the label {float(values[bad][0]):g}; give "
+            "whole class numbers, or for a quantity --tolerance, the most that an output may move."
         )
     return values.long()
 
@@ -162,6 +188,7 @@ def labelled(
     if (bad := (y < 0) | (y >= classes)).any():
         raise FeintError(
             f"Input {int(shard.indices[bad][0])} has the label {int(y[bad][0])}, but the model's "
-            f"classes run from 0 to {classes - 1}; number the labels as the model does, from 0."
+            f"classes run from 0 to {classes - 1}; number the labels as the model does, from 0, "
+            "or for a quantity give --tolerance."
         )
     return shard._replace(y=y)

@@ -9,6 +9,8 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from feint.core.errors import FeintError, explained, extra
 from feint.io import limits
 
@@ -125,6 +127,16 @@ def require_filled(column: pd.Series[Any]) -> None:
 def as_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
     """The column as numbers, or None if it is text. A mixture is an error."""
     require_filled(column)
+    numbers = _parsed(column)
+    if numbers is not None and (infinite := np.isinf(numbers.to_numpy())).any():
+        raise FeintError(
+            f"Row {column.index[infinite][0]} has an infinite value for {column.name}; put a "
+            "number in its place, or remove the row."
+        )
+    return numbers
+
+
+def _parsed(column: pd.Series[Any]) -> pd.Series[float] | None:
     if column.dtype.kind in "biuf":
         return column.astype(float)
     text = column.astype(str).str.normalize("NFKC").str.replace("\u2212", "-")

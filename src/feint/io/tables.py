@@ -15,6 +15,7 @@ from feint.core.columns import Columns
 from feint.core.errors import FeintError, extra
 from feint.io.arrays import from_arrays
 from feint.io.labels import NAMES
+from feint.io.one_hot import Group, find_groups
 from feint.io.sheets import as_numbers, require_filled
 from feint.io.source import Source
 
@@ -36,6 +37,16 @@ class Table:
         texts = {at: list(dict.fromkeys([*words, *more[at]])) for at, words in self.texts.items()}
         return replace(self, texts=texts)
 
+    def groups(self, listed: Collection[int] = ()) -> list[Group]:
+        """The columns that are, or may be, one-hot. `listed` are those known to be categorical."""
+        numbers = [at for at in range(len(self.names)) if at not in self.texts]
+        return find_groups(self.names, self.values, numbers, listed)
+
+    def naming(self, columns: Sequence[int]) -> str:
+        """The first few of these columns, for a message."""
+        more = f" and {len(columns) - 6} more" if len(columns) > 6 else ""
+        return ",".join(self.names[at] for at in columns[:6]) + more
+
     def frame(self, rows: Any) -> pd.DataFrame:
         """Rows in the user's own units and words."""
         columns = dict(zip(self.names, np.asarray(rows).T, strict=True))
@@ -56,9 +67,13 @@ def find_column(names: Sequence[str], wanted: str, option: str) -> str:
 
 
 def split_labels(
-    frame: pd.DataFrame, label: str | None, inputs: Collection[str] = ()
-) -> tuple[pd.DataFrame, Any]:
-    """The table without its labels, and those. `inputs` are columns known not to be labels."""
+    frame: pd.DataFrame, label: str | None, inputs: Collection[str] = (),
+    numerals: Collection[str] = (),
+) -> tuple[pd.DataFrame, Any]:  # fmt: skip
+    """The table without its labels, and those. `inputs` are columns known not to be labels.
+
+    `numerals` are class names that look like numbers. Text that is all among them stays text.
+    """
     frame = frame.rename(columns=str)
     names = [name for name in frame.columns if name not in inputs]
     if label is None:
@@ -79,7 +94,8 @@ def split_labels(
     numbers = extra("pandas", "tables").to_numeric(
         frame[label].astype(str).str.replace(",", "."), errors="coerce"
     )
-    y = frame[label].to_numpy(str) if numbers.isna().any() else np.array(as_numbers(frame[label]))
+    named = numbers.isna().any() or frame[label].isin(numerals).all()
+    y = frame[label].to_numpy(str) if named else np.array(as_numbers(frame[label]))
     return frame.drop(columns=label), y
 
 
@@ -120,17 +136,33 @@ def _radius(text: Any, column: NDArray[np.float64]) -> float:
     return options.radius(text)
 
 
-def _one_hot(values: NDArray[np.float64], columns: Sequence[int]) -> tuple[tuple[int, ...], ...]:
-    """Runs of these columns that hold a single 1 in each row, and otherwise 0."""
-    groups, run = [], list[int]()
-    for at in (at for at in columns if np.isin(values[:, at], (0, 1)).all()):
-        run.append(at)
-        while (hot := values[:, run].sum(1)).max() > 1:
-            del run[0]
-        if hot.min() == 1 and len(run) > 1:
-            groups.append(tuple(run))
-            run = []
-    return tuple(groups)
+def _is_zero(radius: Any) -> bool:
+    return radius is not None and not _radius(radius, np.arange(2.0))
+
+
+def _kept_valid(
+    table: Table, categorical: set[int], fixed: set[int], numbers: set[int]
+) -> list[Group]:
+    """The one-hot groups that may change. `numbers` are columns that have their own radius."""
+    groups = []
+    for group in table.groups(categorical | fixed if categorical else ()):
+        moving = [at for at in group.columns if at not in fixed]
+        if numbers.issuperset(moving):
+            continue
+        if group.sure and numbers.intersection(moving):
+            raise FeintError(
+                f"The columns {table.naming(moving)} are one-hot; give none of them a radius in "
+                "--eps to keep them so, or each of them one to move them as numbers."
+            )
+        if group.sure:
+            groups.append(group)
+        elif unsaid := [at for at in moving if at not in numbers and at not in categorical]:
+            raise FeintError(
+                f"The 0s and 1s of {table.naming(unsaid)} may encode a category; list them in "
+                "--categorical to let them switch or in --fixed to keep them, or give each its own "
+                "radius in --eps to move them as numbers."
+            )
+    return groups
 
 
 def column_threat(
@@ -159,8 +191,12 @@ def column_threat(
     }
     allowed = {at: tuple(np.unique(values[:, at]).tolist()) for at in categorical}
     allowed |= {at: tuple(map(float, range(len(words)))) for at, words in table.texts.items()}
-    groups = _one_hot(values, sorted(categorical - fixed - table.texts.keys()))
-    allowed |= {at: (0.0, 1.0) for group in groups for at in group}
+    # A radius of 0 holds a column that is not listed as a category.
+    zero = (at for at, name in enumerate(names) if _is_zero(given.get(name, given.get("*"))))
+    fixed |= set(zero) - allowed.keys()
+    numbers = {at for at, name in enumerate(names) if name in given and at not in allowed}
+    groups = _kept_valid(table, categorical, fixed, numbers)
+    allowed |= {at: (0.0, 1.0) for group in groups for at in group.columns}
     radii = {}
     for at, name in enumerate(names):
         if at in fixed:
@@ -183,4 +219,13 @@ def column_threat(
         math.floor((values - reach).min()) - 1,
         math.ceil((values + reach).max()) + 1,
     )
-    return Columns(1.0, low, high, radii, tuple(sorted(integer)), allowed, groups=groups)
+    return Columns(
+        1.0,
+        low,
+        high,
+        radii,
+        tuple(sorted(integer)),
+        allowed,
+        groups=tuple(group.columns for group in groups),
+        dropped=tuple(number for number, group in enumerate(groups) if group.dropped),
+    )

@@ -45,5 +45,14 @@ def read_targets(given: Any, source: Source, classes: Classes, total: int) -> Te
             f"There are {len(given):,} targets for {size:,} inputs; give one for each input, in "
             "the order of the data and with no heading."
         )
-    found = {one: find_class(one, classes, total) for one in set(map(str, given))}
-    return torch.tensor([found[str(one)] for one in given])
+    plain = (one.tolist() if hasattr(one, "tolist") else one for one in given)
+    given = [one if isinstance(one, int | float) else str(one) for one in plain]
+    found = {one: find_class(one, classes, total) for one in dict.fromkeys(given)}
+    numerals = [one for one in found if isinstance(one, str) and one.isdecimal()]
+    moved = [one for one in numerals if found[one] != int(one)]
+    if moved and (unnamed := [one for one in numerals if not classes.named(one)]):
+        raise FeintError(
+            f"Of the targets, {moved[0]} is a class's name but {unnamed[0]} is only a position; "
+            "give names throughout, or positions as numbers in an .npy file."
+        )
+    return torch.tensor([found[one] for one in given])

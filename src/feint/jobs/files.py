@@ -34,6 +34,7 @@ from feint.io.sounds import SoundNeeds
 from feint.io.source import Source
 from feint.io.tables import Table
 from feint.report.record import as_json
+from feint.report.repeating import shown_repeat, with_project
 from feint.report.section import Section, Tone
 from feint.tasks import task_named
 
@@ -95,7 +96,8 @@ class Inputs:
                 check_names(loaded.classes.names, len(own))
         loaded.needs = self._needs(loaded)
         columns = list(getattr(loaded.estimator, "feature_names_in_", ()))
-        source, table = open_data(self.data, loaded.needs, self.label, columns)
+        numerals = loaded.classes.numerals
+        source, table = open_data(self.data, loaded.needs, self.label, columns, numerals)
         table = table.knowing(known_words(loaded.estimator)) if table and table.texts else table
         source.rate = source.rate or loaded.needs.sound.rate
         if isinstance(loaded.module, Function):
@@ -107,7 +109,7 @@ class Inputs:
             )
         on_cpu = isinstance(loaded.module, Function)  # arrays would only be copied back
         device = pick_device(self.device or (None if on_cpu else wanted), loaded.module)
-        if (self.mean, self.std) == (None, None):
+        if self.mean is None and self.std is None:
             return Opened(loaded, source, device, table, None)
         if loaded.pretrained:
             raise FeintError(
@@ -204,9 +206,9 @@ def write_report(
     """Add `report.html` and `report.json` to a run, as its last files."""
     from feint.report.page import page  # Jinja takes as long to import as a small audit to run
 
-    repeat = repeat or COMMAND.get()
-    folder.write("report.html", page(title, sections, repeat))
-    folder.write("report.json", as_json({**record, "repeat": repeat, "files": folder.names()}))
+    record = with_project({**record, "repeat": repeat or COMMAND.get()})
+    folder.write("report.html", page(title, sections, shown_repeat(record)))
+    folder.write("report.json", as_json({**record, "files": folder.names()}))
 
 
 def write_triggers(folder: RunFolder, scan: Scan) -> None:

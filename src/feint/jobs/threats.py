@@ -15,7 +15,7 @@ from feint.core.norms import L0, make_threat
 from feint.core.sound import Masked, Snr
 from feint.core.threat import Threat
 from feint.io.shards import shards
-from feint.io.tables import column_threat, listed_columns
+from feint.io.tables import Table, column_threat, listed_columns
 from feint.jobs.files import Opened
 
 #: With no radius, a table is searched up to this many standard deviations.
@@ -33,7 +33,8 @@ def sound_threat(
     job: Opened, snr: Any, masking: bool, bounds: tuple[float, float] | None
 ) -> Threats:
     """Samples lie between -1 and 1."""
-    eps, (low, high) = options.decibels(snr), make_threat("l2", 0, bounds or (-1, 1)).bounds
+    eps = options.decibels(snr)
+    low, high = make_threat("l2", 0, (-1, 1) if bounds is None else bounds).bounds
     if not masking:
         return Threats(Snr(eps, low, high), [eps])
     if job.source.rate is None:
@@ -49,8 +50,13 @@ def threats_for(
     kinds: Mapping[str, str | Sequence[str]],
 ) -> Threats:
     """Pixels lie between 0 and 1; a table's values, and an estimator's, are not bounded."""
-    bounds = bounds or (None if job.source.rate is None else (-1, 1))
-    given, plain = options.several(eps), make_threat(norm, 0.0, bounds or (0, 1))
+    bounds = (-1, 1) if bounds is None and job.source.rate is not None else bounds
+    given, plain = options.several(eps), make_threat(norm, 0.0, bounds)
+    bounds = None if bounds is None else options.value_range(bounds)
+    if len(given) > 1 and hasattr(eps, "shape"):
+        first = next(job.source.read(None), None)
+        if first and tuple(first[0].shape[1:]) == tuple(eps.shape):
+            raise options.radii_by_value()
     if job.table is not None and plain.name == "linf":
         if len(given) == 1:
             return Threats(
@@ -67,15 +73,26 @@ def threats_for(
             "--eps."
         )
     radii = sorted({options.radius(one) for one in given})
-    threat = make_threat(norm, max(radii, default=0.0), bounds or (0, 1))
+    threat = make_threat(norm, max(radii, default=0.0), bounds)
     if plain.whole and any(radius % 1 for radius in radii):
         raise FeintError(f"--norm {plain.name} counts changes; give whole numbers as --eps.")
     if bounds is None and (job.table is not None or job.loaded.estimator is not None):
         threat = _unbounded(job, threat)
-    if job.table is not None and (fixed := listed_columns(job.table, "fixed", kinds["fixed"])):
-        free = [at not in fixed for at in range(len(job.table.names))]
-        threat = replace(threat, mask=torch.tensor(free))
+    if job.table is not None:
+        threat = _holding(job.table, threat, listed_columns(job.table, "fixed", kinds["fixed"]))
     return Threats(threat, radii)
+
+
+def _holding(table: Table, threat: Threat, fixed: set[int]) -> Threat:
+    """The threat of a plain norm without the fixed columns, which one-hot ones must be among."""
+    for group in table.groups():
+        if group.sure and (moving := [at for at in group.columns if at not in fixed]):
+            raise FeintError(
+                f"The columns {table.naming(moving)} are one-hot, which --norm {threat.name} "
+                "cannot keep them; use --norm linf, or list them in --fixed."
+            )
+    free = [at not in fixed for at in range(len(table.names))]
+    return replace(threat, mask=torch.tensor(free)) if fixed else threat
 
 
 def _by_column(
@@ -90,7 +107,7 @@ def _by_column(
     radii = sorted({options.radius(text.removesuffix("sd")) for text in texts})
     top, unit = max(radii, default=_WIDEST_SD), units.pop()
     widest = column_threat(job.table, f"{top}{unit}", bounds, **kinds)
-    limits = column_threat(job.table, f"1{unit}", bounds, **kinds).limits
+    limits = column_threat(job.table, f"{int(top > 0)}{unit}", bounds, **kinds).limits
     threat: Columns = replace(widest, eps=top, limits=limits, unit=unit)
     return Threats(threat, radii)
 

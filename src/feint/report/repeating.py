@@ -7,7 +7,18 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from feint.core.invocation import COMMAND
+from feint.core.invocation import COMMAND, FROM_PROJECT
+
+
+def with_project(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The content of a report, with the settings that came from `pyproject.toml` if any did."""
+    return {**record, "from_pyproject": FROM_PROJECT.get()} if FROM_PROJECT.get() else dict(record)
+
+
+def shown_repeat(record: Mapping[str, Any]) -> str:
+    """A report's command as its page shows it, under a comment that names those settings."""
+    settings = " ".join(record.get("from_pyproject", "").splitlines())
+    return f"# Settings: {settings}\n" * bool(settings) + record["repeat"]
 
 
 def repeat_text(function: Callable[..., Any], given: Mapping[str, Any]) -> str:
