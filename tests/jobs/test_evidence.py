@@ -201,7 +201,8 @@ def test_nothing_that_a_folder_names_is_opened(tmp_path):
     with pytest.raises(FeintError, match="damaged"):
         feint.verify(tmp_path / "run", MODEL, tmp_path / "x.npy")
     edit_report(tmp_path / "run", lambda r: r["settings"]["loading"].update(classes=None))
-    assert feint.verify(tmp_path / "run", MODEL, tmp_path / "x.npy")
+    checks = feint.verify(tmp_path / "run", MODEL, tmp_path / "x.npy").checks
+    assert checks.pop("The page shows this result") and not any(checks.values())
     feint.audit(MODEL, (X, Y), eps=0.05, out=tmp_path / "run", overwrite=True)
     assert trap.exists()
 

@@ -6,17 +6,19 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from feint.core.paired import mcnemar
 from feint.core.result import Z95, Verdict
 from feint.core.showing import Shown
-
-#: A loss is real if chance alone would give one as large less often than this.
-_CHANCE = 0.025
 
 
 @dataclass
 class Verification(Shown):
     #: Each claim that was checked, with what was found against it.
     checks: dict[str, list[str]] = field(default_factory=dict)
+    #: What the run claims and could not be checked, in sentences.
+    unchecked: list[str] = field(default_factory=list)
+    #: The run's own verdict and counts, as they were derived again.
+    summary: str = ""
 
     def add(self, claim: str, problems: Iterable[str]) -> None:
         self.checks[claim] = list(problems)
@@ -38,6 +40,8 @@ class Change:
     #: The positions of the inputs that counted before and do not now, and the reverse.
     lost: list[int]
     gained: list[int]
+    #: Whether it fell by more than chance, allowing for the other measures that were compared.
+    worse: bool = False
 
     @property
     def after(self) -> int:
@@ -57,14 +61,7 @@ class Change:
     @property
     def chance(self) -> float:
         """Of losing as many or more if each flip were a coin's: McNemar's exact test, one-sided."""
-        from scipy.special import bdtr  # slow to import
-
-        flips = len(self.lost) + len(self.gained)
-        return float(bdtr(len(self.gained), flips, 0.5)) if self.lost else 1.0
-
-    @property
-    def worse(self) -> bool:
-        return self.chance < _CHANCE
+        return float(mcnemar(len(self.lost), len(self.gained)))
 
 
 @dataclass
@@ -73,7 +70,7 @@ class Comparison(Shown):
     changes: dict[str, Change]
     #: Whether the new run has an alarm that the old one lacks.
     new_alarm: bool
-    #: Why the new run's figures may be too high.
+    #: Why the runs cannot show that nothing got worse.
     doubts: list[str]
 
     @property

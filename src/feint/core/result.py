@@ -178,6 +178,11 @@ class Result(Shown):
         return int(flags.sum()) >= Fraction(str(self.fail_under or 0)) * len(self) / 100
 
     @property
+    def few_unsettled(self) -> bool:
+        """Whether so few inputs are unsettled that the robust accuracy counts as measured."""
+        return int(self.unsettled.sum()) <= UNSETTLED_SHARE * len(self)
+
+    @property
     def alarmed(self) -> bool:
         """Whether the scan found what looks like a planted neuron."""
         return self.tampering is not None and self.tampering.scan.verdict == "alarm"
@@ -194,7 +199,7 @@ class Result(Shown):
         if self.format == 1:
             earned = not self.doubts
         elif self.fail_under is None:
-            earned = one_method or int(self.unsettled.sum()) <= UNSETTLED_SHARE * len(self)
+            earned = one_method or self.few_unsettled
         else:
             earned = not one_method and self._meets_threshold(self.settled)
         if not earned:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import inspect
 import linecache
-import pickle
 import re
 import site
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from feint.io.functions import Function
+from feint.core.errors import explained
+from feint.core.result import FORMAT
+from feint.io.functions import Function, is_estimator
 from feint.io.models import Loaded
 from feint.io.shards import Shard
 
@@ -46,6 +48,14 @@ def digest(parts: Iterable[Tensor | bytes | str]) -> str:
                 ).digest()
             )
     return total.hexdigest()
+
+
+@cache
+def of_feint() -> str:
+    """Feint's own code and templates. Two Feints with the same digest write the same words."""
+    root = Path(__file__).parents[1]
+    files = [*root.rglob("*.py"), *root.glob("report/templates/*")]
+    return digest(sorted(file.read_text("utf-8") for file in files))
 
 
 def of_shard(shard: Shard) -> str:
@@ -97,14 +107,26 @@ def _code(things: list[Any]) -> Iterator[str]:
     yield from sorted("".join(linecache.getlines(file)) for file in own)
 
 
-def of_model(loaded: Loaded) -> dict[str, str]:
-    """Its `weights`, and its `code`: a graph, or source files."""
-    if loaded.estimator is not None:
-        import joblib
+def _learnt(estimator: Any) -> Iterator[Tensor | bytes | str]:
+    from feint.io.estimator_state import parts  # SciPy is slow to import
 
-        # Through a copy, whose arrays are laid out alike however the estimator was loaded.
-        state = joblib.hash(pickle.loads(pickle.dumps(loaded.estimator)), "sha1")
-        return {"weights": digest([state]), "code": digest([type(loaded.estimator).__name__])}
+    with explained("The estimator's state cannot be read", "check that it can be pickled"):
+        for part in parts(estimator):
+            if isinstance(part, np.ndarray):
+                yield from (f"{part.dtype}{part.shape}", part.tobytes())
+            elif inspect.isfunction(part):
+                yield from (part.__qualname__, *_code([part]))
+            else:
+                yield part
+
+
+def of_model(loaded: Loaded, format: int = FORMAT) -> dict[str, str]:
+    """Its `weights`, and its `code`: a graph, or source files. As a run of this format has them."""
+    if (estimator := loaded.estimator) is not None:
+        from feint.io.estimator_state import pickle_hash
+
+        state = [pickle_hash(estimator)] if format == 1 else _learnt(estimator)
+        return {"weights": digest(state), "code": digest([type(estimator).__name__])}
     if loaded.onnx is not None:
         graph = loaded.onnx.graph
         weights, code = (
@@ -113,4 +135,6 @@ def of_model(loaded: Loaded) -> dict[str, str]:
         )
         return {"weights": digest(weights), "code": digest(code)}
     things = list(_reached(loaded.module))
-    return {"weights": digest(_weights(things)), "code": digest(_code(things))}
+    held = [one for one in things if format > 1 and is_estimator(one) and not inspect.isclass(one)]
+    learnt = (part for one in held for part in _learnt(one))
+    return {"weights": digest(chain(_weights(things), learnt)), "code": digest(_code(things))}

@@ -18,7 +18,15 @@ from feint.core.model import Cost
 from feint.core.norms import THREATS
 from feint.core.result import COLUMNS, Result
 from feint.core.sound import Masked, Snr
-from feint.core.tampering import Alarm, Concentration, Exposure, LayerExposure, Scan, Tampering
+from feint.core.tampering import (
+    Alarm,
+    Concentration,
+    Difference,
+    Exposure,
+    LayerExposure,
+    Scan,
+    Tampering,
+)
 from feint.core.threat import Threat
 from feint.io import limits
 from feint.io.examples import StoredExamples, own_file
@@ -83,7 +91,8 @@ def table_of(result: Result) -> bytes:
     return save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
 
 
-def _read(folder: Path, name: str) -> bytes:
+def read_file(folder: Path, name: str) -> bytes:
+    """One of the run's own files, unless it is a link or too large."""
     limits.require(file := own_file(folder, name), file.stat().st_size, limits.TABLE_BYTES)
     return file.read_bytes()
 
@@ -93,7 +102,7 @@ def read_report(folder: Path) -> dict[str, Any]:
     if not (folder / "report.json").exists():
         raise FeintError(f"{folder} holds no finished run; give a folder that --out wrote.")
     with explained(f"{folder / 'report.json'} is not Feint's report", "restore it"):
-        report = json.loads(_read(folder, "report.json"))
+        report = json.loads(read_file(folder, "report.json"))
         if report["tool"] != "feint":
             raise ValueError("another program wrote it")
         if report["format"] not in FORMATS:
@@ -108,9 +117,11 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
     with explained(f"The run in {folder} is damaged", "restore it, or run it again"):
         if report["command"] not in ("audit", "attack"):
             return StoredRun(folder, report["command"], report)
-        tensors = load(_read(folder, TABLE))
+        tensors = load(read_file(folder, TABLE))
         names = json.loads(tensors["names"].numpy().tobytes())
         if report["format"] == 1:
+            if tensors.keys() & _STATES or report.keys() & {*_STATES, "source", "gallery"}:
+                raise ValueError("it claims format 1, and holds parts of a later one")
             tensors |= {name: torch.zeros_like(tensors["robust"]) for name in _STATES}
         if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
             raise ValueError("its columns differ in length")
@@ -126,6 +137,7 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
             search=report["search"],
             doubts=report["doubts"],
             cut_short=report["cut_short"],
+            interrupted=report["format"] > 1 and report["interrupted"],
             constant=report["format"] > 1 and report["constant"],
             labelled=report["measure"] == "accuracy",
             fail_under=report["fail_under"],
@@ -154,15 +166,24 @@ def _made(kind: Any, record: dict[str, Any], **parts: Any) -> Any:
     return kind(**{f.name: record[f.name] for f in fields(kind)} | parts)
 
 
-def _tampering(folder: Path, record: dict[str, Any]) -> Tampering:
-    scan, exposure = record["scan"], record["exposure"]
+def scan_from(folder: Path | None, scan: dict[str, Any]) -> Scan:
+    """A scan from its record, with its triggers if it has a folder."""
     fired = any(alarm["trigger"] for alarm in scan["alarms"])
-    triggers = load(_read(folder, "triggers.safetensors")) if fired else {}
+    triggers = load(read_file(folder, "triggers.safetensors")) if folder and fired else {}
     alarms = [
         _made(Alarm, one, trigger=triggers.get(str(at))) for at, one in enumerate(scan["alarms"])
     ]
+    differences = scan["differences"] and [
+        _made(Difference, one, positions=torch.tensor(one["positions"] or [[]]))
+        for one in scan["differences"]
+    ]
+    return _made(Scan, scan, alarms=alarms, differences=differences, cost=Cost(**scan["cost"]))
+
+
+def _tampering(folder: Path, record: dict[str, Any]) -> Tampering:
+    exposure = record["exposure"]
     return Tampering(
-        _made(Scan, scan, alarms=alarms, cost=Cost(**scan["cost"])),
+        scan_from(folder, record["scan"]),
         _made(
             Exposure,
             exposure,

@@ -190,6 +190,12 @@ class RunFolder:
                         (self.path / name).replace(self._stage / name)
             return False
         if not self.overwrite and (self._has_progress or self._entries()):
+            if "format" in differs and "version" in before:  # its shards follow other rules
+                state = "an unfinished run" if self._has_progress else "a run"
+                raise self.refusal(
+                    f": it holds {state} of Feint {before['version']}, in format "
+                    f"{stored['format']}, which only that Feint can go on with"
+                )
             if differs or self.earlier.get("cut_short"):
                 why = (
                     f": it holds a different run, with another {_said(differs[0])}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from feint.core.errors import FeintError
 from feint.core.evidence import Change, Comparison
+from feint.core.paired import real_losses
 from feint.core.result import Result
 from feint.io.fingerprints import digest
 from feint.io.results import load_result, threat_record
 from feint.jobs.files import PathLike
+
+_CLEAN = "Clean accuracy"
 
 
 def _terms(result: Result) -> dict[str, Any]:
@@ -53,17 +57,53 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
             "other's data and options."
         )
 
-    def change(was: Tensor, now: Tensor) -> Change:
-        lost, gained = (new.indices[flips].tolist() for flips in (was & ~now, now & ~was))
-        return Change(len(new), int(was.sum()), lost, gained)
+    if old.format != new.format and min(old.search["draws"], new.search["draws"]) > 1:
+        doubt = "Format 1 judged a random model by a vote, not by one call; audit that one again."
+        return Comparison({}, False, [doubt])
+    measures = _measures(old, new)
+    fell = _fell(measures.values())
+    changes = {
+        name: Change(
+            len(new),
+            int(before.sum()),
+            new.indices[before & ~after].tolist(),
+            new.indices[after & ~before].tolist(),
+            worse,
+        )
+        for (name, (before, after)), worse in zip(measures.items(), fell, strict=True)
+    }
+    return Comparison(changes, new.alarmed and not old.alarmed, _doubts(new, measures))
 
+
+def _measures(old: Result, new: Result) -> dict[str, tuple[Tensor, Tensor]]:
+    """By name, the inputs that count for each measure in the old run and in the new."""
     name = "Robust accuracy" if new.labelled else "Stability"
-    changes = {name: change(old.robust, new.robust)} if new.radii_given else {}
+    measures = {name: (old.robust, new.robust)} if new.radii_given else {}
     for radius in old.radii[: -1 if old.radii_given else None]:
         if radius in new.radii or not new.radii_given:
-            changes[f"{name} at {new.threat.size_text(radius)}"] = change(
-                old.withstood(radius), new.withstood(radius)
-            )
+            pair = old.withstood(radius), new.withstood(radius)
+            measures[f"{name} at {new.threat.size_text(radius)}"] = pair
     if new.labelled and not torch.equal(old.clean, new.clean):
-        changes["Clean accuracy"] = change(old.clean, new.clean)
-    return Comparison(changes, new.alarmed and not old.alarmed, new.doubts)
+        measures[_CLEAN] = old.clean, new.clean
+    return measures
+
+
+def _fell(pairs: Collection[tuple[Tensor, Tensor]]) -> list[bool]:
+    """For each measure, whether it fell by more than chance."""
+    flips = [now.to(torch.int8) - was.to(torch.int8) for was, now in pairs]
+    return real_losses(torch.stack(flips, 1).numpy()) if flips else []
+
+
+def _doubts(new: Result, measures: dict[str, tuple[Tensor, Tensor]]) -> list[str]:
+    """Why a pass is not earned: above all, that the unsettled inputs could hide a regression."""
+    if new.constant or new.format == 1:
+        return new.doubts
+    at_worst = [
+        (was, now if name == _CLEAN else now & ~new.unsettled)
+        for name, (was, now) in measures.items()
+    ]
+    if new.few_unsettled or not any(_fell(at_worst)):
+        return []
+    hiding = f"The new run's {int(new.unsettled.sum()):,} unsettled inputs could hide a regression."
+    one_method = "One method can show a regression but not rule one out; compare two audits."
+    return [hiding, *new.doubts, *[one_method] * (new.settings["command"] == "attack")]

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from feint import __version__
 from feint.core.errors import FeintError
-from feint.core.result import Result
+from feint.core.result import FORMAT, Result
 from feint.io import fingerprints
 from feint.io.images import as_picture
 from feint.io.results import TABLE, load_result, table_of, threat_record
@@ -30,7 +30,7 @@ from feint.jobs.run import Run
 from feint.jobs.searcher import Searcher
 from feint.jobs.searches import Named
 from feint.report import record
-from feint.report.audit import sections
+from feint.report.audit import cards_of, sections
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,7 @@ def conduct(
         tampering = None
         try:
             run.search(chain([first], _discarding(stream, folder)))
-            scans = (
-                "tampering" not in request.skip and searcher.task.raced and not job.source.ragged
-            )
+            scans = "tampering" not in request.skip and can_scan(searcher)
             if scans and not (run.interrupted or run.misfit):
                 tampering = searcher.tampering(run.ledger.inputs)
         except KeyboardInterrupt:
@@ -113,6 +111,11 @@ def conduct(
             folder.unfinished = run.interrupted
             _write(folder, job, result, key, outlet.repeat)
     return result
+
+
+def can_scan(searcher: Searcher) -> bool:
+    """Whether an audit of this task and data includes the scan for tampering."""
+    return searcher.task.raced and not searcher.source.ragged
 
 
 def _discarding(stream: Iterator[Shard], folder: RunFolder | None) -> Iterator[Shard]:
@@ -173,6 +176,7 @@ def _key(
         "files": searcher.singly,
         "skip": sorted(request.skip),
         "version": __version__,
+        "format": FORMAT,
     }
 
 
@@ -194,10 +198,11 @@ def _write(
         folder.write("examples.csv", record.rows(job.table, result, shards))
     if result.tampering is not None:
         write_triggers(folder, result.tampering.scan)
-    parts = sections(result)
+    parts = sections(result, cards=(cards := cards_of(result)))
     if len(result) == 1 and result.gallery and as_picture(result.gallery[0].original) is not None:
         from feint.report.plots import figure  # Matplotlib is slow to import
 
-        folder.write("figure.png", figure(next(part for part in parts if part.cards).cards[0][1]))
+        folder.write("figure.png", figure(cards[0][1]))
     title = f"Feint {result.settings['command']}"
-    write_report(folder, title, parts, record.record(result) | {"key": key}, repeat)
+    content = record.record(result) | {"key": key, "gallery": record.captions(cards)}
+    write_report(folder, title, parts, content, repeat)

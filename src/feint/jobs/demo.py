@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -159,7 +160,7 @@ def demo(
             )
             if result.cut_short:
                 raise KeyboardInterrupt
-            parts += sections(result, brief=True)
+            parts += [replace(part, summary="") for part in sections(result, brief=True)]
             content[key] = record.record(result)
         announce("Stealth drill: planting, scanning and repairing")
         drill, content["stealth"] = _drill(networks["hardened"], train, test, seed)

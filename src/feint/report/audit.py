@@ -8,19 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from feint.core.result import Exhibit, Result
-from feint.report import checks, classes, curve, record, tampering
-from feint.report.section import Panel, Section
+from feint.report import checks, classes, curve, record, states, tampering
+from feint.report.section import Card, Panel, Section
 from feint.report.words import percent, share
-
-UPPER_BOUND = (
-    "Robust accuracy is an upper bound: no attack was found on those inputs, which does not prove "
-    "that none exists."
-)
-_STABILITY = (
-    "There are no labels, so this is stability: the share of inputs on which no change was found "
-    "that alters the model's own answer. It is an upper bound, and says nothing of being right."
-)
-
 
 _ONE_METHOD = (
     "One method is not an audit: a stronger search may fool many more inputs. Use feint audit to "
@@ -38,11 +28,14 @@ _KNOWLEDGE = {
 def robust_share(result: Result) -> tuple[str, str]:
     """As `share`, but with no figure for a run that did not finish."""
     if not result.cut_short:
-        return share(result.robust)
+        figure, detail = share(result.robust)
+        if result.verdict == "inconclusive" and result.unsettled.any():
+            return "{} to {}".format(*states.ends(result)), f"at most {detail}"
+        return figure, detail
     robust, fooled, unfinished = (
         int(flags.sum()) for flags in (result.robust, result.fooled, result.unfinished)
     )
-    return "not settled", f"{robust:,} withstood it, {fooled:,} fooled, {unfinished:,} unfinished"
+    return "not settled", f"{robust:,} survived, {fooled:,} fooled, {unfinished:,} unfinished"
 
 
 def cost(result: Result) -> str:
@@ -53,11 +46,11 @@ def cost(result: Result) -> str:
     )
 
 
-def verdict(result: Result) -> str:
+def _verdict(result: Result, cards: list[Card]) -> str:
     """The verdict with its reason."""
     robust = f"{int(result.robust.sum()):,} of {len(result):,} inputs are robust"
     if result.verdict == "inconclusive":
-        return " ".join(["Inconclusive.", *result.doubts])
+        return " ".join(["Inconclusive.", *states.why_inconclusive(result)])
     if result.verdict == "fail":
         reasons = [f"{robust}, under the {result.fail_under:g}% required"] if result.missed else []
         reasons += ["the scan for tampering raised an alarm"] * result.alarmed
@@ -65,13 +58,17 @@ def verdict(result: Result) -> str:
     if result.verdict == "pass":
         undecided = result.tampering is not None and result.tampering.scan.doubt is not None
         scan = " The scan for tampering could not decide." * undecided
+        if result.unsettled.any():
+            robust = (
+                f"{int(result.settled.sum()):,} of {len(result):,} inputs are settled as robust"
+            )
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
     if result.goal["task"] == "detect":
         return "{lost:,} of the {found:,} objects that it found were lost.".format(
             **record.objects(result)
         )
-    if len(result) == 1 and result.gallery:
-        before, _, after = (panel.label for panel in _card(result, result.gallery[0])[1])
+    if len(result) == 1 and cards:
+        before, _, after = (panel.label for panel in cards[0][1])
         return f"Fooled: {before} became {after}."
     if result.settings["command"] == "attack":
         tried, name = int((result.clean & ~result.exempt).sum()), result.settings["method"]["name"]
@@ -95,7 +92,7 @@ def panel(
     return shown._replace(label=f"{len(boxes)} found", boxes=boxes)
 
 
-def _card(result: Result, exhibit: Exhibit) -> tuple[str, list[Panel]]:
+def _card(result: Result, exhibit: Exhibit) -> Card:
     threat, row, change = result.threat, exhibit.row, exhibit.example - exhibit.original
     size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
     largest, panels = max(float(change.abs().max()), 1e-30), []
@@ -159,23 +156,34 @@ def _saved(result: Result) -> str:
     return text + f"; for {floats:,} no such file was found, so they are .npy arrays" * bool(floats)
 
 
-def sections(result: Result, brief: bool = False) -> list[Section]:
-    """The result's sections. If `brief`, those for the terminal."""
-    settings, shown, found = result.settings, len(result.gallery), len(result.examples)
+def cards_of(result: Result) -> list[Card]:
+    """The examples that the report shows."""
+    return [_card(result, exhibit) for exhibit in result.gallery]
+
+
+def sections(result: Result, brief: bool = False, cards: list[Card] | None = None) -> list[Section]:
+    """The result's sections. If `brief`, those for the terminal.
+
+    A result that was read from a folder has no gallery, so its `cards` can be given.
+    """
+    cards = cards_of(result) if cards is None else cards
+    settings, shown, found = result.settings, len(cards), len(result.examples)
     effort = "" if settings["method"] else f" at {settings['effort']} effort"
     main = Section(
         settings["model"],
         result.verdict,
-        verdict(result),
+        _verdict(result, cards),
         figures=_figures(result) if len(result) > 1 or settings["command"] == "audit" else [],
         lines=[
+            *states.lines(result),
             ("Threat", result.threat.describe() if result.radii_given else "no limit on a change"),
             ("Goal", _goal(result)),
             ("Attacker", _attacker(result)),
             ("Data", settings["data"]),
             ("Cost", f"{cost(result)},{effort} with seed {settings['seed']}"),
         ],
-        note=UPPER_BOUND if result.labelled else _STABILITY,
+        note=states.note(result),
+        summary=states.summary(result),
         advice=checks.advice(result),
         untested=checks.untested(result),
     )
@@ -183,7 +191,7 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
         "Examples",
         "measured",
         f"{shown} of the {found:,} inputs that were fooled, with each change at full contrast.",
-        cards=[_card(result, exhibit) for exhibit in result.gallery],
+        cards=cards,
     )
     if settings["command"] == "attack":
         main.note = _ONE_METHOD
@@ -206,9 +214,7 @@ def sections(result: Result, brief: bool = False) -> list[Section]:
         main.cards = gallery.cards
     else:
         parts += [gallery] * bool(shown) + [checks.section(result)] * (settings["method"] is None)
-    if result.search["draws"] > 1:
-        rule = f"its answer is the commonest of {result.search['draws']} fresh draws"
-        main.lines.append(("Random model", rule))
+    main.lines += states.random_model(result)
     if result.search["gradients"] != "the model's own":
         main.lines.append(("Gradients", result.search["gradients"]))
     if result.tampering is None:

@@ -23,15 +23,15 @@ def verification_section(found: Verification) -> Section:
         ("FAILED", f"{claim}: no, {_some(problems)}") if problems else ("Holds", claim)
         for claim, problems in found.checks.items()
     ]
+    lines += [("Not checked", sentence) for sentence in found.unchecked]
+    lines += [("The run's result", found.summary)] * bool(found and found.summary)
     verdict = "The run holds for this model and data." if found else "Fail: the run does not hold."
-    note = (
-        "Examples prove that inputs fall. That the others withstand a search, only an audit shows."
-    )
+    note = "See that the threat, the threshold and the data are the ones that you asked for."
     return Section("Verification", found.verdict, verdict, lines=lines, note=note)
 
 
 def verification_record(found: Verification) -> dict[str, Any]:
-    return stamped("verify", {"verdict": found.verdict, "checks": found.checks})
+    return stamped("verify", {"verdict": found.verdict, **vars(found)})
 
 
 def comparison_section(found: Comparison) -> Section:
@@ -69,7 +69,7 @@ def comparison_section(found: Comparison) -> Section:
 
 
 def comparison_record(found: Comparison) -> dict[str, Any]:
-    derived = ("after", "difference", "interval", "chance", "worse")
+    derived = ("after", "difference", "interval", "chance")
     changes = {
         name: vars(one) | {key: getattr(one, key) for key in derived}
         for name, one in found.changes.items()

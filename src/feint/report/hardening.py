@@ -6,7 +6,7 @@ from typing import Any
 
 from feint.core.hardening import Hardened, Trained
 from feint.core.result import Result
-from feint.report import audit, checks
+from feint.report import checks, states
 from feint.report.record import exposure_record, stamped
 from feint.report.record import record as audit_record
 from feint.report.section import Plot, Section
@@ -18,7 +18,9 @@ def _shares(result: Result) -> tuple[str, str]:
     clean, robust = (
         percent(int(flags.sum()), len(result)) for flags in (result.clean, result.robust)
     )
-    return clean, f"≤ {clean}" if result.cut_short else robust
+    if result.cut_short:
+        return clean, f"≤ {clean}"
+    return clean, robust if result.few_unsettled else f"≤ {robust}"
 
 
 def sections(found: Hardened) -> list[Section]:
@@ -53,18 +55,18 @@ def sections(found: Hardened) -> list[Section]:
             ("Clean accuracy", "Robust accuracy"), _shares(before), _shares(after), strict=True
         )
         main.figures = [(name, new, f"{old} before") for name, old, new in pairs]
+        unearned = after.verdict == "inconclusive"
         main.verdict = " ".join(
             [
                 f"Robust accuracy went from {_shares(before)[1]} to {_shares(after)[1]}.",
-                *after.doubts,
+                *(["Inconclusive.", *states.why_inconclusive(after)] * unearned),
             ]
         )
         main.lines.insert(0, ("Threat", after.threat.describe()))
-        main.note = audit.UPPER_BOUND
+        main.note = states.note(after)
         main.advice = "Audit the new weights on your own test set. More minutes usually give more."
         main.untested = ["Data from anywhere but the training set.", *checks.untested(after)]
-        if after.search["draws"] > 1:
-            main.lines.append(("Random model", "it was audited by the vote of fresh draws"))
+        main.lines += [*states.lines(after), *states.random_model(after)]
     return [main, *_remedies(found)]
 
 

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 from collections.abc import Sequence
 from importlib.resources import files
+from types import SimpleNamespace
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -13,6 +15,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from feint import __version__
 from feint.report import pictures
 from feint.report.section import Plot, Section
+
+_PICTURE = re.compile(r'src="data:(?:image/(?:png|jpeg|svg\+xml)|audio/wav);base64,[\w+/=]*"')
 
 
 def _plot(plot: Plot) -> str:
@@ -29,10 +33,12 @@ def rendered(template: str, **content: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template(template).render(pictures=pictures, plot=_plot, **content)
+    return environment.get_template(template).render(
+        {"pictures": pictures, "plot": _plot} | content
+    )
 
 
-def page(title: str, sections: Sequence[Section], repeat: str = "") -> str:
+def page(title: str, sections: Sequence[Section], repeat: str = "", **drawing: Any) -> str:
     """The page's HTML. Its policy lets no script run but its own, and nothing be fetched."""
     script = files("feint.report").joinpath("templates/page.js").read_text()
     return rendered(
@@ -44,4 +50,24 @@ def page(title: str, sections: Sequence[Section], repeat: str = "") -> str:
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         version=__version__,
+        **drawing,
     )
+
+
+def is_page_of(html: str, title: str, sections: Sequence[Section], repeat: str) -> bool:
+    """Whether this is exactly the page of these sections, apart from what its pictures show.
+
+    Those are left out because their bytes depend on the versions of Matplotlib and Pillow.
+    """
+
+    def blank(*_: Any) -> str:
+        return ""
+
+    blanks = SimpleNamespace(picture=blank, spectrogram=blank, player=blank)
+    expected = page(title, sections, repeat, pictures=blanks, plot=blank)
+    return _PICTURE.sub('src=""', html) == expected.encode(errors="replace").decode()
+
+
+def begins_with(html: str, summary: str) -> bool:
+    """Whether the first thing on the page is this summary."""
+    return html.partition("<body>")[2].lstrip().startswith(f'<p id="summary">{summary}</p>')

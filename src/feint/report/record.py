@@ -17,9 +17,11 @@ from torch import Tensor
 from feint import __version__
 from feint.core.result import FORMAT, Result, interval
 from feint.core.tampering import Exposure, Scan
+from feint.io.fingerprints import of_feint
 from feint.io.results import threat_record
 from feint.io.tables import Table
-from feint.report import classes
+from feint.report import classes, states
+from feint.report.section import Card, Panel
 
 #: The most positions listed for one tensor that differs from a trusted copy.
 _LISTED = 10_000
@@ -52,9 +54,11 @@ def record(result: Result) -> dict[str, Any]:
         "clean": _share(result.clean),
         "noisy": _share(result.noisy) if result.settings["noise"] else None,
         "robust": _share(result.robust),
+        **states.counts(result),
         "fooled": int(result.fooled.sum()),
         "unfinished": int(result.unfinished.sum()),
         "cut_short": result.cut_short,
+        "interrupted": result.interrupted,
         "constant": result.constant,
         "threat": threat_record(threat),
         "goal": result.goal,
@@ -79,6 +83,20 @@ def record(result: Result) -> dict[str, Any]:
         content["classes"] = classes.per_class(result)
         content["confusions"] = classes.confusions(result, _LISTED)
     return stamped(result.settings["command"], content)
+
+
+def captions(cards: Iterable[Card]) -> list[dict[str, Any]]:
+    """The page's examples as data, without their pictures."""
+    unscaled = dict.fromkeys(("values", "low", "high"))
+    return [
+        {"title": title, "panels": [one._asdict() | unscaled for one in panels]}
+        for title, panels in cards
+    ]
+
+
+def captioned(stored: Iterable[dict[str, Any]]) -> list[Card]:
+    """The cards that `captions` stored, which cannot be drawn."""
+    return [(card["title"], [Panel(**one) for one in card["panels"]]) for card in stored]
 
 
 def scan_record(scan: Scan) -> dict[str, Any]:
@@ -107,6 +125,7 @@ def stamped(command: str, content: dict[str, Any]) -> dict[str, Any]:
         "tool": "feint",
         "format": FORMAT,
         "version": __version__,
+        "source": of_feint(),
         "versions": {
             "python": platform.python_version(),
             "torch": torch.__version__,
@@ -132,7 +151,9 @@ def as_text(cell: str) -> str:
 
 
 def table(result: Result) -> str:
-    """The content of `inputs.csv`."""
+    """The content of `inputs.csv`. Format 1 has no `state`."""
+    stated = result.format > 1
+    proved, unsettled = result.proved.tolist(), result.unsettled.tolist()
     out = io.StringIO()
     out.write("\ufeff")  # without it, Excel does not read UTF-8
     writer = csv.writer(out)
@@ -147,6 +168,7 @@ def table(result: Result) -> str:
             "fooled_into",
             "size",
             "saved_as",
+            *["state"] * stated,
         ]
     )
     columns = (result.indices, result.labels, result.predictions, result.answers)
@@ -161,7 +183,9 @@ def table(result: Result) -> str:
         if result.texts and not result.has_classes:
             prediction, answer = map(as_text, result.texts[row])
         example = [answer, size, result.saved.get(index, "")] if outcome == "fooled" else [""] * 3
-        writer.writerow([index, as_text(file), *truth, prediction, outcome, *example])
+        state = "proved" if proved[row] else "unsettled" if unsettled[row] else "withstood" * robust
+        cells = [index, as_text(file), *truth, prediction, outcome, *example]
+        writer.writerow(cells + [state] * stated)
     return out.getvalue()
 
 

@@ -29,6 +29,8 @@ class Panel(NamedTuple):
     boxes: Sequence[tuple[float, float, float, float, str]] = ()
 
 
+#: A title, and a row of panels.
+Card = tuple[str, list[Panel]]
 Line = tuple[Sequence[float], Sequence[float]]
 
 
@@ -57,10 +59,12 @@ class Section:
     #: A row of headings, then the rows.
     table: list[list[str]] = field(default_factory=list)
     note: str = ""
+    #: The verdict and its counts in fixed words, which head the page if this section is the first.
+    summary: str = ""
     #: What to do next, and what this result does not speak for.
     advice: str = ""
     untested: list[str] = field(default_factory=list)
     #: Pictures, which only the page shows: plots, a heading, then titled rows of panels.
     plots: list[Plot] = field(default_factory=list)
     gallery: str = ""
-    cards: list[tuple[str, list[Panel]]] = field(default_factory=list)
+    cards: list[Card] = field(default_factory=list)

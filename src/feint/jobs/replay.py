@@ -1,0 +1,192 @@
+"""Puts a stored run's inputs and examples through the model again."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.core.errors import FeintError, explained
+from feint.core.evidence import Verification
+from feint.core.randomness import derive, seeded
+from feint.core.result import Result
+from feint.io import fingerprints, images, sounds
+from feint.io.examples import StoredExamples, own_file
+from feint.io.shards import Shard, as_inputs, as_tensor
+from feint.jobs.searcher import Searcher
+
+#: A margin within this share of the scores' size is a tie, which another machine may round away.
+_TIE = 1e-4
+#: The fresh calls that show how often a random model is right, or fooled, at a point.
+_CALLS = 64
+#: An honest run of a random model fails one of the tests on its totals about this often.
+_UNLUCKY, _SIGMAS = 1e-7, 5
+
+
+@dataclass
+class Replay:
+    searcher: Searcher
+    result: Result
+    #: What was found against the clean answers, the examples and the proofs.
+    problems: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    #: For a random model, of `_CALLS` fresh calls: how many get each input right, and how many
+    #: each example or file fools.
+    hits: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def by_chance(self) -> bool:
+        """Whether each stored outcome is that of one call to a random model, and cannot repeat."""
+        return self.searcher.runtime.random and self.result.format > 1
+
+    def check(self, data: str, found: Verification) -> None:
+        """Replay every shard. `data` is the stored digest of them all."""
+        searcher, result, digests, done = self.searcher, self.result, [], 0
+        for number, shard in enumerate(searcher.shards()):
+            if done >= len(result) and result.cut_short:
+                break
+            digests.append(fingerprints.of_shard(shard))
+            rows, done = slice(done, done + len(shard.x)), done + len(shard.x)
+            if torch.equal(result.indices[rows], shard.indices):
+                with seeded(derive(searcher.seed, 1, number), searcher.model.device):
+                    self._shard(shard, rows)
+            else:
+                self.problems["clean"].append(f"shard {number} holds other inputs")
+        changed = fingerprints.digest(digests) != data or done != len(result)
+        found.add("The data is the same", ["its inputs or labels changed"] * changed)
+        clean, examples = self.problems["clean"], self.problems["examples"]
+        same, fool = "are the same", "fool it"
+        if self.by_chance:
+            same, fool = "agree within chance", "fool it often enough"
+            clean += _unlikely_total(self.hits["clean"], int(result.clean.sum()))
+            for kind in ("example", "file"):
+                examples += _unlikely_falls(kind, self.hits[kind], int(result.clean.sum()))
+        found.add(f"The model's answers to {len(result):,} inputs {same}", clean)
+        found.add(f"All {len(result.examples):,} examples lie in the threat and {fool}", examples)
+
+    def _blame(self, claim: str, what: str, indices: Tensor, good: Tensor) -> None:
+        self.problems[claim] += [f"{what} {at}" for at in indices[~good.cpu()].tolist()]
+
+    def _judged(self, points: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs, and whether they are too near the boundary to tell."""
+        runtime, goal = self.searcher.runtime, self.searcher.task.goal
+        outputs, scores = runtime.judge(points)
+        if runtime.random:  # a vote could go either way
+            return outputs, goal.margins(outputs, y).amin(1).abs() < 0.35
+        margins = goal.margins(scores, y).amin(1).abs()
+        return outputs, (margins <= self._rounding(scores)) & self.searcher.task.raced
+
+    def _rounding(self, scores: Tensor) -> Tensor:
+        """By how much each row of scores may differ on another machine."""
+        return max(_TIE, 2 * torch.finfo(self.searcher.model.dtype).eps) * scores.abs().amax(1)
+
+    def _count(self, test: Callable[..., Tensor], points: Tensor, y: Tensor) -> list[int]:
+        """For each point, how many of `_CALLS` fresh calls meet the `test` of outputs and `y`."""
+        runtime = self.searcher.runtime
+
+        def count(part: Tensor) -> Tensor:
+            calls = (runtime.exact.model.output(points[part]) for _ in range(_CALLS))
+            return torch.stack([test(outputs, y[part]) for outputs in calls]).sum(0)
+
+        with torch.no_grad():
+            rows = torch.arange(len(points), device=points.device)
+            return runtime.batches.map(rows, count).tolist()
+
+    def _shard(self, shard: Shard, rows: slice) -> None:
+        searcher, result, task = self.searcher, self.result, self.searcher.task
+        labelled, aims = task.aimed(searcher.runtime, shard)
+        x, y = shard.x.to(searcher.model.device), aims.to(searcher.model.device)
+        if result.has_classes and searcher.source.labelled:
+            same = labelled.y == result.labels[rows]
+            self._blame("clean", "the label of input", shard.indices, same)
+        if self.by_chance:
+            self.hits["clean"] += self._count(task.goal.right, x, y)
+        else:
+            outputs, tied = self._judged(x, y)
+            same = (task.goal.right(outputs, y) == result.clean[rows].to(x.device)) | tied
+            if task.name == "classify" and not searcher.runtime.random:
+                stored = result.predictions[rows, None].to(x.device)
+                others = stored != torch.arange(outputs.shape[1], device=x.device)
+                lead = outputs.amax(1) - outputs.masked_fill(others, -torch.inf).amax(1)
+                same &= ~(lead > self._rounding(outputs.nan_to_num(0, 0, 0)))
+            self._blame("clean", "input", shard.indices, same)
+        self._examples("example", shard.indices, rows, x, y)
+        self._examples("file", shard.indices, rows, x, y)
+
+    def _examples(self, kind: str, indices: Tensor, rows: slice, x: Tensor, y: Tensor) -> None:
+        """Check a shard's examples: those in its tensors, or those in a "file" of their own."""
+        result, threat, task = self.result, self.result.threat, self.searcher.task
+        exact, what = kind == "example", f"the {kind} of input"
+        stored = {
+            row: result.examples[at] if exact else _single(result, at, x)
+            for row, at in enumerate(indices.tolist())
+            if at in (result.examples if exact else result.saved)
+        }
+        these = [row for row, point in stored.items() if point.shape == x.shape[1:]]
+        self.problems["examples"] += [
+            f"{what} {int(indices[row])} has another shape" for row in sorted({*stored} - {*these})
+        ]
+        if not these:
+            return
+        points, x, y = torch.stack([stored[row].to(x) for row in these]), x[these], y[these]
+        # A file's levels are exact, and their nearest floats are not.
+        good = threat.contains(x, points, threat.radii(x) * (1 if exact else 1 + 1e-4))
+        if exact:
+            sizes = result.sizes[rows][these].to(x.device)
+            good &= threat.measured(x, points) <= sizes * (1 + 1e-9)
+        if self.by_chance:
+            self.hits[kind] += self._count(task.goal.fooled, points, y)
+        else:
+            outputs, tied = self._judged(points, y)
+            good &= task.goal.fooled(outputs, y) | tied
+            if exact and not task.raced:
+                good &= task.goal.answers(outputs, y) == result.answers[rows][these].to(x.device)
+        self._blame("examples", what, indices[these], good)
+
+
+def _unlikely_total(hits: list[int], stored: int) -> Iterator[str]:
+    """A complaint if one call on each input would hardly have got `stored` of them right."""
+    rates = np.array(hits) / _CALLS
+    # The rates are estimates too. The 3 allows for rare outcomes that none of the calls showed.
+    spread = math.sqrt((rates * (1 - rates)).sum() * (_CALLS + 1) / (_CALLS - 1))
+    if abs(stored - rates.sum()) > _SIGMAS * spread + 3:
+        yield f"{stored:,} are stored as right, and fresh calls get about {rates.sum():,.0f} right"
+
+
+def _unlikely_falls(kind: str, hits: list[int], tried: int) -> Iterator[str]:
+    """A complaint if too many of the `tried` inputs fell to examples that seldom fool the model.
+
+    The stored call is like any of the fresh ones. So whatever the point, the chance that it was
+    fooled, and at most k of the others are, is at most (k + 1) / (calls + 1).
+    """
+    from scipy.special import bdtrc  # slow to import
+
+    for most in (0, _CALLS // 16, _CALLS // 4, _CALLS // 2):
+        weak = sum(count <= most for count in hits)
+        if weak and bdtrc(weak - 1, max(tried, weak), (most + 1) / (_CALLS + 1)) < _UNLUCKY:
+            yield f"{weak:,} {kind}s fool at most {most} of {_CALLS} fresh calls"
+            return
+
+
+def _single(result: Result, index: int, like: Tensor) -> Tensor:
+    """An example from its own file, or an empty tensor if that cannot be read."""
+    assert isinstance(result.examples, StoredExamples)
+    file, shape = own_file(result.examples.folder, result.saved[index]), like.shape[1:]
+    try:
+        with explained(str(file), ""):
+            if file.suffix == ".npy":
+                return as_tensor(np.load(file, mmap_mode="r", allow_pickle=False).reshape(shape))
+            if file.suffix == ".wav":
+                return as_tensor(sounds.decoded(file)[0]).view(shape)
+            levels = as_tensor(
+                images.opened(file, file, lambda image: np.atleast_3d(np.asarray(image)))
+            )
+            first = len(shape) == 3 and shape[0] in (1, 3)
+            levels = (levels.permute(2, 0, 1) if first else levels).reshape(1, *shape)
+            return as_inputs(levels, torch.tensor([index]), result.threat.bounds, like.dtype)[0]
+    except FeintError:
+        return torch.empty(0)
