@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from emulated import emulated
 
 import feint
 from feint.io.models import load_model
@@ -102,3 +103,30 @@ def test_a_graph_that_takes_bytes(tmp_path):
 def test_a_graph_for_any_size_still_says_its_channels(tmp_path):
     file = saved(tmp_path, [node("Relu", ["x"], ["y"])], ["n", 3, "height", "width"])
     assert load_model(file).needs.channels == 3
+
+
+def test_shapes_and_whole_numbers_meet_tensors_on_a_device(tmp_path):
+    """As in a transformer's scale, class token, positions and mask."""
+    nodes = [
+        node("Shape", ["x"], ["shape"]),
+        node("Slice", ["shape", "two", "three"], ["width"]),
+        node("Cast", ["width"], ["size"], to=1),
+        node("Div", ["x", "size"], ["scaled"]),
+        node("Slice", ["shape", "zero", "one"], ["batch"]),
+        node("Concat", ["batch", "one", "width"], ["sizes"], axis=0),
+        node("ConstantOfShape", ["sizes"], ["token"]),
+        node("Concat", ["token", "scaled"], ["tokens"], axis=1),
+        node("Gather", ["table", "places"], ["positions"]),
+        node("Add", ["tokens", "positions"], ["placed"]),
+        node("Where", ["mask", "placed", "token"], ["masked"]),
+        node("MatMul", ["token", "table"], ["bias"]),
+        node("Add", ["masked", "bias"], ["y"]),
+    ]
+    fixed = {"zero": [0], "one": [1], "two": [2], "three": [3], "places": [3, 0, 1, 2]}
+    fixed |= {"table": X[0, 0, :5], "mask": [True, False, True, True, False]}
+    file, x = saved(tmp_path, nodes, ["n", 3, 5], **fixed), X[:, :, 0].copy()
+    loaded = load_model(file)
+    assert loaded.opaque is None
+    with emulated() as device:
+        found = loaded.module.to(device)(torch.tensor(x).to(device)).cpu()
+    np.testing.assert_allclose(found, runtime.InferenceSession(file).run(None, {"x": x})[0], 1e-5)

@@ -160,3 +160,16 @@ def test_a_recogniser_in_rooms_and_out_of_reach(clips):
     for target, words in (("d", "cannot write 'd'"), ("ab" * 40, "too short")):
         with pytest.raises(FeintError, match=words):
             feint.audit(recogniser(), clips, snr=10, target=target, **given)
+
+
+def test_clips_of_one_length_share_a_batch_in_rooms():
+    """A loud clip is an a, and a faint one a b, in any room."""
+
+    def loudness(x):
+        lead = x.square().mean(1).log() + 6
+        return (lead[:, None] * torch.tensor([0, 0, 1.0, -1, 0]))[:, None].expand(-1, 4, -1)
+
+    x = torch.randn(3, 1600) * torch.tensor([[0.2], [0.002], [0.06]])
+    given = {"task": "transcribe", "classes": LETTERS, "rate": 2000, "effort": "quick"}
+    result = feint.audit(loudness, x, snr=10, rooms=True, **given)
+    assert result.clean.all() and result.robust.tolist() == [True, True, False]

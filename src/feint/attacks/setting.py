@@ -13,12 +13,19 @@ from torch import Tensor
 
 from feint.core import options as typed
 from feint.core.errors import FeintError
-from feint.core.fitting import fitted, require_one_output
+from feint.core.fitting import (
+    fitted,
+    has_embedding,
+    refuse_token_ids,
+    require_one_class,
+    require_one_output,
+)
 from feint.core.goal import Goal, Moved, Targeted, check_classes, make_goal
 from feint.core.model import Cost, Model, borrow, pick_device
 from feint.core.norms import THREATS, make_threat
 from feint.core.randomness import seeded
 from feint.core.readout import Readout, are_shares
+from feint.core.refusals import no_tolerance
 from feint.core.threat import Threat, per_row
 from feint.io.functions import Function
 from feint.io.masks import with_mask
@@ -117,6 +124,8 @@ class Setting:
     kept: dict[str, Any] = field(default_factory=dict)
     #: If true, a method makes what it keeps and attacks nothing.
     rehearsal: bool = False
+    #: Where the points are handed back, if that is not where `x` is.
+    home: torch.device | None = None
 
     @property
     def goal(self) -> Goal:
@@ -148,14 +157,15 @@ class Setting:
             found = self.runtime.once(part, self.generator, lambda: (work(rows),))
             return rows.threat.settle(inputs, found[0])
 
-        return self.runtime.batches.map(torch.arange(len(x), device=x.device), batch)
+        points = self.runtime.batches.map(torch.arange(len(x), device=x.device), batch)
+        return points.to(self.home or x.device)
 
     def within(self, points: Tensor) -> Tensor:
         """The points, with the input itself wherever a change is larger than the radius."""
-        if not self.has_radius:
-            return points
-        inside = self.threat.contains(self.x, points)
-        return torch.where(per_row(inside, points), points, self.x)
+        if self.has_radius:
+            points = points.to(self.x.device)
+            points = points.where(per_row(self.threat.contains(self.x, points), points), self.x)
+        return points.to(self.home or self.x.device)
 
     def budget(self, queries: int) -> int:
         """What is left of so many queries for each input."""
@@ -195,14 +205,19 @@ def begin(
     threat = make_threat(norm, radius, options.get("input_range", (0, 1)))
     limits.check(threat, goal, eps is not None)
     seed = typed.whole("seed", options.get("seed", 0), 0)
-    module = load_model(model).module
+    loaded = load_model(model)
+    if loaded.task == "measure" and not isinstance(goal, Moved):
+        raise no_tolerance()
+    module = loaded.module
     device = x.device if isinstance(x, Tensor) and isinstance(module, Function) else None
     device = pick_device(device, module)
     with torch.inference_mode(False), seeded(seed, device), borrow(module, device) as lent:
         x = x.detach() if isinstance(x, Tensor) else as_tensor(x)
+        if has_embedding(lent):
+            refuse_token_ids(lent, x)
         dtype = torch.float64 if x.dtype == torch.float64 else lent.point_dtype
         x = x.clone() if x.is_inference() else x
-        x = as_inputs(x, torch.arange(len(x)), threat.bounds, dtype).to(device)
+        x = as_inputs(x.to(lent.device), torch.arange(len(x)), threat.bounds, dtype)
         threat = with_mask(threat, options.get("mask"), x.shape[1:])
         if eps is None:
             threat = replace(threat, eps=threat.widest(x.shape[1:]))
@@ -212,10 +227,11 @@ def begin(
         lent.inside = limits.knowledge == "white"
         runtime = _met(lent, goal, x, labels, options)
         aims = _aims(runtime, x, labels, target)
-        generator = torch.Generator(device).manual_seed(seed)
+        generator = torch.Generator(lent.device).manual_seed(seed)
         switches = options.get("early_stop", False), options.get("fast", True)
         spent = -(-lent.cost.forward // len(x))
-        yield Setting(runtime, threat, eps is not None, x, aims, generator, *switches, spent)
+        given = runtime, threat, eps is not None, x, aims, generator
+        yield Setting(*given, *switches, spent, home=lent.module_device)
     if (cost := options.get("cost")) is not None:
         cost.forward += lent.cost.forward
         cost.backward += lent.cost.backward
@@ -250,6 +266,8 @@ def _met(model: Model, goal: Goal, x: Tensor, y: Tensor | None, options: Options
             out = model.output(x[:1])
     elif not quantities and out.shape[1] > 1:
         model.readout = Readout(log=are_shares(out))
+    if y is None and not quantities and out.min() >= 0 and not are_shares(out):
+        require_one_class(model, x)
     size = options.get("batch_size")
     size = None if size is None else typed.whole("batch_size", size, 1)
     engine = Engine(model, goal)

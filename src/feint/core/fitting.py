@@ -5,19 +5,24 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from feint.core import options
+from feint.core import options, refusals
+from feint.core.calls import Call, Intercept
 from feint.core.errors import FeintError, out_of_memory
-from feint.core.model import Model, Prepare
-from feint.core.readout import find_readout
+from feint.core.model import Cost, Model, Prepare
+from feint.core.readout import are_shares, find_readout
 
 _FIXED_SIZES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
 _JUDGED_ON = 32
+#: The last call of a sigmoid, be it PyTorch's or `1 / (1 + exp(-z))`.
+_SIGMOIDS = {"sigmoid", "hardsigmoid", "special_expit", "reciprocal", "rdiv", "rtruediv"}
 
 
 def normaliser(mean: options.Numbers | None, std: options.Numbers | None) -> Prepare:
@@ -71,6 +76,8 @@ def _callable(model: Model, x: Tensor) -> Model:
     for option in ways:
         if (error := _failure(option, x, 2) or _failure(option, x, 3)) is None:
             return replace(option, least=2 if _failure(option, x, 1) else 1)
+        if isinstance(error, refusals.WrongTask):
+            raise error
         errors.append(error)
     named = [int(n) for n in re.findall(r"\d+", str(errors[0].__cause__)) if 0 < int(n) <= 1024]
     for option in ways[:3]:
@@ -125,3 +132,52 @@ def require_one_output(model: Model, labelled: bool) -> None:
             f"The model returns {model.choices} tensors that could be its scores; give labels, or "
             "make it return just one."
         )
+
+
+@torch.no_grad()
+def require_one_class(model: Model, x: Tensor) -> None:
+    """For inputs without labels: refuse to take independent probabilities for a choice of class.
+
+    They lie from 0 to 1 and do not add up to 1. So do cosine similarities, so they must also be
+    seen to come from a sigmoid, or range widely.
+    """
+    x = x[:: max(1, len(x) // _JUDGED_ON)][:_JUDGED_ON].to(model.device)
+    widths: set[int] = set()
+
+    def note(call: Call) -> Any:
+        widths.add(call.input.shape[1:].numel())
+        return call.run()
+
+    with Intercept(_SIGMOIDS if model.inside else (), note):
+        first = model.output(x[:1])
+    if first.shape[1] == 1 or first.min() < 0 or first.max() > 1:
+        return
+    out = torch.cat([first, *(model.output(part) for part in x[1:].split(2) if len(part))])
+    if out.min() < 0 or out.max() > 1 or are_shares(out):
+        return
+    if out.shape[1] in widths or (out.min() < 0.1 and out.sum(1).max() > 1.02):
+        raise refusals.several_labels(
+            "give a model that returns one of its probabilities, with --logit. If its largest "
+            "output is its one answer, give labels"
+        )
+
+
+def has_embedding(model: Model) -> bool:
+    return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in model.loan.modules)
+
+
+def refuse_token_ids(model: Model, x: Tensor) -> None:
+    """Refuse whole numbers `x`, as the data has them, that the model looks up in an embedding."""
+    if x.is_floating_point() or x.dtype in (torch.uint8, torch.bool) or x.ndim != 2:
+        return
+    found: list[Tensor] = []
+    x = x[:2].to(model.device)
+
+    def note(call: Call) -> Any:
+        found.extend(t for t in call.tensors if t.shape == x.shape and (t.cpu() == x.cpu()).all())
+        return call.run()
+
+    with suppress(FeintError), torch.no_grad(), Intercept({"embedding", "embedding_bag"}, note):
+        replace(model, dtype=x.dtype, cost=Cost()).returned(x)
+    if found:
+        raise refusals.token_ids()

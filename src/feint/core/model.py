@@ -5,17 +5,22 @@ from __future__ import annotations
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, cast
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from feint.core.errors import FeintError, brief, explained, out_of_memory, shape_text
+from feint.core import refusals
+from feint.core.errors import FeintError, explained, out_of_memory
+from feint.core.loan import Loan
+from feint.core.reach import reachable
 from feint.core.readout import Readout
 
 Prepare = Callable[[Tensor], Tensor]
+#: Devices on which only the module runs, since Feint's own arithmetic needs float64.
+NO_FLOAT64 = {"mps"}
 
 
 @dataclass
@@ -36,6 +41,7 @@ class Model:
     """A module, with what it takes to call it and the count of the calls."""
 
     module: nn.Module
+    #: Where inputs, scores and the search's own tensors are.
     device: torch.device
     #: The precision that the module computes in.
     dtype: torch.dtype
@@ -61,11 +67,20 @@ class Model:
     label_count: Callable[[], int] | None = None
     gives_labels: bool = False
     cost: Cost = field(default_factory=Cost)
+    #: Where the module is, if that is not `device`.
+    module_device: torch.device | None = None
+    loan: Loan = field(default_factory=Loan)
 
     @property
     def point_dtype(self) -> torch.dtype:
         """The precision of inputs and scores outside the module: float32 at the least."""
         return torch.promote_types(self.dtype, torch.float32)
+
+    def on_one_device(self) -> Model:
+        """The model with its module on `device`, for work that reads weights or activations."""
+        if self.module_device is None:
+            return self
+        return replace(self, module=_moved(self.module, self.device), module_device=None)
 
     def __call__(self, x: Tensor) -> Tensor:
         """The scores that a search follows, from one call."""
@@ -81,44 +96,38 @@ class Model:
             outputs, scores = zip(*map(self.read, x.split(self.most)), strict=True)
             return torch.cat(outputs), torch.cat(scores)
         if len(x) >= self.least:
-            return self.readout(self.raw, x)
+            output, score = self.readout(self.raw, x)
+            return output, score.to(x.device)
         padded = torch.cat([x, x[:1].detach().expand(self.least - len(x), *x.shape[1:])])
-        output, score = self.readout(self.raw, padded)
+        output, score = self.read(padded)
         return output[: len(x)], score[: len(x)]
 
     def prepared(self, x: Tensor) -> Tensor:
         """Inputs as the module gets them: a copy, since some models write to theirs."""
         for step in filter(None, (self.medium, self.layout, self.normalise)):
             x = step(x)
-        return x.to(self.dtype, copy=True)
+        x = x.to(self.dtype, copy=True)
+        return x if self.module_device is None else x.to(self.module_device)
 
     def returned(self, x: Tensor) -> Any:
         """Whatever the module returns."""
         try:
-            out = self.module(self.prepared(x))
+            with self.loan.watching() if self.loan.unwatched else nullcontext():
+                out = self.module(self.prepared(x))
         except (Exception, SystemExit) as error:
             if out_of_memory(error) or isinstance(error, FeintError):
                 raise
-            raise FeintError(
-                f"The model failed on inputs of shape {shape_text(x.shape[1:])} ({brief(error)}); "
-                "give it data of the size and channel order that it was trained on."
-            ) from error
+            raise refusals.failed_call(error, x) from error
         self.cost.forward += len(x)
         return out
 
     def raw(self, x: Tensor) -> Tensor:
         """The module's scores as they are, a row for each input."""
         out = self.returned(x)
+        if refusals.lists_boxes(out):
+            raise refusals.detector()
         if not (found := score_tensors(out, len(x))):
-            what = (
-                f"shape {tuple(out.shape)}"
-                if isinstance(out, Tensor)
-                else f"a {type(out).__name__}"
-            )
-            raise FeintError(
-                f"The model returned {what} for {len(x)} inputs; it must return one row for each "
-                "input, with a score for each class. For other models, give --task."
-            )
+            raise refusals.no_scores(out, x)
         scores, self.choices = found[self.pick].reshape(len(x), -1), len(found)
         if self.label_count and scores.shape[1] == 1 and not scores.is_floating_point():
             count, self.gives_labels = self.label_count(), True
@@ -128,7 +137,7 @@ class Model:
                 1, scores.long().to(x.device), 1
             )
         self.gives_labels |= getattr(self.module, "gives_labels", False)
-        return scores.to(self.point_dtype)
+        return scores.to(x.device).to(self.point_dtype)
 
 
 def unknown_label(label: object) -> FeintError:
@@ -168,35 +177,30 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
+def _moved(module: nn.Module, device: torch.device) -> nn.Module:
+    with explained(f"The model could not be copied to {device}", "move it there yourself"):
+        return copy.deepcopy(module).to(device)
+
+
 @contextmanager
 def borrow(
     module: nn.Module, device: torch.device, normalise: Prepare | None = None
 ) -> Iterator[Model]:
-    """The user's module in evaluation mode, with its modes and buffers put back afterwards."""
-    parts = list(module.modules())
-    weights = [t for part in parts for t in part._parameters.values() if t is not None]
-    held = [
-        (part, *item) for part in parts for item in part._buffers.items() if item[1] is not None
-    ]
-    tensors: list[Any] = [*weights, *(buffer for _, _, buffer in held)]
-    if any(t.device != device for t in tensors):
-        with explained(f"The model could not be copied to {device}", "move it there yourself"):
-            module = copy.deepcopy(module).to(device)
-        parts, held = [], []
-    modes = [(part, part.training) for part in parts]
-    buffers: list[Any] = [(*item, cast(Tensor, item[2]).detach().clone()) for item in held]
+    """The user's module in evaluation mode, with its modes and buffers put back afterwards.
+
+    That holds for every module that it calls, be it behind a function or in a plain list.
+    """
+    tensors, loan = list(_tensors(module)), Loan()
     # Where precisions are mixed, the first weights are the ones that the input meets.
     dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
     try:
-        if not parts or any(training for _, training in modes):
-            module.eval()
-        yield Model(module, device, dtype, normalise=normalise)
+        loan.take(reachable(module))
+        loan.unwatched = True
+        if any(t.device != device for t in tensors):
+            module = _moved(module, device)
+        model = Model(module, device, dtype, normalise=normalise, loan=loan)
+        if device.type in NO_FLOAT64:
+            model.device, model.module_device = torch.device("cpu"), device
+        yield model
     finally:
-        for part, training in modes:
-            if part.training != training:
-                part.training = training
-        for part, name, buffer, value in buffers:
-            if getattr(part, name) is not buffer:
-                setattr(part, name, buffer)
-            if not torch.equal(buffer, value):
-                buffer.data = value
+        loan.give_back()

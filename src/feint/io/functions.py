@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from feint.core.errors import FeintError
 from feint.core.model import unknown_label
+from feint.core.refusals import lists_boxes, several_labels
 from feint.io.classes import Classes
 
 
@@ -33,17 +34,24 @@ class Function(nn.Module):
     def __deepcopy__(self, _: Any) -> Function:
         return self  # it has no weights to change, and its function may not be copyable
 
-    def forward(self, x: Tensor) -> Any:
-        if self.convert is None:
+    def _first_call(self, x: Tensor) -> Any:
+        """Try a tensor and then an array. If both fail, raise the error that is not about that."""
+        try:
+            out, self.convert = self.function(x.clone()), lambda batch: batch
+        except Exception as with_tensor:
             try:
-                out, self.convert = self.function(x.clone()), lambda batch: batch
-            except Exception:
                 out, self.convert = self.function(as_array(x)), as_array
-        else:
-            out = self.function(self.convert(x))
+            except (TypeError, AttributeError):
+                if isinstance(with_tensor, TypeError | AttributeError):
+                    raise
+                raise with_tensor from None
+        return out
+
+    def forward(self, x: Tensor) -> Any:
+        out = self._first_call(x) if self.convert is None else self.function(self.convert(x))
         if isinstance(out, Tensor) and (out.is_floating_point() or out.ndim > 1):
             return out
-        if isinstance(out, tuple | dict):
+        if isinstance(out, tuple | dict) or lists_boxes(out):
             return out
         values = np.asarray(out.cpu() if isinstance(out, Tensor) else out)
         if values.dtype.kind != "f" and values.size == len(x):
@@ -89,12 +97,14 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
                 f"The {type(estimator).__name__} is not a fitted classifier or regressor; fit one."
             )
         return _on_rows(lambda x: estimator.predict(x).astype(float)), Classes()
+    final = getattr(estimator, "best_estimator_", estimator)
+    final = final.steps[-1][1] if hasattr(final, "steps") else final
+    if _has_several_labels(final):
+        raise several_labels("audit a classifier for each label in turn")
     names = [f"{c:g}" if isinstance(c, float) else str(c) for c in estimator.classes_.tolist()]
     rule = next(
         m for m in ("decision_function", "predict_proba", "predict") if hasattr(estimator, m)
     )
-    final = getattr(estimator, "best_estimator_", estimator)
-    final = final.steps[-1][1] if hasattr(final, "steps") else final
     if getattr(final, "decision_function_shape", "") == "ovo" and len(names) > 2:
         rule = "predict"  # its scores are for pairs of classes
     moved = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
@@ -111,6 +121,16 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
         return np.where(chosen, np.nextafter(out.max(1, keepdims=True), np.inf), out)
 
     return _on_rows(scores), Classes(names, by_value=True)
+
+
+def _has_several_labels(classifier: Any) -> bool:
+    """Whether a scikit-learn classifier was fitted on several columns of labels."""
+    target = getattr(getattr(classifier, "_label_binarizer", None), "y_type_", "")
+    return (
+        np.ndim(classifier.classes_[0]) > 0
+        or target.startswith("multilabel")
+        or getattr(classifier, "multilabel_", False)
+    )
 
 
 def _on_rows(call: Callable[[Any], Any]) -> Function:

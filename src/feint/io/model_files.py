@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import copy
 import io
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,32 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.errors import FeintError, explained, extra
+from feint.core.loan import allow_modes
 from feint.io import limits
+
+#: For each library of boosted trees: how its own files begin, and the code that loads one.
+_BOOSTERS = {
+    "XGBoost": (
+        rb'binf|\{\s*"learner"|\{.{2,9}learner',
+        "an xgboost.XGBClassifier() after its load_model(FILE)",
+    ),
+    "LightGBM": (rb"tree\s+version=", "lightgbm.Booster(model_file=FILE).predict"),
+    "CatBoost": (
+        rb'CBM1|\{\s*"(ctr_data|features_info)"',
+        "a catboost.CatBoostClassifier() after its load_model(FILE)",
+    ),
+}
+
+
+def _refuse_boosters(path: Path) -> None:
+    with path.open("rb") as file:
+        start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
+    for library, (mark, loaded) in _BOOSTERS.items():
+        if re.match(mark, start, re.DOTALL):
+            raise FeintError(
+                f"{path} is in {library}'s own format, which Feint lacks a reader for; give "
+                f"file.py:factory, with a factory that returns {loaded}."
+            )
 
 
 def _format(path: Path) -> str:
@@ -43,6 +70,7 @@ def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
                     "trust the file."
                 )
             return skops.load(path, trusted=unknown)
+        _refuse_boosters(path)
         kind = _format(path)
         if not trust:
             raise FeintError(
@@ -55,8 +83,7 @@ def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
             from torch.export.passes import move_to_device_pass  # its graph may name a device
 
             module = move_to_device_pass(torch.export.load(path), device).module()
-            for refusal in ("train", "eval"):  # an exported graph has no modes, and raises if asked
-                vars(module).pop(refusal, None)
+            allow_modes(module)
             return module
         if path.suffix.lower() in (".pkl", ".pickle", ".joblib") and not zipfile.is_zipfile(path):
             import joblib

@@ -102,12 +102,18 @@ def _adopt(model: Any, name: str) -> Loaded:
         )
     if is_estimator(model):
         function, classes = from_estimator(model)
-        return Loaded(function, name, classes=classes, estimator=model)
+        task = "classify" if classes.names else "measure"
+        return Loaded(function, name, classes=classes, estimator=model, task=task)
     if callable(model):
         return Loaded(Function(model), name)
     if isinstance(model, dict):
         raise FeintError(
             f"{name} holds weights alone; give file.py:factory, and this with --weights."
+        )
+    if hasattr(model, "predict"):  # such as a Booster of XGBoost or LightGBM
+        raise FeintError(
+            f"The model is a {type(model).__name__}, which cannot be called; pass a function from "
+            "a NumPy array to what its predict method gives."
         )
     raise FeintError(f"The model is a {type(model).__name__}; pass an nn.Module, or {_FORMS}.")
 

@@ -9,7 +9,7 @@ import torch
 from onnx import AttributeProto, ModelProto, NodeProto, helper, numpy_helper
 from torch import Tensor, nn
 
-from feint.io.onnx_ops import OPERATORS
+from feint.io.onnx_ops import OPERATORS, TAKE_NUMBERS
 
 _DOMAINS = ("", "ai.onnx")
 
@@ -83,6 +83,13 @@ def _layer(operator: str, fixed: list[Tensor], given: dict[str, Any]) -> nn.Modu
     return layer
 
 
+def _together(inputs: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Shapes and whole numbers are on the CPU, until they meet a tensor that is on `device`."""
+    if all(value is None or value.device != device for value in inputs):
+        return inputs
+    return [value if value is None else value.to(device) for value in inputs]
+
+
 class Graph(nn.Module):
     """Runs the nodes in order. Raises on an operator that it does not know."""
 
@@ -153,8 +160,10 @@ class Graph(nn.Module):
         values.update((name, getattr(self, held)) for name, held in self.held.items())
         for step in self.steps:
             self.current, inputs = step, [values[name] for name in step.inputs]
+            if not x.is_cpu and step.operator not in TAKE_NUMBERS:
+                inputs = _together(inputs, x.device)
             if step.layer is not None:
-                out = getattr(self, step.layer)(*inputs)
+                out = getattr(self, step.layer)(inputs[0].to(x.device))
             else:
                 out = OPERATORS[step.operator](*inputs, **step.attributes)
             values.update(zip(step.outputs, out if isinstance(out, tuple) else [out], strict=False))

@@ -242,10 +242,13 @@ def _divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    where: Any = (*[slice(None)] * (axis % x.ndim), indices.to(x.device, torch.long))
+    where: Any = (*[slice(None)] * (axis % x.ndim), indices.long())
     return x[where]
 
 
+#: Operators that read every input but the first as plain numbers, wherever those are.
+TAKE_NUMBERS = {"Clip", "Dropout", "Expand", "Pad", "Reshape", "Slice", "Split", "Squeeze"}
+TAKE_NUMBERS |= {"Unsqueeze", *(f"Reduce{kind}" for kind in ("L2", "Max", "Mean", "Min", "Sum"))}
 _SAME = "Abs Add Ceil Cos Erf Exp Floor Log MatMul Mul Neg Reciprocal Relu Round Sigmoid"
 _SAME += " Sign Sin Sqrt Sub Tanh Where"
 OPERATORS: dict[str, Callable[..., Any]] = {
@@ -254,7 +257,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "BatchNormalization": _batch_norm,
     "Cast": lambda x, *, to, saturate=1: x.to(DTYPES[to]),
     "Clip": _clip,
-    "Concat": lambda *parts, axis: torch.cat([part.to(parts[0].device) for part in parts], axis),
+    "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "ConstantOfShape": lambda shape, *, value=None: (
         (torch.zeros(1) if value is None else value).reshape(()).expand(_ints(shape))
     ),

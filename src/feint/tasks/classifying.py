@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from feint.core.fitting import fitted, require_one_output
+from feint.core.fitting import fitted, require_one_class, require_one_output
 from feint.core.goal import check_classes, make_goal
 from feint.core.model import Model
 from feint.core.sound import in_rooms
@@ -31,6 +31,8 @@ class Classifying(Task):
         self.goal = make_goal(wishes.target is not None, wishes.top_k)
         model = fitted(model, first.x, first.y if source.labelled else None)
         require_one_output(model, source.labelled)
+        if not source.labelled:
+            require_one_class(model, first.x)
         if wishes.rooms:
             model.medium = partial(in_rooms, rate=source.rate or 0)
         two = len(self.classes.names) == 2 or (source.labelled and int(first.y.max()) < 2)

@@ -160,11 +160,14 @@ class Detecting(Task):
         if wishes.target is not None:
             if wishes.goal == "vanish":
                 raise FeintError("An object that vanishes has no --target; leave one of them out.")
-            target = int(
-                read_targets(
-                    wishes.target, self.source, self.classes, len(self.classes.names) or 2**16
+            count = len(self.classes.names) or 2**16
+            targets = read_targets(wishes.target, self.source, self.classes, count).unique()
+            if len(targets) > 1:
+                raise FeintError(
+                    "A detector takes one --target for all pictures; give one class, and audit "
+                    "again for each other."
                 )
-            )
+            target = int(targets)
         threshold = 0.5 if wishes.threshold is None else wishes.threshold
         if not 0 < threshold < 1:
             raise FeintError("--threshold is a detector's least score; give one between 0 and 1.")

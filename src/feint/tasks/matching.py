@@ -75,6 +75,7 @@ class Matching(Task):
 
     def choose_inputs(self, model: Model, bounds: tuple[float, float]) -> None:
         """Embed all of the data, set the threshold, and make the pairs the inputs."""
+        super().choose_inputs(model, bounds)
         source, wanted = self.source, self.wishes.goal or "both"
         if not source.labelled:
             raise FeintError("Matching needs identities; put each one's inputs in its own folder.")

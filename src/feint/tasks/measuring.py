@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from feint.core import options
-from feint.core.errors import FeintError
 from feint.core.goal import Moved
+from feint.core.refusals import no_tolerance
 from feint.io.shards import Shard
 from feint.search.runtime import Runtime
 from feint.tasks.task import Task
@@ -22,7 +22,7 @@ class Measuring(Task):
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
         if self.wishes.tolerance is None:
-            raise FeintError("--task measure needs --tolerance, the most that an output may move.")
+            raise no_tolerance()
         self.goal = Moved(options.positive("--tolerance", self.wishes.tolerance))
         self.source = self.source.unlabelled()
 

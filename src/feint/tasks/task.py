@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from feint.core.errors import FeintError
-from feint.core.fitting import fitted, require_one_output
+from feint.core.fitting import fitted, has_embedding, refuse_token_ids, require_one_output
 from feint.core.goal import Goal
 from feint.core.model import Model
 from feint.io.classes import Classes
-from feint.io.shards import Shard
+from feint.io.shards import Shard, as_tensor
 from feint.io.source import Source
 from feint.search.batches import Batches
 from feint.search.engine import Engine
@@ -63,8 +63,10 @@ class Task(ABC):
         #: What the model's answers are called.
         self.names: Sequence[str] | None = classes.names or None
 
-    def choose_inputs(self, model: Model, bounds: tuple[float, float]) -> None:  # noqa: B027
-        """Replace `source`, where the inputs to search depend on the model."""
+    def choose_inputs(self, model: Model, bounds: tuple[float, float]) -> None:
+        """Refuse inputs that cannot be changed, or replace `source` if it depends on the model."""
+        if has_embedding(model) and (chunk := next(iter(self.source.read(None)), None)):
+            refuse_token_ids(model, as_tensor(chunk[0]))
 
     def meet(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         """Set the model up, and settle `goal`."""

@@ -57,7 +57,7 @@ class Transcript(Goal):
     votes = False
 
     def _frames(self, outputs: Tensor) -> Tensor:
-        return outputs.view(len(outputs) * self.rooms, -1, len(self.letters))
+        return outputs.reshape(len(outputs) * self.rooms, -1, len(self.letters))
 
     def tokens(self, outputs: Tensor) -> list[Tensor]:
         """The greedy reading of each clip, in each room."""

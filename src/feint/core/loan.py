@@ -1,0 +1,91 @@
+"""Puts the user's modules in evaluation mode, and afterwards back as they were."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
+
+
+def allow_modes(module: nn.Module) -> dict[str, Any]:
+    """Remove and return the `train` and `eval` of an exported graph, which only raise."""
+    names = ("train", "eval") if isinstance(module, torch.fx.GraphModule) else ()
+    return {name: vars(module).pop(name) for name in names if name in vars(module)}
+
+
+class _State:
+    """One module's mode and buffers, without those of its children."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.training = module, module.training
+        self.refusals = allow_modes(module)
+        self.buffers: list[tuple[str, Any, Tensor | None]] = [
+            (name, buffer, None if buffer is None or is_lazy(buffer) else buffer.detach().clone())
+            for name, buffer in module._buffers.items()
+        ]
+
+    def restore(self) -> None:
+        module = self.module
+        vars(module).update(self.refusals)
+        if module.training != self.training:
+            module.training = self.training
+        for name, buffer, value in self.buffers:
+            if getattr(module, name) is not buffer:
+                setattr(module, name, buffer)
+            if value is not None and (value.is_sparse or not torch.equal(buffer, value)):
+                buffer.data = value
+
+
+class Loan:
+    """The modules that are in evaluation mode for Feint's sake."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, _State] = {}
+        #: Whether a call has still to be watched for modules that were not known beforehand.
+        self.unwatched = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loan, ()  # a copy of a model has nothing to give back
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [state.module for state in self._states.values()]
+
+    def take(self, modules: Iterable[nn.Module]) -> None:
+        """Note the state of these modules, which come parents first, and call their `eval`."""
+        new = [_State(module) for module in modules if id(module) not in self._states]
+        self._states.update((id(state.module), state) for state in new)
+        for state in new:
+            if state.module.training:
+                state.module.eval()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Take any other module that this thread calls, such as one that is loaded on first use.
+
+        The hook slows every module down, so it serves only until one call has succeeded.
+        """
+        thread = threading.get_ident()
+
+        def take(module: nn.Module, _: Any) -> None:
+            if torch.compiler.is_compiling() or threading.get_ident() != thread:
+                return
+            if id(module) not in self._states:
+                self.take(module.modules())
+
+        with warnings.catch_warnings(), register_module_forward_pre_hook(take):
+            warnings.filterwarnings("ignore", ".*when there are global hooks")  # of torch.compile
+            yield
+        self.unwatched = False
+
+    def give_back(self) -> None:
+        self.unwatched = False
+        while self._states:
+            self._states.popitem()[1].restore()

@@ -1,0 +1,50 @@
+"""Float32 arithmetic in full, on hardware that would round it to TF32 or bfloat16."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+def _switches() -> list[Any]:
+    """All that has an `fp32_precision` of its own, which came with PyTorch 2.9."""
+    backends: Any = torch.backends
+    if not hasattr(backends, "fp32_precision"):
+        return []
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    return [backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
+
+
+def _set(matmul: str, cudnn: bool, precisions: list[str]) -> None:
+    """The older flags go first, since setting one overwrites the newer ones."""
+    torch.set_float32_matmul_precision(matmul)
+    torch.backends.cudnn.allow_tf32 = cudnn
+    for switch, precision in zip(_switches(), precisions, strict=True):
+        switch.fp32_precision = "none"  # it follows its backend's setting, if that is the same
+        if switch.fp32_precision != precision:
+            switch.fp32_precision = precision
+
+
+@contextmanager
+def full_float32() -> Iterator[None]:
+    """Turn the rounding off, and restore the user's flags afterwards.
+
+    An example that lies just over the boundary in TF32 may not fool the model in float32. Both
+    generations of flags are set, because PyTorch raises on reading an older one if they disagree.
+    """
+    precisions = [switch.fp32_precision for switch in _switches()]
+    for switch in _switches():
+        switch.fp32_precision = "ieee"
+    matmul = torch.get_float32_matmul_precision()
+    try:
+        cudnn = torch.backends.cudnn.allow_tf32
+    except RuntimeError:  # it disagrees with "ieee"
+        cudnn = True
+    try:
+        _set("highest", False, ["ieee"] * len(precisions))
+        yield
+    finally:
+        _set(matmul, cudnn, precisions)
