@@ -57,7 +57,7 @@ def test_folders():
     assert match_folders(["a, b", "tank_suit", "tench"], COMMAS, 6) == [4, 2, 0]
 
 
-@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("first", [0, 1, 1.0])
 def test_a_column_of_labels_holds_names_if_all_of_them_are(first, tmp_path):
     pytest.importorskip("pandas")
     (tmp_path / "t.csv").write_text(f"a,b,c,label\n5,2,2,{first}\n2,5,2,{first + 1}\n")

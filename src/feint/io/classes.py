@@ -49,7 +49,7 @@ class Classes:
         ]
         first, later = ([(at, p) for at, n, p in parts if bool(n) == late] for late in (0, 1))
         ways = [(key, pairs) for key in (_key, _loose_key) for pairs in (*whole, first)]
-        indexes = []
+        indexes: list[tuple[Callable[[str], str], dict[str, list[int]]]] = []
         for key, pairs in [*ways, (_loose_key, later)]:
             found: dict[str, list[int]] = {}
             for name, at in dict.fromkeys((key(name), at) for at, name in pairs):

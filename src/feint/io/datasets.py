@@ -41,7 +41,7 @@ def check_one_input(batch: Any) -> None:
 
 def _lengths(parts: list[Any]) -> int:
     """How many different lengths these batches have, or 0 if any of them is no batch."""
-    shapes = [getattr(part, "shape", ()) for part in parts]
+    shapes: list[Any] = [getattr(part, "shape", ()) for part in parts]
     return len({shape[0] for shape in shapes}) if all(shapes) else 0
 
 

@@ -94,8 +94,9 @@ def split_labels(
     numbers = extra("pandas", "tables").to_numeric(
         frame[label].astype(str).str.replace(",", "."), errors="coerce"
     )
-    named = numbers.isna().any() or frame[label].isin(numerals).all()
-    y = frame[label].to_numpy(str) if named else np.array(as_numbers(frame[label]))
+    y = frame[label].to_numpy(str) if numbers.isna().any() else np.array(as_numbers(frame[label]))
+    if frame[label].dtype.kind == "O" and numbers.isin([*map(int, numerals)]).all():
+        y = y.astype(int).astype(str)
     return frame.drop(columns=label), y
 
 
