@@ -99,6 +99,26 @@ def test_a_module_that_is_loaded_on_first_use():
     assert load().training and not load().norm.running_mean.any()
 
 
+def test_dropout_that_a_model_keeps_on_stays_on():
+    class MonteCarlo(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)
+            self[0].train()
+            return self
+
+    net = MonteCarlo(nn.Dropout(), nn.BatchNorm1d(6))
+    with borrow(Around(None, lambda _, x: net(x)), CPU):
+        assert net[0].training and not net[1].training
+
+
+def test_a_compiled_module_behind_a_function(recwarn):
+    net, x = Net(), torch.rand(8, 6)
+    before, compiled = state(net), torch.compile(net, backend="eager", fullgraph=True)
+    points = feint.attacks.fgsm(lambda v: compiled(v), x, eps=0.05)
+    assert torch.equal(points, feint.attacks.fgsm(net, x, eps=0.05)) and state(net) == before
+    assert not [warning for warning in recwarn if "hooks" in str(warning.message)]
+
+
 def test_the_state_is_restored_after_an_error():
     net = Net()
     before = state(net)

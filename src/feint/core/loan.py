@@ -59,12 +59,17 @@ class Loan:
         return [state.module for state in self._states.values()]
 
     def take(self, modules: Iterable[nn.Module]) -> None:
-        """Note the state of these modules, which come parents first, and call their `eval`."""
-        new = [_State(module) for module in modules if id(module) not in self._states]
-        self._states.update((id(state.module), state) for state in new)
-        for state in new:
-            if state.module.training:
-                state.module.eval()
+        """Note the state of these modules, which include all their children, and call `eval`.
+
+        It is called on the outermost alone, whose own `train` may keep some dropout on.
+        """
+        new = [module for module in modules if id(module) not in self._states]
+        self._states.update((id(module), _State(module)) for module in new)
+        if any(module.training for module in new):
+            inner = {id(child) for module in new for child in module.children()}
+            for module in new:
+                if id(module) not in inner:
+                    module.eval()
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -23,7 +23,10 @@ _BOOSTERS = {
         rb'binf|\{\s*"learner"|\{.{2,9}learner',
         "an xgboost.XGBClassifier() after its load_model(FILE)",
     ),
-    "LightGBM": (rb"tree\s+version=", "lightgbm.Booster(model_file=FILE).predict"),
+    "LightGBM": (
+        rb"tree\s+version=",
+        "a function that hands numpy.asarray(x) to lightgbm.Booster(model_file=FILE).predict",
+    ),
     "CatBoost": (
         rb'CBM1|\{\s*"(ctr_data|features_info)"',
         "a catboost.CatBoostClassifier() after its load_model(FILE)",
