@@ -137,7 +137,8 @@ def neighbours() -> Subject:
     table, y = _tumours()
     x = StandardScaler().fit_transform(table[["worst_radius", "worst_texture", "worst_smoothness"]])
     model, eps = KNeighborsClassifier(5).fit(x[COUNT:], y[COUNT:]), 0.4
-    data, grids = (x[:COUNT], y[:COUNT]), [_grid([eps] * 3, points) for points in (5, 27)]
+    data, grids = (x[:COUNT], y[:COUNT]), [_grid([eps] * 3, points) for points in (5, 27, 101)]
+    grids[2] = grids[2][abs(grids[2]).max(1) == eps]  # thin cells enter the box through its faces
     return Subject(model, data, {"eps": eps}, lambda: _holds(model.predict, *data, *grids), "grid")
 
 
