@@ -163,3 +163,10 @@ def test_a_file_of_boosted_trees(name, start, library, trust, tmp_path):
     (tmp_path / name).write_bytes(start)
     with pytest.raises(feint.FeintError, match=f"{library}'s own format.*file.py:factory"):
         feint.audit(tmp_path / name, ROWS, trust=trust, **QUICK)
+
+
+@pytest.mark.parametrize(("content", "words"), [("", "is empty"), ('{"version": 3}', "is JSON")])
+def test_a_file_that_cannot_be_a_pickle(content, words, tmp_path):
+    (tmp_path / "m.json").write_text(content)
+    with pytest.raises(feint.FeintError, match=words):
+        feint.audit(tmp_path / "m.json", ROWS, **QUICK)

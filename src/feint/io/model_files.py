@@ -34,7 +34,8 @@ _BOOSTERS = {
 }
 
 
-def _refuse_boosters(path: Path) -> None:
+def _refuse_foreign(path: Path) -> None:
+    """Refuse a file that would be taken for a pickle, though --trust would not load it."""
     with path.open("rb") as file:
         start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
     for library, (mark, loaded) in _BOOSTERS.items():
@@ -43,6 +44,11 @@ def _refuse_boosters(path: Path) -> None:
                 f"{path} is in {library}'s own format, which Feint lacks a reader for; give "
                 f"file.py:factory, with a factory that returns {loaded}."
             )
+    if start[:1] in (b"", b"{"):  # no pickle begins so
+        raise FeintError(
+            f"{path} is {'JSON' if start else 'empty'}, and holds no model that Feint can read; "
+            "give file.py:factory, with a factory that loads the model with its own library."
+        )
 
 
 def _format(path: Path) -> str:
@@ -73,7 +79,7 @@ def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
                     "trust the file."
                 )
             return skops.load(path, trusted=unknown)
-        _refuse_boosters(path)
+        _refuse_foreign(path)
         kind = _format(path)
         if not trust:
             raise FeintError(
