@@ -47,6 +47,7 @@ def test_settings_from_pyproject_and_the_command_that_repeats_them(tmp_path):
         False,
     )
     Path("pyproject.toml").unlink()
+    assert feint("verify", "my run", *AUDIT[1:]).exit_code == 0
     again = json.loads(feint(*shlex.split(report["repeat"])[1:], "--overwrite", "--json").stdout)
     assert again["curve"] == report["curve"] and again["classes"] == report["classes"]
 

@@ -13,6 +13,7 @@ from feint.io.examples import own_file
 from feint.io.fingerprints import of_feint
 from feint.io.results import read_file
 from feint.report import record
+from feint.report.repeating import shown_repeat
 from feint.report.section import Section
 
 #: The parts of `report.json` that follow from the inputs' outcomes, in every format and from 2 on.
@@ -69,7 +70,7 @@ def check_page(
     except FeintError as error:
         found.add(claim, [str(error)])
         return
-    if is_page_of(html, f"Feint {report['command']}", sections, report["repeat"]):
+    if is_page_of(html, f"Feint {report['command']}", sections, shown_repeat(report)):
         found.add(claim, [])
     elif written_by_this_feint(report):
         found.add(claim, ["report.html differs"])

@@ -40,8 +40,12 @@ class Replay:
 
     @property
     def by_chance(self) -> bool:
-        """Whether each stored outcome is that of one call to a random model, and cannot repeat."""
-        return self.searcher.runtime.random and self.result.format > 1
+        """Whether each stored outcome is that of one call to a random model, and cannot repeat.
+
+        In rooms, and in format 1, an outcome is a vote.
+        """
+        runtime = self.searcher.runtime
+        return runtime.random and runtime.exact.model.medium is None and self.result.format > 1
 
     def check(self, data: str, found: Verification) -> None:
         """Replay every shard. `data` is the stored digest of them all."""

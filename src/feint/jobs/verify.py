@@ -103,7 +103,8 @@ def _verify_audit(folder: Path, report: dict[str, Any], given: Inputs, found: Ve
         found.add("No reason for doubt was left out", _dropped_doubts(searcher, result))
         if result.tampering is not None or (can_scan(searcher) and not result.cut_short):
             # Whatever the folder says was skipped, since a forger could say so too.
-            scan, again = result.tampering and result.tampering.scan, searcher.scan(len(result))
+            scan = None if result.tampering is None else result.tampering.scan
+            again = searcher.scan(len(result))
             if scan is None and skipped and result.format == 1:
                 alarm = " It raises an alarm now." * bool(again.alarms)
                 found.unchecked.append(f"The scan for tampering, which the run skipped.{alarm}")
