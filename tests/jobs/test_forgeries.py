@@ -229,3 +229,10 @@ def test_a_run_of_format_1_verifies_with_its_page_unchecked(tmp_path):
     assert not failed(found) and any(line.startswith("The page") for line in found.unchecked)
     edit(run, verdict="pass")
     assert not feint.verify(run, MODEL, (X[:12], Y[:12]))
+
+
+def test_the_stored_run_of_format_2_opens_and_verifies():
+    stored = STORED.with_name("format-2")
+    found = feint.verify(stored, MODEL, (X[:12], Y[:12]))
+    assert not failed(found) and any("page" in claim for claim in found.checks)
+    assert feint.load_run(stored).verdict == "fail" and found.summary.startswith("Verdict: fail")
