@@ -86,3 +86,9 @@ def test_an_audit_of_local_files_asks_for_no_connection(file, offline, tmp_path,
     done = offline.run(sys.executable, "-c", "from feint.cli import main; main()", *command)
     assert (tmp_path / "run/report.html").exists(), done.stderr
     assert offline.records("started") and not offline.records("allowed") and not offline.traced()
+
+
+def test_feint_turns_off_the_telemetry_of_onnx_runtime(offline, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    script = "import feint, os; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    assert offline.run(sys.executable, "-c", script).stdout == "1\n"

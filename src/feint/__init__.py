@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
     from feint.jobs.verify import verify as verify
 
 __version__ = "0.1.0"
+
+# ONNX Runtime reports to its makers unless this is set before anything imports it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Resolved on first use, so that `import feint` does not import PyTorch.
 _HOMES = {

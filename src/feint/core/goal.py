@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,30 @@ from feint.core.errors import FeintError
 _SATURATED = 80
 #: From scores and `y`, one value for each input.
 Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Duels(NamedTuple):
+    """A goal as differences of two scores: it is met where `needed` of them are below zero.
+
+    Each tensor is inputs × duels. The position after the last score stands for zero, and a duel of
+    a score with itself does not count.
+    """
+
+    ahead: Tensor
+    behind: Tensor
+    offset: Tensor
+    needed: int = 1
+
+    def margins(self, scores: Tensor) -> Tensor:
+        scores = F.pad(scores, (0, 1))
+        margins = scores.gather(1, self.ahead) - scores.gather(1, self.behind) + self.offset
+        return margins.masked_fill(self.ahead == self.behind, torch.inf)
+
+
+def _each_class(y: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
+    """As inputs × classes: each input's class in `y`, every class, and zeros."""
+    own, every = torch.broadcast_tensors(y[:, None], torch.arange(classes, device=y.device))
+    return own, every, torch.zeros_like(own)
 
 
 class Goal(ABC):
@@ -34,6 +58,10 @@ class Goal(ABC):
     @abstractmethod
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         """Per input and route, a margin: below zero when fooled, infinite if there is no route."""
+
+    def duels(self, y: Tensor, outputs: int) -> Duels | None:
+        """The goal in a form that is linear in the scores, if it has one."""
+        return None
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         """The exact test of success, per input. An output of NaN is never a right answer."""
@@ -76,6 +104,9 @@ class Untargeted(Goal):
         true = y[:, None]
         return (scores.gather(1, true) - scores).scatter(1, true, torch.inf)
 
+    def duels(self, y: Tensor, outputs: int) -> Duels:
+        return Duels(*_each_class(y, outputs))
+
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.argmax(1) != y) | outputs.isnan().any(1)
 
@@ -111,6 +142,9 @@ class TopK(Goal):
         rest = rest.relu() * (self.k - 1) / (weights.sum(1, keepdim=True) - weights).clamp(min=1)
         return steered(margins, margins.nan_to_num(posinf=0.0) / 8 + (left + rest + 1e-30).sqrt())
 
+    def duels(self, y: Tensor, outputs: int) -> Duels:
+        return Duels(*_each_class(y, outputs), self.k)
+
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (_ahead(outputs, y) >= self.k) | outputs.isnan().any(1)
 
@@ -132,6 +166,10 @@ class Targeted(Goal):
         guide = (near.detach().softmax(1) * leads.nan_to_num(neginf=0.0)).sum(1, keepdim=True)
         return steered(margin, guide).masked_fill((true == target)[:, None], torch.inf)
 
+    def duels(self, y: Tensor, outputs: int) -> Duels:
+        target, every, zeros = _each_class(y[:, 1], outputs)
+        return Duels(every, target, zeros, outputs - self.k)
+
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         true, target = y.unbind(1)
         return ((_ahead(outputs, target) < self.k) | outputs.isnan().any(1)) & (true != target)
@@ -152,6 +190,11 @@ class Moved(Goal):
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         return self.tolerance - torch.cat([scores - y, y - scores], 1)
+
+    def duels(self, y: Tensor, outputs: int) -> Duels:
+        zero, every, _ = _each_class(torch.full((len(y),), outputs, device=y.device), outputs)
+        ahead, behind = torch.cat([zero, every], 1), torch.cat([every, zero], 1)
+        return Duels(ahead, behind, self.tolerance + torch.cat([y, -y], 1))
 
     def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs.squeeze(1)

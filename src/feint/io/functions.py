@@ -13,6 +13,7 @@ from feint.core.errors import FeintError
 from feint.core.model import unknown_label
 from feint.core.refusals import lists_boxes, several_labels
 from feint.io.classes import Classes
+from feint.io.pipelines import continuous_scores, encoded_columns
 
 
 class Function(nn.Module):
@@ -30,6 +31,8 @@ class Function(nn.Module):
         self.labels: Callable[[], list[str]] = list
         self._places: dict[str, int] = {}
         self.gives_labels = False
+        #: None unless it is a linear estimator; then the columns that it reads as categories.
+        self.encoded_columns: set[int] | None = None
 
     def __deepcopy__(self, _: Any) -> Function:
         return self  # it has no weights to change, and its function may not be copyable
@@ -96,7 +99,7 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
             raise FeintError(
                 f"The {type(estimator).__name__} is not a fitted classifier or regressor; fit one."
             )
-        return _on_rows(lambda x: estimator.predict(x).astype(float)), Classes()
+        return _on_rows(lambda x: estimator.predict(x).astype(float), estimator), Classes()
     final = getattr(estimator, "best_estimator_", estimator)
     final = final.steps[-1][1] if hasattr(final, "steps") else final
     if _has_several_labels(final):
@@ -105,22 +108,21 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
     rule = next(
         m for m in ("decision_function", "predict_proba", "predict") if hasattr(estimator, m)
     )
-    if getattr(final, "decision_function_shape", "") == "ovo" and len(names) > 2:
-        rule = "predict"  # its scores are for pairs of classes
+    rank = continuous_scores(estimator) or getattr(estimator, rule)
     moved = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
 
     def scores(x: Any) -> Any:
         chosen = estimator.predict(x).reshape(-1, 1) == estimator.classes_
         if rule == "predict":
             return chosen.astype(float)
-        out = getattr(estimator, rule)(x).astype(float)
+        out = rank(x).astype(float)
         out = np.stack([-out, out], 1) if out.ndim == 1 else out
         if moved:  # the scores still show the way, but not where the answer changes
             return out / (1 + np.abs(out)) + 2 * chosen
         # `predict` has the last word, as where a support vector machine's votes tie.
         return np.where(chosen, np.nextafter(out.max(1, keepdims=True), np.inf), out)
 
-    return _on_rows(scores), Classes(names, by_value=True)
+    return _on_rows(scores, estimator), Classes(names, by_value=True)
 
 
 def _has_several_labels(classifier: Any) -> bool:
@@ -133,9 +135,9 @@ def _has_several_labels(classifier: Any) -> bool:
     )
 
 
-def _on_rows(call: Callable[[Any], Any]) -> Function:
+def _on_rows(call: Callable[[Any], Any], estimator: Any) -> Function:
     function = Function(
         lambda x: call(x if hasattr(x, "columns") else x.reshape(len(x), -1)), torch.float64
     )
-    function.convert = as_array
+    function.convert, function.encoded_columns = as_array, encoded_columns(estimator)
     return function

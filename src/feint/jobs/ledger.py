@@ -46,7 +46,7 @@ class Entry:
     #: None unless the shard was finished.
     findings: Findings | None
     cost: Cost = field(default_factory=Cost)
-    #: Why the shard was not searched, if its clean accuracy is near chance.
+    #: Why the shard was not searched: the model is unstable, or right no more than by chance.
     misfit: str | None = None
     #: What the model says before and after, where that is text.
     texts: list[tuple[str, str]] = field(default_factory=list)
@@ -80,12 +80,14 @@ def entry(
         "clean": field.correct,
         "noisy": field.noisy,
         "robust": alive & finished,
-        "proved": torch.zeros_like(alive),
-        "unsettled": torch.zeros_like(alive),
+        "proved": field.proved & finished,
+        "unsettled": field.unsettled & finished,
         "unfinished": alive & (not finished),
         "exempt": alive & ~field.open,
         "sizes": sizes.masked_fill(alive, torch.inf).masked_fill(~field.correct, 0),
     }
+    if findings is not None:
+        findings.causes = {cause: int(flags.sum()) for cause, flags in field.causes.items()}
     rows = fooled.tolist()
     shown = {row: (field.points[row].cpu().clone(), field.after[row]) for row in rows}
     found = Entry(

@@ -101,6 +101,7 @@ class Request:
         search: searches.Search = kind(plan.effort(self.effort), radii, self.fast)
         if self.method is not None:
             search = searches.named(self.method, self.method_options, radii, self.fast, singly)
+            search.alone = self.knowledge == "white"
         lent = job.borrowed(stack, self.seed)
         task.choose_inputs(lent, threat.bounds)
         rows = sample(task.source, self.limit, self.seed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -19,6 +20,7 @@ from feint.jobs.keeping import Keeper
 from feint.jobs.ledger import Entry, Ledger, Progress
 from feint.jobs.sanity import one_answer
 from feint.jobs.searcher import Hints, Searcher
+from feint.search.causes import SENTENCES, Cause
 from feint.search.curve import round_radii
 from feint.search.field import Field
 from feint.search.journal import Journal, Note
@@ -49,7 +51,7 @@ class Run:
     #: The seconds that earlier runs had spent on the shards that this one took over.
     inherited: float = 0.0
     interrupted: bool = False
-    #: Why the clean accuracy is near chance, if it is.
+    #: Why the model was not searched, if it was not.
     misfit: str | None = None
 
     def search(self, stream: Iterable[Shard]) -> None:
@@ -140,28 +142,17 @@ class Run:
                 Progress(done + share * inputs, self.searcher.total, robust / (done + inputs))
             )
 
+    def _unsettled(self) -> Counter[Cause]:
+        """How many inputs are unsettled at any radius, by cause."""
+        return sum((Counter(found.causes) for found in self.findings), Counter())
+
     def _search_doubts(self) -> list[str]:
-        """Why the search cannot vouch for the survivors."""
-        doubts: list[str] = []
-        if not self.ledger.robust:
-            return doubts
-        if flat := sum(found.flat for found in self.findings):
-            doubts.append(
-                f"For {flat:,} surviving inputs no change moved the model's scores, so the search "
-                "had nothing to follow; audit a model that returns unrounded scores, or give "
-                "--knowledge labels."
-            )
-        if any(found.unbounded_failed for found in self.findings):
-            doubts.append(
-                "Even an attack with no bound on the change failed, so the search does not work "
-                "on this model; audit it without the step that hides its gradients."
-            )
-        if any(found.still_falling for found in self.findings):
-            doubts.append(
-                "Inputs were still falling when the search ran out, so the true figure is probably "
-                "lower; try --effort thorough, or a model with true gradients."
-            )
-        return doubts
+        """Why the search cannot vouch for some inputs, and what would settle them."""
+        blind = ", ".join(sorted(self.searcher.runtime.sight.blind)[:6])
+        return [
+            f"For {count:,} input{'s' * (count > 1)}, {SENTENCES[cause].format(blind=blind)}"
+            for cause, count in self._unsettled().most_common()
+        ]
 
     def result(self, settings: dict[str, Any], fail_under: float | None) -> Result:
         """What has been found so far."""
@@ -182,6 +173,8 @@ class Run:
                 name: sum(bool(getattr(found, name)) for found in self.findings)
                 for name in ("masked", "flat", "still_falling", "unbounded_failed", "copy_strayed")
             },
+            "blind": sorted(runtime.sight.blind),
+            "unsettled_by": dict(self._unsettled()),
             "shards": len(self.digests),
             "fooled_by": dict(ledger.falls),
         }
@@ -194,7 +187,6 @@ class Run:
         stopped = f"The run was cut short after reaching {ledger.inputs:,} inputs."
         unsure = self._search_doubts()
         doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *unsure]
-        columns["unsettled"] = columns["robust"] & bool(unsure)
         return Result(
             searcher.threat,
             {"task": task.name, "text": task.describe(), **task.record()},

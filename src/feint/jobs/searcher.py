@@ -25,10 +25,13 @@ from feint.io.source import Rows, Source
 from feint.jobs.ledger import Entry, entry
 from feint.jobs.sanity import near_chance
 from feint.jobs.searches import Search
+from feint.search.closed_form import ClosedForm
+from feint.search.consistency import inconsistency
 from feint.search.field import Field
 from feint.search.journal import Journal
 from feint.search.race import Findings
 from feint.search.runtime import Runtime
+from feint.search.sight import closed_form, look
 from feint.stealth.checking import check, scanned
 from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.tasks import Task
@@ -55,6 +58,8 @@ class Searcher:
     batch_size: int | None = None
     runtime: Runtime = field(init=False)
     saving: Format | None = None
+    #: Why the model cannot be searched, if its answers depend on more than the input.
+    unstable: str | None = None
 
     @property
     def source(self) -> Source:
@@ -111,7 +116,22 @@ class Searcher:
                     x, y = x[aimed], y[aimed]
                 elif len(y) == self.total:
                     raise FeintError("Every input is of the target class; choose another --target.")
+            if self.task.raced and len(x) > 1:
+                check = partial(inconsistency, self.runtime.exact.model, x[[0, -1]])
+                self.unstable = self.runtime.batches.first(x[[0, -1]], check)[1]
             self.search.prepare(self.runtime, self.threat, x, y)
+
+    def proved(self, shard: Shard) -> Tensor:
+        """Whether a closed form proves each of the shard's inputs robust. There is no search."""
+        runtime, device = self.runtime, self.model.device
+        x, y = shard.x.to(device), self.task.aimed(runtime, shard)[1].to(device)
+        field = Field(runtime, self.threat, x, y, 0)
+        output = look(runtime.exact.model, x[:2])[0]
+        model = closed_form(runtime, self.threat, x, y, output)
+        if model is not None and len(field.survivors()):
+            (exact := ClosedForm(field, model)).decide()
+            exact.solve()
+        return field.proved.cpu()
 
     def near_chance(self, labels: Tensor, predictions: Tensor) -> str | None:
         """Why the clean accuracy is near chance, if it is."""
@@ -127,7 +147,7 @@ class Searcher:
         journal: Journal | None = None,
         on_batch: Callable[[Field], None] = lambda _: None,
     ) -> Entry:
-        """After Ctrl-C, or for a pilot near chance, the entry has no findings."""
+        """After Ctrl-C, or for a model that is unstable or near chance, the entry has no findings."""
         cost, device, started = self.model.cost, self.model.device, time.perf_counter()
         before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
         with seeded(derive(self.seed, 1, number), device):
@@ -143,12 +163,13 @@ class Searcher:
             # Sorted data may begin with one hard class, so a pilot of one class decides nothing.
             telling = number == 0 and (len(shard.y.unique()) > 1 or len(shard.y) == self.total)
             misfit = self.near_chance(shard.y, field.predictions.cpu()) if telling else None
+            misfit = self.unstable or misfit
             try:
                 if misfit is None:
                     if self.search.noisy:
                         field.try_noise()
                     if hints is not None:
-                        field.try_points(*(part.to(device) for part in hints))
+                        field.try_points(hints[0].to(device), hints[1].to(device), "warm start")
                     findings = self.search(field, pilot)
             except KeyboardInterrupt:
                 self.runtime.journal.flush()

@@ -17,7 +17,7 @@ from feint.core.threat import Threat
 from feint.io.fingerprints import digest
 from feint.io.models import Loaded, load_model
 from feint.io.shards import as_tensor
-from feint.search import gradients, scale
+from feint.search import scale
 from feint.search.curve import settle, trace
 from feint.search.field import Field
 from feint.search.grid import LADDER
@@ -25,6 +25,8 @@ from feint.search.plan import Effort
 from feint.search.pressing import press
 from feint.search.race import Findings
 from feint.search.runtime import Runtime, quicken, tune
+from feint.search.sight import examine, examine_steps
+from feint.search.single_call import count_single_calls
 
 _KNOWLEDGE: dict[str, Knowledge] = {
     "square": "scores",
@@ -57,10 +59,11 @@ class Racing:
         return bool(self.radii)
 
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        runtime.averaged = getattr(runtime.exact.goal, "k", 1) > 1
         if not self.radii:
             self._typical = scale.prepare(runtime, threat, x, y, self.fast)
             return
-        gradients.choose(runtime, threat, x, y)
+        examine(runtime, threat, x, y)
         tune(runtime, threat, x, y, self.fast)
         if len(self.radii) > 1:
             self._typical = self.radii[len(self.radii) // 2]
@@ -68,8 +71,13 @@ class Racing:
 
     def __call__(self, field: Field, pilot: Findings) -> Findings:
         if len(self.radii) == 1:
-            return settle(field, self.effort, pilot)
-        return trace(field, self.radii, self._typical, self.effort, pilot)
+            findings = settle(field, self.effort, pilot)
+        else:
+            findings = trace(field, self.radii, self._typical, self.effort, pilot)
+        if field.runtime.by_single_calls:
+            count_single_calls(field, sorted({*findings.radii, field.threat.eps}), deepen=True)
+            field.conclude({field.runtime.sight.cause: True, "gaining": findings.still_falling})
+        return findings
 
 
 def _given(key: str, value: Any) -> str:
@@ -89,6 +97,8 @@ class Named:
     noisy: bool = False
     #: Queries of each input that are needed besides the method's.
     reserved: int = 2
+    #: Whether the user named it. If not, it stands for all attackers who have its knowledge.
+    alone: bool = True
     _kept: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -139,6 +149,12 @@ class Named:
             given = field.threat, field.x[inputs], field.y[inputs], field.generator
             field.points[inputs] = self._attack(field.runtime, *given)
             field.confirm(inputs, self.name)
+        if field.runtime.by_single_calls:
+            count_single_calls(field, [field.threat.eps], deepen=False)
+        # Scores that are only labels, or are infinite, give a score-based attack nothing to go by.
+        unranked = field.runtime.exact.model.gives_labels | ~field.clean.isfinite().any(1)
+        unranked |= ((field.outputs == 0) | (field.outputs == 1)).all(1)
+        field.conclude({"method": self.alone, "flat": unranked & (self.knowledge == "scores")})
         return Findings()
 
 
@@ -156,6 +172,7 @@ class Pressing:
         if len(self.radii) != 1:
             raise FeintError("This task is audited at one radius; give one --eps, or --snr.")
         runtime.exact.interior = threat.interior()
+        examine_steps(runtime, x)
         if self.fast:
             quicken(runtime, x, y, half=True, count=1)
 

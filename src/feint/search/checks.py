@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import islice
 
 import torch
+from torch import Tensor
 
 from feint.core.norms import Linf
 from feint.search.field import Field
@@ -30,25 +31,30 @@ def unbounded_attack_fails(field: Field, method: Method) -> bool:
     low, high = field.threat.bounds
     threat = Linf(high - low, low, high)
 
-    def attack(part: torch.Tensor) -> torch.Tensor:
+    def attack(part: Tensor) -> Tensor:
         rows = Rows(threat, field.x[part], field.y[part], routes=field.lowest[part].argmin(1))
         return method(field.engine, rows, field.generator).margins.amin(1)
 
     return bool((field.runtime.batches.map(inputs, attack) > 0).all())
 
 
-def saturated(field: Field) -> int:
-    """How many survivors have scores that sit at their limit and never moved.
+def flat(field: Field) -> Tensor:
+    """Whether each input's margins are infinite, or stayed as they were wherever it was moved.
 
-    Such scores say nothing of how near a mistake is. Scores that are constant around an input but
-    short of their limit, as a forest's can be, do.
+    Nothing was searched there. An input that the threat cannot change at all is not flat.
     """
-    inputs = field.survivors()
-    margins = field.clean.amin(1)
-    stuck = (field.lowest == field.clean).all(1) & (
-        margins == margins[field.correct & field.open].max()
-    )
-    still = inputs[stuck[inputs]]
-    if not len(still):
-        return 0
-    return int((field.margins_at(still, "random") == field.clean[still]).all(1).sum())
+    clean, found = field.clean, torch.zeros_like(field.alive)
+    sizes = field.scores.abs().nan_to_num(0.0, 0.0).amax(1, keepdim=True)
+    rounding = 4 * torch.finfo(field.runtime.exact.model.dtype).eps * sizes
+    unmoved = ~(clean - field.lowest > field.runtime.fast.noise).any(1)
+    if not len(inputs := field.survivors()[unmoved[field.survivors()]]):
+        return found
+    x, threat, radii = field.x[inputs], field.threat, field.radii[inputs]
+    noise = torch.empty_like(x).normal_(generator=field.generator)
+    moved, changed = torch.zeros_like(found[inputs]), torch.zeros_like(found[inputs])
+    for side in (1, -1):
+        points = threat.pushed(x, x, side * noise, radii=radii)
+        margins = field.engine.goal.margins(field.runtime.judge(points)[1], field.y[inputs])
+        moved |= ((margins - clean[inputs]).abs() > rounding[inputs]).any(1)
+        changed |= (points != x).flatten(1).any(1)
+    return found.index_put_((inputs,), changed & ~moved)

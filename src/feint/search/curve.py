@@ -95,6 +95,8 @@ def trace(
             still_falling=findings.still_falling or (more.still_falling and len(fallen) > 64),
             unbounded_failed=findings.unbounded_failed or more.unbounded_failed,
         )
+        for cause, flags in raced.causes.items():
+            field.doubt(cause, torch.zeros_like(field.alive).index_put_((fallen,), flags))
         fallen = adopt(raced, fallen)
         record.search(fallen, guess, plan.FOLLOW_UP)
         effort = replace(effort, budget=effort.budget // (2 if erratic else 4))

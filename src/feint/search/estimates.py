@@ -1,50 +1,71 @@
-"""Engines for models that give scores and no gradients."""
+"""Engines that take a model's margins from the model, and their gradient from elsewhere."""
 
 from __future__ import annotations
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
+from feint.core.columns import Columns
 from feint.core.goal import Goal
 from feint.core.model import Model
 from feint.core.threat import Threat
 from feint.search.batches import Batches
 from feint.search.engine import Engine
 
+#: The shortest step of a finite difference, in radii.
+_NARROWEST = 1 / 16
+
 
 class Differences(Engine):
-    """Moves one value at a time, as far as the threat's own steps go, so as to see past stairs."""
+    """Moves one value at a time. Long steps see past stairs, and short ones give the true slope.
 
-    def __init__(self, model: Model, goal: Goal, threat: Threat, batches: Batches) -> None:
+    Where a run asks for smoothing, its steps are that much longer.
+    """
+
+    def __init__(
+        self, model: Model, goal: Goal, threat: Threat, batches: Batches, narrow: bool
+    ) -> None:
         super().__init__(model, goal)
         self._threat, self._batches = threat, batches
+        self._shortest = _NARROWEST if narrow else 1.0
 
     def gradient(
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         threat, margins, count = self._threat, self.margins(points, y), points[0].numel()
-        axes = torch.eye(count).to(points).view(count, *points.shape[1:])
-        steps = threat.steepest(axes) * (threat.high - threat.low if threat.whole else threat.eps)
+        wanted = routes.view(len(points), -1)
+        shares = points.new_zeros(len(points)) if widths is None else 3 * widths
+        shares, least = shares.clamp(self._shortest, 1), points.new_zeros(count)
+        if isinstance(threat, Columns):
+            least[list(threat.integers)] = 1
 
         def slopes(jobs: Tensor) -> Tensor:
             row, axis = jobs // count, jobs % count
-            project = threat.around(points[row])
-            up, down = project(points[row] + steps[axis]), project(points[row] - steps[axis])
+            start, axes = points[row], F.one_hot(axis, count).to(points)
+            length = threat.high - threat.low if threat.whole else threat.eps
+            steps = threat.steepest(axes.view_as(start).clone()).flatten(1) * length
+            steps = torch.maximum(steps * shares[row, None], least * axes).view_as(start)
+            project = threat.around(start)
+            up, down = project(start + steps), project(start - steps)
             rise = self.margins(up, y[row]) - self.margins(down, y[row])
-            return rise.gather(1, routes[row, None])[:, 0] / (up - down).flatten(1).sum(1)
+            return rise.gather(1, wanted[row]) / (up - down).flatten(1).sum(1, keepdim=True)
 
         found = self._batches.map(torch.arange(len(points) * count, device=points.device), slopes)
-        return margins, found.nan_to_num_(0, 0, 0).view_as(points)
+        found = found.nan_to_num_(0, 0, 0).view(len(points), count, -1).mT
+        return margins, found.reshape(*routes.shape, *points.shape[1:])
 
 
 class Transfer(Engine):
-    """The model's own margins, with the gradient of a stand-in's."""
+    """The model's own margins, with the gradient of another model's."""
 
-    def __init__(self, model: Model, goal: Goal, stand_in: nn.Module) -> None:
+    def __init__(self, model: Model, goal: Goal, guide: Model) -> None:
         super().__init__(model, goal)
-        self._guide = Engine(Model(stand_in, model.device, torch.float32), goal)
+        self._guide = guide
 
     def gradient(
         self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return self.margins(points, y), self._guide.gradient(points, y, routes)[1]
+        return self.margins(points, y), Engine(self._guide, self.goal).gradient(points, y, routes)[
+            1
+        ]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from feint.core.threat import Threat
+from feint.search.causes import Cause
 from feint.search.method import Method, Rows, Start
 from feint.search.runtime import Runtime
 from feint.search.windows import patchy
@@ -40,7 +41,7 @@ class Field:
         outputs, scores = runtime.judge(x)
         #: Inputs for which the model has no answer even as they are.
         self.undefined = outputs.isnan().any(1)
-        self.outputs, self.correct = outputs, goal.right(outputs, y)
+        self.outputs, self.scores, self.correct = outputs, scores, goal.right(outputs, y)
         #: Inputs that the model gets right and that nothing has fooled yet.
         self.alive = self.correct.clone()
         #: Inputs that it also gets right after a random change.
@@ -56,14 +57,47 @@ class Field:
         self.best = self.clean.amin(1)
         self.routes = self.clean.shape[1]
         #: False for an input with no route, such as one that is of the target class already.
-        self.open = self.best != torch.inf
+        self.open = goal.margins(torch.zeros_like(scores), y).amin(1) != torch.inf
+        #: Inputs for which it was shown that no allowed change fools the model.
+        self.proved = torch.zeros_like(self.alive)
+        #: Inputs that the search vouches for; and for the others that stand, why it does not.
+        self.withstood = ~self.open
+        self.causes: dict[Cause, Tensor] = {}
         #: How many inputs fell to each method.
         self.falls: dict[str, int] = {}
         typical = self.best[self.alive & self.best.isfinite()].nanmedian().nan_to_num(0.0)
         self.scale = (self.clean + typical).clamp_(min=torch.finfo(x.dtype).tiny)
 
     def survivors(self) -> Tensor:
-        return (self.alive & self.open).nonzero()[:, 0]
+        """The inputs that are still to be searched."""
+        return (self.alive & self.open & ~self.proved).nonzero()[:, 0]
+
+    def places(self, among: int, count: int) -> Tensor:
+        """So many different random positions among so many."""
+        return torch.randperm(among, generator=self.generator, device=self.x.device)[:count]
+
+    def prove(self, inputs: Tensor) -> None:
+        self.proved[inputs] = self.alive[inputs]
+
+    def conclude(self, doubts: Mapping[Cause | None, Tensor | bool]) -> None:
+        """The survivors have withstood the search, but for those to which a doubt applies."""
+        left = self.unsettled
+        for flags in self.causes.values():
+            left &= ~flags
+        for cause, applies in doubts.items():
+            if cause is not None:
+                self.doubt(cause, flags := left & applies)
+                left &= ~flags
+        self.withstood |= left
+
+    def doubt(self, cause: Cause, flags: Tensor) -> None:
+        """Give the cause for which these inputs are unsettled."""
+        if flags.any():
+            self.causes[cause] = flags | self.causes.get(cause, False)
+
+    @property
+    def unsettled(self) -> Tensor:
+        return self.alive & ~self.proved & ~self.withstood
 
     def closest(self, inputs: Tensor) -> Tensor:
         """Each input's contender with the lowest margin."""
@@ -76,7 +110,7 @@ class Field:
         near the boundary from looking far off. Contenders that are out of the race get infinity.
         """
         gaps = (self.lowest / self.scale).nan_to_num_(torch.inf, torch.inf)
-        return gaps.masked_fill_(~self.alive[:, None], torch.inf).flatten()
+        return gaps.masked_fill_((self.proved | ~self.alive)[:, None], torch.inf).flatten()
 
     def nearest_gaps(self, inputs: Tensor) -> Tensor:
         """The gap of each input's closest route."""
@@ -173,13 +207,13 @@ class Field:
         self.lowest.scatter_reduce_(0, inputs[:, None].expand_as(margins), margins, "amin")
         return (gain / self.scale[inputs, routes]).nan_to_num_(0.0).clamp_(-1, 1)
 
-    def try_points(self, inputs: Tensor, points: Tensor) -> None:
-        """Try these points, such as an earlier run's examples, before any search."""
+    def try_points(self, inputs: Tensor, points: Tensor, name: str) -> None:
+        """Keep those of these points, such as an earlier run's examples, that fool the model."""
         standing = (self.alive & self.open)[inputs]
-        inputs = inputs[standing]
+        inputs, before = inputs[standing], self.points[inputs[standing]]
         self.points[inputs] = points[standing].to(self.x).nan_to_num(0.0)
-        self.confirm(inputs, "warm start")
-        self.points[self.alive] = self.x[self.alive]
+        self.confirm(inputs, name)
+        self.points[inputs[self.alive[inputs]]] = before[self.alive[inputs]]
 
     def confirm(self, inputs: Tensor, name: str) -> None:
         """Retire the inputs whose best point lies in the threat and fools the user's own model."""

@@ -1,112 +1,184 @@
-"""Checks that a model's gradients lead somewhere, and replaces them if they do not."""
+"""Gradients for a model with blind operators, and the evidence that they can be relied on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.errors import FeintError
+from feint.core.model import Model
 from feint.core.threat import Threat
-from feint.search import stand_in
+from feint.search import operators, prediction, stand_in
+from feint.search.causes import Cause
 from feint.search.engine import Engine
 from feint.search.estimates import Differences, Transfer
+from feint.search.gates import FEW_GATES, count_gates
+from feint.search.inner import inner_models
 from feint.search.runtime import Runtime
 from feint.search.unmasking import Unmasked
 
-#: Inputs of up to this many values get gradients by finite differences.
-_FEW_VALUES = 256
+#: Inputs of up to so many values are searched by finite differences, or linearised by them.
+_FEW_VALUES, _MOST_VALUES = 256, 2**14
+#: How much choices are relaxed, as shares of their usual distance from going the other way.
+_WIDTHS = (0.05, 0.25)
+#: The `agreement` that a true gradient has on short chords, and that a relaxed one needs on long.
+_TRUE, _RELAXED = 0.98, 0.9
+T = TypeVar("T")
 
 
-class _Progress(NamedTuple):
-    """Whether there is any gradient, and by how much a few steps along it lower the margins."""
+class _Guide(NamedTuple):
+    """A source of gradients, and by how much a few steps along them lower the margins."""
 
-    moves: bool
+    name: str
+    engine: Engine
     drop: float
 
 
-def _probe(engine: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Progress:
-    routes = engine.margins(x, y).argmin(1)
-    points = threat.draw(x, torch.Generator(x.device).manual_seed(0))
-    seen = []
-    for stride in (0.5, 0.25, 0.1):
-        seen.append(engine.gradient(points, y, routes))
-        points = threat.pushed(x, points, -seen[-1][1], stride)
-    drop = (seen[0][0] - engine.margins(points, y)).gather(1, routes[:, None])
-    moves = bool(seen[0][1].any())
-    return _Progress(moves, moves * float(drop.nan_to_num(0, 0, 0).mean()))
-
-
-def _unmasked(exact: Engine, bridge: bool) -> Engine:
-    model = replace(exact.model, module=Unmasked(exact.model.module, bridge), differentiable=True)
-    engine = Engine(model, exact.goal)
+def unmasked(exact: Engine, bridge: bool = False, width: float = 0.0) -> Engine:
+    """An engine with the gradient that the model's arithmetic implies. See `Unmasked`."""
+    module = Unmasked(exact.model.module, bridge, width)
+    engine = Engine(replace(exact.model, module=module, differentiable=True), exact.goal)
     engine.interior = exact.interior
     return engine
 
 
-def _honest(exact: Engine, x: Tensor, y: Tensor) -> bool:
-    """Whether autograd gives a gradient, and the one that the model's arithmetic implies."""
-    routes = exact.margins(x, y).argmin(1)
-    gradients = []
-    for engine in (exact, _unmasked(exact, bridge=False)):
-        with torch.random.fork_rng([x.device] if x.is_cuda else []):  # the same draws for both
-            try:
-                gradient = engine.gradient(x, y, routes)[1]
-            except FeintError:
-                gradient = torch.zeros_like(x)
-        gradients.append(F.normalize(gradient.flatten(1).double(), eps=1e-300))
-    own, implied = gradients
-    # Nothing is implied where the calls cannot be followed, as in TorchScript.
-    return bool(own.any() and (not implied.any() or (own - implied).norm(dim=1).max() < 0.1))
+def _drop(engine: Engine, threat: Threat, x: Tensor, y: Tensor) -> float | None:
+    """The mean fall of the margins in three steps, or None if there is no gradient."""
+    routes = engine.margins(x, y).argmin(1)
+    points = threat.draw(x, torch.Generator(x.device).manual_seed(0))
+    before, gradient = engine.gradient(points, y, routes)
+    if not gradient.any():
+        return None
+    for stride in (0.5, 0.25):
+        points = threat.pushed(x, points, -gradient, stride)
+        gradient = engine.gradient(points, y, routes)[1]
+    after = engine.margins(threat.pushed(x, points, -gradient, 0.1), y)
+    return float((before - after).gather(1, routes[:, None]).nan_to_num(0, 0, 0).mean())
 
 
-def _restored(runtime: Runtime, threat: Threat, x: Tensor) -> Iterator[tuple[str, Engine]]:
-    yield "restored from its arithmetic", _unmasked(runtime.exact, bridge=False)
-    yield "restored, with its preprocessing as the identity", _unmasked(runtime.exact, bridge=True)
-    model, few = (
-        runtime.exact.model,
-        x[: min(16, runtime.batches.size)].to(runtime.exact.model.device),
-    )
-    if model.prepared(few).ndim == 4 and model.most is None:
-        engine = _unmasked(runtime.exact, bridge=True)
-        assert isinstance(engine.model.module, Unmasked)
-        noise = torch.empty_like(few).normal_(generator=torch.Generator(few.device).manual_seed(0))
-        moved = threat.pushed(few, few, noise)
-        engine.model.module.fit_filter(model.prepared(few), model.prepared(moved))
-        yield "restored, with its preprocessing as a filter", engine
+class Candidates:
+    """Tries each kind of gradient on a sample of the inputs `x`, whose labels are `y`."""
 
+    def __init__(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        self.runtime, self.threat, self.x, self.y = runtime, threat, x, y
+        self.exact, self.blind = runtime.exact, runtime.sight.blind
+        self.discrete = self.blind & (operators.CHOICES | operators.STEPS)
+        self.guides: list[_Guide] = []
 
-def _estimated(runtime: Runtime, threat: Threat, x: Tensor) -> Iterator[tuple[str, Engine]]:
-    model, goal = runtime.exact.model, runtime.exact.goal
-    if x[0].numel() <= _FEW_VALUES:
-        yield "finite differences", Differences(model, goal, threat, runtime.batches)
-    copy = stand_in.train(lambda points: runtime.judge(points)[1], threat, x.to(model.device))
-    yield "transferred from a stand-in", Transfer(model, goal, copy)
+    def choose(self) -> Cause | None:
+        """Give the runtime the best gradients. Returns why they cannot be relied on, if so."""
+        sight = self.runtime.sight
+        if self.blind & operators.CHOICES:
+            sight.gated = unmasked(self.exact, width=_WIDTHS[0])
+            sight.gates = self._tried(partial(count_gates, sight.gated), 2, 0)
+        if self.discrete and self.blind - self.discrete <= {operators.BRANCH}:
+            cause = self._relax()
+        else:
+            cause = self._restore()
+        if cause is not None:
+            cause = self._estimate()
+        if self.guides:
+            best = self.guides[0]
+            for guide in self.guides:
+                best = guide if guide.drop > 1.02 * max(best.drop, 0) else best
+            self.runtime.adopt(best.name, best.engine)
+            sight.guides = [guide.engine for guide in self.guides if guide is not best]
+        return cause
 
+    def _relax(self) -> Cause | None:
+        """For discrete choices: a few are attacked one by one, and many need a soft gradient."""
+        for name, engine in self._inside():
+            self._add(name, engine)
+        few = 0 < self.runtime.sight.gates <= FEW_GATES and not self.blind & operators.STEPS
+        if few and self.guides:
+            return None
+        if operators.BRANCH in self.blind:  # only the side that was taken can be relaxed
+            return "blind"
+        agreed = any(self._agreement(guide.engine, 8, 32) >= _RELAXED for guide in self.guides)
+        return None if agreed else "blind"
 
-def choose(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
-    """Give the runtime the gradients that lower the margins most on a sample of the inputs."""
-    exact = runtime.exact
-    exact.interior = threat.interior()
-    if threat.eps == 0 or runtime.on_sample(x, y, partial(_honest, exact), 4):
-        return
-    best = runtime.on_sample(x, y, partial(_probe, exact, threat))
-    for options in (_restored(runtime, threat, x), _estimated(runtime, threat, x)):
-        chosen = None
-        for name, engine in options:
-            with suppress(
-                FeintError
-            ):  # a model may fail in a way of calling it that is not its own
-                found = runtime.on_sample(x, y, partial(_probe, engine, threat))
-                if found.drop > 1.02 * max(best.drop, 0) or (found.moves and not best.moves):
-                    best, chosen, runtime.gradients = found, engine, name
-        if chosen is not None:
-            runtime.exact = runtime.fast = chosen
-        if best.drop > 0:
-            return
+    def _restore(self) -> Cause | None:
+        """For any other operator: it does no harm if some gradient is true and nothing jumps."""
+        for name, engine in self._inside():
+            if self._add(name, engine) and self._agreement(engine, 1, 16) >= _TRUE:
+                if self._jumps(engine, "downhill", 8) or self._jumps(engine, "across", 8):
+                    continue
+                if not self.discrete:
+                    del self.guides[:-1]
+                return None
+        return "blind"
+
+    def _estimate(self) -> Cause | None:
+        """For a closed function: finite differences count if they are true and nothing jumps."""
+        runtime, threat, exact, values = self.runtime, self.threat, self.exact, self.x[0].numel()
+        differences = partial(Differences, exact.model, exact.goal, threat, runtime.batches)
+        cause: Cause | None = None
+        if self.discrete:
+            cause = "blind"
+        elif exact.model.gives_labels:
+            cause = "labels"
+        elif self._jumps(exact, "random", 64) or self._jumps(exact, "across", 32):
+            cause = "jumps"
+        elif values > _MOST_VALUES:
+            cause = "closed"
+        elif values <= _FEW_VALUES and self._jumps(differences(narrow=True), "downhill", 16):
+            cause = "jumps"
+        elif self._agreement(differences(narrow=True), 1, 8) < _TRUE:
+            cause = "blind"
+        if values > _FEW_VALUES:
+            runtime.sight.differences = None if cause else differences(narrow=True)
+        elif not cause:
+            self.guides.clear()
+            self._add("finite differences", differences(narrow=True))
+            return None
+        elif not self.guides:
+            self._add("finite differences", differences(narrow=False))
+        device = exact.model.device
+        copy = stand_in.train(lambda points: runtime.judge(points)[1], threat, self.x.to(device))
+        guide = Transfer(exact.model, exact.goal, Model(copy, device, torch.float32))
+        self._add("transferred from a stand-in", guide)
+        return cause
+
+    def _inside(self) -> Iterator[tuple[str, Engine]]:
+        """Gradients that come from the model's own insides."""
+        exact, model = self.exact, self.exact.model
+        few = self.x[: min(16, self.runtime.batches.size)].to(model.device)
+        yield "the model's own", exact
+        yield "restored from its arithmetic", unmasked(exact)
+        for width in _WIDTHS if self.blind & operators.CHOICES else ():
+            yield "restored, with its choices relaxed", unmasked(exact, width=width)
+        yield "restored, with its preprocessing as the identity", unmasked(exact, bridge=True)
+        with suppress(FeintError, RuntimeError):
+            if model.prepared(few).ndim == 4 and model.most is None:
+                engine = unmasked(exact, bridge=True)
+                assert isinstance(engine.model.module, Unmasked)
+                moved = self.threat.pushed(few, few, prediction.noise_like(few))
+                engine.model.module.fit_filter(model.prepared(few), model.prepared(moved))
+                yield "restored, with its preprocessing as a filter", engine
+        for name, guide in inner_models(model, few):
+            yield name, Transfer(model, exact.goal, guide)
+
+    def _add(self, name: str, engine: Engine) -> bool:
+        """Keep a gradient that is not zero, unless an earlier one does just the same."""
+        drop = self._tried(partial(_drop, engine, self.threat), 16, None)
+        if drop is None or any(abs(drop - old.drop) <= 1e-4 * abs(drop) for old in self.guides):
+            return False
+        self.guides.append(_Guide(name, engine, drop))
+        return True
+
+    def _agreement(self, engine: Engine, pieces: int, count: int) -> float:
+        return self._tried(partial(prediction.agreement, engine, self.threat, pieces), count, 0.0)
+
+    def _jumps(self, engine: Engine, chord: prediction.Chord, count: int) -> bool:
+        return self._tried(partial(prediction.jumps, engine, self.threat, chord), count, True)
+
+    def _tried(self, work: Callable[[Tensor, Tensor], T], count: int, otherwise: T) -> T:
+        with suppress(FeintError):  # a model may fail in a way of calling it that is not its own
+            return self.runtime.on_sample(self.x, self.y, work, count)
+        return otherwise

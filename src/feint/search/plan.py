@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from feint.core.errors import FeintError
 from feint.search.descent import Descent, Style
+from feint.search.method import Method
 from feint.search.random_search import RandomSearch
 from feint.search.shrinking import Shrinking
 
@@ -101,7 +102,7 @@ def effort(name: str) -> Effort:
 class Heat:
     """A method, and how widely it is tried, in contenders for each surviving input."""
 
-    method: Descent
+    method: Method
     #: The closest ones, on which it is always checked.
     least: float
     #: The most, unless the last of them still fall.

@@ -71,10 +71,7 @@ def press(field: Field, effort: Effort) -> Findings:
         if len(todo):
             before = lowest.clone()
             todo = runtime.batches.map(todo, partial(attack, steps, lengths[threat.name != "linf"]))
-    left = field.survivors()
-    gained = (before - lowest)[left]
-    blind = runtime.exact.model.cost.backward == backward
-    return Findings(
-        flat=len(left) if blind else int((lowest == clean)[left].sum()) * (threat.eps > 0),
-        still_falling=bool((gained > 0.25 * lowest[left]).any()),
-    )
+    left, gaining = field.survivors(), before - lowest > 0.25 * lowest
+    flat = ((lowest == clean) | (runtime.exact.model.cost.backward == backward)) & (threat.eps > 0)
+    field.conclude({"flat": flat, runtime.sight.cause: True, "gaining": gaining})
+    return Findings(flat=int(flat[left].sum()), still_falling=bool(gaining[left].any()))

@@ -16,16 +16,18 @@ from torch import Tensor
 
 from feint.core.columns import Columns
 from feint.search import checks, plan
-from feint.search.estimates import Differences, Transfer
+from feint.search.causes import Cause
+from feint.search.closed_form import ClosedForm
 from feint.search.field import Field
+from feint.search.gates import GateDescent
+from feint.search.linear import BOXES
+from feint.search.linearised import Balancing, EveryRoute
 from feint.search.method import Start
+from feint.search.targets import NEAREST, Targets
 from feint.search.trying import Trying
 
-_ROUTES_AT_ONCE = 9
-#: The inputs on which every route gets its one step.
-_OPENED = 32
-#: A route gets its step after all if its gap may be within this many times the short reach.
-_REOPENED = 2.5
+#: The most sweeps of finite differences after the first, where each takes thousands of passes.
+_LINEARISATIONS = 4
 _CLIMBS = 600
 #: A last stage that brings down more than this share of the inputs has not settled them.
 _SETTLED = 0.005
@@ -43,7 +45,7 @@ class Findings:
     roughness: float = 0.0
     #: Whether random search gained on descent, so that gradients cannot be relied on.
     masked: bool = False
-    #: How many surviving inputs had scores that sat at their limit and never moved.
+    #: How many surviving inputs had margins that were infinite or never moved.
     flat: int = 0
     #: Whether inputs were still falling when the longest search ended.
     still_falling: bool = False
@@ -53,6 +55,10 @@ class Findings:
     copy_strayed: bool = False
     #: The radii of a curve.
     radii: list[float] = field(default_factory=list)
+    #: With many routes, how far one step moves each, beside the usual. Zero if none has tried it.
+    mobility: list[float] = field(default_factory=list)
+    #: How many inputs are unsettled, by cause. That includes any at a curve's smaller radii.
+    causes: dict[Cause, int] = field(default_factory=dict)
 
 
 class Race:
@@ -61,113 +67,116 @@ class Race:
     def __init__(self, field: Field, effort: plan.Effort, pilot: Findings) -> None:
         self.field, self.effort, self.pilot = field, effort, pilot
         self.findings = Findings(roughness=pilot.roughness, masked=pilot.masked)
-        #: The contenders that got no step, and the gap that one might have left them.
-        self._passed = field.survivors()[:0], field.best[:0]
         self._spent, self._began = 0, field.engine.model.cost.passes
 
     def run(self) -> Findings:
-        """Search until the survivors are out of every method's reach."""
-        if self.field.threat.eps == 0:
-            return self.findings
-        self._try_values(_ROUTES_AT_ONCE, 1, "clean")
-        self._open()
+        """Search until the survivors are out of every method's reach, and settle those it can."""
+        field, findings, runtime = self.field, self.findings, self.field.runtime
+        if field.threat.eps == 0:
+            field.conclude({})
+            return findings
+        exact = None
+        if runtime.linear is not None and len(field.survivors()):
+            (exact := ClosedForm(field, runtime.linear)).decide()
+        if not len(field.survivors()):
+            return findings
+        self._try_values(NEAREST, 1, "clean")
+        field.run(plan.OPENING, field.closest(field.survivors()))
+        targets = Targets(field, self.effort, self.pilot.mobility)
+        targets.step()
         self._sweep(plan.SHORT)
-        self._reopen()
+        targets.reopen(findings.reach[plan.SHORT.method.name])
+        if targets.mobility.any():
+            findings.mobility = [float(f"{value:.3g}") for value in targets.mobility.tolist()]
         self._sweep(plan.MIDDLE)
         gains, _ = self._sweep(plan.UNSMOOTHED)
         if len(gains):
-            self.findings.roughness = max(self.findings.roughness, float(gains.abs().mean()))
+            findings.roughness = max(findings.roughness, float(gains.abs().mean()))
         self._sweep(plan.WIDE)
+        self._follow_choices()
         self._restart()
         self._try_values(1, 2, "best")
-        if not self.pilot.reach and checks.unbounded_attack_fails(self.field, plan.UNBOUNDED):
-            self.findings.masked = True
+        self._balance()
+        near = self._linearise()
+        if exact is not None:
+            exact.solve()
+        if not self.pilot.reach and checks.unbounded_attack_fails(field, plan.UNBOUNDED):
+            findings.masked = True
             search = replace(plan.PROBE, queries=self.effort.queries // 5)
-            self.findings.unbounded_failed = checks.unbounded_attack_fails(self.field, search)
+            findings.unbounded_failed = checks.unbounded_attack_fails(field, search)
         self._search_blind()
         self._climb()
         if not self._finish():
-            self.field.lowest, self.field.best = self.field.clean.clone(), self.field.clean.amin(1)
-            return replace(Race(self.field, self.effort, self.pilot).run(), copy_strayed=True)
-        return self.findings
+            field.lowest, field.best = field.clean.clone(), field.clean.amin(1)
+            return replace(Race(field, self.effort, self.pilot).run(), copy_strayed=True)
+        flat = checks.flat(field)
+        findings.flat = int(flat.sum())
+        field.conclude(
+            {
+                runtime.sight.cause: True,
+                "flat": flat,
+                "unbounded": findings.unbounded_failed or self.pilot.unbounded_failed,
+                "gaining": near | findings.still_falling,
+            }
+        )
+        return findings
 
     def _count(self) -> int:
         return len(self.field.survivors())
 
+    def _nearest(self, routes: int) -> Tensor:
+        """The survivors' contenders along so many of their closest routes, the closest first."""
+        field, inputs = self.field, self.field.survivors()
+        margins, closest = field.lowest[inputs].topk(min(routes, field.routes), largest=False)
+        return (inputs[:, None] * field.routes + closest).T[margins.isfinite().T]
+
     def _try_values(self, routes: int, rounds: int, start: Start) -> None:
         """If a table has categories, try each value along the survivors' closest routes."""
-        field, threat, inputs = self.field, self.field.threat, self.field.survivors()
-        if isinstance(threat, Columns) and threat.free_categories and len(inputs):
-            margins, closest = field.lowest[inputs].topk(min(routes, field.routes), largest=False)
-            contenders = (inputs[:, None] * field.routes + closest).T[margins.isfinite().T]
-            field.run(Trying(threat, rounds, (start,)), contenders)
+        field, threat = self.field, self.field.threat
+        if isinstance(threat, Columns) and threat.free_categories:
+            field.run(
+                Trying(threat, field.runtime.batches, rounds, (start,)), self._nearest(routes)
+            )
 
-    def _open(self) -> None:
-        """A few steps along the nearest route, then one step along each of the others."""
-        field = self.field
-        field.run(plan.OPENING, field.closest(field.survivors()))
-        inputs = field.survivors()
-        if not len(inputs):
-            return
-        order, begin, end = self._rank_routes(inputs), 1, _ROUTES_AT_ONCE
-        while len(inputs) and begin < order.shape[1]:
-            routes = order[:, begin:end]
-            self._step_once(inputs, routes)
-            left = (field.lowest[inputs] / field.clean[inputs]).gather(1, routes)
-            # An input goes on to twice as many routes while some of the last lot came close.
-            close = (left < 0.2 * self.effort.caution).any(1) & field.alive[inputs]
-            inputs, order, begin, end = inputs[close], order[close], end, 2 * end
+    def _follow_choices(self) -> None:
+        """For a model with blind operators: its gates, every route at length, and other guides."""
+        field, sight, main = self.field, self.field.runtime.sight, self.field.engine
+        if sight.gated is not None and sight.gates:
+            field.run(GateDescent(sight.gated, sight.gates), field.closest(field.survivors()))
+        if sight.gated is not None:  # across a choice, a margin says little of the next one
+            field.run(plan.MIDDLE.method, self._nearest(NEAREST))
+        for field.engine in sight.guides:
+            field.run(plan.MIDDLE.method, self._nearest(3 if sight.gated else 1))
+        field.engine = main
 
-    def _step_once(self, inputs: Tensor, routes: Tensor) -> None:
-        """One step along each route, but for those far beyond what it gains on any of a sample."""
-        field, tried = self.field, math.ceil(_OPENED * self.effort.breadth)
-        contenders = inputs[:, None] * field.routes + routes
-        if len(inputs) < 3 * tried or field.routes > _ROUTES_AT_ONCE + 1:
-            field.run(plan.ONE_STEP, contenders.T.flatten())
-            return
-        own = (field.clean - field.lowest)[inputs].nan_to_num(0.0).amax(1)
-        sample = self._places(inputs, tried)
-        field.run(plan.ONE_STEP, contenders[sample].T.flatten())
-        gains = (field.clean - field.lowest)[inputs[sample]].nan_to_num(0.0).amax(0)
-        # An input that gave way more than most along its nearest route may do so along others too.
-        reach = (
-            self.effort.caution * gains * (own / own.median()).nan_to_num(1.0).clamp(min=1)[:, None]
-        )
-        near = (field.clean[inputs] <= reach).gather(1, routes).index_fill_(0, sample, False)
-        field.run(plan.ONE_STEP, contenders.T[near.T])
-        passed = (~near).index_fill_(0, sample, False)
-        gaps = (field.clean[inputs] - reach / self.effort.caution) / field.scale[inputs]
-        self._passed = contenders[passed], gaps.gather(1, routes)[passed]
+    def _linearise(self) -> Tensor | bool:
+        """Steps by finite differences, while they gain. Returns the inputs that are still near."""
+        field, differences = self.field, self.field.runtime.sight.differences
+        if differences is None:
+            return False
+        inputs, reach = field.survivors(), 0.0
+        field.run(EveryRoute(differences, ("clean",)), field.closest(inputs))
+        again = EveryRoute(differences, ("best",))
+        chosen = torch.cat([self._within(inputs, math.inf, 4), self._sample(4)]).unique()
+        for _ in range(_LINEARISATIONS):
+            if not len(gains := field.run(again, field.closest(chosen))):
+                return False
+            reach = 2 * self.effort.caution * float(gains.max())
+            chosen = self._within(field.survivors(), reach, len(inputs))
+        return field.gaps().view_as(field.clean).amin(1) < reach
 
-    def _reopen(self) -> None:
-        """Where a descent gains much on one step, routes that were passed over may be in reach."""
-        field, (contenders, gaps) = self.field, self._passed
-        reach = self.findings.reach[plan.SHORT.method.name]
-        field.run(plan.ONE_STEP, again := contenders[gaps <= _REOPENED * reach])
-        field.run(plan.SHORT.method, again[field.gaps()[again] <= reach])
-
-    def _rank_routes(self, inputs: Tensor) -> Tensor:
-        """Each input's routes, likeliest first: near to begin with, or quick to move."""
-        field = self.field
-        clean = field.clean[inputs]
-        rank = clean.argsort(dim=1, stable=True).argsort(1)
-        if field.routes > _ROUTES_AT_ONCE + 1:
-            spread = torch.zeros_like(clean)
-            for _ in range(8):
-                spread += (field.margins_at(inputs, "random") - clean).square()
-            by_speed = (clean / spread.sqrt()).nan_to_num(torch.inf).argsort(dim=1, stable=True)
-            rank = torch.minimum(rank, 2 * by_speed.argsort(1) + 1)
-        return rank.argsort(dim=1, stable=True)[:, : int(clean.isfinite().sum(1).max())]
-
-    def _places(self, inputs: Tensor, count: int) -> Tensor:
-        """Random positions among these inputs."""
-        order = torch.randperm(len(inputs), generator=self.field.generator, device=inputs.device)
-        return order[:count]
+    def _balance(self) -> None:
+        """Where several rivals must be beaten at once, solve for the nearest survivors."""
+        field, runtime = self.field, self.field.runtime
+        if field.engine.goal.ridged and type(field.threat) in BOXES and runtime.linear is None:
+            field.engine, searched = runtime.exact, field.engine
+            self._sweep(plan.Heat(Balancing(runtime.outputs), 0.02, 0.5))
+            field.engine = searched
 
     def _sample(self, count: int) -> Tensor:
         """Random survivors."""
         inputs = self.field.survivors()
-        return inputs[self._places(inputs, count)]
+        return inputs[self.field.places(len(inputs), count)]
 
     def _within(self, inputs: Tensor, gap: float, most: int) -> Tensor:
         """Those of the inputs whose gap is under this, closest first."""
@@ -249,9 +258,9 @@ class Race:
         chance = 3 * field.engine.noise / field.scale[sample].amin(1)
         findings.masked |= float((gains > 0.1 * moved[sample] + chance).float().mean()) >= 0.5
         # Without true gradients, what descent could not do says little.
-        findings.masked |= type(field.engine) in (Differences, Transfer)
+        findings.masked |= field.runtime.sight.cause in ("blind", "jumps", "closed", "labels")
 
-        queries = min(self.effort.queries, 100 * field.x[0].numel())  # few values allow few moves
+        queries = min(self.effort.queries, 500 * field.x[0].numel())  # few values allow few moves
         stalled = moved[inputs] <= 0.05 * moved[inputs].median()
         self._query(
             inputs if findings.masked else inputs[stalled], queries // 25, queries // 5, queries
@@ -260,14 +269,12 @@ class Race:
             near = self._within(inputs, findings.roughness / 2, max(4, len(inputs) // 25))
             self._query(near, queries // 12, queries // 5)
 
-        if self._count():
-            findings.flat = checks.saturated(field)
-
     def _query(self, inputs: Tensor, *lengths: int) -> None:
         """Ever longer random searches, while they bring inputs down or nothing else can."""
         for queries in lengths:
             before = self._count()
             search = replace(plan.PROBE, queries=max(1, queries), shares=(0.4, 0.002))
+            search = replace(search, inside=bool(self.field.runtime.sight.blind))
             self.field.run(search, self.field.closest(inputs))
             if self._count() == before and not self.findings.masked:
                 return

@@ -25,6 +25,8 @@ class RandomSearch:
     #: The share of the input that a window covers, at the first and the last move.
     shares: tuple[float, float] = (0.2, 0.002)
     starts: tuple[Start, ...] = ("best",)
+    #: Whether half of the moves stop short, as a tree's worst leaf may lie between the ends.
+    inside: bool = False
 
     @property
     def passes(self) -> int:
@@ -39,6 +41,9 @@ class RandomSearch:
                 signs = windows(rows.x, share, generator)
                 jumped = rows.threat.jumped(rows.x, rows.held, signs, rows.radii, generator)
                 rows.points = rows.project(jumped)
+                if self.inside and query % 2:
+                    short = torch.empty_like(rows.x).uniform_(generator=generator)
+                    rows.points = rows.project(rows.held.lerp(rows.points, short))
             rows.margins = engine.margins(rows.points, rows.y)
             if not tally.note(rows):
                 break

@@ -19,9 +19,11 @@ from feint.core.readout import two_class_readout
 from feint.core.threat import Threat
 from feint.search import fast_copy
 from feint.search.batches import Batches
+from feint.search.causes import Cause
 from feint.search.engine import Engine
 from feint.search.graphs import GraphEngine
 from feint.search.journal import Journal
+from feint.search.linear import Linear
 
 #: Inputs on which the smoothing is measured and a copy is compared with the model.
 _SAMPLE = 16
@@ -34,6 +36,23 @@ _TINY_BYTES = 2**11
 #: A random model's gradients are means over this many draws, and its answer a vote of this many.
 _DRAWS, VOTES = 8, 64
 T = TypeVar("T")
+
+
+@dataclass
+class Sight:
+    """How well the search sees what the model does, and what more it needs to."""
+
+    #: Why no input can be said to have withstood it. Until the model is examined, none can.
+    cause: Cause | None = "blind"
+    #: The operators between input and scores that it does not follow by itself.
+    blind: frozenset[str] = frozenset()
+    #: Other gradients to try besides the runtime's own.
+    guides: list[Engine] = field(default_factory=list)
+    #: The engine that shows the model's discrete choices, and how many each input has.
+    gated: Engine | None = None
+    gates: int = 0
+    #: True finite differences, where they are too dear for more than a few steps.
+    differences: Engine | None = None
 
 
 @dataclass
@@ -53,6 +72,15 @@ class Runtime:
     outputs: int = 0
     footprint: int = 0
     journal: Journal = field(default_factory=Journal)
+    sight: Sight = field(default_factory=Sight)
+    #: The model's closed form, if it has one.
+    linear: Linear | None = None
+    #: Whether a random model is searched by its mean outputs, as votes rank only the winner.
+    averaged: bool = False
+
+    def adopt(self, name: str, engine: Engine) -> None:
+        """Take all gradients from this engine, whose margins are the model's own."""
+        self.gradients, self.exact, self.fast = name, engine, engine
 
     def once(
         self, rows: Tensor, generator: torch.Generator, work: Callable[[], tuple[Tensor, ...]]
@@ -63,6 +91,11 @@ class Runtime:
     @property
     def random(self) -> bool:
         return self.exact.model.draws > 1
+
+    @property
+    def by_single_calls(self) -> bool:
+        """Whether it is random, and not by rooms, for which the goal itself is a vote."""
+        return self.random and self.exact.model.medium is None
 
     def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """The user's own model's outputs, and its scores.
@@ -77,7 +110,7 @@ class Runtime:
             outputs, scores = map(
                 torch.stack, zip(*(model.read(points[part]) for _ in range(VOTES)), strict=True)
             )
-            if not self.exact.goal.votes:
+            if self.averaged or not self.exact.goal.votes:
                 return torch.stack([outputs.mean(0), scores.mean(0)], 1)
             votes = F.one_hot(outputs.argmax(2), outputs.shape[2]).to(scores)
             return torch.stack([votes.mean(0), scores.mean(0)], 1)
@@ -85,6 +118,29 @@ class Runtime:
         with torch.no_grad():
             both = self.batches.map(rows, read)
         return both[:, 0], both[:, 1]
+
+    def single_calls(
+        self, points: Tensor, y: Tensor, wrong: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For each point, the share of a random model's fresh calls whose outputs are `wrong`.
+
+        Also returns the outputs of one right call and of one wrong call, as far as there are any.
+        """
+
+        def calls(part: Tensor) -> Tensor:
+            outputs = torch.stack([self.exact.model.output(points[part]) for _ in range(VOTES)])
+            flags = torch.stack([wrong(one, y[part]) for one in outputs]).to(outputs)
+            rows = torch.arange(len(part), device=part.device)
+            some = outputs[flags.argmin(0), rows], outputs[flags.argmax(0), rows]
+            return torch.stack([flags.mean(0)[:, None].expand_as(some[0]), *some], 1)
+
+        with torch.no_grad():
+            found = self.batches.map(torch.arange(len(points), device=points.device), calls)
+        return found[:, 0, 0].double(), found[:, 1], found[:, 2]
+
+    def error_rates(self, points: Tensor, y: Tensor) -> Tensor:
+        """For each point, the share of a random model's fresh calls that it fools."""
+        return self.single_calls(points, y, self.exact.goal.fooled)[0]
 
     def on_sample(
         self, x: Tensor, y: Tensor, work: Callable[[Tensor, Tensor], T], count: int = _SAMPLE

@@ -8,11 +8,11 @@ from functools import partial
 from torch import Tensor
 
 from feint.core.threat import Threat
-from feint.search import gradients
 from feint.search.descent import Descent, Style
 from feint.search.engine import Engine
 from feint.search.method import Rows
 from feint.search.runtime import Runtime, fit_smoothing, tune
+from feint.search.sight import examine
 
 _TRIAL = Descent("trial", 5, (Style((0.5, 0.05), stride=0.7),))
 
@@ -43,7 +43,7 @@ def prepare(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) 
 
     `threat.eps` is the largest change to look at.
     """
-    gradients.choose(runtime, _at(threat, threat.eps / 16), x, y)
+    examine(runtime, _at(threat, threat.eps / 16), x, y)
     typical = _at(threat, runtime.on_sample(x, y, partial(_typical, runtime.exact, threat), 8))
     tune(runtime, typical, x, y, fast)
     runtime.exact.smoothing.radius = None if threat.whole else typical.eps

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from feint.core.columns import Columns
+from feint.search.batches import Batches
 from feint.search.engine import Engine
 from feint.search.method import Rows, Start, Tally
 
-#: A round tries a sample of so many of a column's values, which may be as many as the rows.
-_MOST = 300
+#: A column with more values than this has them all tried on so many rows only. The others get the
+#: worst of them, and all that lowered some margin by this share of what the row has left.
+_MANY, _SCREENED, _WITHIN = 300, 16, 0.5
 
 
 @dataclass(frozen=True)
@@ -24,32 +25,66 @@ class Trying:
     """
 
     threat: Columns
+    batches: Batches
     rounds: int
     starts: tuple[Start, ...]
     name: str = "every value"
 
     @property
     def passes(self) -> int:
-        values = sum(min(len(values), _MOST) for _, values in self.threat.choices())
+        values = sum(min(len(values), _MANY) for _, values in self.threat.choices())
         return (1 + self.rounds * values) * len(self.starts)
 
-    def _moves(self, generator: torch.Generator) -> Iterator[tuple[list[int], Tensor]]:
-        yield [], torch.empty(0)
-        for columns, values in self.threat.choices() * self.rounds:
-            order = torch.randperm(len(values), generator=generator, device=generator.device)
-            yield from ((columns, row) for row in values[order[:_MOST].cpu()])
-
     def __call__(self, engine: Engine, rows: Rows, generator: torch.Generator) -> Tally:
-        tally, rows.held = Tally(rows, engine.noise), rows.points
-        rows.level = torch.full_like(tally.values, torch.inf)
-        for columns, values in self._moves(generator):
-            trial = rows.held.clone()
-            trial[:, columns] = values.to(trial)
-            rows.points = rows.project(trial)
-            rows.margins = engine.margins(rows.points, rows.y)
-            margin = rows.margins.gather(1, rows.routes[:, None])[:, 0]
-            rows.held = rows.points.where((margin < rows.level)[:, None], rows.held)
-            rows.level = rows.level.fmin(margin)
-            if not tally.note(rows):
-                break
+        tally = Tally(rows, engine.noise)
+        rows.margins = engine.margins(rows.points, rows.y)
+        rows.held, rows.standing = rows.points, rows.margins.clone()
+        tally.note(rows)
+        for columns, values in self.threat.choices() * self.rounds:
+            if len(rows) and columns:
+                self._column(engine, rows, tally, columns, values.to(rows.x))
         return tally
+
+    def _column(
+        self, engine: Engine, rows: Rows, tally: Tally, columns: list[int], values: Tensor
+    ) -> None:
+        def points(row: Tensor, value: Tensor) -> Tensor:
+            trial = rows.held[row]
+            trial[:, columns] = values[value]
+            return self.threat.around(rows.x[row], rows.radii[row])(trial)
+
+        def margins(pairs: Tensor) -> Tensor:
+            """For each pair of a row and a value, the margin of every route."""
+            row, value = pairs.unbind(1)
+            found = engine.margins(points(row, value), rows.y[row])
+            return found.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+        every = torch.arange(len(rows), device=rows.x.device)
+        wanted = every.new_ones(len(rows), len(values), dtype=torch.bool)
+        if len(values) > _MANY and len(rows) > _SCREENED:
+            sample = every[:: len(rows) // _SCREENED][:_SCREENED]
+            pairs = torch.cartesian_prod(sample, torch.arange(len(values)).to(every))
+            drops = rows.standing[pairs[:, 0]] - self.batches.map(pairs, margins)
+            drops = drops.nan_to_num(0.0, torch.inf).view(len(sample), len(values), -1).amax((0, 2))
+            wanted = drops >= _WITHIN * rows.standing.amin(1, keepdim=True)
+            wanted[:, drops.topk(_MANY // 10).indices] = True
+        row, value = (pairs := wanted.nonzero()).unbind(1)
+        found = self.batches.map(pairs, margins)
+
+        def best(by: Tensor) -> tuple[Tensor, Tensor]:
+            """Each row's point and margins, for its value with the least of these."""
+            order = by.argsort(stable=True)
+            first = order[row[order].argsort(stable=True)][
+                torch.searchsorted(row.contiguous(), every)
+            ]
+            return points(every, value[first]), found[first]
+
+        own = rows.routes[:, None]
+        rows.points, rows.margins = best(found.amin(1))
+        along, reached = best(found.gather(1, own[row])[:, 0])
+        better = reached.gather(1, own) < rows.standing.gather(1, own)
+        rows.held, rows.standing = (
+            along.where(better, rows.held),
+            reached.where(better, rows.standing),
+        )
+        tally.note(rows)

@@ -15,18 +15,15 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from feint.core.calls import Call, Intercept
+from feint.search.relaxation import Relaxation, key, slope_of
 
 _UNSEEN = {"detach", "get", "set", "requires_grad", "register_hook", "retain_grad", "backward"}
 _UNSEEN |= {"numpy", "array", "tolist", "item", "data_ptr", "untyped_storage"}
-_STEPS = {"round", "floor", "ceil", "trunc", "sign", "heaviside", "gt", "ge", "lt", "le"}
+_ROUNDINGS = {"round", "floor", "ceil", "trunc"}
+_STEPS = _ROUNDINGS | {"sign", "heaviside", "gt", "ge", "lt", "le"}
 _CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
 _FILTER = 5
 _LAYERS = {"conv1d", "conv2d", "conv3d", "linear", "matmul", "mm"}
-
-
-def _key(tensor: Tensor) -> tuple[Any, ...]:
-    """The same for a tensor and for any detached alias of it."""
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Unmasked(nn.Module):
@@ -34,10 +31,15 @@ class Unmasked(nn.Module):
 
     filter: Tensor | None
 
-    def __init__(self, module: nn.Module, bridge: bool) -> None:
-        """With `bridge`, all before the first layer of weights counts as the identity."""
+    def __init__(self, module: nn.Module, bridge: bool, width: float = 0.0) -> None:
+        """With `bridge`, all before the first layer of weights counts as the identity.
+
+        With a `width`, discrete choices are relaxed by that much.
+        """
         super().__init__()
-        self.module, self.bridge = module, bridge
+        self.module, self.bridge, self.width = module, bridge, width
+        #: For the last pass with relaxed choices, the values whose signs were their outcomes.
+        self.gates: list[Tensor] = []
         #: If set, that preprocessing counts as this convolution instead.
         self.register_buffer("filter", None)
 
@@ -68,12 +70,14 @@ class Unmasked(nn.Module):
         source, x = x, x.clone()
         if self.filter is not None:
             source = F.conv2d(source, self.filter, padding=_FILTER // 2)
-        twins, unbridged = {_key(x): x}, [source] * self.bridge
+        twins, unbridged = {key(x): x}, [source] * self.bridge
+        relaxation = Relaxation(self.width)
+        self.gates, steps = relaxation.gates, _ROUNDINGS if self.width else _STEPS
 
         def twin(value: Any, any_type: bool = False) -> Any:
             if not isinstance(value, Tensor) or value.layout != torch.strided:
                 return value
-            return twins.get(_key(value), value) if any_type or value.is_floating_point() else value
+            return twins.get(key(value), value) if any_type or value.is_floating_point() else value
 
         def follow(call: Call) -> Any:
             if call.name in _UNSEEN or not call.tensors:
@@ -85,20 +89,21 @@ class Unmasked(nn.Module):
                 target = call.args[0] if call.plain else None
                 if target is not None and args[0] is target and call.writes:
                     args[0] = target.detach()  # so that the model's own tensor stays plain
-                before = args[0].clone() if call.name in _STEPS else None
-                out = call.func(*args, **kwargs)
+                before = args[0].clone() if call.name in steps else None
+                twinned = call._replace(args=args, kwargs=kwargs)
+                out = relaxation(twinned) if self.width else twinned.run()
                 if call.name in _CASTS and target is not None and isinstance(out, Tensor):
                     before = twin(target, any_type=True) if not target.is_floating_point() else None
                     if not out.is_floating_point():  # to integers, which is rounding
                         before = args[0]
                 if before is not None and before.requires_grad and isinstance(out, Tensor):
                     falls = call.name in ("lt", "le")
-                    twins[_key(out)] = _through(out.to(before.dtype), -before if falls else before)
+                    twins[key(out)] = _through(out.to(before.dtype), -before if falls else before)
                     plain.append(out)
                 else:
                     for part in pytree.tree_leaves([out, args[0] if call.writes else None]):
                         if isinstance(part, Tensor) and part.requires_grad:
-                            twins[_key(part)] = part
+                            twins[key(part)] = part
             return pytree.tree_map_only(Tensor, Tensor.detach, out)
 
         plain: list[Tensor] = []  # kept alive, so that no other tensor gets their address
@@ -110,7 +115,7 @@ class Unmasked(nn.Module):
 
 def _through(value: Tensor, source: Tensor) -> Tensor:
     """`value`, with the gradient of `source`."""
-    return value.detach() + (source - source.detach()).to(value.dtype)
+    return value.detach() + slope_of(source).to(value.dtype)
 
 
 def _laid_out(x: Tensor, like: Tensor) -> Tensor:

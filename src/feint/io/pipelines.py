@@ -1,0 +1,132 @@
+"""What the structure of a scikit-learn estimator says about its scores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+#: Steps that scale or fill each column on its own, and steps that mix or drop columns linearly.
+_BY_COLUMN = {"StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "SimpleImputer"}
+_MIXING = {"PCA", "IncrementalPCA", "TruncatedSVD", "FastICA", "FactorAnalysis", "SelectKBest"}
+_MIXING |= {"SelectPercentile", "VarianceThreshold", "SelectFromModel", "RFE", "RFECV"}
+_MIXING |= {"GaussianRandomProjection", "SparseRandomProjection", "LinearDiscriminantAnalysis"}
+_ENCODERS = {"OneHotEncoder", "OrdinalEncoder", "TargetEncoder"}
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "identity": lambda z: z,
+    "relu": lambda z: np.maximum(z, 0),
+    "tanh": np.tanh,
+    "logistic": lambda z: (1 + np.tanh(z / 2)) / 2,
+}
+
+
+class _NonlinearError(Exception):
+    """A step is not known to be linear."""
+
+
+def _kind(step: Any) -> str:
+    """The name of one of scikit-learn's own classes. A subclass may do anything, and has none."""
+    return type(step).__name__ if type(step).__module__.startswith("sklearn.") else ""
+
+
+def split(estimator: Any) -> tuple[list[Any], Any]:
+    """The steps that prepare the rows, and the last one. A search stands for its best model."""
+    estimator = getattr(estimator, "best_estimator_", estimator)
+    if _kind(estimator) != "Pipeline":
+        return [], estimator
+    *first, last = (step for _, step in estimator.steps)
+    more, final = split(last)
+    return [*first, *more], final
+
+
+def encoded_columns(estimator: Any) -> set[int] | None:
+    """None unless the scores are linear in all columns, but for those that are returned.
+
+    Each of those is a category, which adds an amount of its own for each of its values.
+    """
+    steps, final = split(estimator)
+    if not _is_linear(final) or not hasattr(estimator, "n_features_in_"):
+        return None
+    encoded: set[int] = set()
+    try:
+        _follow(steps, range(estimator.n_features_in_), encoded)
+    except _NonlinearError:
+        return None
+    return encoded
+
+
+def _is_linear(final: Any) -> bool:
+    kind, home = _kind(final), type(final).__module__
+    if kind in ("SVC", "NuSVC", "SVR", "NuSVR"):  # several classes are decided by votes
+        return final.kernel == "linear" and len(getattr(final, "classes_", ())) <= 2
+    if home.startswith("sklearn.linear_model.") and "._glm" not in home:
+        return hasattr(final, "coef_")
+    return kind in ("LinearSVC", "LinearSVR", "LinearDiscriminantAnalysis")
+
+
+def _follow(steps: Sequence[Any], columns: Sequence[int] | None, encoded: set[int]) -> None:
+    """Add to `encoded` the input columns that these steps encode.
+
+    `columns` are the input's that reach the first step, or None once columns have been mixed.
+    """
+    for at, step in enumerate(steps):
+        kind = _kind(step)
+        if (
+            step is None
+            or isinstance(step, str)
+            or (kind == "FunctionTransformer" and not step.func)
+        ):
+            continue
+        if kind == "Pipeline":
+            _follow([*(part for _, part in step.steps), *steps[at + 1 :]], columns, encoded)
+            return
+        if kind in _BY_COLUMN:
+            missing = getattr(step, "missing_values", np.nan)  # a number there would be a jump
+            if getattr(step, "clip", False) or (
+                isinstance(missing, int | float) and missing == missing
+            ):
+                raise _NonlinearError
+            if columns is not None and len(step.get_feature_names_out()) != len(columns):
+                columns = None
+            continue
+        if kind == "ColumnTransformer":
+            for name, part, _ in step.transformers_:
+                if own := step._transformer_to_input_indices[name]:
+                    _follow([part], columns and [columns[place] for place in own], encoded)
+        elif kind in _ENCODERS and columns is not None:
+            encoded.update(columns)
+        elif kind not in _MIXING:
+            raise _NonlinearError
+        columns = None
+
+
+def continuous_scores(estimator: Any) -> Callable[[Any], Any] | None:
+    """Scores for a classifier whose own are flat or jump: saturated shares, or counted votes."""
+    steps, final = split(estimator)
+    kind, classes = _kind(final), len(estimator.classes_)
+
+    def prepared(rows: Any) -> Any:
+        for step in steps:
+            rows = rows if step is None or isinstance(step, str) else step.transform(rows)
+        return rows
+
+    def logits(rows: Any) -> Any:
+        z = prepared(rows)
+        z = z.to_numpy() if hasattr(z, "to_numpy") else z
+        for at, (weights, biases) in enumerate(zip(final.coefs_, final.intercepts_, strict=True)):
+            z = (_ACTIVATIONS[final.activation](z) if at else z) @ weights + biases
+        return z[:, 0] if classes == 2 else z
+
+    def closest_duels(rows: Any) -> Any:
+        duels = final._decision_function(prepared(rows))  # a column for each pair of classes
+        scores = np.full((len(duels), classes), np.inf)
+        for duel, (first, second) in zip(duels.T, combinations(range(classes), 2), strict=True):
+            scores[:, first] = np.minimum(scores[:, first], duel)
+            scores[:, second] = np.minimum(scores[:, second], -duel)
+        return scores
+
+    if kind == "MLPClassifier":
+        return logits
+    return closest_duels if kind in ("SVC", "NuSVC") and classes > 2 else None

@@ -1,0 +1,26 @@
+"""Why an input may be left unsettled, and what would settle it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+Cause = Literal["blind", "jumps", "closed", "labels", "flat", "unbounded", "gaining", "method"]
+
+#: Each follows "For 12 inputs, ". `{blind}` stands for the operators that were not followed.
+SENTENCES: dict[Cause, str] = {
+    "blind": "the search cannot follow what the model does ({blind}): no gradient predicts it. "
+    "Audit it without that step, or give --knowledge scores for what an outsider can do.",
+    "jumps": "the scores jump where no gradient shows it, as a tree's do ({blind}). Give the model "
+    "as a PyTorch module if it is one, or give --knowledge scores for what an outsider can do.",
+    "closed": "the model has no gradients, and too many values to estimate them closely. Give it "
+    "as a PyTorch module or an ONNX file, or give --knowledge scores for what an outsider can do.",
+    "labels": "the search had only labels to follow. Audit a model that returns scores, or give "
+    "--knowledge labels.",
+    "flat": "no change moved the model's scores, so the search had nothing to follow. Audit a "
+    "model that returns unrounded scores, or give --knowledge labels.",
+    "unbounded": "the search does not work: even an attack with no bound on the change failed. "
+    "Audit the model without the step that hides its gradients.",
+    "gaining": "the search was still gaining when it ran out, so the true figure is probably "
+    "lower. Try --effort thorough.",
+    "method": "only one method was tried, and one method is not an audit. Run feint audit.",
+}

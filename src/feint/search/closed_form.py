@@ -1,0 +1,133 @@
+"""Decides the inputs of a linear model exactly: each is fooled, or proved robust."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feint.core.goal import Duels
+from feint.search import linear, programs
+from feint.search.field import Field
+
+#: The values that are worked on at once.
+_CHUNK = 2**21
+#: A proof leaves room for this many roundings of the sum of the sizes of a score's terms.
+_ROUNDINGS = 16
+
+
+class ClosedForm:
+    """The lowest margin of every duel of a field's survivors, for its runtime's linear model."""
+
+    def __init__(self, field: Field, model: linear.Linear) -> None:
+        self.field, self.model, self.inputs = field, model, field.survivors()
+        self.x, self.radii = field.x[self.inputs].double(), field.radii[self.inputs]
+        self.scores = field.scores[self.inputs].double()
+        duels = field.runtime.exact.goal.duels(field.y[self.inputs], self.scores.shape[1])
+        assert duels is not None
+        self.duels: Duels = duels
+        self.clean = duels.margins(self.scores)
+        self.slopes = F.pad(model.slopes, (0, 0, 0, 1))
+        self.down, self.up = linear.rooms(field.threat, self.x, self.radii)
+        largest = self.x.flatten(1).abs() + torch.maximum(self.up, -self.down)
+        terms = (largest @ model.slopes.abs().T + self.scores.abs()).amax(1)
+        unit = torch.finfo(field.runtime.exact.model.dtype).eps
+        #: For each input, how far rounding may move a margin.
+        self.rounding = _ROUNDINGS * unit * terms + model.resolution
+        #: Whether the model did at each input's worst point what the closed form said it would.
+        self.trusted = False
+
+    def decide(self) -> None:
+        """Settle each input whose duels can be taken one at a time."""
+        field, lowest, rows = self.field, self._lowest, torch.arange(len(self.x)).to(self.inputs)
+        worst = lowest.argmin(1)
+        points = torch.cat([self._attack(part, worst[part])[1] for part in self._parts(rows)])
+        points = field.threat.settle(field.x[self.inputs], points.to(field.x), self.radii)
+        # The model must do as predicted, or something in it is not what it seemed.
+        moved = field.runtime.judge(points)[1].double() - self.scores
+        errors = self.duels.margins(self.scores + moved - self.model.moved(self.x, points))
+        errors = (errors - self.clean).nan_to_num(0.0).abs().amax(1)
+        self.trusted = bool((errors <= self.rounding + 1e-6 * moved.abs().amax(1)).all())
+        if self.trusted:
+            lost = (lowest <= (self.rounding + errors)[:, None]).sum(1)
+            field.prove(self.inputs[lost < self.duels.needed])
+        near = (lowest <= 0).sum(1) >= self.duels.needed
+        field.try_points(self.inputs[near], points[near], "closed form")
+
+    def solve(self) -> None:
+        """Under a box, settle by an integer program those left that must lose several duels."""
+        field, threat, duels = self.field, self.field.threat, self.duels
+        if duels.needed == 1 or type(threat) not in linear.BOXES or not self.trusted:
+            return
+        for row in torch.isin(self.inputs, field.survivors()).nonzero()[:, 0].tolist():
+            open_ = (self._lowest[row] <= self.rounding[row]).nonzero()[:, 0]
+            if len(open_) * len(self.slopes[0]) > programs.MOST_COEFFICIENTS:
+                continue
+            ahead, behind = duels.ahead[row, open_], duels.behind[row, open_]
+            free = [(one, at[row]) for one, at, held in self._choices if not held[row]]
+            effects = [F.pad(one.effects - one.effects[at], (0, 1)) for one, at in free]
+            found = programs.lowest_together(
+                self.clean[row, open_].cpu(),
+                (self.slopes[ahead] - self.slopes[behind]).cpu(),
+                self.down[row].cpu(),
+                self.up[row].cpu(),
+                duels.needed,
+                getattr(threat, "integers", ()),
+                [(effect[:, ahead] - effect[:, behind]).cpu() for effect in effects],
+            )
+            if found is not None and found.bound > self.rounding[row]:
+                field.prove(self.inputs[[row]])
+            elif found is not None:
+                change = found.change.to(self.x) * self.model.slopes.any(0)
+                point = self.x[[row]] + change.view_as(self.x[:1])
+                for (one, _), choice in zip(free, found.choices, strict=True):
+                    point[0, one.columns] = one.values[choice]
+                field.try_points(self.inputs[[row]], point, "integer program")
+
+    def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
+        widest = max([len(self.slopes[0]), *(len(one.values) for one in self.model.categories)])
+        return rows.split(max(1, _CHUNK // widest))
+
+    @cached_property
+    def _choices(self) -> list[tuple[linear.Category, Tensor, Tensor]]:
+        """Each category, each input's choice in it, and whether a fixed column holds it there."""
+        found = []
+        for one in self.model.categories:
+            held = torch.zeros_like(self.radii, dtype=torch.bool)
+            for group in getattr(self.field.threat, "groups", ()):
+                if one.columns[0] in group:
+                    held = self.x[:, [at for at in group if at not in one.columns]].any(1)
+            found.append((one, one.current(self.x), held))
+        return found
+
+    @cached_property
+    def _lowest(self) -> Tensor:
+        """As inputs × duels: the lowest margin, or a bound on it where that is well above zero."""
+        reach = linear.longest_moves(self.field.threat, self.slopes)
+        moves = (reach[self.duels.ahead] + reach[self.duels.behind]) * self.radii[:, None]
+        lowest = (self.clean - moves).where(self.clean != torch.inf, torch.inf)
+        near = ~(lowest > 2 * self.rounding[:, None])
+        for part in self._parts(near.nonzero()):
+            rows, duels = part.unbind(1)
+            lowest[rows, duels] = self._attack(rows, duels)[0]
+        return lowest
+
+    def _attack(self, rows: Tensor, duels: Tensor) -> tuple[Tensor, Tensor]:
+        """For one duel of each of these rows, its lowest margin and the point that has it."""
+        ahead, behind = self.duels.ahead[rows, duels], self.duels.behind[rows, duels]
+        slopes, room = self.slopes[ahead] - self.slopes[behind], (self.down[rows], self.up[rows])
+        shape = self.x.shape[1:]
+        change = linear.lowest_change(self.field.threat, slopes, *room, self.radii[rows], shape)
+        margins = self.clean[rows, duels] + (slopes * change).sum(1)
+        points = self.x[rows] + change.view(-1, *shape)
+        for one, current, held in self._choices:
+            effects = F.pad(one.effects, (0, 1)).T
+            effects = effects[ahead] - effects[behind]
+            best = effects.argmin(1).where(~held[rows], current[rows])
+            margins += effects.gather(1, torch.stack([current[rows], best], 1)).diff()[:, 0]
+            points[:, one.columns] = one.values[best].where(
+                ~held[rows, None], points[:, one.columns]
+            )
+        return margins, points

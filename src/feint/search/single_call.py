@@ -1,0 +1,66 @@
+"""A random model is deployed one call at a time, so that is how its inputs are counted.
+
+The search itself goes by a vote. Afterwards each input has a chance of being answered wrongly, as
+it is and at its worst point, and gets one outcome by those chances.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from feint.search.descent import Descent, Style
+from feint.search.field import Field
+from feint.search.method import Rows
+
+_DEEPER = Descent("descent past the vote", 16, (Style((0.2, 0.01), stride=0.5),))
+
+
+def _deepened(field: Field, radius: float, inputs: Tensor) -> Tensor:
+    """Each input's worst point within this radius, by a descent that no vote stops."""
+    engine, threat = field.runtime.fast.pursuing(field.runtime.fast.goal), field.threat
+    x, y, engine.noise = field.x[inputs], field.y[inputs], torch.inf
+    rows = Rows(threat, x, y, threat.scales(x) * radius)
+    rows.points = rows.project(field.points[inputs])
+    rows.routes = engine.margins(rows.points, y).argmin(1)
+    return threat.settle(x, _DEEPER(engine, rows).points, threat.scales(x) * radius)
+
+
+def count_single_calls(field: Field, radii: Sequence[float], deepen: bool) -> None:
+    """Replace the votes' outcomes in a finished field by those of single calls.
+
+    As many inputs go wrong at each radius as the chances add up to, so the totals have none of
+    the noise of a draw for each input. Without `deepen`, the field's points are taken as they are.
+    """
+    runtime, goal, x, y = field.runtime, field.runtime.exact.goal, field.x, field.y
+    luck = torch.rand(len(x), generator=field.generator, device=x.device).logit(1e-9)
+    standing = torch.ones_like(field.alive)
+
+    def lose(rates: Tensor) -> Tensor:
+        """The inputs that go wrong next, where these are the chances of being wrong by now."""
+        count = round(float(rates.sum())) - int((~standing).sum())
+        odds = (rates.logit() - luck).masked_fill(~standing, -torch.inf)
+        lost = odds.topk(max(0, min(count, int((odds > -torch.inf).sum())))).indices
+        standing[lost] = False
+        return lost
+
+    rates, right, wrong = runtime.single_calls(x, y, lambda *given: ~goal.right(*given))
+    lose(rates)
+    correct, outputs, points = standing.clone(), right.where(standing[:, None], wrong), x.clone()
+    after = outputs.clone()
+    for radius in radii:
+        inputs, worst = ((rates < 1) & field.open).nonzero()[:, 0], field.points.clone()
+        if len(inputs):
+            if deepen:
+                worst[inputs] = runtime.batches.map(inputs, partial(_deepened, field, radius))
+            found, _, wrong[inputs] = runtime.single_calls(worst[inputs], y[inputs], goal.fooled)
+            rates[inputs] = torch.maximum(found, rates[inputs])
+        lost = lose(rates)
+        points[lost], after[lost] = worst[lost], wrong[lost]
+    field.noisy = correct & (field.noisy | ~field.correct | standing)
+    field.correct, field.alive, field.points, field.after = correct, standing, points, after
+    field.outputs, field.predictions = outputs, goal.answers(outputs, y)
+    field.causes = {cause: flags & standing for cause, flags in field.causes.items()}

@@ -1,0 +1,161 @@
+"""Traces one forward pass, to learn which operators lie between the input and the scores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from feint.core.calls import Call, Intercept
+from feint.search import operators
+
+#: Tensor methods through which values leave PyTorch without passing its dispatcher.
+_EXITS = {"numpy", "array", "tolist", "dlpack"}
+#: Past this, the slope of a sigmoid or a softmax is lost to float32's rounding.
+_SATURATED = 17.0
+
+
+class Form(IntEnum):
+    """How a tensor depends on the input."""
+
+    CONSTANT = 0
+    AFFINE = 1
+    #: One softmax or sigmoid of an affine function.
+    SQUASHED = 2
+    NONLINEAR = 3
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """What lies between the input and one tensor."""
+
+    form: Form = Form.CONSTANT
+    #: The operators on the way that the search does not follow by itself.
+    blind: frozenset[str] = frozenset()
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _saturated(name: str, args: Sequence[Any]) -> bool:
+    """Whether this is a squashing function, and flat at most of its arguments."""
+    if name in ("_softmax", "_safe_softmax") and args[0].shape[args[1]] > 1:
+        distance = -args[0].topk(2, args[1]).values.diff(dim=args[1])
+    elif name in ("sigmoid", "tanh"):
+        distance = args[0].abs()
+    else:
+        return False
+    return float((distance > _SATURATED).float().mean()) > 0.5
+
+
+class _Tracer(TorchDispatchMode):
+    """Hands each tensor's `Dependence` on to the results of every operator that reads it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: By storage, so that views share it. Holding the storage keeps its address unique.
+        self._known: dict[int, tuple[Any, Dependence]] = {}
+        #: What happened to values that left PyTorch. Anything later may depend on them.
+        self.escaped: set[str] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch spends seconds on importing its compiler
+
+    def __getitem__(self, tensor: Tensor) -> Dependence:
+        if tensor.layout != torch.strided:
+            return Dependence()
+        return self._known.get(tensor.untyped_storage()._cdata, (None, Dependence()))[1]
+
+    def __setitem__(self, tensor: Tensor, dependence: Dependence) -> None:
+        if tensor.layout != torch.strided:
+            self.escaped.add("a sparse tensor")
+        else:
+            self._known[tensor.untyped_storage()._cdata] = tensor.untyped_storage(), dependence
+
+    def leave(self, tensor: Tensor) -> None:
+        """Note that Python has read this tensor's values."""
+        if (known := self[tensor]).form:
+            kind = operators.BRANCH if tensor.dtype == torch.bool else operators.ESCAPE
+            self.escaped |= {kind, *known.blind}
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        read = [(tensor, self[tensor]) for tensor in _tensors((args, kwargs))]
+        sources = [(tensor, known) for tensor, known in read if known.form]
+        steep = bool(sources) and _saturated(name, args)
+        out = func(*args, **kwargs)
+        if name == "lift_fresh" and operators.ESCAPE in self.escaped:  # values may be coming back
+            self[out] = Dependence(Form.NONLINEAR)
+        if not sources or name in operators.CONSTANT:
+            return out
+        if not (results := _tensors(out)):
+            for tensor, _ in sources:
+                self.leave(tensor)
+        blind = frozenset([operators.SATURATION] * steep).union(*(k.blind for _, k in sources))
+        if kwargs.get("rounding_mode"):
+            name = kwargs["rounding_mode"]
+        # What is done with positions and truth values adds nothing to the choice that made them.
+        real = [tensor for tensor, _ in sources if _is_real(tensor)]
+        for result in results:
+            if not real or (name in operators.FOLLOWED and _is_real(result)):
+                form = self._form(name, args, sources, result)
+                self[result] = Dependence(form, blind)
+            else:
+                cause = operators.CAST if name in operators.COPIES else name
+                self[result] = Dependence(Form.NONLINEAR, blind | {cause})
+        return out
+
+    @staticmethod
+    def _form(
+        name: str, args: Sequence[Any], sources: list[tuple[Tensor, Dependence]], result: Tensor
+    ) -> Form:
+        form = max(known.form for _, known in sources)
+        if result.dtype not in (torch.float32, torch.float64):  # coarse rounding is not linear
+            return Form.NONLINEAR
+        if name in operators.COPIES:
+            return form
+        alone = len(sources) == 1
+        first = alone and sources[0][0] is args[0]
+        training = name.endswith("batch_norm") and args[5]
+        if form == Form.AFFINE and (
+            name in operators.LINEAR
+            or (name in operators.PRODUCTS and alone)
+            or (name in operators.SCALINGS and first and not training)
+        ):
+            return form
+        if form != Form.AFFINE or name not in operators.SQUASHES or result.ndim > 2:
+            return Form.NONLINEAR
+        # Several sigmoids lose the order of their scores once two of them round to 1.
+        ordered = result.numel() == len(result) if name == "sigmoid" else args[1] in (1, -1)
+        return Form.SQUASHED if ordered else Form.NONLINEAR
+
+
+def trace(forward: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> list[Dependence]:
+    """How each tensor that `forward` returns depends on the batch `x`."""
+    tracer, x = _Tracer(), x.clone()
+    tracer[x] = Dependence(Form.AFFINE)
+
+    def leave(call: Call) -> Any:
+        tracer.leave(call.input)
+        return call.run()
+
+    with torch.no_grad(), Intercept(_EXITS, leave), tracer:
+        results = forward(x)
+    found = [tracer[result] for result in results]
+    if not tracer.escaped:
+        return found
+    return [Dependence(Form.NONLINEAR, known.blind | tracer.escaped) for known in found]
