@@ -159,6 +159,15 @@ def test_cleared_flags_are_searched_again(tmp_path, monkeypatch):
     assert "withstands" in failed(feint.verify(tmp_path, MODEL, (X, Y)))[0]
 
 
+def test_proofs_are_made_again(tmp_path):
+    assert feint.audit(MODEL, (X, Y), eps=0.05, out=tmp_path / "linear").proved.any()
+    found = feint.verify(tmp_path / "linear", MODEL, (X, Y))
+    assert found and any("proofs" in claim for claim in found.checks)
+    result = feint.audit(trained("mlp"), DATA, eps=0.02, out=tmp_path / "mlp", **QUICK)
+    forge(tmp_path / "mlp", proved=result.settled)
+    assert "proofs" in failed(feint.verify(tmp_path / "mlp", trained("mlp"), DATA))[0]
+
+
 def test_dropped_examples_are_found_again(tmp_path):
     result = feint.audit(trained("mlp"), DATA, eps=0.15, fail_under=80, out=tmp_path, **QUICK)
     assert result.verdict == "fail"

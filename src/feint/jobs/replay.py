@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,11 +19,10 @@ from feint.io import fingerprints, images, sounds
 from feint.io.examples import StoredExamples, own_file
 from feint.io.shards import Shard, as_inputs, as_tensor
 from feint.jobs.searcher import Searcher
+from feint.search.runtime import VOTES
 
 #: A margin within this share of the scores' size is a tie, which another machine may round away.
 _TIE = 1e-4
-#: The fresh calls that show how often a random model is right, or fooled, at a point.
-_CALLS = 64
 #: An honest run of a random model fails one of the tests on its totals about this often.
 _UNLUCKY, _SIGMAS = 1e-7, 5
 
@@ -34,18 +33,14 @@ class Replay:
     result: Result
     #: What was found against the clean answers, the examples and the proofs.
     problems: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    #: For a random model, of `_CALLS` fresh calls: how many get each input right, and how many
+    #: For a random model, of `VOTES` fresh calls: how many get each input right, and how many
     #: each example or file fools.
     hits: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
 
     @property
     def by_chance(self) -> bool:
-        """Whether each stored outcome is that of one call to a random model, and cannot repeat.
-
-        In rooms, and in format 1, an outcome is a vote.
-        """
-        runtime = self.searcher.runtime
-        return runtime.random and runtime.exact.model.medium is None and self.result.format > 1
+        """Whether each stored outcome is that of one call to a random model, and cannot repeat."""
+        return self.searcher.runtime.by_single_calls and self.result.format > 1
 
     def check(self, data: str, found: Verification) -> None:
         """Replay every shard. `data` is the stored digest of them all."""
@@ -71,6 +66,8 @@ class Replay:
                 examples += _unlikely_falls(kind, self.hits[kind], int(result.clean.sum()))
         found.add(f"The model's answers to {len(result):,} inputs {same}", clean)
         found.add(f"All {len(result.examples):,} examples lie in the threat and {fool}", examples)
+        if proved := int(result.proved.sum()):
+            found.add(f"All {proved:,} proofs hold", self.problems["proofs"])
 
     def _blame(self, claim: str, what: str, indices: Tensor, good: Tensor) -> None:
         self.problems[claim] += [f"{what} {at}" for at in indices[~good.cpu()].tolist()]
@@ -88,18 +85,6 @@ class Replay:
         """By how much each row of scores may differ on another machine."""
         return max(_TIE, 2 * torch.finfo(self.searcher.model.dtype).eps) * scores.abs().amax(1)
 
-    def _count(self, test: Callable[..., Tensor], points: Tensor, y: Tensor) -> list[int]:
-        """For each point, how many of `_CALLS` fresh calls meet the `test` of outputs and `y`."""
-        runtime = self.searcher.runtime
-
-        def count(part: Tensor) -> Tensor:
-            calls = (runtime.exact.model.output(points[part]) for _ in range(_CALLS))
-            return torch.stack([test(outputs, y[part]) for outputs in calls]).sum(0)
-
-        with torch.no_grad():
-            rows = torch.arange(len(points), device=points.device)
-            return runtime.batches.map(rows, count).tolist()
-
     def _shard(self, shard: Shard, rows: slice) -> None:
         searcher, result, task = self.searcher, self.result, self.searcher.task
         labelled, aims = task.aimed(searcher.runtime, shard)
@@ -108,7 +93,7 @@ class Replay:
             same = labelled.y == result.labels[rows]
             self._blame("clean", "the label of input", shard.indices, same)
         if self.by_chance:
-            self.hits["clean"] += self._count(task.goal.right, x, y)
+            self.hits["clean"] += _hits(searcher.runtime.single_calls(x, y, task.goal.right)[0])
         else:
             outputs, tied = self._judged(x, y)
             same = (task.goal.right(outputs, y) == result.clean[rows].to(x.device)) | tied
@@ -118,6 +103,8 @@ class Replay:
                 lead = outputs.amax(1) - outputs.masked_fill(others, -torch.inf).amax(1)
                 same &= ~(lead > self._rounding(outputs.nan_to_num(0, 0, 0)))
             self._blame("clean", "input", shard.indices, same)
+        if (claimed := result.proved[rows]).any():
+            self._blame("proofs", "input", shard.indices, searcher.proved(shard) | ~claimed)
         self._examples("example", shard.indices, rows, x, y)
         self._examples("file", shard.indices, rows, x, y)
 
@@ -143,7 +130,7 @@ class Replay:
             sizes = result.sizes[rows][these].to(x.device)
             good &= threat.measured(x, points) <= sizes * (1 + 1e-9)
         if self.by_chance:
-            self.hits[kind] += self._count(task.goal.fooled, points, y)
+            self.hits[kind] += _hits(self.searcher.runtime.error_rates(points, y))
         else:
             outputs, tied = self._judged(points, y)
             good &= task.goal.fooled(outputs, y) | tied
@@ -152,11 +139,15 @@ class Replay:
         self._blame("examples", what, indices[these], good)
 
 
+def _hits(rates: Tensor) -> list[int]:
+    return (rates * VOTES).round().long().tolist()
+
+
 def _unlikely_total(hits: list[int], stored: int) -> Iterator[str]:
     """A complaint if one call on each input would hardly have got `stored` of them right."""
-    rates = np.array(hits) / _CALLS
+    rates = np.array(hits) / VOTES
     # The rates are estimates too. The 3 allows for rare outcomes that none of the calls showed.
-    spread = math.sqrt((rates * (1 - rates)).sum() * (_CALLS + 1) / (_CALLS - 1))
+    spread = math.sqrt((rates * (1 - rates)).sum() * (VOTES + 1) / (VOTES - 1))
     if abs(stored - rates.sum()) > _SIGMAS * spread + 3:
         yield f"{stored:,} are stored as right, and fresh calls get about {rates.sum():,.0f} right"
 
@@ -169,10 +160,10 @@ def _unlikely_falls(kind: str, hits: list[int], tried: int) -> Iterator[str]:
     """
     from scipy.special import bdtrc  # slow to import
 
-    for most in (0, _CALLS // 16, _CALLS // 4, _CALLS // 2):
+    for most in (0, VOTES // 16, VOTES // 4, VOTES // 2):
         weak = sum(count <= most for count in hits)
-        if weak and bdtrc(weak - 1, max(tried, weak), (most + 1) / (_CALLS + 1)) < _UNLUCKY:
-            yield f"{weak:,} {kind}s fool at most {most} of {_CALLS} fresh calls"
+        if weak and bdtrc(weak - 1, max(tried, weak), (most + 1) / (VOTES + 1)) < _UNLUCKY:
+            yield f"{weak:,} {kind}s fool at most {most} of {VOTES} fresh calls"
             return
 
 
