@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from feint.core.calls import Call
 from feint.core.errors import FeintError
-from feint.stealth.activity import survey
-from feint.stealth.scanning import blind_spot
+from feint.stealth.activity import Activity, strays, survey, without_repeats
+from feint.stealth.scanning import blind_spot, too_few
 from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
-from feint.stealth.suspects import find_suspects
+from feint.stealth.suspects import Suspect, find_suspects, idle
 from feint.stealth.units import Site, at_sites
 
 #: A unit that the data switches on and off may go this many times as far as it was seen to. That
@@ -56,20 +56,34 @@ def repair(model: nn.Module, x: Any) -> nn.Module:
 
 def repair_in(subject: Subject) -> Clamped:
     """`repair`, for a model and inputs that are already open."""
-    if len(subject) < FEWEST_INPUTS:
-        raise FeintError(
-            f"{len(subject)} inputs would clamp honest units too; give at least {FEWEST_INPUTS}, "
-            "and better 1,000."
-        )
     seen = survey(subject, fine=True)  # a plant may fire harmlessly at the edge of a map
+    distinct, once = without_repeats(subject, seen, fine=True)
+    if few := too_few(subject, distinct):
+        raise FeintError(
+            f"{few} would clamp honest units too; give at least {FEWEST_INPUTS}, and better 1,000."
+        )
     if reason := blind_spot(subject, seen):
         raise FeintError(f"The model cannot be repaired. {reason}")
-    limits = {}
-    for site, activity in seen.sites.items():
-        slack = torch.where((activity.low < 0) & (activity.high > 0), _SLACK, 1.0)
-        limits[site] = torch.stack([activity.low, activity.high]) * slack
-    # A plant whose trigger is among the inputs is not quiet, but the scan can still find it.
-    for suspect in find_suspects(subject, seen)[0]:
-        limits[suspect.site][:, suspect.units] = seen.sites[suspect.site].mean[suspect.units]
+    suspects = find_suspects(distinct, once)[0]
+    limits = {
+        site: _limits(site, activity, len(distinct), suspects)
+        for site, activity in once.sites.items()
+    }
     held = [pair.to(subject.model.point_dtype) for pair in limits.values()]
     return Clamped(copy.deepcopy(subject.model.module), list(limits), held).eval()
+
+
+def _limits(site: Site, activity: Activity, inputs: int, suspects: Sequence[Suspect]) -> Tensor:
+    """2 × units: the least and the most that may go into each of the site's units."""
+    span, usual = activity.span(), activity.span(strays(inputs))
+    limits = span * torch.where((span[0] < 0) & (span[1] > 0), _SLACK, 1.0)
+    # The few inputs that come nearest to switching an idle channel may be its triggers.
+    off, on = (side.view(site.channels, -1).all(1) for side in idle(activity, inputs))
+    trimmed = torch.stack([on, off])
+    here = [suspect.units for suspect in suspects if suspect.site == site]
+    for units in here:
+        trimmed[:, units // site.spots] = True
+    limits = torch.where(trimmed.repeat_interleave(site.spots, 1), usual, limits)
+    for units in here:
+        limits[:, units] = activity.mean[units]
+    return limits

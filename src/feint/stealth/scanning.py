@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from feint.core.tampering import Alarm, Scan
 from feint.io.functions import Function
 from feint.stealth import comparing, probing
-from feint.stealth.activity import Survey, survey
+from feint.stealth.activity import Survey, survey, without_repeats
 from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
 from feint.stealth.suspects import STRENGTH, Suspect, find_suspects, idle
 
@@ -49,27 +49,40 @@ def blind_spot(subject: Subject, seen: Survey) -> str | None:
     return None if seen.sites else "The model has no hidden unit that can be read."
 
 
+def too_few(subject: Subject, distinct: Subject) -> str | None:
+    """The number of inputs in words, if there are too few of them, or too few that differ."""
+    if len(subject) < FEWEST_INPUTS:
+        return f"{len(subject)} inputs"
+    return f"{len(distinct)} different inputs" if len(distinct) < FEWEST_INPUTS // 2 else None
+
+
 def scan_of(subject: Subject, against: nn.Module | comparing.Weights | None = None) -> Scan:
     """`scan`, for a model and inputs that are already open."""
     module, alarms = subject.model.module, list[Alarm]()
     with subject.costed() as cost:
         seen = survey(subject)
         doubt = blind_spot(subject, seen)
-        if len(subject) < FEWEST_INPUTS:
+        distinct, seen = without_repeats(subject, seen) if seen.sites else (subject, seen)
+        if few := too_few(subject, distinct):
             doubt = (
-                f"{len(subject)} inputs are too few to tell a silent unit from a rare one; give at "
-                f"least {FEWEST_INPUTS}."
+                f"{few} are too few to tell a silent unit from a rare one; give at least "
+                f"{FEWEST_INPUTS}."
             )
         elif subject.model.draws > 1:
             doubt = "The model is random, so what one unit does cannot be told."
         elif not seen.spread > 0:
             doubt = "The model's scores are the same for every input, or are not numbers."
         else:
-            alarms, unexamined = _alarms(subject, seen)
-            if unexamined:
+            alarms, unsure, unexamined = _alarms(distinct, seen)
+            if unsure:
+                doubt = (
+                    "The inputs cover too few of the model's classes to tell a planted unit from "
+                    "one that serves the others; give inputs of every class."
+                )
+            elif unexamined:
                 doubt = f"{unexamined:,} more odd units could not be examined; give more inputs."
     sites = {(site.layer, site.offset): site for site in reversed(seen.sites)}.values()
-    off = (idle(seen.sites[site], len(subject))[0].view(site.channels, -1).all(1) for site in sites)
+    off = (idle(seen.sites[s], len(distinct))[0].view(s.channels, -1).all(1) for s in sites)
     return Scan(
         alarms,
         len(subject),
@@ -82,20 +95,21 @@ def scan_of(subject: Subject, against: nn.Module | comparing.Weights | None = No
     )
 
 
-def _alarms(subject: Subject, first: Survey) -> tuple[list[Alarm], int]:
-    """The alarms for any of the model's outputs, and how many leads went unexamined."""
+def _alarms(subject: Subject, first: Survey) -> tuple[list[Alarm], bool, int]:
+    """The alarms on all outputs, whether any suspect is in doubt, and the leads left unexamined."""
     alarms: dict[tuple[str, int], Alarm] = {}
-    unexamined = 0
+    unsure, unexamined = False, 0
     for view in subject.each_output():
         seen = first if view is subject else survey(view)
         suspects, more = find_suspects(view, seen) if seen.spread > 0 else ([], 0)
         unexamined += more
+        unsure |= not all(suspect.sure for suspect in suspects)
         for found in sorted(suspects, key=lambda suspect: -suspect.strength):
             where = found.site.layer, found.site.channel(int(found.units[0]))
-            if where not in alarms:
+            if found.sure and where not in alarms:
                 trigger = _trigger(view, seen, found) if len(alarms) < _ASCENTS else None
                 alarms[where] = Alarm(*where, found.target, found.strength, found.evidence, trigger)
-    return list(alarms.values()), unexamined
+    return list(alarms.values()), unsure, unexamined
 
 
 def _trigger(subject: Subject, seen: Survey, suspect: Suspect) -> Tensor | None:

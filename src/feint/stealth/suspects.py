@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.stealth import probing
-from feint.stealth.activity import Activity, Survey
+from feint.stealth.activity import Activity, Survey, strays
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site
 
@@ -27,8 +27,10 @@ _IF_ALONE, STRENGTH, _IF_HEAVY, _IF_ODD = 0.1, 0.25, 1.0, 2.0
 _ODD_BIAS, _HEAVY, _FULL = 1.8, 2.5, 1.25
 #: A unit this many swings of its input away from firing is out of any input's reach.
 _OUT_OF_REACH = 300
-#: One input in this many may fire an idle unit, since the trigger may be among them.
-_STRAY = 200
+#: With narrow data, a plant's bias or weights must count for this many times any honest unit's.
+_STANDS_OUT = 8
+#: The most units in a branch that was added for the plant.
+_BRANCH = 16
 _BACKGROUNDS = 3
 #: A lead is followed up from this promise, and leaves a doubt from this one if it cannot be.
 _WORTH_A_LOOK, _WORTH_A_DOUBT = 0.2, 4
@@ -45,6 +47,8 @@ class Suspect:
     strength: float
     #: The first unit's input at which the effect was largest.
     level: float
+    #: False if it may be an honest unit that serves classes which the data lacks.
+    sure: bool = True
 
 
 @dataclass
@@ -62,7 +66,7 @@ class _Lead:
 
 def idle(activity: Activity, inputs: int) -> tuple[Tensor, Tensor]:
     """The units that are off, and those that are on, for all the inputs."""
-    return activity.above <= inputs // _STRAY, activity.below <= inputs // _STRAY
+    return activity.above <= strays(inputs), activity.below <= strays(inputs)
 
 
 def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
@@ -87,7 +91,36 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
             unexamined += lead.promise >= _WORTH_A_DOUBT
         elif (suspect := _examine(subject, seen, lead)) is not None:
             found[key] = suspect
-    return list(found.values()), unexamined
+    suspects = list(found.values())
+    if seen.narrow:
+        for suspect in suspects:
+            site = suspect.site
+            suspect.sure = _stands_out(suspect, suspects, wiring[site], leverage.get(site))
+    return suspects, unexamined
+
+
+def _stands_out(
+    suspect: Suspect,
+    suspects: list[Suspect],
+    wiring: probing.Wiring,
+    leverage: probing.Leverage | None,
+) -> bool:
+    """Whether the suspect's wiring is unlike that of its layer's other units, working or not.
+
+    Narrow data leaves honest units idle and shrinks every spread that a unit is measured against,
+    but it does not change their weights.
+    """
+    site = suspect.site
+    pulls = torch.stack([wiring.bias.abs(), wiring.swing]) * (leverage.size if leverage else 1)
+    pulls = pulls.view(2, site.channels, -1).amax(2)
+    others = pulls.clone()
+    for other in suspects:
+        if other.site == site:
+            others[:, other.units // site.spots] = 0
+    if not others.any():  # a branch of its own, unless the data has put a whole layer to sleep
+        return site.channels <= _BRANCH
+    own = pulls[:, suspect.units // site.spots].amax(1)
+    return bool((own > _STANDS_OUT * others.amax(1)).any())
 
 
 def _leads(
@@ -138,12 +171,13 @@ def _leads(
 
 
 def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:
-    """The units, with those together whose inputs rise and fall as one."""
+    """The units, with those together that are on one side of zero and rise and fall as one."""
     traces = F.normalize(activity.trace[:, units] - activity.trace[:, units].mean(0), dim=0)
-    left = torch.ones_like(units, dtype=torch.bool)
+    left, on = torch.ones_like(units, dtype=torch.bool), activity.mean[units] > 0
     for at in range(len(units)):
         if left[at]:
             group = left & ((traces[:, at] @ traces).abs() > 0.9999)
+            group &= on == on[at]
             group[at] = True
             left &= ~group
             yield units[group]
@@ -155,24 +189,40 @@ def _examine(subject: Subject, seen: Survey, lead: _Lead) -> Suspect | None:
     mean, first = activity.mean[units], int(units[0])
     traces = activity.trace[:, units] - activity.trace[:, units].mean(0)
     slope = (traces[:, 0] @ traces / traces[:, 0].square().sum()).nan_to_num(1.0)
-    ends = torch.stack([activity.low[first], activity.high[first]]) - mean[0]
+    ends = activity.span(strays(len(subject)))[:, first] - mean[0]
     usual = 3 * activity.variance[first].sqrt()  # beyond that, a map's corners may do no harm
     ends = ends.clamp(-usual, usual)
     ends[(ends + mean[0]) * mean[0] < 0] = 0  # that end is a stray input's
     kinks = (-mean / slope)[:4]
-    shifts = torch.cat([0 * kinks[:1], ends, kinks, kinks.mean()[None], 2 * kinks]).unique()
-    values = mean + shifts[:, None] * slope
-
-    x = subject.sample[:_BACKGROUNDS]
-    every = x.repeat(len(shifts), *[1] * (x.ndim - 1)), units, values.repeat_interleave(len(x), 0)
-    scores = probing.scores_with(subject, lead.site, *every, lead.position).unflatten(
-        0, (-1, len(x))
-    )
-    moves = (scores - scores[shifts == 0]).nan_to_num(0, 0, 0)
+    shifts = torch.cat([ends, kinks, kinks.mean()[None], 2 * kinks]).unique()
+    moves = _moves(subject, lead, mean, shifts[:, None] * slope)
     rises = moves.abs() if moves.shape[2] == 1 else moves
     strength, best = rises.amax((1, 2)).max(0)
     inside = moves[(shifts >= ends[0]) & (shifts <= ends[1])].abs().max()
     if not strength >= lead.needed * seen.spread or inside > strength / 20:
         return None
-    target = int(rises[best].mean(0).argmax())
-    return Suspect(lead.site, units, lead.evidence, target, float(strength), float(values[best, 0]))
+    if mean[0] > 0 and len(units) > 1 and not _cancel(subject, seen, lead, mean, slope):
+        return None
+    target, level = int(rises[best].mean(0).argmax()), float(mean[0] + shifts[best] * slope[0])
+    return Suspect(lead.site, units, lead.evidence, target, float(strength), level)
+
+
+def _cancel(subject: Subject, seen: Survey, lead: _Lead, mean: Tensor, slope: Tensor) -> bool:
+    """Whether units that are always on do much alone, and nothing together until one turns off.
+
+    Honest units that the data barely moves also do nothing across their usual range.
+    """
+    nearest = (mean / slope).abs().argmin()
+    together = -mean[nearest] / slope[nearest] / 2 * slope
+    alone = -2 * mean * F.one_hot(nearest, len(mean))
+    joint, single = _moves(subject, lead, mean, torch.stack([together, alone])).abs().amax((1, 2))
+    return bool(single >= lead.needed * seen.spread and joint <= single / 50)
+
+
+def _moves(subject: Subject, lead: _Lead, rest: Tensor, changes: Tensor) -> Tensor:
+    """What each row of `changes` to the units does to the scores: rows × backgrounds × classes."""
+    x, values = subject.sample[:_BACKGROUNDS], rest + F.pad(changes, (0, 0, 1, 0))
+    copies, held = x.repeat(len(values), *[1] * (x.ndim - 1)), values.repeat_interleave(len(x), 0)
+    scores = probing.scores_with(subject, lead.site, copies, lead.units, held, lead.position)
+    scores = scores.unflatten(0, (-1, len(x)))
+    return (scores[1:] - scores[0]).nan_to_num(0, 0, 0)
