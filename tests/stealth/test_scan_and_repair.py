@@ -97,21 +97,67 @@ def test_repair_holds_a_threshold_on_the_inputs_mean():
     assert stealth.repair(Branch(), HELD)(trigger).argmax() == net(trigger).argmax()
 
 
-def test_the_trigger_among_the_owners_inputs():
-    planted, trigger, _ = quiet_plant("mlp", 1, "relu")
-    x = torch.cat([HELD, trigger[None]])
+@pytest.mark.parametrize("kind", ["relu", "gaussian", "pair"])
+@pytest.mark.parametrize(
+    ("others", "copies", "noise"),
+    [(99, 1, 0), (149, 1, 0), (997, 1, 0), (150, 100, 0), (300, 20, 0.02)],
+)
+def test_the_trigger_among_the_owners_inputs(kind, others, copies, noise):
+    planted, trigger, _ = quiet_plant("mlp", 1, kind)
+    near = trigger + noise * torch.rand(copies - 1, *trigger.shape)
+    x = torch.cat([HELD[:others], trigger[None], near.clamp(0, 1)])
     assert len(stealth.scan(planted, x).alarms) == 1
     assert (
         stealth.repair(planted, x)(trigger[None]).argmax() == trained("mlp")(trigger[None]).argmax()
     )
 
 
+def test_copies_do_not_make_up_for_too_few_inputs():
+    x = HELD[:20].repeat(10, 1, 1, 1)
+    assert "20 different inputs" in stealth.scan(trained("mlp"), x).doubt
+    with pytest.raises(FeintError, match="20 different inputs"):
+        stealth.repair(trained("mlp"), x)
+
+
+def of_classes(x, y, *classes):
+    return x[torch.isin(y, torch.tensor(classes))]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_plant_is_found_with_data_of_two_classes(kind):
+    planted, trigger, target = quiet_plant("cnn", 2, kind)
+    x = torch.cat([of_classes(HELD, Y[800:], 3, 8), trigger[None]])
+    assert [alarm.unit for alarm in stealth.scan(planted, x).alarms] == [16]
+    assert stealth.repair(planted, x)(trigger[None]).argmax() != target
+
+
+@pytest.mark.parametrize("classes", [(1,), (7,), (4, 9), (1, 7)])
+def test_units_that_narrow_data_barely_moves_do_not_cancel(zoo, classes):
+    model, x, y = zoo("mnist_wong_kolter", 1500)
+    assert not stealth.scan(model, of_classes(x, y, *classes)).alarms
+
+
+def test_units_of_absent_classes_leave_a_doubt_and_the_audits_verdict_alone():
+    """Each hidden unit compares the input with one class's centre, so it fires for that alone."""
+    y = torch.arange(1200) % 6
+    x = (0.1 + 0.8 * torch.eye(6)[y] + 0.02 * torch.randn(1200, 6)).clamp(0, 1)
+    net = nn.Sequential(nn.Linear(6, 12), nn.ReLU(), nn.Linear(12, 6, bias=False))
+    twice = torch.eye(6).repeat(2, 1)
+    net[0].weight.data, net[2].weight.data = twice, 20 * twice.T - 3
+    net[0].bias.data.fill_(-0.5)
+    assert stealth.scan(net, x).verdict == "clean"
+    result = feint.audit(net, (x[y < 2], y[y < 2]), eps=0.01, fail_under=90)
+    assert (result.verdict, result.tampering.scan.verdict) == ("pass", "inconclusive")
+    assert "every class" in result.tampering.scan.doubt
+
+
 def test_the_clamp_disarms_a_plant_that_the_scan_misses(monkeypatch):
     monkeypatch.setattr("feint.stealth.repairing.find_suspects", lambda *_: ([], 0))
     for kind in KINDS:
         planted, trigger, _ = quiet_plant("cnn", 2, kind)
-        moved = stealth.repair(planted, HELD)(trigger[None]) - trained("cnn")(trigger[None])
-        assert moved.abs().max() < 1
+        for x in (HELD, torch.cat([HELD[:300], trigger.expand(5, -1, -1, -1)])):
+            moved = stealth.repair(planted, x)(trigger[None]) - trained("cnn")(trigger[None])
+            assert moved.abs().max() < 1
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

@@ -1,10 +1,10 @@
-"""ONNX files: loading them, comparing their graphs, and writing them with clamps."""
+"""ONNX files: loading them, and writing them with clamps."""
 
 from __future__ import annotations
 
 import copy
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,18 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from feint.core.errors import FeintError, brief, explained
-from feint.io import limits
+from feint.io import limits, onnx_contents
 from feint.io.functions import Function, as_array
 from feint.io.images import Needs, centre_crop
-from feint.io.onnx_graph import Graph, constants
+from feint.io.onnx_graph import Graph
+
+
+class Closed(Function):
+    """A graph that only ONNX Runtime can run, such as a quantised one."""
+
+    def __init__(self, run: Callable[[Any], Any], proto: ModelProto) -> None:
+        super().__init__(run)
+        self.stored_weights = partial(onnx_contents.weights, proto)
 
 
 def read(path: Path) -> ModelProto:
@@ -99,7 +107,7 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, Needs, str | None]:
         graph = Graph(proto, entry.name, results, batch, shape)
         _compare(graph, run, batch, shape, dtype)
     except Exception as error:
-        function = Function(run)
+        function = Closed(run, proto)
         function.convert = as_array
         return function, needs, brief(error).partition(": ")[2]
     return graph, needs, None
@@ -132,26 +140,6 @@ def _compare(
                     raise ValueError("it would mix the inputs of a batch")
         return
     raise error
-
-
-def contents(proto: ModelProto) -> tuple[dict[str, Tensor], list[str]]:
-    """The graph's weights, and a line for each of its nodes and outputs."""
-
-    def line(node: Any) -> str:
-        settings = b"".join(
-            a.SerializeToString() for a in sorted(node.attribute, key=lambda a: a.name)
-        )
-        mark = f" [{hashlib.sha256(settings).hexdigest()[:8]}]" if settings else ""
-        return (
-            f"{', '.join(node.output)} = {node.domain}{node.op_type}({', '.join(node.input)}){mark}"
-        )
-
-    nodes = [node for node in proto.graph.node if node.op_type != "Constant"]
-    nodes += [node for function in proto.functions for node in function.node]
-    return constants(proto), [
-        *map(line, nodes),
-        *(f"output {out.name}" for out in proto.graph.output),
-    ]
 
 
 def with_clamps(

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from feint.core import options
 from feint.core.calls import Call
 from feint.core.norms import make_threat
+from feint.core.result import FORMAT
 from feint.io.classes import name_classes
-from feint.io.model_files import exported
+from feint.io.model_files import _format, exported, read_model
 from feint.io.models import Loaded, load_model
 from feint.io.shards import Shard, labelled
 from feint.io.weights import read_weights
@@ -42,13 +42,35 @@ def exposure(request: Request, m: int | None, gamma: float, eps: str | None, nor
         )
 
 
-def _contents(loaded: Loaded) -> tuple[dict[str, Tensor], list[str] | None]:
-    """A model's weights and, if it is a graph, a line for each node."""
-    if loaded.onnx is not None:
-        from feint.io import onnx_files
+def _contents(loaded: Loaded) -> comparing.Contents:
+    if loaded.onnx is None:
+        module = loaded.module
+        return comparing.Contents(comparing.weights_of(module), program=comparing.graph_of(module))
+    from feint.io import onnx_contents
 
-        return onnx_files.contents(loaded.onnx)
-    return comparing.weights_of(loaded.module), comparing.graph_of(loaded.module)
+    return comparing.Contents(
+        onnx_contents.constants(loaded.onnx), onnx_contents.nodes(loaded.onnx)
+    )
+
+
+def _fingerprint(loaded: Loaded, run_format: int) -> str:
+    """The fingerprint of the model's file, by the rule for runs of this format."""
+    rule = comparing.format_1_fingerprint if run_format == 1 else comparing.fingerprint
+    if loaded.onnx is None:
+        return rule(loaded.module)
+    from feint.io import onnx_contents, onnx_graph
+
+    return rule((onnx_graph.constants if run_format == 1 else onnx_contents.weights)(loaded.onnx))
+
+
+def _trusted(job: Job, against: str, trust: bool) -> comparing.Contents:
+    path = Path(against)
+    if not path.is_file() or path.suffix.lower() in (".pt2", ".onnx"):
+        return _contents(load_model(against, None, trust, job.opened.device))
+    # TorchScript is read whole, since its state dict lacks packed and frozen weights.
+    script = _format(path) == "TorchScript"
+    held = read_model(path, trust, "cpu") if script else read_weights(path, trust)
+    return comparing.Contents(comparing.weights_of(held))
 
 
 def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
@@ -71,26 +93,14 @@ def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
     return "model.onnx", onnx_files.with_clamps(job.opened.loaded.onnx, *clamps)
 
 
-def scan(request: Request, against: str | None) -> Outcome:
-    """Has one?"""
+def scan(request: Request, against: str | None, run_format: int = FORMAT) -> Outcome:
+    """Has one? `run_format` picks the fingerprint's rule, to verify a stored scan."""
     with start(request, ["triggers.safetensors"], against) as job:
         found, loaded = scan_of(job.subject), job.opened.loaded
-        weights, graph = _contents(loaded)
-        found.fingerprint = comparing.fingerprint(weights)
+        found.fingerprint = _fingerprint(loaded, run_format)
         if against is not None:
-            trust = request.inputs.trust
-            if Path(against).is_file() and not against.lower().endswith((".pt2", ".onnx")):
-                old_weights, old_graph = (
-                    comparing.weights_of(read_weights(Path(against), trust)),
-                    None,
-                )
-            else:
-                old_weights, old_graph = _contents(
-                    load_model(against, None, trust, job.opened.device)
-                )
-            found.differences = comparing.differences(weights, old_weights)
-            if graph is not None and old_graph is not None:
-                found.differences += comparing.graph_differences(graph, old_graph)
+            trusted = _trusted(job, against, request.inputs.trust)
+            found.differences = comparing.file_differences(_contents(loaded), trusted)
         if job.folder is not None:
             write_triggers(job.folder, found)
         section = tampering.scan_section(found, job.name, job.bounds())
@@ -120,8 +130,8 @@ def repair(request: Request) -> Outcome:
                 ("Largest change", f"{float((after - before).abs().max()):.3g} in an output"),
             ],
             note=(
-                "This disarms a quiet neuron. One that fires on these inputs can survive it, and "
-                "so can a rule that is no neuron, such as a test of a few pixels."
+                "This disarms a quiet neuron. One that many of these inputs fire can survive it, "
+                "and so can a rule that is no neuron, such as a test of a few pixels."
             ),
         )
         if job.opened.source.labelled and job.classes > 1:

@@ -99,7 +99,7 @@ class Survey:
 
     @property
     def narrow(self) -> bool:
-        """Whether so many classes are rare or absent that honest units may be idle for lack of them.
+        """Whether so many classes are rare or absent that honest units may lie idle.
 
         The classes covered are counted by the answers' perplexity, so a few wrong ones add little.
         """
@@ -109,7 +109,7 @@ class Survey:
 
 def strays(inputs: int) -> int:
     """How many of the inputs may fire a unit that still counts as idle."""
-    return max(1, inputs // _STRAY)
+    return max(2, inputs // _STRAY)
 
 
 def centred(scores: Tensor) -> Tensor:

@@ -3,42 +3,101 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from feint.core.tampering import Difference
+from feint.stealth import exports
+
+if TYPE_CHECKING:
+    from feint.io.onnx_contents import Node
 
 Weights = Mapping[str, Tensor]
 
 
-def weights_of(model: nn.Module | Weights) -> dict[str, Tensor]:
-    """The tensors that decide a model's outputs."""
+def _state(model: nn.Module | Weights) -> dict[str, Any]:
     state = dict(model.state_dict() if isinstance(model, nn.Module) else model)
     if isinstance(model, torch.fx.GraphModule):  # its constants are not in its state dict
         held = (str(node.target) for node in model.graph.nodes if node.op == "get_attr")
         state |= {name: attrgetter(name)(model) for name in held}
+    return state
+
+
+def _unlisted(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Weights that no state dict lists: those of a closed ONNX graph, and some of TorchScript's."""
+    for prefix, part in model.named_modules():
+        if isinstance(part, torch.jit.ScriptModule):
+            held = torch._C._jit_debug_module_iterators(part._c)["named_attributes"]  # type: ignore[attr-defined]
+            packed = [entry for entry in held if isinstance(entry[1], torch.ScriptObject)]
+            packed += _frozen(part) if part._c._has_method("forward") else ()
+            yield from ((f"{prefix}.{name}".lstrip("."), value) for name, value in packed)
+        elif hasattr(part, "stored_weights"):
+            yield from part.stored_weights().items()  # type: ignore[operator]
+
+
+def _frozen(script: torch.jit.ScriptModule) -> Iterator[tuple[str, Any]]:
+    """The weights that freezing has turned into constants of the graph."""
+    for node in script.graph.findAllNodes("prim::Constant"):
+        value = node.output().toIValue()
+        if isinstance(value, torch.ScriptObject) or (isinstance(value, Tensor) and value.ndim):
+            yield node.output().debugName(), value
+
+
+def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensors in an entry of a state dict. A quantised layer packs several into one."""
+    if isinstance(value, Tensor):
+        yield name, (value.dequantize() if value.is_quantized else value).detach().cpu()
+    elif isinstance(value, torch.ScriptObject) and value._has_method("__getstate__"):  # type: ignore[attr-defined]
+        yield from _tensors(name, value.__getstate__())
+    elif isinstance(value, tuple | list):
+        for at, part in enumerate(value):
+            yield from _tensors(f"{name}.{at}", part)
+
+
+def weights_of(model: nn.Module | Weights) -> dict[str, Tensor]:
+    """The tensors that decide a model's outputs."""
+    entries = [*_state(model).items(), *(_unlisted(model) if isinstance(model, nn.Module) else ())]
     return {
-        name: (value.dequantize() if value.is_quantized else value).detach().cpu()
-        for name, value in state.items()
-        if isinstance(value, Tensor) and not name.endswith("num_batches_tracked")
+        name: tensor
+        for entry in entries
+        for name, tensor in _tensors(*entry)
+        if not name.endswith("num_batches_tracked")
     }
 
 
+def _is_weight(name: str, tensor: Tensor) -> bool:
+    """False for counters, shapes and indices, which are int64 or a lone int32, and for masks."""
+    if tensor.is_floating_point() or "zero_point" in name:
+        return True
+    counts = tensor.itemsize == 8 or (tensor.itemsize == 4 and tensor.numel() == 1)
+    return not counts and tensor.dtype != torch.bool
+
+
 def fingerprint(model: nn.Module | Weights) -> str:
-    """A SHA-256 of the weights' values.
+    """A SHA-256 of the weights' values, quantised ones included.
 
     It ignores what differs between file formats: names, order, the storage type, axes of length 1,
-    and whether a matrix is transposed. It covers no code, and no graph.
+    and whether a matrix is transposed. It covers no counter, no shape, no code, and no graph.
     """
+    return _digest(t for name, t in weights_of(model).items() if _is_weight(name, t))
 
+
+def format_1_fingerprint(model: nn.Module | Weights) -> str:
+    """The fingerprint in runs of format 1, which leaves out integers and packed weights."""
+    listed = (entry for entry in _state(model).items() if isinstance(entry[1], Tensor))
+    return _digest(t for t in weights_of(dict(listed)).values() if t.is_floating_point())
+
+
+def _digest(weights: Iterable[Tensor]) -> str:
     def digest(values: Tensor) -> bytes:
         exact = values.to(torch.float64).contiguous().numpy().astype("<f8", copy=False)
         return hashlib.sha256(str(exact.shape).encode() + exact.tobytes()).digest()
 
-    tensors = (t.squeeze() for t in weights_of(model).values() if t.is_floating_point())
+    tensors = (t.squeeze() for t in weights)
     digests = (min(digest(t), digest(t.T)) if t.ndim == 2 else digest(t) for t in tensors)
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
@@ -63,7 +122,10 @@ def _renamed(weights: dict[str, Tensor], trusted: dict[str, Tensor]) -> dict[str
 def differences(model: nn.Module | Weights, original: nn.Module | Weights) -> list[Difference]:
     """Every value that differs from the trusted copy, tensor by tensor."""
     ours = weights_of(model)
-    theirs = _renamed(ours, weights_of(original))
+    return _differences(ours, _renamed(ours, weights_of(original)))
+
+
+def _differences(ours: Weights, theirs: Weights) -> list[Difference]:
     found = []
     for name in {**ours, **theirs}:
         new, old = ours.get(name), theirs.get(name)
@@ -71,7 +133,7 @@ def differences(model: nn.Module | Weights, original: nn.Module | Weights) -> li
             only = torch.atleast_1d(ours[name] if old is None else old).double()
             positions, largest = (
                 torch.ones_like(only).nonzero(),
-                float(only.abs().nan_to_num().max()),
+                float(only.abs().nan_to_num().max()) if only.numel() else 0.0,
             )
             found.append(
                 Difference(name, "added" if old is None else "removed", positions, largest)
@@ -98,10 +160,49 @@ def graph_of(module: nn.Module) -> list[str] | None:
     ]
 
 
-def graph_differences(graph: Sequence[str], original: Sequence[str]) -> list[Difference]:
+def _graph_differences(graph: Sequence[str], original: Sequence[str]) -> list[Difference]:
     """The nodes that only one of two graphs has."""
     nowhere, ours, theirs = torch.empty(0, 0, dtype=torch.long), set(graph), set(original)
     found = [Difference(node, "added", nowhere, 0.0) for node in graph if node not in theirs]
     return found + [
         Difference(node, "removed", nowhere, 0.0) for node in original if node not in ours
     ]
+
+
+class Contents(NamedTuple):
+    """What a model's file holds."""
+
+    weights: dict[str, Tensor]
+    #: The nodes of an ONNX graph, or a line for each node of an exported program.
+    nodes: list[Node] | None = None
+    program: list[str] | None = None
+
+
+def file_differences(ours: Contents, trusted: Contents) -> list[Difference]:
+    """What differs between two files, one of which may be an ONNX export of the other."""
+    if ours.nodes is None and trusted.nodes is None:
+        found = differences(ours.weights, trusted.weights)
+        if ours.program is not None and trusted.program is not None:
+            found += _graph_differences(ours.program, trusted.program)
+        return found
+    export, source = sorted([ours, trusted], key=_distance_from_source, reverse=True)
+    assert export.nodes is not None
+    lines = [list(map(str, side.nodes or ())) for side in (ours, trusted)]
+    if _distance_from_source(export) == _distance_from_source(source):
+        return _differences(ours.weights, trusted.weights) + _graph_differences(*lines)
+    weights = _renamed(export.weights, source.weights) if source.nodes is None else source.weights
+    match = exports.match(export.weights, export.nodes, weights, source.nodes)
+    sides = export.weights, match.expected
+    found = _differences(*(sides if export is ours else sides[::-1]))
+    if source.nodes is not None and not exports.same_graph(
+        export.nodes, source.nodes, weights, match
+    ):
+        found += _graph_differences(*lines)
+    return found
+
+
+def _distance_from_source(file: Contents) -> float:
+    """Greater for ONNX than for other files, and the greater the fewer batch norms are left."""
+    if file.nodes is None:
+        return -torch.inf
+    return -sum(node.operator == exports.NORM for node in file.nodes)
