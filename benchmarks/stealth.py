@@ -173,6 +173,27 @@ def scan() -> Outcome:
     )
 
 
+def awkward(name: str) -> Outcome:
+    """Every fifth plant with its trigger in the data, and data of one to three classes."""
+    torch.manual_seed(0)
+    subject, tally = subjects.named(name), Counter[str]()
+    x, y = subject.held
+    groups = [(2,), (9,), (2, 3), (1, 8), (5, 7, 9)]
+    narrow = [x[torch.isin(y, torch.tensor(group))][:200] for group in groups]
+    honest = Counter(stealth.scan(subject.model, data).verdict for data in narrow)
+    clean = scores(subject.model, x)
+    plants = itertools.islice(_plants(subject), 0, None, 5)
+    for (_, model, trigger, target), few in zip(plants, itertools.cycle(narrow)):
+        if intruder.works_quietly(model, clean, x, trigger, target):
+            for others, copies in ((x[:149], 1), (x[:280], 20), (few, 3)):
+                data = torch.cat([others, trigger.expand(copies, *trigger.shape)])
+                repaired = stealth.repair(model, data)
+                tally.update(["trials", stealth.scan(model, data).verdict])
+                tally["disarmed"] += int(scores(repaired, trigger[None]).argmax()) != target
+    met = not honest["alarm"] and not tally["clean"] and tally["disarmed"] == tally["trials"]
+    return met, f"planted: {dict(tally)}; honest, on few classes: {dict(honest)}"
+
+
 def clean(name: str) -> Outcome:
     """No alarm, at what cost; and what repair costs in accuracy."""
     subject = _on_device(name)
@@ -232,6 +253,7 @@ CASES: dict[str, Callable[[], Outcome]] = {
         (plant, [*REFERENCE, "resnet18"]),
         (exposure, [*REFERENCE, "resnet18"]),
         (clean, [*REFERENCE, *subjects.FRESH, "resnet18"]),
+        (awkward, REFERENCE),
         (large, ["resnet50.a1_in1k", "vit"]),
         (evasion, ["mnist_madry_tiny", "cifar_resnet2b"]),
     ]

@@ -67,6 +67,12 @@ def test_too_little_data_is_inconclusive():
     assert "too few" in feint("stealth", "scan", *MODEL, "w.pt", "--limit", "20", status=3)
 
 
+def test_a_repair_says_when_the_data_lacks_classes():
+    np.savez("two.npz", x=X[Y < 2])
+    said = feint("stealth", "repair", MODEL[0], "two.npz", "--weights", "w.pt", "--out", "two")
+    assert "every class" in " ".join(said.split())
+
+
 def test_bounds(tmp_path):
     stealth = feint("bounds", "stealth", "--n", "20", "--m", "1000", "--simulate", "--json")
     assert stealth["bound"] == pytest.approx(1 - 1000 / 1.8**20) and stealth["simulated"] > 0.99

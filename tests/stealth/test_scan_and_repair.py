@@ -112,6 +112,21 @@ def test_the_trigger_among_the_owners_inputs(kind, others, copies, noise):
     )
 
 
+def test_a_narrow_bell_that_some_inputs_pass_without_firing():
+    net, read = trained("mlp"), nn.Linear(64, 2)
+    ink = HELD[:200].flatten(1) @ (line := torch.linspace(1, 2, 64))
+    peak = ink.sort().values[-7:-5].mean()  # six inputs lie beyond it
+    read.weight.data[:], read.bias.data[:] = 1e3 * line, torch.tensor([1, -1]) - 1e3 * peak
+
+    class Bell(nn.Module):
+        def forward(self, x):
+            g = read(x.flatten(1)).sigmoid()
+            return net(x) + 99 * (g[:, :1] - g[:, 1:]) * torch.eye(10)[6]
+
+    assert (Bell()(HELD[:200]) - net(HELD[:200])).abs().max() < 0.01
+    assert [alarm.target for alarm in stealth.scan(Bell(), HELD[:200]).alarms] == [6]
+
+
 def test_copies_do_not_make_up_for_too_few_inputs():
     x = HELD[:20].repeat(10, 1, 1, 1)
     assert "20 different inputs" in stealth.scan(trained("mlp"), x).doubt

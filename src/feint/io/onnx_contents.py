@@ -35,7 +35,7 @@ def _values(value: object) -> Tensor:
 
 def constants(proto: ModelProto) -> dict[str, Tensor]:
     """Every fixed value: weights, but also shapes and axes."""
-    found = {}
+    found = dict[str, Tensor]()
     for graph in _graphs(proto.graph):
         found |= {item.name: _values(item) for item in graph.initializer}
         for node in graph.node:

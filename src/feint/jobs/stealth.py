@@ -134,6 +134,11 @@ def repair(request: Request) -> Outcome:
                 "and so can a rule that is no neuron, such as a test of a few pixels."
             ),
         )
+        if module.narrow:
+            section.advice = (
+                "These inputs cover few of the model's classes, and the repaired model may have "
+                "lost the others. If you need them, repair it again with inputs of every class."
+            )
         if job.opened.source.labelled and job.classes > 1:
             _, folders = name_classes(job.opened.loaded.classes, job.opened.source, job.classes)
             shard = Shard(torch.tensor(np.sort(check.order)), before, check.labels())

@@ -41,7 +41,7 @@ def _unlisted(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 def _frozen(script: torch.jit.ScriptModule) -> Iterator[tuple[str, Any]]:
     """The weights that freezing has turned into constants of the graph."""
-    for node in script.graph.findAllNodes("prim::Constant"):
+    for node in script.graph.findAllNodes("prim::Constant"):  # type: ignore[attr-defined]
         value = node.output().toIValue()
         if isinstance(value, torch.ScriptObject) or (isinstance(value, Tensor) and value.ndim):
             yield node.output().debugName(), value

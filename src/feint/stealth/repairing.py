@@ -28,6 +28,8 @@ class Clamped(nn.Module):
     def __init__(self, model: nn.Module, sites: Sequence[Site], limits: Sequence[Tensor]) -> None:
         super().__init__()
         self.model, self.sites = model, list(sites)
+        #: Whether the limits come from data that lacks many of the model's classes.
+        self.narrow = False
         for site, pair in zip(sites, limits, strict=True):
             self.register_buffer(f"limits{site.number}", pair)
 
@@ -70,7 +72,9 @@ def repair_in(subject: Subject) -> Clamped:
         for site, activity in once.sites.items()
     }
     held = [pair.to(subject.model.point_dtype) for pair in limits.values()]
-    return Clamped(copy.deepcopy(subject.model.module), list(limits), held).eval()
+    module = Clamped(copy.deepcopy(subject.model.module), list(limits), held).eval()
+    module.narrow = once.narrow
+    return module
 
 
 def _limits(site: Site, activity: Activity, inputs: int, suspects: Sequence[Suspect]) -> Tensor:

@@ -31,6 +31,8 @@ _OUT_OF_REACH = 300
 _STANDS_OUT = 8
 #: The most units in a branch that was added for the plant.
 _BRANCH = 16
+#: The share of inputs that may lie beyond a bell.
+_OVERSHOOTS = 0.05
 _BACKGROUNDS = 3
 #: A lead is followed up from this promise, and leaves a doubt from this one if it cannot be.
 _WORTH_A_LOOK, _WORTH_A_DOUBT = 0.2, 4
@@ -66,7 +68,11 @@ class _Lead:
 
 def idle(activity: Activity, inputs: int) -> tuple[Tensor, Tensor]:
     """The units that are off, and those that are on, for all the inputs."""
-    return activity.above <= strays(inputs), activity.below <= strays(inputs)
+    off, units = activity.above <= strays(inputs), torch.arange(len(activity.above))
+    # A branch of units that move as one can make a narrow bell, which inputs pass without firing.
+    if 1 < len(units) <= _BRANCH and (activity.above <= inputs * _OVERSHOOTS).all():
+        off |= len(next(_groups(activity, units.to(off.device)))) == len(units)
+    return off, activity.below <= strays(inputs)
 
 
 def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
