@@ -245,3 +245,13 @@ def test_the_stored_run_of_format_2_opens_and_verifies():
     found = feint.verify(stored, MODEL, (X[:12], Y[:12]))
     assert not failed(found) and any("page" in claim for claim in found.checks)
     assert feint.load_run(stored).verdict == "fail" and found.summary.startswith("Verdict: fail")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scan_of_format_1_is_held_to_its_own_fingerprint(tmp_path):
+    model = torch.ao.quantization.quantize_dynamic(MODEL, {torch.nn.Linear})
+    request = Request(Inputs(model, (X, Y)), None, 0, tmp_path, False)
+    today = stealth.scan(replace(request, out=None), None).record["fingerprint"]
+    assert stealth.scan(request, None, 1).record["fingerprint"] != today
+    edit(tmp_path, format=1)
+    assert feint.verify(tmp_path, model, (X, Y))

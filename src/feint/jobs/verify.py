@@ -196,7 +196,7 @@ def _verify_scan(folder: Path, report: dict[str, Any], given: Inputs, found: Ver
     if isinstance(classes := settings["loading"]["classes"], list):
         given = replace(given, classes=classes)
     request = StealthRequest(given, settings["limit"], settings["seed"], None, False)
-    again = stealth.scan(request, None).record
+    again = stealth.scan(request, None, report["format"]).record
     changed = again["fingerprint"] != report["fingerprint"]
     found.add("The model is the same", ["its weights changed"] * changed)
     other = again["settings"]["sample"] != settings["sample"]
