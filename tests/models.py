@@ -37,6 +37,11 @@ class Wrapped(nn.Module):
         return self.after(self.model(self.before(x)))
 
 
+def bent(model):
+    """The same decisions from a model that is not linear, so that it has to be searched."""
+    return nn.Sequential(model, nn.LeakyReLU(0.9))
+
+
 class Watched(nn.Module):
     """Counts passes, and hands each batch to `watch`, which copies of the model share."""
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.optimize import linprog
 from torch import nn
 
 
@@ -49,6 +50,13 @@ def worst_margins(model, x, y, eps, norm):
                 low, high = np.where(fits, middle, low), np.where(fits, high, middle)
         worst.append(((slope * (point + change)).sum(1) + offset).min())
     return torch.tensor(worst)
+
+
+def lowest_together(margins, slopes, point, eps):
+    """The least that the largest of these linear margins can be under L-infinity, by a program."""
+    room = [*((max(-eps, -v), min(eps, 1 - v)) for v in point.tolist()), (None, None)]
+    rows = np.c_[slopes.numpy(), -np.ones(len(slopes))]
+    return linprog(np.eye(len(room))[-1], rows, -margins.numpy(), bounds=room).fun
 
 
 def smallest_changes(model, x, y, norm):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from disguises import DEFENCES, DISGUISES, Around
-from models import Wrapped, digits, trained
+from models import Wrapped, bent, digits, trained
 from torch import nn
 from truth import linear_problem, worst_margins
 
@@ -15,9 +15,10 @@ MODEL, X, Y = linear_problem(5, (3, 10, 10), 60, seed=0)
 ROBUST = worst_margins(MODEL, X, Y, 0.008, "linf") > 0
 
 
+@pytest.mark.parametrize("form", [lambda model: model, bent], ids=["linear", "network"])
 @pytest.mark.parametrize("name", DISGUISES)
-def test_a_disguise_changes_nothing(name, device):
-    result = feint.audit(DISGUISES[name](MODEL), (X, Y), eps=0.008, device=device)
+def test_a_disguise_changes_nothing(name, form, device):
+    result = feint.audit(DISGUISES[name](form(MODEL)), (X, Y), eps=0.008, device=device)
     assert torch.equal(result.robust, ROBUST) and result.verdict == "measured"
 
 
@@ -64,16 +65,24 @@ def test_a_defence_that_only_hides_the_gradient(name):
     assert "restored" in result.search["gradients"]
 
 
-def test_a_random_model_is_judged_by_its_commonest_answer():
-    # Symmetric noise on two scores leaves the commonest answer that of the model without it.
-    model, x, y = linear_problem(2, (20,), 100, seed=1)
-    worst, lucky = worst_margins(model, x, y, 0.04, "linf"), 0.5
-    noisy = Wrapped(model, after=lambda z: z + lucky * torch.randn_like(z))
-    result = feint.audit(noisy, (x, y), eps=0.04, effort="quick")
-    clear = worst.abs() > lucky
-    assert (clear & (worst > 0) & (worst < 3 * lucky)).sum() > 5  # one draw would often fool these
-    assert torch.equal(result.robust[clear], (worst > 0)[clear])
-    assert (result.verdict, result.search["draws"]) == ("measured", 64)
+@pytest.mark.parametrize("eps", [0.04, [0.02, 0.04]])
+def test_a_random_model_is_judged_by_single_calls(eps):
+    # Normal noise of 1 on each of two scores loses a margin m with a chance of Φ(-m / √2).
+    model, x, y = linear_problem(2, (20,), 200, seed=1)
+    noisy = Wrapped(model, after=lambda z: z + torch.randn_like(z))
+    result = feint.audit(noisy, (x, y), eps=eps, effort="quick", skip=["tampering"])
+    for radius, found in {0: result.clean_accuracy, **result.curve}.items():
+        chances = torch.special.ndtr(worst_margins(model, x, y, radius, "linf") / 2**0.5)
+        assert found == pytest.approx(chances.mean().item(), abs=0.015)
+    assert result.verdict == "measured" and not result.proved.any()
+
+
+def test_top_k_of_a_barely_random_model():
+    model, x, y = linear_problem(6, (20,), 100, seed=1)
+    second = model(x).topk(2).indices[:, 1]
+    noisy = Wrapped(model, after=lambda z: z + 0.02 * torch.randn_like(z))
+    plain, found = (feint.audit(m, (x, second), eps=0.01, top_k=3) for m in (model, noisy))
+    assert found.clean_accuracy > 0.98 and abs(found.robust.sum() - plain.robust.sum()) <= 2
 
 
 @pytest.mark.parametrize("shape", [(12,), (3, 10, 10)])
@@ -84,8 +93,8 @@ def test_a_numpy_function_of_scores(shape):
     result = feint.audit(
         lambda a: a.reshape(len(a), -1).dot(w.T) + b, (x, y), eps=eps, effort="quick"
     )
-    missed = result.robust.sum() - (worst_margins(model, x, y, eps, "linf") > 0).sum()
-    assert missed == 0 or (missed > 0 and result.verdict == "inconclusive")
+    assert torch.equal(result.robust, worst_margins(model, x, y, eps, "linf") > 0)
+    assert result.verdict == "measured"
 
 
 def test_a_function_of_labels_never_passes():

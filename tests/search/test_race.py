@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from models import Wrapped
+from models import Wrapped, bent
 from truth import linear_problem, worst_margins
 
 import feint
@@ -17,12 +17,12 @@ import feint
     eps=st.sampled_from([0, 0.003, 0.02, 0.1, 0.4]),
     seed=st.integers(0, 10**6),
 )
-def test_linear_models_exactly(classes, shape, norm, eps, seed):
+def test_the_decisions_of_linear_models_exactly(classes, shape, norm, eps, seed):
     model, x, y = linear_problem(classes, shape, 60, seed)
     eps *= x[0].numel() ** {"linf": 0, "l2": 0.5}.get(norm, 1)
     eps = int(eps) if norm == "l0" else eps
     worst = worst_margins(model, x, y, eps, norm)
-    result = feint.audit(model, (x, y), eps=eps, norm=norm, seed=seed, skip=["tampering"])
+    result = feint.audit(bent(model), (x, y), eps=eps, norm=norm, seed=seed, skip=["tampering"])
     clear = worst.abs() > 1e-5
     assert torch.equal(result.robust[clear], (worst > 0)[clear])
     assert result.verdict == "measured"
@@ -36,7 +36,7 @@ def test_a_far_class_that_moves_fast_among_a_thousand(effort):
     model[1].bias.data[7] = -model[1].weight.data[7].sum() / 2 - 8
     y = model(x).argmax(1)
     expected = worst_margins(model, x, y, 0.0002, "linf") > 0
-    assert torch.equal(feint.audit(model, (x, y), eps=0.0002, effort=effort).robust, expected)
+    assert torch.equal(feint.audit(bent(model), (x, y), eps=0.0002, effort=effort).robust, expected)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_far_class_that_moves_fast_among_a_thousand(effort):
 def test_the_scale_of_the_scores_does_not_matter(after, device):
     model, x, y = linear_problem(6, (30,), 150, seed=2)
     expected = worst_margins(model, x, y, 0.03, "linf") > 0
-    result = feint.audit(Wrapped(model, after=after).to(device), (x, y), eps=0.03)
+    result = feint.audit(Wrapped(bent(model), after=after).to(device), (x, y), eps=0.03)
     assert torch.equal(result.robust, expected)
 
 
@@ -95,5 +95,5 @@ def test_routes_that_are_passed_over_hide_nothing(norm, seed):
     model[1].bias.data[7] = -model[1].weight.data[7].sum() / 2 - 30
     y, eps = model(x).argmax(1), {"linf": 0.04, "l2": 0.2}[norm]
     worst = worst_margins(model, x, y, eps, norm)
-    result = feint.audit(model, (x, y), eps=eps, norm=norm, skip=["tampering"])
+    result = feint.audit(bent(model), (x, y), eps=eps, norm=norm, skip=["tampering"])
     assert torch.equal(result.robust[worst.abs() > 1e-5], (worst > 0)[worst.abs() > 1e-5])

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from models import Watched, Wrapped, convnet, own_labels
+from models import Watched, Wrapped, bent, convnet, own_labels
 from torch import nn
 from truth import linear_problem, worst_margins
 
@@ -70,7 +70,7 @@ def test_a_copy_that_strays_only_on_inputs_it_was_not_checked_on():
             out = self.model(x)
             return out if self is original else torch.where(x[:, :1] > 0.5, 5 * out.sign(), out)
 
-    original = Strays(linear)
+    original = Strays(bent(linear))
     result = feint.audit(original, (x, y), eps=0.08)
     assert result.search["checks"]["copy_strayed"] == 1
     assert torch.equal(result.robust, worst_margins(linear, x, y, 0.08, "linf") > 0)
@@ -83,7 +83,7 @@ def test_half_precision_does_not_move_the_count(norm, device, monkeypatch):
     model, x, y = linear_problem(10, (100,), 1000, seed=3)
     eps = {"linf": 0.01, "l2": 0.08}[norm]
     expected = worst_margins(model, x, y, eps, norm) > 0
-    result = feint.audit(model.to(device), (x, y), eps=eps, norm=norm)
+    result = feint.audit(bent(model).to(device), (x, y), eps=eps, norm=norm)
     assert "float16" in result.search["ran_on"]
     assert torch.equal(result.robust, expected)
 
@@ -100,7 +100,7 @@ def test_the_batch_shrinks_when_memory_runs_out(error, room, device):
 
     model, x, y = linear_problem(4, (20,), 90, seed=4)
     expected = worst_margins(model, x, y, 0.03, "linf") > 0
-    result = feint.audit(Watched(model, watch).to(device), (x, y), eps=0.03)
+    result = feint.audit(Watched(bent(model), watch).to(device), (x, y), eps=0.03)
     assert room // 2 <= result.search["batch_size"] <= room
     assert torch.equal(result.robust, expected)
 

@@ -19,6 +19,7 @@ from feint.core.calls import Intercept
 
 Forward = Callable[[Tensor], Tensor]
 _SQUASHES = {"softmax", "sigmoid", "exp", "tanh", "softplus", "relu", "argmax", "round", "clamp"}
+_SQUASHES |= {"log_softmax"}
 _LAYERS = {"linear", "addmm", "matmul"}
 
 

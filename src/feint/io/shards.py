@@ -163,7 +163,7 @@ def as_labels(y: Tensor, indices: Tensor) -> Tensor:
     if (bad := values.frac() != 0).any():
         raise FeintError(
             f"Input {int(indices[bad.cpu()][0])} has the label {float(values[bad][0]):g}; give "
-            "whole class numbers, or for a quantity --tolerance, the most that an output may move."
+            "whole class numbers. For a quantity give --tolerance, the most that it may move."
         )
     return values.long()
 

@@ -126,8 +126,7 @@ class Searcher:
         runtime, device = self.runtime, self.model.device
         x, y = shard.x.to(device), self.task.aimed(runtime, shard)[1].to(device)
         field = Field(runtime, self.threat, x, y, 0)
-        output = look(runtime.exact.model, x[:2])[0]
-        model = closed_form(runtime, self.threat, x, y, output)
+        model = closed_form(runtime, self.threat, x, y, *look(runtime.exact.model, x[:2]))
         if model is not None and len(field.survivors()):
             (exact := ClosedForm(field, model)).decide()
             exact.solve()

@@ -35,6 +35,8 @@ from feint.search.race import Findings
 _GLANCE = 2.0
 #: In a worker: the searcher of the run that it last worked for.
 _READY: dict[str, Searcher] = {}
+#: Keeps that searcher's modules in evaluation mode.
+_LOANS = ExitStack()
 
 
 @dataclass
@@ -58,12 +60,13 @@ def _ready(job: _Job) -> Searcher:
                 f"A worker has Feint {__version__}; install {job.version} on every node."
             )
         _READY.clear()
+        _LOANS.close()
         torch.set_num_threads(job.threads or torch.get_num_threads())
         searcher: Searcher = pickle.loads(job.searcher)
         device, sent = torch.device("cuda:0" if job.on_gpu else "cpu"), searcher.model
         module = sent.module if job.file is None else load_model(*job.file, device).module
-        with borrow(module.eval(), device, sent.normalise) as model:
-            searcher.model = replace(model, label_count=sent.label_count)
+        model = _LOANS.enter_context(borrow(module, device, sent.normalise))
+        searcher.model = replace(model, label_count=sent.label_count)
         searcher.mask = None  # it is in the threat already
         searcher.meet(job.first)
         searcher.tune(job.first)

@@ -55,6 +55,7 @@ class ClosedForm:
             field.prove(self.inputs[lost < self.duels.needed])
         near = (lowest <= 0).sum(1) >= self.duels.needed
         field.try_points(self.inputs[near], points[near], "closed form")
+        field.on_batch(field)
 
     def solve(self) -> None:
         """Under a box, settle by an integer program those left that must lose several duels."""

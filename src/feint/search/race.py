@@ -24,7 +24,7 @@ from feint.search.linear import BOXES
 from feint.search.linearised import Balancing, EveryRoute
 from feint.search.method import Start
 from feint.search.targets import NEAREST, Targets
-from feint.search.trying import Trying
+from feint.search.trying import Trying, screen
 
 #: The most sweeps of finite differences after the first, where each takes thousands of passes.
 _LINEARISATIONS = 4
@@ -67,6 +67,7 @@ class Race:
     def __init__(self, field: Field, effort: plan.Effort, pilot: Findings) -> None:
         self.field, self.effort, self.pilot = field, effort, pilot
         self.findings = Findings(roughness=pilot.roughness, masked=pilot.masked)
+        self._drops: dict[int, Tensor] = {}
         self._spent, self._began = 0, field.engine.model.cost.passes
 
     def run(self) -> Findings:
@@ -113,9 +114,9 @@ class Race:
         findings.flat = int(flat.sum())
         field.conclude(
             {
+                "unbounded": findings.unbounded_failed or self.pilot.unbounded_failed,
                 runtime.sight.cause: True,
                 "flat": flat,
-                "unbounded": findings.unbounded_failed or self.pilot.unbounded_failed,
                 "gaining": near | findings.still_falling,
             }
         )
@@ -134,9 +135,9 @@ class Race:
         """If a table has categories, try each value along the survivors' closest routes."""
         field, threat = self.field, self.field.threat
         if isinstance(threat, Columns) and threat.free_categories:
-            field.run(
-                Trying(threat, field.runtime.batches, rounds, (start,)), self._nearest(routes)
-            )
+            self._drops = screen(field, threat) if start == "clean" else self._drops
+            trying = Trying(threat, field.runtime.batches, self._drops, rounds, (start,))
+            field.run(trying, self._nearest(routes))
 
     def _follow_choices(self) -> None:
         """For a model with blind operators: its gates, every route at length, and other guides."""

@@ -31,7 +31,7 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
     if threat.eps == 0:
         return
     output, scores = runtime.on_sample(x, y, lambda x, _: _read_scores(runtime, x), 2)
-    runtime.linear = None if sight.cause else closed_form(runtime, threat, x, y, output)
+    runtime.linear = None if sight.cause else closed_form(runtime, threat, x, y, output, scores)
     if runtime.linear is not None and scores.blind:  # an estimator, which has no gradients
         guide = Model(runtime.linear.as_module(), exact.model.device, torch.float32)
         runtime.adopt("its closed form's", Transfer(exact.model, exact.goal, guide))
@@ -109,7 +109,7 @@ def _gradients(exact: Engine, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def closed_form(
-    runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, output: Dependence
+    runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, output: Dependence, scores: Dependence
 ) -> linear.Linear | None:
     """The model as a linear one, if its operators or its estimator's steps show that it is."""
     model, goal, x = runtime.exact.model, runtime.exact.goal, x[:1].to(runtime.exact.model.device)
@@ -120,7 +120,7 @@ def closed_form(
     if (encoded := getattr(model.module, "encoded_columns", None)) is not None:
         return linear.from_probes(lambda rows: runtime.judge(rows)[1], threat, x, encoded)
     squashed = output.form == Form.SQUASHED and goal.votes
-    if output.form != Form.AFFINE and not squashed:
+    if scores.form != Form.AFFINE or not (output.form == Form.AFFINE or squashed):
         return None
     twin = unmasked(runtime.exact).model
 

@@ -134,7 +134,9 @@ class Smoothing:
         if widths is None:
             return nullcontext()
         scaled = (
-            (self._sharpness / widths[:, None]).clamp_(max=torch.finfo(dtype).max / 8).to(dtype)
+            (self._sharpness / widths.to(self._sharpness.device)[:, None])
+            .clamp_(max=torch.finfo(dtype).max / 8)
+            .to(dtype)
         )
         sizes = [shape.numel() for shape in self._shapes]
         remaining = zip(self._shapes, scaled.split(sizes, dim=1), strict=True)

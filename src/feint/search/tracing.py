@@ -100,9 +100,9 @@ class _Tracer(TorchDispatchMode):
         out = func(*args, **kwargs)
         if name == "lift_fresh" and operators.ESCAPE in self.escaped:  # values may be coming back
             self[out] = Dependence(Form.NONLINEAR)
-        if not sources or name in operators.CONSTANT:
+        if not sources or name in operators.CONSTANT or func.is_view:  # a view shares its storage
             return out
-        if not (results := _tensors(out)):
+        if not (results := _tensors(out)) and out is not None:  # as `item` and `equal` give
             for tensor, _ in sources:
                 self.leave(tensor)
         blind = frozenset([operators.SATURATION] * steep).union(*(k.blind for _, k in sources))

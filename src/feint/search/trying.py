@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +11,33 @@ from torch import Tensor
 from feint.core.columns import Columns
 from feint.search.batches import Batches
 from feint.search.engine import Engine
+from feint.search.field import Field
 from feint.search.method import Rows, Start, Tally
 
-#: A column with more values than this has them all tried on so many rows only. The others get the
-#: worst of them, and all that lowered some margin by this share of what the row has left.
-_MANY, _SCREENED, _WITHIN = 300, 16, 0.5
+#: A column with more values than this has them all tried on a sample of the rows only. The others
+#: get so many of the worst, and all that lowered some margin by this share of what they have left.
+_MANY, _WITHIN = 300, 0.5
+
+
+def screen(field: Field, threat: Columns) -> dict[int, Tensor]:
+    """For each column with many values, the most that each lowered a margin of a few survivors."""
+    inputs, drops = field.survivors(), {}
+    sample = inputs[field.places(len(inputs), min(16, max(3, len(inputs) // 10)))]
+    for columns, values in threat.choices():
+
+        def drop(pairs: Tensor, columns: list[int] = columns, values: Tensor = values) -> Tensor:
+            row, value = pairs.unbind(1)
+            trial = field.x[row]
+            trial[:, columns] = values.to(trial)[value]
+            points = threat.around(field.x[row], field.radii[row])(trial)
+            fallen = field.clean[row] - field.engine.margins(points, field.y[row])
+            return fallen.nan_to_num(0.0, torch.inf).amax(1)
+
+        if len(values) > _MANY and len(sample):
+            pairs = torch.cartesian_prod(sample, torch.arange(len(values)).to(sample))
+            found = field.runtime.batches.map(pairs, drop)
+            drops[columns[0]] = found.view(len(sample), -1).amax(0)
+    return drops
 
 
 @dataclass(frozen=True)
@@ -26,6 +49,8 @@ class Trying:
 
     threat: Columns
     batches: Batches
+    #: What `screen` found.
+    drops: Mapping[int, Tensor]
     rounds: int
     starts: tuple[Start, ...]
     name: str = "every value"
@@ -61,13 +86,9 @@ class Trying:
 
         every = torch.arange(len(rows), device=rows.x.device)
         wanted = every.new_ones(len(rows), len(values), dtype=torch.bool)
-        if len(values) > _MANY and len(rows) > _SCREENED:
-            sample = every[:: len(rows) // _SCREENED][:_SCREENED]
-            pairs = torch.cartesian_prod(sample, torch.arange(len(values)).to(every))
-            drops = rows.standing[pairs[:, 0]] - self.batches.map(pairs, margins)
-            drops = drops.nan_to_num(0.0, torch.inf).view(len(sample), len(values), -1).amax((0, 2))
+        if (drops := self.drops.get(columns[0])) is not None:
             wanted = drops >= _WITHIN * rows.standing.amin(1, keepdim=True)
-            wanted[:, drops.topk(_MANY // 10).indices] = True
+            wanted[:, drops.topk(_MANY).indices] = True
         row, value = (pairs := wanted.nonzero()).unbind(1)
         found = self.batches.map(pairs, margins)
 
