@@ -19,7 +19,9 @@ def drill(
         str, Option(metavar="A,B", help="The kinds of poison.")
     ] = "flip,patch,blend,clean-label",
     share: Annotated[str, Option(metavar="A,B", help="The shares of inputs to poison.")] = "1%,5%",
-    target: Annotated[str, Option(metavar="CLASS", help="The backdoors' class.")] = "0",
+    target: Annotated[
+        str | None, Option(metavar="CLASS", help="The backdoors' class; by default the first.")
+    ] = None,
     train: Annotated[
         str | None, Option(metavar="FILE.py:NAME", help="Your own train(model, x, y).")
     ] = None,
@@ -46,7 +48,7 @@ def drill(
         from feint.jobs.stealth_job import Request
         from feint.poisoning.drilling import Design
 
-        design = Design(attack, share, target, None, epochs, seed)
+        design = Design(attack, share, 0 if target is None else target, None, epochs, seed)
         with display.progress_bar("Training") as progress:
             outcome = poison.drill(Request.of(given), design, train, progress)
     shared.finish(*outcome, json, out)

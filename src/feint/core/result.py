@@ -180,7 +180,8 @@ class Result(Shown):
     @property
     def few_unsettled(self) -> bool:
         """Whether so few inputs are unsettled that the robust accuracy counts as measured."""
-        return int(self.unsettled.sum()) <= UNSETTLED_SHARE * len(self)
+        on_curve = sum(self.search.get("unsettled_by", {}).values())  # at any of its radii
+        return max(int(self.unsettled.sum()), on_curve) <= UNSETTLED_SHARE * len(self)
 
     @property
     def alarmed(self) -> bool:

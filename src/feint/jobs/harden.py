@@ -105,7 +105,7 @@ def hardening(
         raise FeintError(f"--front-end {front_end} is unknown; choose {' or '.join(_FRONT_ENDS)}.")
     recipe_steps(recipe or "fast")
     plan = Plan(
-        make_threat(norm, options.radius(eps), input_range or (0, 1)),
+        make_threat(norm, options.radius(eps), input_range),
         None
         if epochs is not None
         else 60 * options.positive("--minutes", _MINUTES if minutes is None else minutes),

@@ -88,7 +88,7 @@ def patch(
     steps, width_cm = options.whole("--steps", steps, 1), options.positive("--width-cm", width_cm)
     share = None if area is None else options.share("--area", area)
     shape = None if mask is None else read_mask(mask)
-    bounds = make_threat("linf", 0, input_range or (0, 1)).bounds
+    bounds = make_threat("linf", 0, input_range).bounds
     given = Inputs(model, data, weights, classes, size, device, trust, label, mean, std, task)
     with ExitStack() as stack:
         folder = stack.enter_context(given.folder(out, overwrite, ["patch.png", "patch.pdf"], mask))

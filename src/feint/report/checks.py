@@ -26,6 +26,9 @@ def section(result: Result) -> Section:
             failed = f"no, in {search['checks'][key]:,} of {search['shards']:,} shards"
             outcome = ", ".join(filter(None, (failed, _ANSWERED.get(key))))
             table.append([claim, outcome if search["checks"][key] else "no sign otherwise"])
+    if blind := search.get("blind"):
+        outcome = "no" if search["unsettled_by"].keys() & {"blind", "jumps", "closed"} else "yes"
+        table.append([f"Gradients show what it does, despite {', '.join(blind)}", outcome])
     falls = ", ".join(f"{name} {count:,}" for name, count in search["fooled_by"].items())
     lines = [
         ("Searched on", search["ran_on"]),
@@ -35,7 +38,7 @@ def section(result: Result) -> Section:
     verdict = " ".join(result.doubts) or "No check gives a reason to doubt the search."
     return Section(
         "Self-checks",
-        "inconclusive" if result.doubts else "measured",
+        "inconclusive" if result.verdict == "inconclusive" else "measured",
         verdict,
         lines=lines,
         table=table,

@@ -47,7 +47,7 @@ def note(result: Result) -> str:
     """What kind of figure the robust share is."""
     kind = "an upper bound: finding no attack on an input does not prove that none exists"
     if result.search["draws"] > 1 and result.format > 1:
-        kind = "an estimate from one call on each input, which a stronger attack could lower"
+        kind = "an estimate for a single call, which a stronger attack could lower"
     elif result.radii_given and not result.cut_short and result.robust.equal(result.proved):
         where = " at the largest radius" * (len(result.radii) > 1)
         kind = f"exact on these inputs{where}: each is wrong, fooled or proved robust"
@@ -61,7 +61,7 @@ def note(result: Result) -> str:
 
 def random_model(result: Result) -> list[tuple[str, str]]:
     """A line on how the model was judged, if it is random."""
-    draws, rule = result.search["draws"], "each input is judged by one fresh call, as deployed"
+    draws, rule = result.search["draws"], "the figures are those of a single call, as deployed"
     if result.format == 1:
         rule = f"its answer is the commonest of {draws} fresh draws"
     return [("Random model", rule)] * (draws > 1)

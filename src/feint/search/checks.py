@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor
 
 from feint.core.norms import Linf
+from feint.core.threat import Threat
 from feint.search.field import Field
 from feint.search.method import Method, Rows
 
@@ -29,13 +31,16 @@ def unbounded_attack_fails(field: Field, method: Method) -> bool:
     if not len(inputs):
         return False
     low, high = field.threat.bounds
-    threat = Linf(high - low, low, high)
 
-    def attack(part: Tensor) -> Tensor:
-        rows = Rows(threat, field.x[part], field.y[part], routes=field.lowest[part].argmin(1))
+    def attack(threat: Threat, factor: float, part: Tensor) -> Tensor:
+        x, routes = field.x[part], field.lowest[part].argmin(1)
+        rows = Rows(threat, x, field.y[part], threat.radii(x) * factor, routes=routes)
         return method(field.engine, rows, field.generator).margins.amin(1)
 
-    return bool((field.runtime.batches.map(inputs, attack) > 0).all())
+    # Steps across the whole range may land where every score is flat, as a kernel machine's are.
+    tries = (Linf(high - low, low, high), 1), (field.threat, 8), (field.threat, 64)
+    found = (field.runtime.batches.map(inputs, partial(attack, *one)) for one in tries)
+    return all((margins > 0).all() for margins in found)
 
 
 def flat(field: Field) -> Tensor:

@@ -29,6 +29,7 @@ _FEW_VALUES, _MOST_VALUES = 256, 2**14
 _WIDTHS = (0.05, 0.25)
 #: The `agreement` that a true gradient has on short chords, and that a relaxed one needs on long.
 _TRUE, _RELAXED = 0.98, 0.9
+_BRIDGED = "restored, with its preprocessing as the identity"
 T = TypeVar("T")
 
 
@@ -71,9 +72,17 @@ class Candidates:
         self.discrete = self.blind & (operators.CHOICES | operators.STEPS)
         self.guides: list[_Guide] = []
 
-    def choose(self) -> Cause | None:
-        """Give the runtime the best gradients. Returns why they cannot be relied on, if so."""
+    def choose(self, deep: bool) -> Cause | None:
+        """Give the runtime the best gradients. Returns why they cannot be relied on, if so.
+
+        Unless they are `deep`, the blind operators act on the input's values one by one.
+        """
         sight = self.runtime.sight
+        if self.discrete == self.blind and not deep:
+            bridged = unmasked(self.exact, bridge=True)
+            if self._agreement(bridged, "across", 8, 16) >= _TRUE:  # it only coarsens its input
+                self.runtime.adopt(_BRIDGED, bridged)
+                return None
         if self.blind & operators.CHOICES:
             sight.gated = unmasked(self.exact, width=_WIDTHS[0])
             sight.gates = self._tried(partial(count_gates, sight.gated), 2, 0)
@@ -100,13 +109,15 @@ class Candidates:
             return None
         if operators.BRANCH in self.blind:  # only the side that was taken can be relaxed
             return "blind"
-        agreed = any(self._agreement(guide.engine, 8, 32) >= _RELAXED for guide in self.guides)
+        agreed = any(
+            self._agreement(guide.engine, "random", 8, 32) >= _RELAXED for guide in self.guides
+        )
         return None if agreed else "blind"
 
     def _restore(self) -> Cause | None:
         """For any other operator: it does no harm if some gradient is true and nothing jumps."""
         for name, engine in self._inside():
-            if self._add(name, engine) and self._agreement(engine, 1, 16) >= _TRUE:
+            if self._add(name, engine) and self._agreement(engine, "random", 1, 16) >= _TRUE:
                 if self._jumps(engine, "downhill", 8) or self._jumps(engine, "across", 8):
                     continue
                 if not self.discrete:
@@ -129,7 +140,7 @@ class Candidates:
             cause = "closed"
         elif values <= _FEW_VALUES and self._jumps(differences(narrow=True), "downhill", 16):
             cause = "jumps"
-        elif self._agreement(differences(narrow=True), 1, 8) < _TRUE:
+        elif self._agreement(differences(narrow=True), "random", 1, 8) < _TRUE:
             cause = "blind"
         if values > _FEW_VALUES:
             runtime.sight.differences = None if cause else differences(narrow=True)
@@ -153,7 +164,7 @@ class Candidates:
         yield "restored from its arithmetic", unmasked(exact)
         for width in _WIDTHS if self.blind & operators.CHOICES else ():
             yield "restored, with its choices relaxed", unmasked(exact, width=width)
-        yield "restored, with its preprocessing as the identity", unmasked(exact, bridge=True)
+        yield _BRIDGED, unmasked(exact, bridge=True)
         with suppress(FeintError, RuntimeError):
             if model.prepared(few).ndim == 4 and model.most is None:
                 engine = unmasked(exact, bridge=True)
@@ -172,8 +183,10 @@ class Candidates:
         self.guides.append(_Guide(name, engine, drop))
         return True
 
-    def _agreement(self, engine: Engine, pieces: int, count: int) -> float:
-        return self._tried(partial(prediction.agreement, engine, self.threat, pieces), count, 0.0)
+    def _agreement(self, engine: Engine, chord: prediction.Chord, pieces: int, count: int) -> float:
+        return self._tried(
+            partial(prediction.agreement, engine, self.threat, chord, pieces), count, 0.0
+        )
 
     def _jumps(self, engine: Engine, chord: prediction.Chord, count: int) -> bool:
         return self._tried(partial(prediction.jumps, engine, self.threat, chord), count, True)

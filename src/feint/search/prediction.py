@@ -21,8 +21,12 @@ _JUMP = 0.01
 Chord = Literal["random", "downhill", "across"]
 
 
-def _chords(threat: Threat, x: Tensor, ends: Tensor) -> Tensor:
-    """The changes that lead to `ends`, in all that may change but a table's categories."""
+def _chords(engine: Engine, threat: Threat, chord: Chord, x: Tensor, y: Tensor) -> Tensor:
+    """For each input, a change in all that may change but a table's categories."""
+    direction = noise_like(x)
+    if chord == "downhill":
+        direction = -engine.gradient(x, y, engine.margins(x, y).argmin(1))[1]
+    ends = x.roll(len(x) // 2, 0) if chord == "across" else threat.pushed(x, x, direction)
     change = threat.masked(ends - x)
     if isinstance(threat, Columns):
         change[:, [not limit for limit in threat.limits.values()]] = 0
@@ -40,12 +44,14 @@ def _margins(engine: Engine, points: Tensor, y: Tensor) -> Tensor:
         return engine.margins(points, y)
 
 
-def agreement(engine: Engine, threat: Threat, pieces: int, x: Tensor, y: Tensor) -> float:
-    """The cosine between what the gradient predicts along random chords, and what margins do.
+def agreement(
+    engine: Engine, threat: Threat, chord: Chord, pieces: int, x: Tensor, y: Tensor
+) -> float:
+    """The cosine between what the gradient predicts along chords, and what margins do.
 
-    A chord has so many `pieces`, each an eighth of the way across the threat.
+    It is taken over the last of a chord's eight `pieces`, or over so many of them.
     """
-    change = _chords(threat, x, threat.pushed(x, x, noise_like(x))) / 8
+    change = _chords(engine, threat, chord, x, y) / 8
     routes = _margins(engine, x, y).argmin(1)
     end, predicted = x + 8 * change, torch.zeros_like(routes, dtype=torch.float64)
     for piece in range(pieces):
@@ -55,7 +61,7 @@ def agreement(engine: Engine, threat: Threat, pieces: int, x: Tensor, y: Tensor)
     rise = _margins(engine, end, y) - _margins(engine, end - pieces * change, y)
     actual = rise.gather(1, routes[:, None])[:, 0].double()
     if not change.any():
-        return 1.0
+        return float(chord != "across")
     both = (F.normalize(one, dim=0, eps=1e-300) for one in (predicted, actual))
     return float(torch.dot(*both).nan_to_num(0.0))
 
@@ -65,11 +71,7 @@ def jumps(engine: Engine, threat: Threat, chord: Chord, x: Tensor, y: Tensor) ->
 
     A change that does not shrink as its piece of the chord is halved is a jump.
     """
-    direction = noise_like(x)
-    if chord == "downhill":
-        direction = -engine.gradient(x, y, engine.margins(x, y).argmin(1))[1]
-    ends = x.roll(len(x) // 2, 0) if chord == "across" else threat.pushed(x, x, direction)
-    change = _chords(threat, x, ends)
+    change = _chords(engine, threat, chord, x, y)
 
     def at(share: Tensor) -> Tensor:
         return (

@@ -39,7 +39,7 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
     own, implied = runtime.on_sample(x, y, partial(_gradients, exact), 4)
     if scores.blind or not implied.any():
         sight.blind = scores.blind or frozenset(["a gradient that cannot be checked"])
-        cause = Candidates(runtime, threat, x, y).choose()
+        cause = Candidates(runtime, threat, x, y).choose(scores.deep)
         sight.cause = sight.cause or cause
     elif (own - implied).norm(dim=1).max() >= _HONEST:
         runtime.adopt("restored from its arithmetic", unmasked(exact))

@@ -38,6 +38,9 @@ class Dependence:
     form: Form = Form.CONSTANT
     #: The operators on the way that the search does not follow by itself.
     blind: frozenset[str] = frozenset()
+    #: Whether the input's values have been combined on the way, and whether before a blind step.
+    mixed: bool = False
+    deep: bool = False
 
 
 def _tensors(values: Any) -> list[Tensor]:
@@ -110,13 +113,17 @@ class _Tracer(TorchDispatchMode):
             name = kwargs["rounding_mode"]
         # What is done with positions and truth values adds nothing to the choice that made them.
         real = [tensor for tensor, _ in sources if _is_real(tensor)]
+        mixed = any(known.mixed for _, known in sources) or not (
+            name in operators.COPIES or name in operators.STEPS or torch.Tag.pointwise in func.tags
+        )
+        deep = (steep and mixed) or any(known.deep for _, known in sources)
         for result in results:
             if not real or (name in operators.FOLLOWED and _is_real(result)):
                 form = self._form(name, args, sources, result)
-                self[result] = Dependence(form, blind)
+                self[result] = Dependence(form, blind, mixed, deep)
             else:
                 cause = operators.CAST if name in operators.COPIES else name
-                self[result] = Dependence(Form.NONLINEAR, blind | {cause})
+                self[result] = Dependence(Form.NONLINEAR, blind | {cause}, mixed, mixed)
         return out
 
     @staticmethod
@@ -158,4 +165,4 @@ def trace(forward: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> list[Depe
     found = [tracer[result] for result in results]
     if not tracer.escaped:
         return found
-    return [Dependence(Form.NONLINEAR, known.blind | tracer.escaped) for known in found]
+    return [Dependence(Form.NONLINEAR, known.blind | tracer.escaped, True, True) for known in found]
