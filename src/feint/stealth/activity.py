@@ -151,10 +151,10 @@ def survey(subject: Subject, fine: bool = False) -> Survey:
 
 
 def without_repeats(subject: Subject, seen: Survey, fine: bool = False) -> tuple[Subject, Survey]:
-    """The subject with each input once, and its survey. As given, if none is repeated."""
-    kept = repeats.originals(seen.sketches).unique().numpy()
-    if len(kept) == len(subject):
+    """The subject with each input once, and its survey. As given, if none is often repeated."""
+    kept, copies = repeats.originals(seen.sketches).unique(return_counts=True)
+    if copies.max() <= strays(len(subject)) // 2:  # too few to matter, so spare a second pass
         return subject, seen
     distinct = copy.copy(subject)
-    distinct.order = subject.order[np.isin(subject.order, np.sort(subject.order)[kept])]
+    distinct.order = subject.order[np.isin(subject.order, np.sort(subject.order)[kept.numpy()])]
     return distinct, survey(distinct, fine)

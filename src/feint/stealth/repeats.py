@@ -14,7 +14,7 @@ _SKETCH = 32
 #: Every input is compared with this many, which are sure to include any that is often repeated.
 _ANCHORS = 2048
 #: A copy is nearer than this share of the usual distance from an input to its nearest neighbour.
-_NEAR = 0.3
+_NEAR = 0.2
 
 
 def sketch(x: Tensor) -> Tensor:
