@@ -64,6 +64,8 @@ class _Lead:
     #: A guess at its strength over `needed`, the least that would raise an alarm.
     promise: float
     needed: float
+    #: Its measured leverage, which orders the leads whose promise is unknown.
+    leverage: float
 
 
 def idle(activity: Activity, inputs: int) -> tuple[Tensor, Tensor]:
@@ -88,7 +90,7 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
     ]
     found: dict[tuple[str, int], Suspect] = {}
     spare, unexamined = max(16, len(subject) // 16), 0
-    for lead in sorted(leads, key=lambda lead: -lead.promise):
+    for lead in sorted(leads, key=lambda lead: (-lead.promise, -lead.leverage)):
         key = lead.site.layer, lead.site.channel(int(lead.units[0]))
         if key in found:
             continue
@@ -173,7 +175,8 @@ def _leads(
             continue
         position = 0 if leverage is None else int(leverage.position[units[0]])
         if (odds := float(promise[units].max()) / needed) > _WORTH_A_LOOK:
-            yield _Lead(site, units, position, evidence, odds, needed)
+            pull = 0.0 if leverage is None else float(leverage.size[units].nan_to_num(0).max())
+            yield _Lead(site, units, position, evidence, odds, needed, pull)
 
 
 def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:
