@@ -1,4 +1,8 @@
-"""No wrong answer on unfamiliar models: `python -m benchmarks.unseen [--truths] [WORD ...]`."""
+"""No wrong answer on unfamiliar models: `python -m benchmarks.unseen [--truths] [WORD ...]`.
+
+`--tuned` runs twenty others instead. Those are the ones that the search was mended on, so they
+guard against regressions and are no fair test of it.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +21,16 @@ import torch
 import feint
 from benchmarks.networks import CACHE
 from benchmarks.reference import MissingError
-from benchmarks.unseen import pictures, signals, tables
+from benchmarks.unseen import fresh_pictures, fresh_signals, fresh_tables, pictures, signals, tables
 from benchmarks.unseen.subject import Subject
 
 Build = Callable[[], Subject]
-SUBJECTS: tuple[Build, ...] = (*pictures.SUBJECTS, *signals.SUBJECTS, *tables.SUBJECTS)
+FRESH: tuple[Build, ...] = (
+    *fresh_pictures.SUBJECTS,
+    *fresh_signals.SUBJECTS,
+    *fresh_tables.SUBJECTS,
+)
+TUNED: tuple[Build, ...] = (*pictures.SUBJECTS, *signals.SUBJECTS, *tables.SUBJECTS)
 #: How far above the truth a robust accuracy may lie, and the share of models on which it must.
 SLACK, SHARE = 0.02 + 1e-9, 16 / 20
 
@@ -33,7 +42,10 @@ def prepare(build: Build) -> tuple[Subject, float]:
     """
     torch.manual_seed(0)
     subject = build()
-    answers = getattr(subject.model, "predict", subject.model)(subject.data[0])
+    inputs = subject.data[0]
+    if isinstance(subject.model, torch.nn.Module):  # which cannot read a DataFrame
+        inputs = torch.tensor(np.asarray(inputs), dtype=torch.float32)
+    answers = getattr(subject.model, "predict", subject.model)(inputs)
     digest = hashlib.sha256(np.asarray(answers).tobytes())
     for name in (build.__module__, "benchmarks.unseen.attack"):
         digest.update(Path(sys.modules[name].__file__).read_bytes())
@@ -64,9 +76,11 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     parser.add_argument("words", nargs="*", help="run only models whose names hold one of these")
     parser.add_argument("--truths", action="store_true", help="cache the truths, and audit nothing")
+    parser.add_argument("--tuned", action="store_true", help="the models the search was mended on")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    chosen = [one for one in SUBJECTS if any(word in one.__name__ for word in args.words or [""])]
+    subjects = TUNED if args.tuned else FRESH
+    chosen = [one for one in subjects if any(word in one.__name__ for word in args.words or [""])]
     if not chosen:
         parser.error("no model's name holds one of those words")
     statuses = []
