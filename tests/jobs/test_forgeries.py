@@ -213,7 +213,7 @@ def test_a_random_model_verifies_and_cannot_be_made_better(tmp_path):
     model = Wrapped(MODEL, before=lambda x: x + 0.02 * torch.randn_like(x))
     data = X, Y.where(torch.arange(60) % 4 > 0, (Y + 1) % 3)
     result = feint.audit(model, data, eps=0.05, effort="quick", out=tmp_path)
-    assert feint.verify(tmp_path, model, data) and "one fresh call" in result._repr_html_()
+    assert feint.verify(tmp_path, model, data) and "a single call" in result._repr_html_()
     sizes = result.sizes.masked_fill(~result.clean, torch.inf)
     forge(tmp_path, clean=torch.ones(60) > 0, robust=~result.fooled, sizes=sizes)
     assert "within chance" in failed(feint.verify(tmp_path, model, data))[0]

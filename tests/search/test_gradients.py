@@ -78,7 +78,7 @@ def test_a_random_model_is_judged_by_single_calls(eps):
 
 
 def test_top_k_of_a_barely_random_model():
-    model, x, y = linear_problem(6, (20,), 100, seed=1)
+    model, x, _ = linear_problem(6, (20,), 100, seed=1)
     second = model(x).topk(2).indices[:, 1]
     noisy = Wrapped(model, after=lambda z: z + 0.02 * torch.randn_like(z))
     plain, found = (feint.audit(m, (x, second), eps=0.01, top_k=3) for m in (model, noisy))

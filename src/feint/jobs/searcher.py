@@ -146,7 +146,7 @@ class Searcher:
         journal: Journal | None = None,
         on_batch: Callable[[Field], None] = lambda _: None,
     ) -> Entry:
-        """After Ctrl-C, or for a model that is unstable or near chance, the entry has no findings."""
+        """After Ctrl-C, or for a model that is unstable or near chance, there are no findings."""
         cost, device, started = self.model.cost, self.model.device, time.perf_counter()
         before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
         with seeded(derive(self.seed, 1, number), device):
