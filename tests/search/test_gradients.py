@@ -41,6 +41,16 @@ def test_unmasking_an_honest_model_gives_its_own_gradient(name):
     )
 
 
+def test_unmasking_follows_transposes_and_complex_numbers():
+    def call(model, x):
+        spectrum = torch.fft.fft(x)
+        return model(x + (x @ x.mT).tanh() + spectrum.real * spectrum.imag)
+
+    x, model = X[:3].clone().requires_grad_(), Around(MODEL, call)
+    found = (m(x)[:, 0].sum() for m in (Unmasked(model, bridge=False), model))
+    torch.testing.assert_close(*(torch.autograd.grad(total, x) for total in found))
+
+
 @pytest.mark.parametrize(
     "after",
     [

@@ -36,6 +36,7 @@ def audit(*given, **options):
         (lambda x: x * (x > 0.5), {"gt"}),
         (lambda x: x.gather(1, x.max(1, keepdim=True).indices), {"max"}),
         (lambda x: x.clone().scatter_(1, x.topk(2).indices, 0.0), {"topk"}),
+        (lambda x: x * nn.functional.one_hot(x.argmax(1), 6), {"argmax"}),
         (lambda x: x.div(0.1, rounding_mode="floor"), {"floor"}),
         (lambda x: (9 * x).long().float(), {operators.CAST}),
         (lambda x: (1e3 * x).sigmoid(), {operators.SATURATION}),
@@ -174,6 +175,16 @@ def test_a_far_route_that_reads_every_value_a_little(routes):
     options = {"tolerance": 1.0} if routes == "outputs" else {}
     result = audit(bent(layer), (x, y), eps=0.1, **options)
     assert result.clean.all() and not result.robust.any()
+
+
+def test_many_small_steps_are_unsettled_but_a_kink_written_with_where_is_not():
+    first, last = nn.Linear(30, 200), nn.Linear(200, 3)
+    for step, verdict in [
+        (lambda z: (z > 0).float() - 0.5, "inconclusive"),
+        (lambda z: torch.where(z > 0, z, z / 9), "measured"),
+    ]:
+        model = Wrapped(nn.Sequential(first, Wrapped(nn.Identity(), step), last), lambda x: x - 0.5)
+        assert audit(model, X[:30], eps=0.01, effort="quick").verdict == verdict
 
 
 def test_constant_margins_are_unsettled():

@@ -24,7 +24,7 @@ class _State:
     """One module's mode and buffers, without those of its children."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.training = module, module.training
+        self.module, self.training = module, getattr(module, "training", False)
         self.refusals = allow_modes(module)
         self.buffers: list[tuple[str, Any, Tensor | None]] = [
             (name, buffer, None if buffer is None or is_lazy(buffer) else buffer.detach().clone())
@@ -34,7 +34,7 @@ class _State:
     def restore(self) -> None:
         module = self.module
         vars(module).update(self.refusals)
-        if module.training != self.training:
+        if getattr(module, "training", False) != self.training:
             module.training = self.training
         for name, buffer, value in self.buffers:
             if getattr(module, name) is not buffer:
@@ -65,7 +65,7 @@ class Loan:
         """
         new = [module for module in modules if id(module) not in self._states]
         self._states.update((id(module), _State(module)) for module in new)
-        if any(module.training for module in new):
+        if any(getattr(module, "training", False) for module in new):
             inner = {id(child) for module in new for child in module.children()}
             for module in new:
                 if id(module) not in inner:

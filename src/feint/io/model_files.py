@@ -51,7 +51,7 @@ def _refuse_foreign(path: Path) -> None:
         )
 
 
-def _format(path: Path) -> str:
+def file_format(path: Path) -> str:
     """Which of the formats that can run code this is."""
     if not zipfile.is_zipfile(path):
         return "a pickle"
@@ -80,7 +80,7 @@ def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
                 )
             return skops.load(path, trusted=unknown)
         _refuse_foreign(path)
-        kind = _format(path)
+        kind = file_format(path)
         if not trust:
             raise FeintError(
                 f"{path} is {kind}, which can run code as it loads; add --trust if you trust the "

@@ -14,7 +14,7 @@ from feint.core.calls import Call
 from feint.core.norms import make_threat
 from feint.core.result import FORMAT
 from feint.io.classes import name_classes
-from feint.io.model_files import _format, exported, read_model
+from feint.io.model_files import exported, file_format, read_model
 from feint.io.models import Loaded, load_model
 from feint.io.shards import Shard, labelled
 from feint.io.weights import read_weights
@@ -68,7 +68,7 @@ def _trusted(job: Job, against: str, trust: bool) -> comparing.Contents:
     if not path.is_file() or path.suffix.lower() in (".pt2", ".onnx"):
         return _contents(load_model(against, None, trust, job.opened.device))
     # TorchScript is read whole, since its state dict lacks packed and frozen weights.
-    script = _format(path) == "TorchScript"
+    script = file_format(path) == "TorchScript"
     held = read_model(path, trust, "cpu") if script else read_weights(path, trust)
     return comparing.Contents(comparing.weights_of(held))
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Literal
 
-Cause = Literal["blind", "jumps", "closed", "labels", "flat", "unbounded", "gaining", "method"]
+Cause = Literal[
+    "blind", "jumps", "closed", "labels", "flat", "masked", "unbounded", "gaining", "method"
+]
 
 #: Each follows "For 12 inputs, ". `{blind}` stands for the operators that were not followed.
 SENTENCES: dict[Cause, str] = {
@@ -18,6 +20,8 @@ SENTENCES: dict[Cause, str] = {
     "--knowledge labels.",
     "flat": "no change moved the model's scores, so the search had nothing to follow. Audit a "
     "model that returns unrounded scores, or give --knowledge labels.",
+    "masked": "random search did what gradients could not, so they do not show what the model "
+    "does. Audit it without its steepest step, or give --knowledge scores.",
     "unbounded": "the search does not work: even an attack with no bound on the change failed. "
     "Audit the model without the step that hides its gradients.",
     "gaining": "the search was still gaining when it ran out, so the true figure is probably "

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from feint.core.threat import per_row, unit_length
 from feint.search.engine import Engine
 from feint.search.method import Rows, Start, Tally, Watcher
 
@@ -53,6 +54,8 @@ class Style:
     #: Steps shrink as this power of the share of the run that is left.
     power: float = 2.0
     start: Start = "clean"
+    #: The share of the last step's direction that the next one keeps.
+    momentum: float = 0.0
 
     def at(self, step: int, steps: int) -> tuple[float, float]:
         """The width and the stride of one step."""
@@ -81,11 +84,18 @@ class Descent:
         """The move and the widths, for rows whose `runs` are their styles, or all the first."""
         steps = range(self.steps)
         table = rows.x.new_tensor([[s.at(step, self.steps) for s in self.styles] for step in steps])
+        momenta = rows.x.new_tensor([style.momentum for style in self.styles])
         vars(rows).setdefault("runs", torch.zeros_like(rows.places))
 
         def move(rows: Rows, step: int) -> Tensor:
             lengths = rows.threat.strides(rows.radii, table[step, :, 1][rows.runs])
-            return rows.descended(rows.gradient, lengths)
+            if not any(style.momentum for style in self.styles):
+                return rows.descended(rows.gradient, lengths)
+            velocity = unit_length(rows.gradient)
+            if step:
+                velocity.addcmul_(rows.velocity, per_row(momenta[rows.runs], velocity))
+            rows.velocity = velocity
+            return rows.descended(velocity.clone(), lengths)
 
         def widths(rows: Rows, step: int) -> Tensor:
             return table[step, :, 0][rows.runs]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +14,7 @@ from feint.core.model import Model
 from feint.core.threat import Threat
 from feint.search.batches import Batches
 from feint.search.engine import Engine
+from feint.search.unmasking import Unmasked
 
 #: The shortest step of a finite difference, in radii.
 _NARROWEST = 1 / 16
@@ -69,3 +72,19 @@ class Transfer(Engine):
         return self.margins(points, y), Engine(self._guide, self.goal).gradient(points, y, routes)[
             1
         ]
+
+
+class Softened(Transfer):
+    """The gradient of the model with soft choices, which sharpen as a run's smoothing shrinks."""
+
+    def __init__(self, model: Model, goal: Goal, width: float) -> None:
+        self._soft, self._width = Unmasked(model.module, bridge=False), width
+        self._soft.exact = False
+        super().__init__(model, goal, replace(model, module=self._soft, differentiable=True))
+
+    def gradient(
+        self, points: Tensor, y: Tensor, routes: Tensor, widths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        smoothing = 0.0 if widths is None else float(widths.mean())
+        self._soft.width = self._width * (0.15 + 3 * min(smoothing, 0.3))
+        return super().gradient(points, y, routes)

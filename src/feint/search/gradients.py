@@ -17,7 +17,7 @@ from feint.core.threat import Threat
 from feint.search import operators, prediction, stand_in
 from feint.search.causes import Cause
 from feint.search.engine import Engine
-from feint.search.estimates import Differences, Transfer
+from feint.search.estimates import Differences, Softened, Transfer
 from feint.search.gates import FEW_GATES, count_gates
 from feint.search.inner import inner_models
 from feint.search.runtime import Runtime
@@ -27,8 +27,10 @@ from feint.search.unmasking import Unmasked
 _FEW_VALUES, _MOST_VALUES = 256, 2**14
 #: How much choices are relaxed, as shares of their usual distance from going the other way.
 _WIDTHS = (0.05, 0.25)
-#: The `agreement` that a true gradient has on short chords, and that a relaxed one needs on long.
-_TRUE, _RELAXED = 0.98, 0.9
+#: The `agreement` from which a gradient counts as true.
+_TRUE = 0.98
+#: A short chord, as a share of the way across the threat.
+_SHORT = 1 / 32
 _BRIDGED = "restored, with its preprocessing as the identity"
 T = TypeVar("T")
 
@@ -80,16 +82,13 @@ class Candidates:
         sight = self.runtime.sight
         if self.discrete == self.blind and not deep:
             bridged = unmasked(self.exact, bridge=True)
-            if self._agreement(bridged, "across", 8, 16) >= _TRUE:  # it only coarsens its input
+            if self._agreement(bridged, "across", 1, 16) >= _TRUE:  # it only coarsens its input
                 self.runtime.adopt(_BRIDGED, bridged)
                 return None
         if self.blind & operators.CHOICES:
             sight.gated = unmasked(self.exact, width=_WIDTHS[0])
             sight.gates = self._tried(partial(count_gates, sight.gated), 2, 0)
-        if self.discrete and self.blind - self.discrete <= {operators.BRANCH}:
-            cause = self._relax()
-        else:
-            cause = self._restore()
+        cause = self._restore()
         if cause is not None:
             cause = self._estimate()
         if self.guides:
@@ -100,30 +99,25 @@ class Candidates:
             sight.guides = [guide.engine for guide in self.guides if guide is not best]
         return cause
 
-    def _relax(self) -> Cause | None:
-        """For discrete choices: a few are attacked one by one, and many need a soft gradient."""
-        for name, engine in self._inside():
-            self._add(name, engine)
-        few = 0 < self.runtime.sight.gates <= FEW_GATES and not self.blind & operators.STEPS
-        if few and self.guides:
-            return None
-        if operators.BRANCH in self.blind:  # only the side that was taken can be relaxed
-            return "blind"
-        agreed = any(
-            self._agreement(guide.engine, "random", 8, 32) >= _RELAXED for guide in self.guides
-        )
-        return None if agreed else "blind"
-
     def _restore(self) -> Cause | None:
-        """For any other operator: it does no harm if some gradient is true and nothing jumps."""
+        """Blind operators do no harm if some gradient is true and nothing jumps.
+
+        Nor do they if they are a few gates, which are attacked one by one. Many jumps can be
+        lined up against the model in ways that no soft gradient shows.
+        """
+        gates = self.blind <= operators.CHOICES | {operators.BRANCH}
+        seen = gates and 0 < self.runtime.sight.gates <= FEW_GATES
+        chords = () if self.blind == {operators.ALTERED} else ("downhill", "across")
         for name, engine in self._inside():
-            if self._add(name, engine) and self._agreement(engine, "random", 1, 16) >= _TRUE:
-                if self._jumps(engine, "downhill", 8) or self._jumps(engine, "across", 8):
-                    continue
-                if not self.discrete:
-                    del self.guides[:-1]
-                return None
-        return "blind"
+            if not self._add(name, engine) or seen:
+                continue
+            seen = self._agreement(engine, "random", _SHORT, 16) >= _TRUE and not any(
+                self._jumps(engine, chord, 8) for chord in chords
+            )
+            if seen and not self.discrete:
+                del self.guides[:-1]
+                break
+        return None if seen and self.guides else "blind"
 
     def _estimate(self) -> Cause | None:
         """For a closed function: finite differences count if they are true and nothing jumps."""
@@ -140,7 +134,7 @@ class Candidates:
             cause = "closed"
         elif values <= _FEW_VALUES and self._jumps(differences(narrow=True), "downhill", 16):
             cause = "jumps"
-        elif self._agreement(differences(narrow=True), "random", 1, 8) < _TRUE:
+        elif self._agreement(differences(narrow=True), "random", _SHORT, 8) < _TRUE:
             cause = "blind"
         if values > _FEW_VALUES:
             runtime.sight.differences = None if cause else differences(narrow=True)
@@ -164,6 +158,7 @@ class Candidates:
         yield "restored from its arithmetic", unmasked(exact)
         for width in _WIDTHS if self.blind & operators.CHOICES else ():
             yield "restored, with its choices relaxed", unmasked(exact, width=width)
+            yield "the model's, with its choices made soft", Softened(model, exact.goal, 2 * width)
         yield _BRIDGED, unmasked(exact, bridge=True)
         with suppress(FeintError, RuntimeError):
             if model.prepared(few).ndim == 4 and model.most is None:
@@ -183,9 +178,11 @@ class Candidates:
         self.guides.append(_Guide(name, engine, drop))
         return True
 
-    def _agreement(self, engine: Engine, chord: prediction.Chord, pieces: int, count: int) -> float:
+    def _agreement(
+        self, engine: Engine, chord: prediction.Chord, share: float, count: int
+    ) -> float:
         return self._tried(
-            partial(prediction.agreement, engine, self.threat, chord, pieces), count, 0.0
+            partial(prediction.agreement, engine, self.threat, chord, share), count, 0.0
         )
 
     def _jumps(self, engine: Engine, chord: prediction.Chord, count: int) -> bool:

@@ -66,6 +66,8 @@ STEPS = _names("round floor ceil trunc") | {CAST}
 CHOICES = _names("gt ge lt le eq ne sign argmax argmin max min topk sort median kthvalue") | {
     SATURATION
 }
+#: The name for a gradient that is not, or cannot be shown to be, what the arithmetic implies.
+ALTERED = "an altered gradient"
 #: The name for a Python `if` on a value.
 BRANCH = "a branch in Python"
 #: The name for values that leave PyTorch.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 import torch
@@ -45,15 +46,16 @@ def _margins(engine: Engine, points: Tensor, y: Tensor) -> Tensor:
 
 
 def agreement(
-    engine: Engine, threat: Threat, chord: Chord, pieces: int, x: Tensor, y: Tensor
+    engine: Engine, threat: Threat, chord: Chord, share: float, x: Tensor, y: Tensor
 ) -> float:
     """The cosine between what the gradient predicts along chords, and what margins do.
 
-    It is taken over the last of a chord's eight `pieces`, or over so many of them.
+    It is taken over the last `share` of each chord, in pieces of at most an eighth of it.
     """
-    change = _chords(engine, threat, chord, x, y) / 8
+    whole, pieces = _chords(engine, threat, chord, x, y), math.ceil(8 * share)
+    change = whole * (share / pieces)
     routes = _margins(engine, x, y).argmin(1)
-    end, predicted = x + 8 * change, torch.zeros_like(routes, dtype=torch.float64)
+    end, predicted = x + whole, torch.zeros_like(routes, dtype=torch.float64)
     for piece in range(pieces):
         with seeded(0, x.device):
             gradient = engine.gradient(end - (piece + 0.5) * change, y, routes)[1]

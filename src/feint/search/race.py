@@ -18,6 +18,7 @@ from feint.core.columns import Columns
 from feint.search import checks, plan
 from feint.search.causes import Cause
 from feint.search.closed_form import ClosedForm
+from feint.search.estimates import Softened
 from feint.search.field import Field
 from feint.search.gates import GateDescent
 from feint.search.linear import BOXES
@@ -117,6 +118,7 @@ class Race:
                 "unbounded": findings.unbounded_failed or self.pilot.unbounded_failed,
                 runtime.sight.cause: True,
                 "flat": flat,
+                "masked": findings.masked,
                 "gaining": near | findings.still_falling,
             }
         )
@@ -148,6 +150,9 @@ class Race:
             field.run(plan.MIDDLE.method, self._nearest(NEAREST))
         for field.engine in sight.guides:
             field.run(plan.MIDDLE.method, self._nearest(3 if sight.gated else 1))
+        if sight.gated is not None and sight.cause is not None:
+            for field.engine in [one for one in (main, *sight.guides) if type(one) is Softened]:
+                field.run(plan.LONG, self._nearest(2))
         field.engine = main
 
     def _linearise(self) -> Tensor | bool:

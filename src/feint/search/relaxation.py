@@ -1,8 +1,8 @@
-"""Soft versions of a model's discrete choices, for the backward pass alone.
+"""Soft versions of a model's discrete choices.
 
 A comparison, an `argmax` or a `topk` has no gradient, so a descent never learns that the choice
-could go the other way. Here each result keeps its exact value and gets the gradient that it would
-have if the choice were a sigmoid of how close it was.
+could go the other way. Here each result gets the gradient that it would have if the choice were a
+sigmoid of how close it was, and either keeps its exact value or takes that soft one too.
 """
 
 from __future__ import annotations
@@ -56,8 +56,8 @@ class _Pick(NamedTuple):
 class Relaxation:
     """The choices of one forward pass. A sigmoid's width is `width` times the usual distance."""
 
-    def __init__(self, width: float) -> None:
-        self._width = width
+    def __init__(self, width: float, exact: bool) -> None:
+        self._width, self._exact = width, exact
         #: For each choice in turn, values whose signs are its outcome.
         self.gates: list[Tensor] = []
         # Both hold the tensor itself too, so that no other gets its address.
@@ -78,10 +78,12 @@ class Relaxation:
             return out
         return out.add_(extra) if call.writes else out + extra.to(out.dtype)
 
-    def _sigmoid(self, gate: Tensor) -> Tensor:
+    def _sigmoid(self, gate: Tensor, hard: Tensor | float) -> Tensor:
+        """What to add to the outcome `hard`, which is 1 where `gate` is positive, to soften it."""
         gate = gate.nan_to_num(0, 1e30, -1e30)
-        usual = gate.detach().abs().flatten().quantile(0.6) if gate.numel() < 2**24 else gate.std()
-        return slope_of(torch.sigmoid(gate / (self._width * usual.detach()).clamp(min=1e-30)))
+        usual = gate.detach().flatten()[:: 1 + gate.numel() // 4099].float().abs().quantile(0.6)
+        soft = torch.sigmoid(gate / (self._width * usual.detach()).clamp(min=1e-30))
+        return slope_of(soft) if self._exact else soft - 1.0 * hard
 
     def _softened(self, value: Any) -> Any:
         """A mask, or whole numbers, as floats with a gradient, where there are such."""
@@ -90,7 +92,7 @@ class Relaxation:
         return self._soft.get(key(value), (None, value))[1] if isinstance(value, Tensor) else value
 
     def _slope(self, call: Call, out: Any) -> Tensor | None:
-        """Zeros in the shape of `out`, with the gradient that it lacks."""
+        """What to add to `out` to soften it. That is zero if values stay exact."""
         name, z = call.name, call.input
         if any(key(tensor) in self._picks for tensor in call.tensors):
             return self._after_pick(call, out)
@@ -100,17 +102,18 @@ class Relaxation:
             return None
         if name in _COMPARISONS and len(call.args) == 2:
             self.gates.append(gate := _COMPARISONS[name] * (z - call.args[1]))
-            return self._sigmoid(gate)
+            return self._sigmoid(gate, out)
         if name == "sign":
             self.gates.append(z)
-            return 2 * self._sigmoid(z)
+            return 2 * self._sigmoid(z, (out.detach() + 1) / 2)
         if name in _RANKINGS:
             self._rank(call, out)
         elif name in _SQUASHES and not call.writes:
             centred = z - z.detach().mean(-1, keepdim=True) * (name == "softmax")
             if (usual := centred.detach().abs().median()) > _STEEP and usual.isfinite():
                 self.gates.append(centred)
-                return slope_of(call.run(z / (self._width * usual).clamp(min=1))) - slope_of(out)
+                soft = call.run(z / (self._width * usual).clamp(min=1)) - out
+                return slope_of(soft) if self._exact else soft
         return None
 
     def _rank(self, call: Call, out: Any) -> None:
@@ -136,8 +139,8 @@ class Relaxation:
             other = order.narrow(axis, count, 1).expand_as(kept)
             last, first_out = ranked.narrow(axis, count - 1, 1), ranked.narrow(axis, count, 1)
             self.gates.append(gate := z - torch.where(z >= last, first_out, last))
-            membership = self._sigmoid(gate)
-        towards = self._sigmoid(z.gather(axis, other) - z.gather(axis, kept))
+            membership = self._sigmoid(gate, z >= last)
+        towards = self._sigmoid(z.gather(axis, other) - z.gather(axis, kept), 0.0)
         pick = _Pick(other.reshape_as(positions), towards.reshape_as(positions), membership)
         self._picks[key(positions)] = positions, pick
 
@@ -161,7 +164,7 @@ class Relaxation:
                 return pick.membership * usual
         elif name in _LOOKUPS | {"eq"} and out.shape[: chosen.ndim] == chosen.shape:
             towards = pick.towards.view(*chosen.shape, *[1] * (out.ndim - chosen.ndim))
-            return towards * (instead(pick.other).float() - out.float()).detach()
+            return towards * (instead(pick.other).float() - out.float())
         return None
 
     def _after_mask(self, call: Call, out: Any) -> Tensor | None:
@@ -170,22 +173,24 @@ class Relaxation:
         if not isinstance(out, Tensor):
             return None
         if name in _CASTS:
-            return slope_of(args[0])
+            return args[0] - call.input.float()
         if name in ("where", "masked_fill") and len(args) == 3:
             first = call.input.dtype == torch.bool and name == "where"
             mask, held, other = args if first else (args[1], args[0], args[2])
             apart = (torch.as_tensor(held - other) * (1 if name == "where" else -1)).detach()
             scale = torch.as_tensor(held if name == "masked_fill" else apart).detach()
             limit = 4 * scale.nan_to_num(0, 0, 0).abs().max()  # a fill may be infinite
-            return slope_of(mask.float()) * apart.nan_to_num(0.0).clamp(-limit, limit)
+            return (mask.float() - call.args[0 if first else 1].float()) * apart.nan_to_num(
+                0.0
+            ).clamp(-limit, limit)
         if name in _LOGIC:
-            return slope_of(_LOGIC[name](*(torch.as_tensor(arg).float() for arg in args)))
+            return _LOGIC[name](*(torch.as_tensor(arg).float() for arg in args)) - out.float()
         if name in _ARITHMETIC or (name in _LAYOUTS and args[0] is not call.input):
             # The floats among the arguments have passed their own gradient on already.
             floats = {id(t): t.detach() for t in call.tensors if t.requires_grad}
             args = [floats.get(id(arg), arg) for arg in args]
             args[0] = args[0].clone() if call.writes else args[0]
-            return slope_of(call.func(*args, **call.kwargs))
+            return call.func(*args, **call.kwargs) - out.detach().float()
         return None
 
 

@@ -37,12 +37,10 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
         runtime.adopt("its closed form's", Transfer(exact.model, exact.goal, guide))
         return
     own, implied = runtime.on_sample(x, y, partial(_gradients, exact), 4)
-    if scores.blind or not implied.any():
-        sight.blind = scores.blind or frozenset(["a gradient that cannot be checked"])
+    if scores.blind or not implied.any() or (own - implied).norm(dim=1).max() >= _HONEST:
+        sight.blind = scores.blind or frozenset([operators.ALTERED])
         cause = Candidates(runtime, threat, x, y).choose(scores.deep)
         sight.cause = sight.cause or cause
-    elif (own - implied).norm(dim=1).max() >= _HONEST:
-        runtime.adopt("restored from its arithmetic", unmasked(exact))
 
 
 def examine_steps(runtime: Runtime, x: Tensor) -> None:

@@ -48,6 +48,17 @@ def _curved(function: Callable[..., Tensor], scale: float) -> Rule:
     return rule
 
 
+def _steep(slope: Callable[[Tensor], Tensor]) -> Rule:
+    """A logarithm or a root has the slope that it has a little further from zero."""
+    return lambda z, sharpness: slope(z + (0.1 / sharpness).clamp(min=torch.finfo(z.dtype).tiny))
+
+
+def extreme_shares(z: Tensor, sharpness: Tensor, axes: Any, sign: int) -> Tensor:
+    """A softmax over values of which the largest, or with a `sign` of -1 the least, is taken."""
+    scaled = z * (4 * sign * sharpness.flatten(1).median(1).values.view(-1, *[1] * (z.ndim - 1)))
+    return (scaled - scaled.logsumexp(axes, keepdim=True)).exp_()
+
+
 def tiles(
     z: Tensor,
     kernel_size: Any,
@@ -79,6 +90,8 @@ def pool_shares(z: Tensor, sharpness: Tensor, pooled: Tensor) -> tuple[Tensor, T
 
 
 _CURVED = ("gelu", "silu", "mish", "hardswish", "elu", "celu", "selu")
+#: On one row of values for each input, these may be making scores, and are left alone.
+OF_MAPS = ("log", "log10", "sqrt", "max", "amax", "min", "amin")
 RULES: dict[str, Rule] = {
     "relu": _relu,
     "leaky_relu": _leaky,
@@ -87,4 +100,8 @@ RULES: dict[str, Rule] = {
     "relu6": lambda z, sharpness, **_: _clipped(z, sharpness, 0, 6),
     **{name: _curved(getattr(F, name), 0.2) for name in _CURVED},
     "tanh": _curved(torch.tanh, 0.4),
+    "abs": lambda z, sharpness: 2 * _relu(z, sharpness) - 1,
+    "log": _steep(torch.reciprocal),
+    "log10": _steep(lambda z: 0.4343 / z),
+    "sqrt": _steep(lambda z: z.rsqrt() / 2),
 }

@@ -16,12 +16,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.core.calls import Call, Intercept
-from feint.search.slopes import RULES, pool_shares, tiles
+from feint.search.slopes import OF_MAPS, RULES, extreme_shares, pool_shares, tiles
 
 Apply = Callable[[], Tensor]
 #: Applies the layer so that its gradient is smoothed, given each channel's sharpness.
 Smooth = Callable[[Tensor], Tensor]
-_NAMES = {*RULES, "max_pool2d"}
+_NAMES = {*RULES, *OF_MAPS, "max_pool2d"}
 
 
 class _WithSlope(torch.autograd.Function):
@@ -59,17 +59,35 @@ class _SoftPool(torch.autograd.Function):
         )
 
 
+def _shared(call: Call, slope: Tensor) -> Any:
+    """The exact result of a `max` or `min` along some axes, with the gradient of `slope`."""
+    out = call.run(call.input.detach())
+    if isinstance(out, Tensor):
+        return out + slope.view_as(out)
+    return type(out)((out[0] + slope.view_as(out[0]), out[1]))
+
+
 def _layers(visit: Callable[[Tensor, Apply, Smooth], Tensor]) -> Intercept:
     """Hands each layer that can be smoothed to `visit`, during one forward pass."""
 
-    def route(call: Call) -> Tensor:
+    def route(call: Call) -> Any:
         (z, *rest), pool = call.args, call.name == "max_pool2d"
-        if z.ndim < 2 or (pool and not tiles(*call.args, **call.kwargs)):
+        if z.ndim < 2 + (call.name in OF_MAPS) or not z.is_floating_point():
+            return call.run()
+        extreme, axes = not pool and call.name not in RULES, call.kwargs.get("dim", *rest[:1])
+        if (pool and not tiles(*call.args, **call.kwargs)) or (
+            extreme and not isinstance(axes, int | tuple | list)
+        ):
             return call.run()
 
-        def smooth(sharpness: Tensor) -> Tensor:
+        def smooth(sharpness: Tensor) -> Any:
             if pool:
                 return _SoftPool.apply(z, call.run, sharpness)
+            if extreme:
+                shares = extreme_shares(
+                    z.detach(), sharpness, axes, 1 if "max" in call.name else -1
+                )
+                return _shared(call, ((z - z.detach()) * shares).sum(axes))
             slope = RULES[call.name](z.detach(), sharpness, *rest, **call.kwargs)
             return _WithSlope.apply(z, call.run, slope)
 

@@ -157,10 +157,15 @@ def trace(forward: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> list[Depe
     tracer[x] = Dependence(Form.AFFINE)
 
     def leave(call: Call) -> Any:
-        tracer.leave(call.input)
-        return call.run()
+        escaped = set(tracer.escaped)
+        out = call.run()
+        if call.name == "one_hot":  # it reads its positions only to check their range
+            tracer.escaped = escaped
+        else:
+            tracer.leave(call.input)
+        return out
 
-    with torch.no_grad(), Intercept(_EXITS, leave), tracer:
+    with torch.no_grad(), Intercept({*_EXITS, "one_hot"}, leave), tracer:
         results = forward(x)
     found = [tracer[result] for result in results]
     if not tracer.escaped:

@@ -19,6 +19,7 @@ from feint.search.relaxation import Relaxation, key, slope_of
 
 _UNSEEN = {"detach", "get", "set", "requires_grad", "register_hook", "retain_grad", "backward"}
 _UNSEEN |= {"numpy", "array", "tolist", "item", "data_ptr", "untyped_storage"}
+_VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 _ROUNDINGS = {"round", "floor", "ceil", "trunc"}
 _STEPS = _ROUNDINGS | {"sign", "heaviside", "gt", "ge", "lt", "le"}
 _CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
@@ -38,6 +39,8 @@ class Unmasked(nn.Module):
         """
         super().__init__()
         self.module, self.bridge, self.width = module, bridge, width
+        #: If false, a pass that needs gradients takes the soft values of its choices too.
+        self.exact = True
         #: For the last pass with relaxed choices, the values whose signs were their outcomes.
         self.gates: list[Tensor] = []
         #: If set, that preprocessing counts as this convolution instead.
@@ -71,16 +74,18 @@ class Unmasked(nn.Module):
         if self.filter is not None:
             source = F.conv2d(source, self.filter, padding=_FILTER // 2)
         twins, unbridged = {key(x): x}, [source] * self.bridge
-        relaxation = Relaxation(self.width)
+        relaxation = Relaxation(self.width, self.exact)
         self.gates, steps = relaxation.gates, _ROUNDINGS if self.width else _STEPS
 
         def twin(value: Any, any_type: bool = False) -> Any:
             if not isinstance(value, Tensor) or value.layout != torch.strided:
                 return value
-            return twins.get(key(value), value) if any_type or value.is_floating_point() else value
+            real = value.is_floating_point() or value.is_complex()
+            return twins.get(key(value), value) if any_type or real else value
 
         def follow(call: Call) -> Any:
-            if call.name in _UNSEEN or not call.tensors:
+            view = call.name == "get" and call.func.__self__.__name__ in _VIEWS  # type: ignore[attr-defined]
+            if (call.name in _UNSEEN and not view) or not call.tensors:
                 return call.run()
             args, kwargs = pytree.tree_map(twin, (list(call.args), call.kwargs))
             with torch.enable_grad():

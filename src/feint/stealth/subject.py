@@ -44,6 +44,7 @@ class Subject:
     batches: Batches = field(init=False)
 
     def __post_init__(self) -> None:
+        self.model = self.model.on_one_device()
         x, y = map(torch.cat, zip(*self._read(0, _SAMPLE), strict=True))
         self.sample = x.to(self.model.device)
         values = 2**20 if self.sample.is_cpu else 2**23
