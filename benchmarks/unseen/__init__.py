@@ -1,1 +1,1 @@
-"""Twenty models of kinds that the search was not tuned on, each with a truth of its own."""
+"""Models of unfamiliar kinds, each with a truth of its own."""

@@ -24,7 +24,7 @@ def build():
     return nn.Sequential(nn.Flatten(), nn.Linear(20, 3))
 
 def slow():
-    net, calls = build(), []
+    net, calls = build().append(nn.LeakyReLU(0.9)), []  # not linear, so it is searched
     def wait(module, inputs, output):
         if inputs[0].requires_grad and len(output) > 16:
             calls.append(1)

@@ -142,7 +142,7 @@ def test_a_pipeline_against_every_corner(final):
 def test_a_pipeline_with_a_nonlinear_step_is_not_proved(step):
     table, labels = loans(40)
     model = make_pipeline(encoded(StandardScaler(), step), LogisticRegression()).fit(table, labels)
-    result = audit(model, (table, labels), eps=0.1, fixed="town,debts", effort="quick")
+    result = audit(model, (table, labels), eps=0.1, fixed="town,debts", effort="quick", limit=8)
     assert result.robust.any() and not result.proved.any()
 
 

@@ -155,7 +155,9 @@ def require_one_class(model: Model, x: Tensor) -> None:
     out = torch.cat([first, *(model.output(part) for part in x[1:].split(2) if len(part))])
     if out.min() < 0 or out.max() > 1 or are_shares(out):
         return
-    if out.shape[1] in widths or (out.min() < 0.1 and out.sum(1).max() > 1.02):
+    # The logits of a few inputs may lie between 0 and 1 by chance.
+    spread = len(out) >= 8 and out.min() < 0.1 and out.sum(1).max() > 1.02
+    if out.shape[1] in widths or spread:
         raise refusals.several_labels(
             "give a model that returns one of its probabilities, with --logit. If its largest "
             "output is its one answer, give labels"

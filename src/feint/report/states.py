@@ -50,7 +50,7 @@ def note(result: Result) -> str:
         kind = "an estimate for a single call, which a stronger attack could lower"
     elif result.radii_given and not result.cut_short and result.robust.equal(result.proved):
         where = " at the largest radius" * (len(result.radii) > 1)
-        kind = f"exact on these inputs{where}: each is wrong, fooled or proved robust"
+        kind = f"exact{where}, not just an upper bound: each input is wrong, fooled or proved"
     if result.labelled:
         return f"Robust accuracy is {kind}."
     return (

@@ -43,6 +43,8 @@ class Category(NamedTuple):
 class Linear:
     """How scores move with the input, in float64."""
 
+    #: The shape of the inputs that it holds for. Clips or pictures may come in others too.
+    shape: torch.Size
     #: As outputs × values of an input. It is zero for the columns of `categories`.
     slopes: Tensor
     categories: list[Category] = field(default_factory=list)
@@ -71,13 +73,14 @@ def _choices(threat: Threat) -> list[tuple[list[int], Tensor]]:
 
 
 def from_slopes(slopes: Tensor, threat: Threat, resolution: float = 0.0) -> Linear:
-    """The model with this Jacobian, of outputs × values."""
-    slopes, categories = slopes.to(torch.float64, copy=True), []
+    """The model with this Jacobian, of outputs × the shape of an input."""
+    shape = slopes.shape[1:]
+    slopes, categories = slopes.flatten(1).to(torch.float64, copy=True), []
     for columns, values in _choices(threat):
         values = values.to(slopes)
         categories.append(Category(columns, values, values @ slopes[:, columns].T))
         slopes[:, columns] = 0
-    return Linear(slopes, categories, resolution)
+    return Linear(shape, slopes, categories, resolution)
 
 
 def from_probes(
@@ -107,7 +110,7 @@ def from_probes(
         rows = x.repeat(len(values), 1)
         rows[:, columns] = values.to(x)
         categories.append(Category(columns, values.to(x), scores(rows) - base))
-    return Linear(slopes, categories)
+    return Linear(x.shape[1:], slopes, categories)
 
 
 def rooms(threat: Threat, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:

@@ -78,8 +78,8 @@ class Race:
             field.conclude({})
             return findings
         exact = None
-        if runtime.linear is not None and len(field.survivors()):
-            (exact := ClosedForm(field, runtime.linear)).decide()
+        if (linear := runtime.linear) and linear.shape == field.x.shape[1:] and self._count():
+            (exact := ClosedForm(field, linear)).decide()
         if not len(field.survivors()):
             return findings
         self._try_values(NEAREST, 1, "clean")

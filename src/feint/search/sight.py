@@ -131,4 +131,4 @@ def closed_form(
 
     found = runtime.batches.map(torch.arange(runtime.outputs, device=x.device), slopes)
     resolution = 8 * torch.finfo(model.dtype).eps * squashed
-    return linear.from_slopes(found.flatten(1), threat, resolution) if found.any() else None
+    return linear.from_slopes(found, threat, resolution) if found.any() else None
