@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,8 @@ from torch import Tensor, nn
 from benchmarks import reference
 from benchmarks.reference import Data
 
-CACHE = Path(__file__).parent / ".cache"
+#: Trained weights and peers' results, which stay out of the repository.
+CACHE = Path(os.environ.get("FEINT_CACHE", "~/.cache/feint-benchmarks")).expanduser()
 Loss = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
 
 
@@ -130,6 +132,8 @@ class Recipe:
     loss: Loss
     steps: int = 1500
     augment: bool = False
+    batch: int = 128
+    rate: float = 3e-3
 
 
 HELD_OUT = {
@@ -148,7 +152,7 @@ def trained(name: str, device: str = "cpu", recipe: Recipe | None = None) -> nn.
     net = recipe.build().to(device)
     if not file.exists():
         _train(net, recipe, device)
-        CACHE.mkdir(exist_ok=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
         torch.save(net.state_dict(), file)
     net.load_state_dict(torch.load(file, map_location=device))
     return net.eval()
@@ -157,9 +161,9 @@ def trained(name: str, device: str = "cpu", recipe: Recipe | None = None) -> nn.
 def _train(net: nn.Module, recipe: Recipe, device: str) -> None:
     x, y = (part.to(device) for part in recipe.data("train", None))
     optimiser = torch.optim.AdamW(net.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=recipe.steps)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.rate, total_steps=recipe.steps)
     for step in range(recipe.steps):
-        batch = torch.randint(len(x), (128,), device=device)
+        batch = torch.randint(len(x), (recipe.batch,), device=device)
         inputs = x[batch]
         if recipe.augment:
             inputs = inputs.roll(torch.randint(-3, 4, (2,)).tolist(), (2, 3))

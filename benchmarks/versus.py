@@ -117,6 +117,6 @@ def play(name: str, model: nn.Module, data: Data, eps: float, norm: str) -> Matc
         peer = Score(*counts, seconds=math.nan)  # times are only compared side by side
     else:
         peer, rough = autoattack(model, data, eps, norm)
-        CACHE.mkdir(exist_ok=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
         cached.write_text(json.dumps([peer.robust, peer.passes, rough]))
     return Match(int(plain[0].clean.sum()), score, peer, rough, miscount, tuned[0][1])

@@ -107,7 +107,8 @@ class Candidates:
         """
         gates = self.blind <= operators.CHOICES | {operators.BRANCH}
         seen = gates and 0 < self.runtime.sight.gates <= FEW_GATES
-        chords = () if self.blind == {operators.ALTERED} else ("downhill", "across")
+        chords: tuple[prediction.Chord, ...] = ("downhill", "across")
+        chords = () if self.blind == {operators.ALTERED} else chords
         for name, engine in self._inside():
             if not self._add(name, engine) or seen:
                 continue
