@@ -23,7 +23,7 @@ def hard() -> Outcome:
     broken = {name: int((~result.robust).sum()) for name, result in results.items()}
     passes = max(result.cost.passes / len(result) for result in results.values())
     text = f"{sum(broken.values())} of 40 broken, {broken}, at up to {passes:,.0f} passes an input"
-    return sum(broken.values()) >= 30 and passes <= PASSES, text
+    return sum(broken.values()) >= 34 and passes <= PASSES, text
 
 
 def thorough(name: str) -> Outcome:

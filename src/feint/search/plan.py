@@ -136,7 +136,6 @@ _RESTARTS = _descent(
 LAP = Heat(_RESTARTS, 0.008, 0.1, depth=1.25, sampled=False)
 #: For a model whose gradients zigzag: across discrete choices, or where they are steep.
 LONG = _descent("long descent", 100, Style((0.3, 0.003), 0.3, start="random", momentum=0.7))
-CLIMB = _descent("climbing", 20, Style((0.05, 0.002), stride=0.15, start="nudged"))
 UNBOUNDED = _descent("unbounded descent", 16, Style((1.0, 0.1), stride=0.15, power=1))
 PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
 POLISH = _descent("polish", 6, Style(stride=0.2, start="best"))

@@ -17,6 +17,7 @@ from torch import Tensor
 from feint.core.columns import Columns
 from feint.search import checks, plan
 from feint.search.causes import Cause
+from feint.search.climbing import climb
 from feint.search.closed_form import ClosedForm
 from feint.search.estimates import Softened
 from feint.search.field import Field
@@ -29,7 +30,6 @@ from feint.search.trying import Trying, screen
 
 #: The most sweeps of finite differences after the first, where each takes thousands of passes.
 _LINEARISATIONS = 4
-_CLIMBS = 600
 #: A last stage that brings down more than this share of the inputs has not settled them.
 _SETTLED = 0.005
 #: Each such amount of roughness adds a lap to those that are run whatever they find.
@@ -240,18 +240,10 @@ class Race:
             )
 
     def _climb(self) -> None:
-        """Push a small region of each close survivor's best point, descend, and keep any gain.
-
-        Regions matter nearly apart from each other, so gains that no one restart has can add up.
-        """
-        field, cost = self.field, self.field.engine.model.cost
-        allowed = self._began + self.effort.climb * len(field.x)
-        for _ in range(_CLIMBS):
-            inputs = field.survivors()
-            if not len(inputs) or cost.passes + len(inputs) * plan.CLIMB.passes > allowed:
-                return
-            near = self._within(inputs, 0.03 + self.findings.roughness, max(20, len(inputs) // 16))
-            field.run(plan.CLIMB, field.closest(near))
+        """Spend what is left of the effort's passes on the closest contenders."""
+        field = self.field
+        spent = field.engine.model.cost.passes - self._began
+        climb(field, 0.03 + self.findings.roughness, self.effort.climb * len(field.x) - spent)
 
     def _search_blind(self) -> None:
         """Random search on a sample, and at length wherever it does what descent could not."""

@@ -1,0 +1,108 @@
+"""The last stage of a thorough search: populations of points evolve for the closest contenders.
+
+The regions of an input matter nearly apart from each other, so gains that no one restart has can
+add up. Descent improves each child before it is judged, which makes this a memetic algorithm
+(Moscato, 1989).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.search.descent import Descent, Style
+from feint.search.engine import Engine
+from feint.search.field import Field
+from feint.search.method import Rows, Start, Tally
+from feint.search.windows import patchy, windows
+
+_NAME = "climbing"
+#: The descents for the first generation, for each child, and for a population's best at the end.
+_FOUND = Descent(_NAME, 30, (Style((0.3, 0.01), 0.6, power=1, momentum=0.6),))
+_RAISE = Descent(_NAME, 8, (Style((0.02, 0.001), 0.2, power=1, momentum=0.6),))
+_POLISH = Descent(_NAME, 100, (Style((0.001, 0.00001), 0.04, power=1.5, momentum=0.7),))
+#: The share of a child that comes from its second parent, and those of the regions that mutate.
+_CROSSOVER, _MUTATIONS = 0.5, (0.015, 0.015, 0.015)
+#: A contender's turn comes by its gap plus the first, times the second for each turn it has had.
+_LEAST_GAP, _WEARINESS = 0.002, 1.5
+
+
+@dataclass(frozen=True)
+class Evolution:
+    """A contender's runs are one population. A child replaces its first parent if it is better."""
+
+    name: str = _NAME
+    starts: tuple[Start, ...] = ("patchy",) * 16
+    generations: int = 12
+
+    @property
+    def passes(self) -> int:
+        each = _FOUND.passes + self.generations * _RAISE.passes
+        return len(self.starts) * each + _POLISH.passes
+
+    def __call__(self, engine: Engine, rows: Rows, generator: torch.Generator) -> Tally:
+        # The tally holds each member's best point, and so is the population. The end of a batch
+        # may cut a population in two, and each part then evolves alone.
+        tally = _Populations(rows, engine.noise)
+        rows.population = (rows.runs == 0).cumsum(0)
+
+        def improve(descent: Descent) -> bool:
+            given = rows.threat, rows.x, rows.y, rows.radii
+            found = descent(engine, Rows(*given, points=rows.points, routes=rows.routes))
+            rows.points, rows.margins = found.points, found.margins
+            return tally.note(rows)
+
+        if not improve(_FOUND):
+            return tally
+        for _ in range(self.generations):
+            rows.points = _children(rows, tally.points[rows.places], generator)
+            if not improve(_RAISE):
+                return tally
+        first = rows.population.diff(prepend=rows.population[:1] - 1) > 0
+        rows.keep(_ranked(rows.population, rows.best)[first])
+        rows.points = tally.points[rows.places]
+        improve(_POLISH)
+        return tally
+
+
+class _Populations(Tally):
+    """A whole population is done once one member is fooled."""
+
+    def done(self, rows: Rows) -> Tensor:
+        return torch.isin(rows.population, rows.population[super().done(rows)])
+
+
+def _ranked(population: Tensor, keys: Tensor) -> Tensor:
+    """The rows in order of their population, and within it of their keys."""
+    order = keys.argsort(stable=True)
+    return order[population[order].argsort(stable=True)]
+
+
+def _children(rows: Rows, parents: Tensor, generator: torch.Generator) -> Tensor:
+    """Each parent with a large region from another of its population, and small ones pushed."""
+    luck = torch.rand(len(rows), generator=generator, device=parents.device)
+    mates = parents[_ranked(rows.population, luck)]
+    crossed = rows.project(mates.where(windows(parents, _CROSSOVER, generator) != 0, parents))
+    signs = patchy(parents, generator, _MUTATIONS).sign_()
+    return rows.project(rows.threat.jumped(rows.x, crossed, signs, rows.radii, generator))
+
+
+def climb(field: Field, reach: float, passes: int) -> None:
+    """Spend at most about `passes` on contenders whose gap is under `reach`, the closest first.
+
+    Each turn is a new population. One that fails makes its contender count as further off, so the
+    closest get the most turns, and all are out of reach in the end.
+    """
+    evolution, model = Evolution(), field.engine.model
+    limit, weariness = model.cost.passes + passes, torch.ones_like(field.gaps())
+    while True:
+        distances = (field.gaps().clamp(min=0) + _LEAST_GAP) * weariness
+        affordable = (limit - model.cost.passes) // (evolution.passes * model.draws)
+        count = min((int((distances < reach).sum()) + 1) // 2, affordable)
+        if count <= 0:
+            return
+        chosen = distances.argsort(stable=True)[:count]
+        field.run(evolution, chosen)
+        weariness[chosen] *= _WEARINESS
