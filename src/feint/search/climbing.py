@@ -19,9 +19,8 @@ from feint.search.method import Rows, Start, Tally
 from feint.search.windows import patchy, windows
 
 _NAME = "climbing"
-#: The descents for the first generation, for each child, and for a population's best at the end.
-_FOUND = Descent(_NAME, 30, (Style((0.3, 0.01), 0.6, power=1, momentum=0.6),))
-_RAISE = Descent(_NAME, 8, (Style((0.02, 0.001), 0.2, power=1, momentum=0.6),))
+#: The descent for a population's best member at the end. A minimum lies where many kinks meet, and
+#: only short steps on all but the true gradient get there.
 _POLISH = Descent(_NAME, 100, (Style((0.001, 0.00001), 0.04, power=1.5, momentum=0.7),))
 #: The share of a child that comes from its second parent, and those of the regions that mutate.
 _CROSSOVER, _MUTATIONS = 0.5, (0.015, 0.015, 0.015)
@@ -33,13 +32,16 @@ _LEAST_GAP, _WEARINESS = 0.002, 1.5
 class Evolution:
     """A contender's runs are one population. A child replaces its first parent if it is better."""
 
+    starts: tuple[Start, ...]
+    generations: int
+    #: The descent for the first generation, and that for each child.
+    first: Descent
+    later: Descent
     name: str = _NAME
-    starts: tuple[Start, ...] = ("patchy",) * 16
-    generations: int = 12
 
     @property
     def passes(self) -> int:
-        each = _FOUND.passes + self.generations * _RAISE.passes
+        each = self.first.passes + self.generations * self.later.passes
         return len(self.starts) * each + _POLISH.passes
 
     def __call__(self, engine: Engine, rows: Rows, generator: torch.Generator) -> Tally:
@@ -54,17 +56,28 @@ class Evolution:
             rows.points, rows.margins = found.points, found.margins
             return tally.note(rows)
 
-        if not improve(_FOUND):
+        if not improve(self.first):
             return tally
         for _ in range(self.generations):
             rows.points = _children(rows, tally.points[rows.places], generator)
-            if not improve(_RAISE):
+            if not improve(self.later):
                 return tally
         first = rows.population.diff(prepend=rows.population[:1] - 1) > 0
         rows.keep(_ranked(rows.population, rows.best)[first])
         rows.points = tally.points[rows.places]
         improve(_POLISH)
         return tally
+
+
+_WIDE = Descent(_NAME, 30, (Style((0.3, 0.01), 0.6, power=1, momentum=0.6),))
+_COARSE = Descent(_NAME, 8, (Style((0.02, 0.001), 0.2, power=1, momentum=0.6),))
+_FINE = Descent(_NAME, 16, (Style((0.003, 0.0001), 0.15, momentum=0.4),))
+#: A contender's turns alternate between a small population around its input's best point, and a
+#: large one from new starts.
+_TURNS = (
+    Evolution(("best", "nudged", "nudged", "nudged"), 16, _FINE, _FINE),
+    Evolution(("patchy",) * 16, 12, _WIDE, _COARSE),
+)
 
 
 class _Populations(Tally):
@@ -95,14 +108,15 @@ def climb(field: Field, reach: float, passes: int) -> None:
     Each turn is a new population. One that fails makes its contender count as further off, so the
     closest get the most turns, and all are out of reach in the end.
     """
-    evolution, model = Evolution(), field.engine.model
-    limit, weariness = model.cost.passes + passes, torch.ones_like(field.gaps())
+    model, turns = field.engine.model, torch.zeros_like(field.gaps(), dtype=torch.long)
+    limit, dearest = model.cost.passes + passes, model.draws * max(one.passes for one in _TURNS)
     while True:
-        distances = (field.gaps().clamp(min=0) + _LEAST_GAP) * weariness
-        affordable = (limit - model.cost.passes) // (evolution.passes * model.draws)
-        count = min((int((distances < reach).sum()) + 1) // 2, affordable)
+        distances = (field.gaps().clamp(min=0) + _LEAST_GAP) * _WEARINESS**turns
+        closer_half = (int((distances < reach).sum()) + 1) // 2
+        count = min(closer_half, (limit - model.cost.passes) // dearest)
         if count <= 0:
             return
         chosen = distances.argsort(stable=True)[:count]
-        field.run(evolution, chosen)
-        weariness[chosen] *= _WEARINESS
+        for turn, evolution in enumerate(_TURNS):
+            field.run(evolution, chosen[turns[chosen] % len(_TURNS) == turn])
+        turns[chosen] += 1
