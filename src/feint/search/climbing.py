@@ -71,11 +71,11 @@ class Evolution:
 
 _WIDE = Descent(_NAME, 30, (Style((0.3, 0.01), 0.6, power=1, momentum=0.6),))
 _COARSE = Descent(_NAME, 8, (Style((0.02, 0.001), 0.2, power=1, momentum=0.6),))
-_FINE = Descent(_NAME, 16, (Style((0.003, 0.0001), 0.15, momentum=0.4),))
+_FINE = Descent(_NAME, 32, (Style(stride=0.2, power=3, momentum=0.5),))
 #: A contender's turns alternate between a small population around its input's best point, and a
 #: large one from new starts.
 _TURNS = (
-    Evolution(("best", "nudged", "nudged", "nudged"), 16, _FINE, _FINE),
+    Evolution(("best", "nudged", "nudged", "nudged"), 8, _FINE, _FINE),
     Evolution(("patchy",) * 16, 12, _WIDE, _COARSE),
 )
 
