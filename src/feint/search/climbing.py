@@ -24,7 +24,7 @@ _NAME = "climbing"
 _POLISH = Descent(_NAME, 100, (Style((0.001, 0.00001), 0.04, power=1.5, momentum=0.7),))
 #: The share of a child that comes from its second parent, and those of the regions that mutate.
 _CROSSOVER, _MUTATIONS = 0.5, (0.015, 0.015, 0.015)
-#: A contender's turn comes by its gap plus the first, times the second for each turn it has had.
+#: A contender's distance is its gap plus the first, times the second for each turn it has had.
 _LEAST_GAP, _WEARINESS = 0.002, 1.5
 
 
@@ -98,7 +98,9 @@ def _children(rows: Rows, parents: Tensor, generator: torch.Generator) -> Tensor
     luck = torch.rand(len(rows), generator=generator, device=parents.device)
     mates = parents[_ranked(rows.population, luck)]
     crossed = rows.project(mates.where(windows(parents, _CROSSOVER, generator) != 0, parents))
-    signs = patchy(parents, generator, _MUTATIONS).sign_()
+    # A region is at least one value, so an input with few values gets fewer regions.
+    regions = max(1, int(sum(_MUTATIONS) * parents[0].numel()))
+    signs = patchy(parents, generator, _MUTATIONS[:regions]).sign_()
     return rows.project(rows.threat.jumped(rows.x, crossed, signs, rows.radii, generator))
 
 
