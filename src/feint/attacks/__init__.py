@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from feint.attacks.bounded import apgd, bim, fgsm, mifgsm, pgd
+from feint.attacks.auto_pgd import apgd
+from feint.attacks.bounded import bim, fgsm, mifgsm, pgd
 from feint.attacks.labels import hop_skip_jump, rays
 from feint.attacks.minimal import carlini_wagner, ddn, deepfool, fmn, smallest
 from feint.attacks.scores import square

@@ -2,6 +2,7 @@
 
 Each ends with a short line search back towards the input, and returns the input itself where it
 found no example, or none within `eps` if that is given. `m` is the margin, and `δ` the change.
+Where a method takes `loss`, as those of `bounded` do, it steps along that in place of `m` or `L`.
 """
 
 from __future__ import annotations
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 
 from feint.attacks.bounded import Radius
-from feint.attacks.running import checked, cosine, minimise, nearest
+from feint.attacks.objectives import pursuing_own
+from feint.attacks.running import adam, checked, cosine, minimise, nearest
 from feint.attacks.setting import Limits, Options, begin, no_gradients
 from feint.core import options as typed
-from feint.core.goal import Losses
+from feint.core.goal import Loss, Losses
 from feint.core.threat import per_row, unit_length
 from feint.search import plan
 from feint.search.descent import descend
@@ -34,6 +36,11 @@ def _dual(rows: Rows, gradient: Tensor, start: int = 1) -> Tensor:
 
 
 class _First(Smallest):
+    """Keeps a row's first example, even if the row stays in the batch for a few more steps."""
+
+    def value(self, rows: Rows) -> Tensor:
+        return super().value(rows).masked_fill(self.values[rows.places].isfinite(), torch.inf)
+
     def done(self, rows: Rows) -> Tensor:
         return rows.best.isfinite()
 
@@ -96,23 +103,27 @@ class _Settling(Smallest):
         self._every, self._share = every, share
         rows.objective = torch.full_like(self.values, torch.inf)
 
+    def margin(self, rows: Rows) -> Tensor:
+        return rows.margins[:, -1]
+
     def done(self, rows: Rows) -> Tensor | None:
         if self.steps % self._every:
             return None
         before = rows.objective
-        rows.objective = rows.sizes.square() + rows.weights * rows.margins[:, 0].relu()
+        rows.objective = rows.sizes.square() + rows.weights * self.margin(rows).relu()
         return rows.objective > (1 - self._share) * before
 
 
 def carlini_wagner(
     model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "l2", steps: int = 1000, step_size: float = 0.01, searches: int = 9,
-    constant: float = 1e-3, **options: Unpack[Options],
+    norm: str = "l2", steps: int = 10_000, step_size: float = 0.01, searches: int = 9,
+    constant: float = 1e-3, loss: Loss | None = None, **options: Unpack[Options],
 ) -> Tensor:  # fmt: skip
     """Minimise `‖δ‖² + c · max(m, 0)` with Adam, over `w` where `x + δ = (tanh w + 1) / 2`.
 
     `c` starts at `constant`, grows tenfold until an example is found, and is then bisected, for
     `searches` runs in all. A run ends when its objective stops falling. The confidence κ is 0.
+    At the default `step_size`, a value needs some 700 steps to leave an end of its range.
     Carlini and Wagner, "Towards evaluating the robustness of neural networks", 2017.
     """
     limits = Limits("carlini_wagner", norms=("l2",), bounded=False, instead="fmn")
@@ -120,12 +131,10 @@ def carlini_wagner(
 
     def move(rows: Rows, step: int) -> Tensor:
         threat = rows.threat
-        pull = per_row(rows.weights * (rows.margins[:, 0] >= -engine.noise), rows.x)
+        pull = per_row(rows.weights * ~rows.fooled, rows.x)
         slope = rows.gradient.mul_(pull).add_(rows.points - rows.x, alpha=2)
         slope = threat.masked(slope.mul_(rows.points - threat.low).mul_(threat.high - rows.points))
-        rows.mean.lerp_(slope, 0.1), rows.spread.lerp_(slope.square_(), 0.001)
-        speed = rate * (1 - 0.999 ** (step + 1)) ** 0.5 / (1 - 0.9 ** (step + 1))
-        rows.w.addcdiv_(rows.mean, rows.spread.sqrt().add_(1e-12), value=-speed)
+        rows.w.sub_(adam(rows, slope, step, floor=1e-12), alpha=rate)
         return squashed(rows)
 
     def squashed(rows: Rows) -> Tensor:
@@ -148,7 +157,6 @@ def carlini_wagner(
             if not len(going):
                 break
             rows = Rows(threat, x[going], y[going], w=w[going], weights=weights[going])
-            rows.mean, rows.spread = torch.zeros_like(rows.x), torch.zeros_like(rows.x)
             every, share = (max(1, steps // 50), 2e-3) if hasty else (max(1, steps // 10), 1e-4)
             found = _Settling(rows, engine.noise, every, share)
             points = descend(engine, rows, steps, checked(limits.name, engine, move), found)
@@ -162,7 +170,10 @@ def carlini_wagner(
         return best
 
     with begin(limits, model, x, y, eps, norm, options) as setting:
-        engine = setting.engine(2 * steps).pursuing(Losses(setting.goal.nearest))
+        if loss is None:
+            engine = setting.engine(2 * steps).pursuing(Losses(setting.goal.nearest))
+        else:
+            engine = pursuing_own(setting, loss)
         masked = setting.threat.mask is not None
         return nearest(setting, work)
 
@@ -176,7 +187,8 @@ def _rescaled(rows: Rows, points: Tensor, factors: Callable[[Tensor], Tensor]) -
 
 def ddn(
     model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "l2", steps: int = 100, gamma: float = 0.05, **options: Unpack[Options],
+    norm: str = "l2", steps: int = 100, gamma: float = 0.05, loss: Loss | None = None,
+    **options: Unpack[Options],
 ) -> Tensor:  # fmt: skip
     """Decoupled direction and norm: `δ ← δ + α ∇L / ‖∇L‖`, then `δ ← r δ / ‖δ‖`.
 
@@ -198,19 +210,20 @@ def ddn(
 
     limits = Limits("ddn", norms=("l2",), bounded=False, instead="fmn")
     with begin(limits, model, x, y, eps, norm, options) as setting:
-        return minimise("ddn", setting, steps, move, start, setting.goal.loss)
+        return minimise("ddn", setting, steps, move, loss, start, setting.goal.loss)
 
 
 def fmn(
     model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
     norm: str = "l2", steps: int = 100, step_size: float | None = None, gamma: float = 0.05,
-    **options: Unpack[Options],
+    loss: Loss | None = None, **options: Unpack[Options],
 ) -> Tensor:  # fmt: skip
     """Fast minimum norm: `δ ← P_r(δ − α ∇m / ‖∇m‖₂)`, in any norm.
 
     Until there is an example, `r = ‖δ‖ + m / ‖∇m‖_dual`. From then on `r` is multiplied by `1 − γ`
     after an example and by `1 + γ` otherwise. On a cosine, `γ` falls to 0.001 and `α` to a
     hundredth of `step_size`, which is by default 1, or 10 under L∞, in widths of the range.
+    Under L2 a short change is lengthened to `r`, as in Rony's library, to get off flat ground.
     Pintor, Roli, Brendel and Biggio, "Fast minimum-norm adversarial attacks through adaptive norm
     constraints", 2021.
     """
@@ -226,7 +239,7 @@ def fmn(
             first = radii + shift
         else:
             shift = radii * shift
-            left = (rows.margins[:, 0] / _dual(rows, gradient)).nan_to_num_(0.0, 0.0)
+            left = (rows.margins[:, -1] / _dual(rows, gradient)).nan_to_num_(0.0, 0.0)
             first = torch.maximum(rows.sizes + left, radii + shift)
         grown = torch.where(rows.best.isfinite(), radii + shift, first)
         shrunk = torch.minimum(radii - shift, rows.best)
@@ -235,13 +248,13 @@ def fmn(
         points = rows.points.addcmul(unit_length(gradient), rate, value=-1)
         if threat.name != "l2":
             return rows.project(points)
-        return _rescaled(rows, points, lambda sizes: (rows.radii / sizes).clamp_(max=1))
+        return _rescaled(rows, points, lambda sizes: rows.radii / sizes)
 
     with begin(Limits("fmn", bounded=False), model, x, y, eps, norm, options) as setting:
         threat = setting.threat
         usual = (10 if threat.name == "linf" else 1) * (threat.high - threat.low)
         longest = usual if step_size is None else typed.radius(step_size, "--step-size")
-        return minimise("fmn", setting, steps, move, start)
+        return minimise("fmn", setting, steps, move, loss, start)
 
 
 def smallest(

@@ -8,9 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from feint.attacks.objectives import along_route, pursuing_own, ranked_routes, untracked
 from feint.attacks.setting import Setting, no_gradients
 from feint.core import options
-from feint.core.goal import Loss, Losses
+from feint.core.goal import Loss, Losses, Moved
 from feint.core.threat import per_row
 from feint.search.descent import Descent, Rule, Style, descend
 from feint.search.engine import Engine
@@ -22,11 +23,17 @@ _HOPE = 2.0
 #: To make up for those given up in error, rows this near get a few long steps on the margin itself.
 _CLOSE, _LAST_TRY = 1.0, Descent("last try", 3, (Style(stride=0.5, power=1),))
 _FAR_TRY = Descent("last try", 6, (Style(stride=0.25, power=1),))
+#: A quantity is pushed along so many routes in turn: with one output, up and down.
+_ROUTES = 2
 
 
-def untracked(loss: Loss) -> Loss:
-    """The same values, for a loss that is only watched."""
-    return lambda scores, y: loss(scores.detach(), y)
+def adam(rows: Rows, slope: Tensor, step: int, floor: float = 1e-8) -> Tensor:
+    """The direction of a step of Adam (Kingma and Ba, 2015). `slope` is overwritten."""
+    if not step:
+        rows.mean, rows.spread = torch.zeros_like(slope), torch.zeros_like(slope)
+    rows.mean.lerp_(slope, 0.1), rows.spread.lerp_(slope.square_(), 0.001)
+    scale = rows.spread.div(1 - 0.999 ** (step + 1)).sqrt_().add_(floor)
+    return rows.mean.div(scale.mul_(1 - 0.9 ** (step + 1)))
 
 
 def cosine(first: float, last: float, clock: Tensor) -> Tensor:
@@ -89,29 +96,51 @@ def within_radius(
     setting: Setting,
     steps: int,
     move: Rule,
-    start: Callable[[Rows], None] = lambda _: None,
+    own: Loss | None,
+    start: Callable[[Rows, Engine], None] = lambda rows, engine: None,
     loss: Loss | None = None,
     keep_best: bool = False,
     exact: bool = False,
 ) -> Tensor:
-    """Descend on a loss inside the threat, and return the last points or the best."""
-    steps, hasty = options.whole("--steps", steps, 1), setting.early_stop and steps > 1
-    watched = [untracked(setting.goal.nearest)] if hasty or keep_best else []
-    losses = Losses(loss or setting.goal.loss, *watched)
-    engine, own = setting.engine(2 * steps, exact).pursuing(losses), setting.runtime.exact
-    precise = engine if engine.model.dtype == own.model.dtype else own
+    """Descend inside the threat, and return the last points or the best.
 
-    def work(rows: Rows) -> Tensor:
-        start(rows)
+    It follows the user's `own` loss, or else the method's `loss`, or else the goal's.
+    """
+    steps, hasty = options.whole("--steps", steps, 1), setting.early_stop and steps > 1
+    goal, watched = setting.goal, hasty or keep_best
+    routed = isinstance(goal, Moved) and own is None and loss is None
+    losses = Losses(loss or goal.loss, *[untracked(goal.nearest)] * watched)
+    if own is None:
+        plain = setting.engine(2 * steps, exact)
+        engine = plain.pursuing(along_route(goal) if routed else losses)
+    else:
+        plain, engine = setting.runtime.exact, pursuing_own(setting, own)
+    same = plain.model.dtype == setting.runtime.exact.model.dtype
+    judge = (plain if same else setting.runtime.exact).pursuing(Losses(goal.nearest))
+
+    def run(rows: Rows, y: Tensor) -> Tensor:
+        start(rows, engine)
         watcher = Lowest(rows, engine.noise, steps, hasty) if watched else None
-        x, y = rows.x, rows.y
+        x = rows.x
         points = descend(engine, rows, steps, checked(name, engine, move), watcher)
         if watcher is not None and hasty and len(close := watcher.close()):
             last = Rows(rows.threat, x[close], y[close], points=points[close])
-            points[close] = _LAST_TRY(precise.pursuing(Losses(setting.goal.nearest)), last).points
+            points[close] = _LAST_TRY(judge, last).points
         return points
 
-    return setting.each_batch(work)
+    def each_route(rows: Rows) -> Tensor:
+        best, lowest = rows.x.clone(), torch.full_like(rows.x.flatten(1)[:, 0], torch.inf)
+        for routes in ranked_routes(plain, rows, setting.generator)[:, :_ROUTES].split(1, 1):
+            if not len(left := (lowest >= 0).nonzero()[:, 0]):
+                break
+            y = rows.y[left]
+            points = run(Rows(rows.threat, rows.x[left], torch.cat([y, routes[left].to(y)], 1)), y)
+            margins = judge.margins(points, y)[:, 0].nan_to_num(-torch.inf).to(lowest)
+            better = margins < lowest[left]
+            best[left[better]], lowest[left[better]] = points[better], margins[better]
+        return best
+
+    return setting.each_batch(each_route if routed else lambda rows: run(rows, rows.y))
 
 
 class Closing(Smallest):
@@ -161,13 +190,16 @@ def minimise(
     setting: Setting,
     steps: int,
     move: Rule,
+    own: Loss | None,
     start: Callable[[Rows], None],
     loss: Loss | None = None,
 ) -> Tensor:
-    """Descend on a loss, or on the margin, and return the smallest examples that were met."""
+    """Descend on the user's `own` loss, on `loss` or on the margin. Returns the least examples."""
     steps, margin = options.whole("--steps", steps, 1), setting.goal.nearest
     losses = Losses(margin) if loss is None else Losses(loss, untracked(margin))
-    engine = setting.engine(2 * steps).pursuing(losses)
+    engine = (
+        setting.engine(2 * steps).pursuing(losses) if own is None else pursuing_own(setting, own)
+    )
 
     def work(rows: Rows) -> Tensor:
         start(rows)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import math
+import random
+from bisect import bisect_left
+from functools import lru_cache, partial, reduce
+from itertools import product
 from typing import Any, Unpack
 
 import torch
@@ -11,12 +16,20 @@ from torch import Tensor
 from feint.attacks.bounded import Radius
 from feint.attacks.setting import Limits, Options, begin
 from feint.core.errors import FeintError
-from feint.core.norms import Linf, channel_axis
+from feint.core.norms import L1, L2, Linf, channel_axis
 from feint.core.threat import per_row
 from feint.search.engine import Engine
 from feint.search.method import Rows, Tally
 from feint.search.random_search import RandomSearch
-from feint.search.windows import windows
+from feint.search.windows import positions, windows
+
+#: Under L2 and L1, the share of the input that the first window covers. It halves after each of
+#: these shares of the queries.
+_FIRST_SHARE, _HALVINGS = 0.8, (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+#: The start has so many tiles along each side.
+_TILES = 5
+#: Under L1 a window is filled so many times over, and the projection then keeps only its peaks.
+_OVERFILL = 3
 
 
 def _shared(change: Tensor) -> Tensor:
@@ -78,16 +91,94 @@ def _proposal(rows: Rows, share: float, everywhere: bool, generator: torch.Gener
     return trial.index_copy_(0, same, held[same].lerp(flipped, inside[same]))
 
 
+@lru_cache(maxsize=64)
+def _peaks(sides: tuple[int, ...], axis: int, order: int) -> Tensor:
+    """The paper's η, of norm 1: a peak and a trough, side by side along `axis`."""
+
+    def peak(length: int) -> Tensor:
+        shape = [length if at == axis else n for at, n in enumerate(sides)]
+        offsets = torch.meshgrid([(torch.arange(n) - n // 2).abs() for n in shape], indexing="ij")
+        rings = torch.arange(max(shape) // 2 + 1, 0, -1) ** (-4 / order)
+        return _unit(rings.cumsum(0).flip(0)[reduce(torch.maximum, offsets)], order)
+
+    half = sides[axis] // 2
+    return _unit(torch.cat([peak(half), -peak(sides[axis] - half)], axis), order)
+
+
+def _unit(values: Tensor, order: int, axes: list[int] | None = None) -> Tensor:
+    return values / torch.linalg.vector_norm(values, order, axes, keepdim=True).clamp_(min=1e-30)
+
+
+def _moved_mass(engine: Engine, rows: Rows, queries: int, generator: torch.Generator) -> Tensor:
+    """Square under L2 and L1, where a move takes the change out of one window into another."""
+    threat, shape, order = rows.threat, rows.x.shape, 2 if rows.threat.name == "l2" else 1
+    axes = [axis + 1 for axis in positions(shape[1:])]
+    area = math.prod(shape[axis] for axis in axes)
+    channels, norm = rows.x[0].numel() // area, partial(torch.linalg.vector_norm, ord=order)
+    # Windows are the same for the whole batch, so they are drawn without waiting for a GPU.
+    luck = random.Random(int(torch.randint(2**62, (), generator=generator, device=rows.x.device)))
+
+    def window(corner: tuple[int, ...], sides: tuple[int, ...]) -> tuple[slice, ...]:
+        spans = {a: slice(at, at + n) for a, at, n in zip(axes, corner, sides, strict=True)}
+        return tuple(spans.get(axis, slice(None)) for axis in range(len(shape)))
+
+    def anywhere(sides: tuple[int, ...]) -> tuple[slice, ...]:
+        corner = (luck.randint(0, shape[a] - n) for a, n in zip(axes, sides, strict=True))
+        return window(tuple(corner), sides)
+
+    def pattern(sides: tuple[int, ...]) -> Tensor:
+        """η, with a random sign for each input and channel."""
+        eta = _peaks(sides, luck.randrange(len(sides)), order).to(rows.x)
+        signs = rows.x.new_empty([1 if a in axes else n for a, n in enumerate(rows.x.shape)])
+        spread = [sides[axes.index(a)] if a in axes else 1 for a in range(len(shape))]
+        return eta.view(spread) * signs.uniform_(-1, 1, generator=generator).sign_()
+
+    def placed(delta: Tensor) -> Tensor:
+        delta = threat.masked(delta)
+        if order == 1:
+            return rows.project(delta.add_(rows.x))
+        return threat.stepped(rows.x, delta, rows.radii).clamp_(*threat.bounds)
+
+    delta, sides = torch.zeros_like(rows.x), tuple(max(1, shape[a] // _TILES) for a in axes)
+    tiles = zip((shape[axis] for axis in axes), sides, strict=True)
+    for corner in product(*(range(n % side // 2, n - side + 1, side) for n, side in tiles)):
+        delta[window(corner, sides)] = pattern(sides)
+    rows.points = rows.held = placed(delta * (threat.high - threat.low))
+    tally = Tally(rows, engine.noise)
+    for query in range(queries):
+        if query:
+            share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
+            side = max(3, round((share * area) ** (1 / len(axes)))) | 1
+            sides = tuple(min(side, shape[axis]) for axis in axes)
+            filled, emptied, delta = anywhere(sides), anywhere(sides), rows.held - rows.x
+            new = _unit(pattern(sides) + _unit(delta[filled], order, axes), order, axes)
+            # Each channel gets what both windows held, and its share of what clipping left unused.
+            unused = (rows.radii.to(delta) ** order - threat.size(delta) ** order).relu_()
+            mass = per_row(unused, delta) / channels
+            for part in (filled, emptied):
+                mass = mass + norm(delta[part], dim=axes, keepdim=True) ** order
+                delta[part] = 0
+            delta[filled] = new * (mass.sqrt() if order == 2 else _OVERFILL * mass)
+            rows.points = placed(delta)
+        rows.margins = engine.margins(rows.points, rows.y)
+        if not tally.note(rows):
+            break
+        rows.held = rows.points.where(per_row(rows.margins.amin(1) <= rows.best, rows.x), rows.held)
+    return tally.points
+
+
 def square(
     model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
     norm: str = "linf", queries: int = 5000, guided: bool = True, **options: Unpack[Options],
 ) -> Tensor:  # fmt: skip
     """Square: push a random window up or down, and keep the move if the margin did not rise.
 
-    Under L∞ it starts from random stripes, and otherwise from a random point with the same plain
-    windows. They shrink smoothly, not by halves, and it asks about each input at most
-    `queries` times. If `guided`, which is Feint's addition, the answers so far are fitted by a
-    linear model that steers each move. Under L1 and L0, a move swaps some of the changed values.
+    It asks about each input at most `queries` times. Under L∞ it starts from random stripes, and
+    the windows shrink smoothly, not by halves. If `guided`, which is Feint's addition, the answers
+    so far are fitted by a linear model that steers each of those moves.
+    Under L2 it starts from tiles, and a move empties one window into another, as a peak beside a
+    trough. So it does under L1, with sharper peaks (Croce and Hein, 2021). Under L0, a move swaps
+    some of the changed values.
     Andriushchenko, Croce, Flammarion and Hein, "Square attack: a query-efficient black-box
     adversarial attack via random search", 2020.
     """
@@ -95,6 +186,8 @@ def square(
     def work(rows: Rows) -> Tensor:
         if type(rows.threat) is Linf:
             return _corners(engine, rows, budget, guided, setting.generator)
+        if type(rows.threat) in (L2, L1):
+            return _moved_mass(engine, rows, budget, setting.generator)
         rows.points = rows.threat.draw(rows.x, setting.generator)
         return RandomSearch("square", budget - 1, (0.4, 0.005))(
             engine, rows, setting.generator

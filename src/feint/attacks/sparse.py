@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from feint.attacks.bounded import Radius
-from feint.attacks.running import Lowest, checked, cosine, minimise, untracked
+from feint.attacks.objectives import untracked
+from feint.attacks.running import Lowest, adam, checked, cosine, minimise
 from feint.attacks.setting import Limits, Options, begin
 from feint.core import options as typed
-from feint.core.goal import Losses, Targeted, Untargeted
+from feint.core.goal import Loss, Losses, Targeted, Untargeted
 from feint.core.threat import per_row
 from feint.search.descent import descend
 from feint.search.method import Rows
@@ -21,6 +22,11 @@ _SALIENT = 64
 
 
 class _Fooled(Lowest):
+    """Keeps a row's first example, even if the row stays in the batch for a few more steps."""
+
+    def value(self, rows: Rows) -> Tensor:
+        return super().value(rows).masked_fill(self.values[rows.places] < -self._noise, torch.inf)
+
     def done(self, rows: Rows) -> Tensor:
         return rows.best < -self._noise
 
@@ -84,11 +90,12 @@ def jsma(
 def sigma_zero(
     model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
     norm: str = "l0", steps: int = 1000, step_size: float = 1.0, sigma: float = 1e-3,
-    threshold: float = 0.3, **options: Unpack[Options],
+    threshold: float = 0.3, loss: Loss | None = None, **options: Unpack[Options],
 ) -> Tensor:  # fmt: skip
     """σ-zero: descend on `max(m, 0) + mean(δ² / (δ² + sigma))`, then zero every `|δ| < τ`.
 
-    Gradients are divided by their largest value, and the step `η` falls to a tenth on a cosine.
+    Gradients are divided by their largest value and go to Adam, whose rate `η` falls to a tenth on
+    a cosine. With `loss`, its gradient takes the place of the margin's.
     `τ` starts at `threshold`, and moves by `0.01 η`: up after an example, and otherwise down.
     Cinà et al., "σ-zero: gradient-based optimization of L0-norm adversarial examples", 2025.
     """
@@ -97,7 +104,7 @@ def sigma_zero(
     def start(rows: Rows) -> None:
         rows.threshold = rows.x.new_full((len(rows),), threshold)
 
-    def move(rows: Rows, _: int) -> Tensor:
+    def move(rows: Rows, step: int) -> Tensor:
         threat, x = rows.threat, rows.x
         span, rate = threat.high - threat.low, cosine(longest, longest / 10, rows.clock)
         change = (rows.points - x).div_(span)
@@ -106,11 +113,11 @@ def sigma_zero(
             change, change.square().add_(sigma).square_(), value=2 * sigma / x[0].numel()
         )
         top = threat.masked(slope).flatten(1).abs().amax(1).clamp_(min=1e-30)
-        points = threat.clipped(rows.points.addcmul(slope, per_row(-span * rate / top, x)))
-        kept = (points - x).abs_() >= per_row(rows.threshold * span, x)
+        direction = adam(rows, slope.div_(per_row(top, x)), step)
+        points = threat.clipped(rows.points.addcmul(direction, per_row(-span * rate, x)))
         rows.threshold = (rows.threshold + torch.where(rows.fooled, rate, -rate) / 100).clamp_(0, 1)
-        return points.where(kept, x)
+        return points.where((points - x).abs_() >= per_row(rows.threshold * span, x), x)
 
     limits = Limits("sigma_zero", norms=("l0",), bounded=False, instead="fmn")
     with begin(limits, model, x, y, eps, norm, options) as setting:
-        return minimise(limits.name, setting, steps, move, start)
+        return minimise(limits.name, setting, steps, move, loss, start)

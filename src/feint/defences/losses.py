@@ -23,8 +23,8 @@ from feint.search.method import Rows
 
 #: Each recipe's steps of descent for a batch.
 RECIPES = {"fast": 1, "pgd": 3, "trades": 3}
-#: TRADES' weight on the divergence.
-_BETA = 3.0
+#: TRADES' weight on the divergence, as its authors have it for CIFAR-10.
+_BETA = 6.0
 
 
 def recipe_steps(recipe: str) -> int:
@@ -71,14 +71,14 @@ def worst_points(
 
 
 def training_loss(
-    model: Model, recipe: str, x: Tensor, worst: Tensor, y: Tensor
+    model: Model, recipe: str, x: Tensor, worst: Tensor, y: Tensor, beta: float = _BETA
 ) -> tuple[Tensor, Tensor]:
     """The loss, and the scores at the worst points."""
     if recipe != "trades":
         scores = model(worst)
         return F.cross_entropy(scores, y), scores
     clean, scores = model(torch.cat([x, worst])).chunk(2)
-    return F.cross_entropy(clean, y) + _BETA * _drift(scores, clean.log_softmax(1)).mean(), scores
+    return F.cross_entropy(clean, y) + beta * _drift(scores, clean.log_softmax(1)).mean(), scores
 
 
 def adversarial_loss(
@@ -90,14 +90,15 @@ def adversarial_loss(
     norm: str = "linf",
     recipe: str = "pgd",
     steps: int | None = None,
+    beta: float = _BETA,
     input_range: tuple[float, float] = (0.0, 1.0),
 ) -> Tensor:
     """A batch's loss under attack, for your own training loop. Call `backward` on it.
 
     `"pgd"` is the cross-entropy at the worst point found (Madry et al., 2018), and `"fast"` the
     same after one step from a random start (Wong, Rice and Kolter, 2020). `"trades"` is the clean
-    cross-entropy plus 3 times the worst divergence found (Zhang et al., 2019). The starts come from
-    PyTorch's global generator, as dropout does.
+    cross-entropy plus `beta` times the worst divergence found (Zhang et al., 2019). The starts come
+    from PyTorch's global generator, as dropout does.
     """
     steps = options.whole("steps", steps or recipe_steps(recipe), 1)
     threat = make_threat(norm, options.radius(eps), input_range)
@@ -113,4 +114,4 @@ def adversarial_loss(
         lent, x = fitted(lent, x[:2].detach()), x.detach()
         start = threat.draw(x, generator)
         worst = worst_points(lent, recipe, threat, x, y, start, steps, 0.625 / math.sqrt(steps))
-    return training_loss(lent, recipe, x, worst, y)[0]
+    return training_loss(lent, recipe, x, worst, y, options.positive("beta", beta))[0]

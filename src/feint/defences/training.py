@@ -22,6 +22,7 @@ from feint.defences.augmenting import Shuffle, is_pictures, mirrored
 from feint.defences.checking import accuracy, robust_accuracy
 from feint.defences.losses import evaluating, recipe_steps, training_loss, worst_points
 from feint.defences.remedies import Lipschitz, features_of, scatter
+from feint.defences.vone import fit_range
 from feint.io.held import Held
 from feint.search.batches import Batches
 from feint.search.engine import Engine
@@ -109,9 +110,10 @@ class Trainer:
         ]
         self.optimiser = torch.optim.AdamW(groups, fused=True)
         self._rate = _RATE * min(1, (1e6 / sum(p.numel() for p in self.weights)) ** 0.5)
-        engine = Engine(model, Untargeted())
+        engine, two = Engine(model, Untargeted()), data.first(2).whole()[0]
+        fit_range(self.module, model, two, plan.threat.bounds)
         with evaluating(self.module):
-            footprint = measure(Runtime(engine, engine, Batches(2)), data.first(2).whole()[0])
+            footprint = measure(Runtime(engine, engine, Batches(2)), two)
         on_gpu = device.type == "cuda"
         self.batches = Batches(min(len(data), 256 if on_gpu else 64, max(8, 2**31 // footprint)))
         wide = footprint >= 2**18 and (on_gpu or torch.cpu._is_avx512_bf16_supported())
@@ -218,9 +220,9 @@ class Trainer:
             self.lipschitz.enforce()
         if course.step % 4 == 1 or self.progress >= 1:
             share = min(1.0, 4 / (_AVERAGED * course.step))
-            for kept, value in zip(
-                self.average.values(), self.module.state_dict().values(), strict=True
-            ):
+            now = self.module.state_dict()
+            for name, kept in self.average.items():
+                value = now[name]
                 kept.lerp_(value, share) if value.is_floating_point() else kept.copy_(value)
 
     def _attacked(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

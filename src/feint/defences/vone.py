@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from torch import Tensor, nn
 
 from feint.core import options
 from feint.core.errors import FeintError
+from feint.defences.losses import evaluating
 from feint.defences.remedies import replaced
 
 #: Preferred orientations in degrees, and spatial frequencies in cycles a degree, as the edges of
@@ -76,9 +79,13 @@ class VOneBlock(nn.Module):
             128 pixels up, and otherwise 64.
         stride: By default 4 from 128 pixels up, and otherwise 2.
         noise: Whether each response gets noise whose variance is its mean, in evaluation too.
+        input_range: The values of black and white. They become −1 and 1, for which the cells' gain
+            and noise were fitted.
     """
 
     filters: Tensor
+    #: The values of black and of white, as 2 × channels × 1 × 1.
+    ends: Tensor
 
     def __init__(
         self,
@@ -88,6 +95,7 @@ class VOneBlock(nn.Module):
         stride: int | tuple[int, ...] | None = None,
         noise: bool = True,
         seed: int = 0,
+        input_range: tuple[float, float] = (0.0, 1.0),
     ) -> None:
         super().__init__()
         large, generator = size >= 128, torch.Generator().manual_seed(seed)
@@ -98,10 +106,23 @@ class VOneBlock(nn.Module):
         colours = F.one_hot(torch.randint(channels, (self.cells,), generator=generator), channels)
         bank = torch.stack([even, odd])[:, :, None] * colours[:, :, None, None]
         self.register_buffer("filters", torch.cat([bank[0], bank[1, self.cells // 2 :]]))
+        ends = torch.tensor(options.value_range(input_range), dtype=torch.float32)
+        self.register_buffer("ends", ends.view(2, 1, 1, 1).repeat(1, channels, 1, 1))
+        #: Whether `fit_range` may still set the ends: not once trained weights depend on them.
+        self.fresh = False
         #: Left, right, top and bottom. Negative amounts crop.
         self.padding = (side // 2,) * 4
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if f"{prefix}filters" in state:  # weights saved without ends read their inputs as they are
+            same = self.ends.new_tensor([-1, 1]).view(2, 1, 1, 1).expand_as(self.ends)
+            state.setdefault(f"{prefix}ends", same)
+            self.fresh = False
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def forward(self, x: Tensor) -> Tensor:
+        black, white = self.ends.unbind()
+        x = (x - (black + white) / 2) * (2 / (white - black))
         responses = F.conv2d(F.pad(x, self.padding), self.filters, stride=self.stride)
         simple, even, odd = responses.tensor_split([self.cells // 2, self.cells], 1)
         energy = ((even.square() + odd.square()) / 2 + 1e-8).sqrt()
@@ -111,17 +132,42 @@ class VOneBlock(nn.Module):
         return out
 
 
-def with_vone(model: nn.Module, size: int, noise: bool = True, seed: int = 0) -> nn.Module:
+def fit_range(
+    model: nn.Module, call: Callable[[Tensor], Any], like: Tensor, bounds: tuple[float, float]
+) -> None:
+    """Tell a new block of `model` what black and white are, after any normalisation before it.
+
+    `call` runs the model on a batch such as `like`, whose values lie within `bounds`.
+    """
+
+    def read(block: VOneBlock, inputs: tuple[Tensor, ...]) -> None:
+        ends = torch.stack(inputs[0].transpose(0, 1).flatten(1).aminmax(dim=1))
+        if ends.isfinite().all() and (ends[0] < ends[1]).all():
+            block.ends.copy_(ends.view_as(block.ends))
+
+    for block in model.modules():
+        if isinstance(block, VOneBlock) and block.fresh:
+            halves = torch.full_like(like, bounds[0])
+            halves.chunk(2, like.shape.index(max(like.shape[1:]), 1))[1].fill_(bounds[1])
+            with block.register_forward_pre_hook(read), evaluating(model), torch.no_grad():
+                call(halves)
+
+
+def with_vone(
+    model: nn.Module, size: int, noise: bool = True, seed: int = 0,
+    input_range: tuple[float, float] = (0.0, 1.0),
+) -> nn.Module:  # fmt: skip
     """A copy whose first convolution is a `VOneBlock` and a 1 × 1 one, with the same output shape.
 
-    It needs training. `size` is the side of the pictures.
+    It needs training. `size` is the side of the pictures, and `input_range` their range before any
+    normalisation inside the model.
     """
     model = copy.deepcopy(model)
     found = [(name, part) for name, part in model.named_modules() if isinstance(part, nn.Conv2d)]
     if not found:
         raise FeintError("VOneBlock takes the place of a first nn.Conv2d, and the model has none.")
     name, old = found[0]
-    block = VOneBlock(old.in_channels, size, stride=old.stride, noise=noise, seed=seed)
+    block = VOneBlock(old.in_channels, size, None, old.stride, noise, seed, input_range)
     more = [
         block.filters.shape[2] - 1 - d * (k - 1)
         for k, d in zip(old.kernel_size, old.dilation, strict=True)
@@ -132,4 +178,8 @@ def with_vone(model: nn.Module, size: int, noise: bool = True, seed: int = 0) ->
     )  # type: ignore[assignment]
     mixer = nn.Conv2d(block.cells, old.out_channels, 1, bias=old.bias is not None)
     mixer.weight.data /= 3  # the cells' responses are several times larger than pixels
-    return replaced(model, name, nn.Sequential(block, mixer).to(old.weight))
+    model, block.fresh = replaced(model, name, nn.Sequential(block, mixer).to(old.weight)), True
+    # A model that takes pictures of another shape keeps the range that was given.
+    with suppress(RuntimeError, ValueError, AssertionError):
+        fit_range(model, model, old.weight.new_empty(2, old.in_channels, size, size), input_range)
+    return model

@@ -14,6 +14,7 @@ from feint.attacks import METHODS
 from feint.attacks.setting import Knowledge, Setting
 from feint.core.errors import FeintError
 from feint.core.threat import Threat
+from feint.io.callables import of_callable
 from feint.io.fingerprints import digest
 from feint.io.models import Loaded, load_model
 from feint.io.shards import as_tensor
@@ -82,6 +83,8 @@ class Racing:
 
 def _given(key: str, value: Any) -> str:
     """Stands for a setting that is no plain data. A run's key has the surrogates' own digests."""
+    if key == "loss":
+        return f"{getattr(value, '__name__', type(value).__name__)} {of_callable(value)[:16]}"
     return "given" if key == "surrogates" else digest([as_tensor(value)])[:16]
 
 
@@ -116,7 +119,9 @@ class Named:
         """Its name and settings, as plain data."""
         plain = (bool, int, float, str, type(None))
         shown = {
-            key: v if isinstance(v, plain) else _given(key, v) for key, v in self.settings.items()
+            key: value if isinstance(value, plain) else _given(key, value)
+            for key, value in self.settings.items()
+            if key != "loss" or value is not None
         }
         return {"name": self.name, **shown, "early_stop": self.early_stop}
 

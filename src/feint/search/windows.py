@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+
+def positions(shape: Sequence[int]) -> list[int]:
+    """The axes of one input along which values have a position. Short ones hold channels."""
+    return [axis for axis, n in enumerate(shape) if n > 4] or list(range(len(shape)))
 
 
 def windows(like: Tensor, share: float, generator: torch.Generator) -> Tensor:
     """For each input, zeros outside a random box, and inside it one sign for each channel."""
     count, *shape = like.shape
-    # A short axis, first or last, holds channels; the others have a position.
-    places = [axis for axis, n in enumerate(shape) if n > 4] or list(range(len(shape)))
+    places = positions(shape)
     signs = [1 if axis in places else n for axis, n in enumerate(shape)]
     window = like.new_empty(count, *signs).uniform_(-1, 1, generator=generator).sign_()
     for axis in places:
