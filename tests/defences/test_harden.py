@@ -195,6 +195,15 @@ def test_the_loss_of_a_linear_model_is_its_closed_form():
     assert model[1].weight.grad.any()
 
 
+@pytest.mark.parametrize(("given", "beta"), [({}, 3), ({"beta": 6}, 6)])
+def test_trades_weighs_the_worst_divergence_by_beta(given, beta):
+    """With even odds at the input, the divergence is the same at both ends of the threat."""
+    model, x, y = nn.Linear(1, 2, bias=False), torch.zeros(4, 1), torch.tensor([0, 1, 0, 1])
+    model.weight.data = torch.tensor([[2.0], [-2.0]])
+    loss = adversarial_loss(model, x, y, 0.5, recipe="trades", input_range=(-1, 1), **given)
+    assert loss.item() == pytest.approx(np.log(2) + beta * np.log(np.cosh(1)), rel=1e-4)
+
+
 def test_bottlenecks_are_compared_and_cut_the_exposure(tmp_path):
     found = feint.hardening(
         trained("mlp"), digits(), eps=0, epochs=12, bottleneck="2,6", concentrate=1, out=tmp_path
@@ -231,7 +240,7 @@ def test_a_shuffle_can_be_undone(sides, last):
 
 
 def test_complex_cells_ignore_phase_and_simple_cells_do_not():
-    block = VOneBlock(1, 224, noise=False, stride=1)
+    block = VOneBlock(1, 224, noise=False, stride=1, input_range=(-1, 1))
     even, odd = block.filters[256:512].flatten(1), block.filters[512:].flatten(1)
     assert F.cosine_similarity(even, odd).abs().median() < 0.2
     time = torch.arange(25)
@@ -263,6 +272,36 @@ def test_the_noise_is_poisson_like_and_on_in_evaluation():
 def test_the_front_end_fits_any_first_convolution(size, conv):
     model, x = nn.Sequential(nn.Conv2d(3, 6, *conv)), torch.rand(2, 3, size, size)
     assert with_vone(model, size)(x).shape == model(x).shape
+
+
+def seen_by_cells(model, x):
+    """The responses of the model's VOneBlock."""
+    found, block = [], next(part for part in model.modules() if isinstance(part, VOneBlock))
+    with block.register_forward_hook(lambda *call: found.append(call[2])):
+        model(x)
+    return found[0]
+
+
+def test_the_cells_see_minus_one_to_one_whatever_comes_before():
+    x, conv = torch.rand(2, 1, 8, 8), nn.Conv2d(1, 4, 3, 2, 1)
+    block = VOneBlock(1, 8, noise=False)
+    expected = 25 * F.conv2d(2 * x - 1, block.filters[:32], stride=2, padding=1).relu()
+    torch.testing.assert_close(block(x)[:, :32], expected, atol=1e-4, rtol=1e-4)
+    model = with_vone(Wrapped(conv, before=lambda x: (x - 0.13) / 0.31), 8, noise=False)
+    torch.testing.assert_close(seen_by_cells(model, x)[:, :32], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_hardening_gives_the_cells_the_range_of_its_inputs():
+    given = {"eps": 0, "epochs": 1, "front_end": "vone-quiet", "input_range": (0, 16)}
+    hard = feint.harden(ARCHITECTURES["cnn"](), (16 * X[:100], Y[:100]), **given)
+    assert seen_by_cells(hard, torch.full((1, 1, 8, 8), 8.0)).max() < 0.01  # grey is silent
+
+
+def test_weights_without_a_range_read_their_inputs_as_they_are():
+    x, block = torch.rand(2, 1, 8, 8), VOneBlock(1, 8, noise=False)
+    block.load_state_dict({"filters": block.filters.clone()})
+    expected = 25 * F.conv2d(x, block.filters[:32], stride=2, padding=1).relu()
+    torch.testing.assert_close(block(x)[:, :32], expected)
 
 
 def test_a_front_end_is_audited_as_a_random_model():

@@ -136,7 +136,7 @@ def apgd(
 
     def start(rows: Rows, engine: Engine) -> None:
         radii = rows.radii
-        if sparse:  # the tails of normal noise leave few values changed, once it is projected
+        if rows.threat.name in ("l2", "l1"):  # normal noise, whose tails reach past flat ground
             noise = torch.empty_like(rows.x).normal_(generator=setting.generator)
             rows.radii = radii * (_WIDER[0] if wide else 1)
             rows.points = rows.project(rows.x + noise * (rows.threat.high - rows.threat.low))

@@ -26,8 +26,13 @@ from feint.search.windows import positions, windows
 #: Under L2 and L1, the share of the input that the first window covers. It halves after each of
 #: these shares of the queries.
 _FIRST_SHARE, _HALVINGS = 0.8, (0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8)
+#: A window that is pushed as a whole covers at least this share.
+_LEAST_PUSHED = 0.005
 #: The start has so many tiles along each side.
 _TILES = 5
+#: Under L2 a change is made so many times too long, so that the projection spends the whole radius
+#: even where the range clips it.
+_OVERSHOOT = 2
 #: Under L1 a window is filled so many times over, and the projection then keeps only its peaks.
 _OVERFILL = 3
 
@@ -137,7 +142,7 @@ def _moved_mass(engine: Engine, rows: Rows, queries: int, generator: torch.Gener
         delta = threat.masked(delta)
         if order == 1:
             return rows.project(delta.add_(rows.x))
-        return threat.stepped(rows.x, delta, rows.radii).clamp_(*threat.bounds)
+        return rows.project(threat.stepped(rows.x, delta, _OVERSHOOT * rows.radii))
 
     delta, sides = torch.zeros_like(rows.x), tuple(max(1, shape[a] // _TILES) for a in axes)
     tiles = zip((shape[axis] for axis in axes), sides, strict=True)
@@ -146,8 +151,12 @@ def _moved_mass(engine: Engine, rows: Rows, queries: int, generator: torch.Gener
     rows.points = rows.held = placed(delta * (threat.high - threat.low))
     tally = Tally(rows, engine.noise)
     for query in range(queries):
-        if query:
-            share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
+        share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
+        if query % 2:
+            signs = windows(rows.x, max(share, _LEAST_PUSHED), generator)
+            pushed = threat.jumped(rows.x, rows.held, signs, rows.radii, generator)
+            rows.points = rows.project(pushed)
+        elif query:
             side = max(3, round((share * area) ** (1 / len(axes)))) | 1
             sides = tuple(min(side, shape[axis]) for axis in axes)
             filled, emptied, delta = anywhere(sides), anywhere(sides), rows.held - rows.x
@@ -177,8 +186,9 @@ def square(
     the windows shrink smoothly, not by halves. If `guided`, which is Feint's addition, the answers
     so far are fitted by a linear model that steers each of those moves.
     Under L2 it starts from tiles, and a move empties one window into another, as a peak beside a
-    trough. So it does under L1, with sharper peaks (Croce and Hein, 2021). Under L0, a move swaps
-    some of the changed values.
+    trough. So it does under L1, with sharper peaks (Croce and Hein, 2021). Unlike the papers, both
+    spend elsewhere what the range clips off, and every other move is a plain push or swap, which
+    suits smooth models and tables. Under L0, every move swaps some of the changed values.
     Andriushchenko, Croce, Flammarion and Hein, "Square attack: a query-efficient black-box
     adversarial attack via random search", 2020.
     """

@@ -51,9 +51,10 @@ def jsma(
 ) -> Tensor:  # fmt: skip
     """The Jacobian saliency map: add `theta` to the pair of values with the largest `α · |β|`.
 
-    `α > 0` is the pair's effect on the target's score and `β < 0` that on the other scores. It
-    ends on success or after `eps` values, by default 14.5% of them. The pair is drawn from the 64
-    values with the largest `α − β`. Without a target, the highest wrong class is the target.
+    `α > 0` is the pair's effect on the target's score and `β < 0` that on the other scores, where
+    a value near the end of its range counts only as far as it can move.
+    It ends on success or after `eps` values, by default 14.5% of them. The pair is drawn from the
+    64 values with the largest `α − β`. Without a target, the highest wrong class is the target.
     Papernot et al., "The limitations of deep learning in adversarial settings", 2016.
     """
     limits = Limits("jsma", norms=("l0",), bounded=False, goals=(Untargeted, Targeted))
@@ -64,13 +65,12 @@ def jsma(
 
     def move(rows: Rows, step: int) -> Tensor:
         threat, points = rows.threat, rows.points.flatten(1)
-        raises, all_scores = (rows.gradient.flatten(2) * (1 if theta > 0 else -1)).unbind(1)
-        room = points < threat.high if theta > 0 else points > threat.low
-        free = threat.masked(room.view_as(rows.x)).flatten(1)
+        pushed = (points + theta * (threat.high - threat.low)).clamp_(*threat.bounds)
+        shift = threat.masked((pushed - points).view_as(rows.x)).flatten(1)
+        raises, all_scores = (rows.gradient.flatten(2) * shift[:, None]).unbind(1)
+        free = shift != 0
         pair = _best_pair(raises, all_scores - raises, free)[:, : most - 2 * step]
-        shift = free.gather(1, pair) * (theta * (threat.high - threat.low))
-        moved = points.scatter(1, pair, points.gather(1, pair) + shift)
-        return moved.clamp_(*threat.bounds).view_as(rows.x)
+        return points.scatter(1, pair, pushed.where(free, points).gather(1, pair)).view_as(rows.x)
 
     def work(rows: Rows) -> Tensor:
         rows.routes = torch.arange(2, device=rows.x.device).expand(len(rows), 2)

@@ -23,8 +23,8 @@ from feint.search.method import Rows
 
 #: Each recipe's steps of descent for a batch.
 RECIPES = {"fast": 1, "pgd": 3, "trades": 3}
-#: TRADES' weight on the divergence, as its authors have it for CIFAR-10.
-_BETA = 6.0
+#: TRADES' weight on the divergence. Its authors advise 1 to 10.
+_BETA = 3.0
 
 
 def recipe_steps(recipe: str) -> int:
