@@ -127,7 +127,8 @@ CASES = {
     "deepfool": partial(_smallest, "deepfool", "l2", "df", {"steps": 50}),
     "carlini_wagner": partial(
         _smallest, "carlini_wagner", "l2", "carlini_wagner_l2",
-        {"max_iterations": 200, "binary_search_steps": 3, "initial_const": 1.0, "learning_rate": 0.1},
+        {"max_iterations": 200, "binary_search_steps": 3, "initial_const": 1.0,
+         "learning_rate": 0.1},
         steps=200, searches=3, constant=1.0, step_size=0.1,
     ),
     "ddn": partial(_smallest, "ddn", "l2", "ddn", {"steps": 100, "levels": None}),
