@@ -37,6 +37,15 @@ def interval(count: int, total: int) -> tuple[float, float]:
     )
 
 
+def at_most(expected: float) -> int:
+    """The count that a Poisson variable with this mean stays within, nine times in ten."""
+    count, total = 0, math.exp(-expected)
+    while total < 0.9 and expected > 0:
+        count += 1
+        total += math.exp(count * math.log(expected) - expected - math.lgamma(count + 1))
+    return count
+
+
 class Exhibit(NamedTuple):
     """A fooled input, kept for the report."""
 
@@ -141,6 +150,15 @@ class Result(Shown):
     def settled(self) -> Tensor:
         """Whether the input is proved robust, or has withstood the search."""
         return self.robust & ~self.unsettled
+
+    @property
+    def remaining(self) -> int | None:
+        """Up to how many robust inputs a far longer search may break, by the search's estimate.
+
+        None if it has none: for one named method, a goal that is not raced, or a model that it
+        cannot follow.
+        """
+        return self.search.get("remaining")
 
     @property
     def clean_accuracy(self) -> float:

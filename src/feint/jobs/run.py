@@ -13,7 +13,7 @@ from torch import Tensor
 
 from feint.core.errors import FeintError
 from feint.core.model import Cost
-from feint.core.result import Result
+from feint.core.result import Result, at_most
 from feint.io.fingerprints import of_shard
 from feint.io.shards import Shard
 from feint.jobs.keeping import Keeper
@@ -154,6 +154,19 @@ class Run:
             for cause, count in self._unsettled().most_common()
         ]
 
+    def _pilot(self) -> dict[str, Any] | None:
+        """What the first shard found, without its tables."""
+        if not self.findings:
+            return None
+        return {key: value for key, value in asdict(self.findings[0]).items() if key != "chances"}
+
+    def _remaining(self) -> int | None:
+        """The estimate rests on gains by descent, so there is none where those say little."""
+        expected = [found.remaining for found in self.findings]
+        if not expected or None in expected or set(self._unsettled()) - {"gaining"}:
+            return None
+        return min(at_most(sum(filter(None, expected))), self.ledger.robust)
+
     def result(self, settings: dict[str, Any], fail_under: float | None) -> Result:
         """What has been found so far."""
         searcher, ledger, columns = self.searcher, self.ledger, self.ledger.columns()
@@ -168,7 +181,8 @@ class Run:
             "gradients": runtime.gradients,
             "draws": VOTES if runtime.random else 1,
             "batch_size": runtime.batches.size,
-            "pilot": asdict(self.findings[0]) if self.findings else None,
+            "pilot": self._pilot(),
+            "remaining": self._remaining(),
             "checks": {
                 name: sum(bool(getattr(found, name)) for found in self.findings)
                 for name in ("masked", "flat", "still_falling", "unbounded_failed", "copy_strayed")

@@ -88,7 +88,7 @@ def trace(
     while len(fallen := fallen[record.sizes[fallen] > steps[0]]):
         below = steps[torch.searchsorted(steps, record.sizes[fallen]) - 1]
         raced = field.among(fallen, below)
-        more = Race(raced, effort, findings if findings.reach else pilot).run()
+        more = Race(raced, effort, findings if findings.chances else pilot).run()
         findings = replace(
             findings,
             flat=findings.flat + more.flat,

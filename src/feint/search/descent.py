@@ -8,12 +8,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from feint.core.norms import Linf
 from feint.core.threat import per_row, unit_length
 from feint.search.engine import Engine
 from feint.search.method import Rows, Start, Tally, Watcher
 
 #: From the rows, with their `margins` and `gradient`, and the step's number.
 Rule = Callable[[Rows, int], Tensor]
+#: What an adaptive step is multiplied by after its slope changed sign, and after it did not.
+_SHRINK, _GROW = 0.55, 1.3
 
 
 def descend(
@@ -43,6 +46,22 @@ def descend(
     return watcher.points
 
 
+def _adaptive_step(rows: Rows, step: int, lengths: Tensor, shrinks: Tensor) -> Tensor:
+    """A step of Rprop (Riedmiller and Braun, 1993), no longer than `lengths` for any value.
+
+    A value whose slope has changed sign has overshot, so its step shrinks. The others' steps grow.
+    """
+    threat = rows.threat
+    direction = threat.steepest(threat.masked(rows.gradient))
+    longest = per_row(lengths.to(direction.dtype), direction)
+    if step:
+        turned = (direction * rows.direction).sign_().clamp_(max=0)
+        factors = turned.mul_(per_row(_GROW - shrinks, turned)).add_(_GROW)
+        longest = torch.minimum(factors.mul_(rows.lengths), longest)
+    rows.direction, rows.lengths = direction, longest
+    return rows.project(rows.points.addcmul(direction, longest, value=-1))
+
+
 @dataclass(frozen=True)
 class Style:
     """How a run's steps and smoothing shrink, and where it begins."""
@@ -56,6 +75,8 @@ class Style:
     start: Start = "clean"
     #: The share of the last step's direction that the next one keeps.
     momentum: float = 0.0
+    #: Whether each value has a step length of its own, under L∞.
+    adaptive: bool = False
 
     def at(self, step: int, steps: int) -> tuple[float, float]:
         """The width and the stride of one step."""
@@ -85,10 +106,14 @@ class Descent:
         steps = range(self.steps)
         table = rows.x.new_tensor([[s.at(step, self.steps) for s in self.styles] for step in steps])
         momenta = rows.x.new_tensor([style.momentum for style in self.styles])
+        shrinks = rows.x.new_tensor([_SHRINK if style.adaptive else 1 for style in self.styles])
+        adaptive = isinstance(rows.threat, Linf) and any(style.adaptive for style in self.styles)
         vars(rows).setdefault("runs", torch.zeros_like(rows.places))
 
         def move(rows: Rows, step: int) -> Tensor:
             lengths = rows.threat.strides(rows.radii, table[step, :, 1][rows.runs])
+            if adaptive:
+                return _adaptive_step(rows, step, lengths, shrinks[rows.runs])
             if not any(style.momentum for style in self.styles):
                 return rows.descended(rows.gradient, lengths)
             velocity = unit_length(rows.gradient)

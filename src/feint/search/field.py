@@ -119,16 +119,22 @@ class Field:
     def run(self, method: Method, chosen: Tensor) -> Tensor:
         """Run `method` on the contenders, in order, passing over those that fall meanwhile.
 
-        Returns by how much each run closed its gap: below zero if it did worse than an earlier one.
+        Returns by how much each one's best run closed its gap: below zero if it did worse than an
+        earlier one, and zero if it had none.
         """
-        gains, runs = [self.best[:0]], torch.arange(len(method.starts), device=chosen.device)
-        queue = torch.cartesian_prod(chosen, runs)
-        while len(queue := queue[self.alive[queue[:, 0] // self.routes]]):
-            batch, gain = self.runtime.batches.first(queue, partial(self._run, method))
-            gains.append(gain)
+        places = torch.arange(len(chosen), device=chosen.device)
+        queue = torch.cartesian_prod(places, torch.arange(len(method.starts)).to(places))
+        gains = self.best.new_full((len(chosen),), -torch.inf)
+
+        def work(batch: Tensor) -> Tensor:
+            return self._run(method, torch.stack([chosen[batch[:, 0]], batch[:, 1]], 1))
+
+        while len(queue := queue[self.alive[chosen[queue[:, 0]] // self.routes]]):
+            batch, gain = self.runtime.batches.first(queue, work)
+            gains.scatter_reduce_(0, batch[:, 0], gain, "amax")
             queue = queue[len(batch) :]
             self.on_batch(self)
-        return torch.cat(gains)
+        return gains.nan_to_num_(neginf=0.0)
 
     def try_noise(self) -> None:
         """Give each survivor one random change of the threat's full size."""

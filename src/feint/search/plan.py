@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from feint.core.errors import FeintError
 from feint.search.descent import Descent, Style
-from feint.search.method import Method
+from feint.search.method import Method, Start
 from feint.search.random_search import RandomSearch
 from feint.search.shrinking import Shrinking
 
@@ -51,11 +51,11 @@ class Effort:
 
     #: Multiplies the share of contenders that each method is checked on.
     breadth: float
-    #: Multiplies the gains seen, to give a method's reach.
+    #: Multiplies the gains seen, to give those that are expected.
     caution: float
-    #: The fewest and the most laps of restarts.
-    laps: tuple[int, int]
-    #: Passes for each surviving input, after which laps go on only while inputs fall.
+    #: The passes that one more broken input is worth.
+    price: float
+    #: The ladder's passes for each survivor, after which it goes on only while much is left.
     budget: int
     #: Queries for each surviving input where gradients are of no use.
     queries: int
@@ -76,13 +76,13 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(0.25, 0.75, (0, 0), budget=0, queries=500, stages=_SKETCH, runs=2),
-    "standard": Effort(1, 1.5, (1, 16), 240, 5000, _SEARCH),
+    "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2),
+    "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
     "thorough": Effort(
         6,
-        4,
-        (2, 64),
-        400,
+        2,
+        100_000,
+        800,
         8000,
         (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE),
         _SEARCH,
@@ -99,41 +99,62 @@ def effort(name: str) -> Effort:
 
 
 @dataclass(frozen=True)
-class Heat:
-    """A method, and how widely it is tried, in contenders for each surviving input."""
+class Rung:
+    """A method of the ladder."""
 
     method: Method
-    #: The closest ones, on which it is always checked.
-    least: float
-    #: The most, unless the last of them still fall.
-    most: float
-    #: Its reach is at least this many times the model's roughness.
-    depth: float = 0.0
-    #: Whether the check takes in a random sample of the survivors too.
-    sampled: bool = True
+    #: So many contenders for each survivor take it whatever their chances, to show what it gains.
+    trial: float = 0.0
 
 
 def _descent(name: str, steps: int, *styles: Style) -> Descent:
     return Descent(name, steps, styles)
 
 
+def _adaptive(width: float, start: Start, stride: float = 1.0) -> Style:
+    return Style((width, 0.003), stride, power=1, start=start, adaptive=True)
+
+
 OPENING = _descent("first descent", 2, Style((0.3, 0.05)))
-ONE_STEP = _descent("one step", 1, Style((0.25, 0.25)))
-SHORT = Heat(_descent("short descent", 4, Style((0.4, 0.02))), 0.4, 4)
-MIDDLE = Heat(_descent("descent", 12, Style((0.3, 0.003))), 0.08, 1.5)
-#: How far this one ends from the smoothed runs is the model's roughness.
-UNSMOOTHED = Heat(_descent("unsmoothed descent", 12, Style(start="random")), 0.02, 1.5)
-WIDE = Heat(_descent("wide descent", 12, Style((1.2, 0.01), start="patchy")), 0.05, 1.5, depth=4)
-_RESTARTS = _descent(
+ONE_STEP = _descent("one step", 1, Style((0.5, 0.5)))
+MIDDLE = _descent("descent", 10, _adaptive(0.5, "patchy"))
+RESTARTS = _descent(
     "restarts",
-    36,
-    Style((0.15, 0.002), start="random"),
-    Style((0.7, 0.002), power=1, start="patchy"),
-    Style((0.06, 0.002), stride=0.4, power=1, start="patchy"),
-    Style((0.12, 0.002), stride=0.3, power=1, start="shaken"),
-    Style((0.01, 0.002), stride=0.4, power=1, start="best"),
+    24,
+    _adaptive(0.7, "random"),
+    Style((0.06, 0.003), stride=0.4, power=1, start="best"),
+    Style(start="patchy"),  # on the true gradient, in case smoothing misleads
 )
-LAP = Heat(_RESTARTS, 0.008, 0.1, depth=1.25, sampled=False)
+_LADDER = (
+    Rung(_descent("short descent", 4, Style((0.5, 0.02), power=1, adaptive=True)), 0.3),
+    Rung(MIDDLE, 0.08),
+    Rung(RESTARTS, 0.02),
+)
+#: These take turns above the others, without end.
+_TOP = (
+    _descent(
+        "restarts",
+        30,
+        _adaptive(0.5, "patchy"),
+        _adaptive(0.15, "shaken", stride=0.5),
+        Style((0.02, 0.003), stride=0.4, power=1, start="best"),
+    ),
+    _descent(
+        "restarts",
+        30,
+        _adaptive(0.15, "random"),
+        Style(start="patchy"),
+        Style((0.01, 0.0005), stride=0.2, start="best"),
+    ),
+)
+
+
+def rung(level: int) -> Rung:
+    """The ladder's rung at this height, counted from 0."""
+    above = level - len(_LADDER)
+    return _LADDER[level] if above < 0 else Rung(_TOP[above % len(_TOP)])
+
+
 #: For a model whose gradients zigzag: across discrete choices, or where they are steep.
 LONG = _descent("long descent", 100, Style((0.3, 0.003), 0.3, start="random", momentum=0.7))
 UNBOUNDED = _descent("unbounded descent", 16, Style((1.0, 0.1), stride=0.15, power=1))

@@ -1,10 +1,4 @@
-"""The race: short runs for every contender, and longer ones for those within reach.
-
-Every method is first checked on the closest contenders and on a random sample of the others. What
-it gained there sets its *reach*, and it is then run on all contenders whose gap is within that. So
-a smooth model, where nothing gains on a short descent, is soon finished, and a rough one gets more
-work for as long as the work pays.
-"""
+"""The race: one shard's search, from the first step on every contender to the last check."""
 
 from __future__ import annotations
 
@@ -22,6 +16,7 @@ from feint.search.closed_form import ClosedForm
 from feint.search.estimates import Softened
 from feint.search.field import Field
 from feint.search.gates import GateDescent
+from feint.search.ladder import Ladder
 from feint.search.linear import BOXES
 from feint.search.linearised import Balancing, EveryRoute
 from feint.search.method import Start
@@ -30,20 +25,22 @@ from feint.search.trying import Trying, screen
 
 #: The most sweeps of finite differences after the first, where each takes thousands of passes.
 _LINEARISATIONS = 4
+#: The gap up to which a thorough search goes on climbing.
+_CLIMBED = 0.06
 #: A last stage that brings down more than this share of the inputs has not settled them.
 _SETTLED = 0.005
-#: Each such amount of roughness adds a lap to those that are run whatever they find.
-_ROUGHNESS_PER_LAP = 0.01
+#: The share of the survivors on which balancing is tried, and the most that then get it.
+_BALANCED = 0.02, 0.5
 
 
 @dataclass
 class Findings:
     """What one shard's race learned about the model. The pilot's is handed to the other shards."""
 
-    #: The reach of each method, as a gap.
-    reach: dict[str, float] = field(default_factory=dict)
-    #: How far from the smoothed runs an unsmoothed one from a random start ended, as a gap.
-    roughness: float = 0.0
+    #: The ladder's chances. Empty if there was no ladder.
+    chances: list[list[float]] = field(default_factory=list)
+    #: How many more inputs a far longer search is expected to break. None if unknown.
+    remaining: float | None = None
     #: Whether random search gained on descent, so that gradients cannot be relied on.
     masked: bool = False
     #: How many surviving inputs had margins that were infinite or never moved.
@@ -67,42 +64,37 @@ class Race:
 
     def __init__(self, field: Field, effort: plan.Effort, pilot: Findings) -> None:
         self.field, self.effort, self.pilot = field, effort, pilot
-        self.findings = Findings(roughness=pilot.roughness, masked=pilot.masked)
+        self.findings = Findings(masked=pilot.masked)
         self._drops: dict[int, Tensor] = {}
-        self._spent, self._began = 0, field.engine.model.cost.passes
+        self._began = field.engine.model.cost.passes
 
     def run(self) -> Findings:
         """Search until the survivors are out of every method's reach, and settle those it can."""
         field, findings, runtime = self.field, self.findings, self.field.runtime
         if field.threat.eps == 0:
             field.conclude({})
-            return findings
+            return replace(findings, remaining=0.0)
         exact = None
         if (linear := runtime.linear) and linear.shape == field.x.shape[1:] and self._count():
             (exact := ClosedForm(field, linear)).decide()
         if not len(field.survivors()):
-            return findings
+            return replace(findings, remaining=0.0)
         self._try_values(NEAREST, 1, "clean")
         field.run(plan.OPENING, field.closest(field.survivors()))
         targets = Targets(field, self.effort, self.pilot.mobility)
         targets.step()
-        self._sweep(plan.SHORT)
-        targets.reopen(findings.reach[plan.SHORT.method.name])
+        self._follow_choices()
+        ladder = Ladder(field, self.effort, self.pilot.chances)
+        ladder.climb(targets.reopen)
+        findings.chances = ladder.chances().tolist()
         if targets.mobility.any():
             findings.mobility = [float(f"{value:.3g}") for value in targets.mobility.tolist()]
-        self._sweep(plan.MIDDLE)
-        gains, _ = self._sweep(plan.UNSMOOTHED)
-        if len(gains):
-            findings.roughness = max(findings.roughness, float(gains.abs().mean()))
-        self._sweep(plan.WIDE)
-        self._follow_choices()
-        self._restart()
         self._try_values(1, 2, "best")
         self._balance()
         near = self._linearise()
         if exact is not None:
             exact.solve()
-        if not self.pilot.reach and checks.unbounded_attack_fails(field, plan.UNBOUNDED):
+        if not self.pilot.chances and checks.unbounded_attack_fails(field, plan.UNBOUNDED):
             findings.masked = True
             search = replace(plan.PROBE, queries=self.effort.queries // 5)
             findings.unbounded_failed = checks.unbounded_attack_fails(field, search)
@@ -112,6 +104,8 @@ class Race:
             field.lowest, field.best = field.clean.clone(), field.clean.amin(1)
             return replace(Race(field, self.effort, self.pilot).run(), copy_strayed=True)
         flat = checks.flat(field)
+        findings.remaining = float(ladder.risks().sum())
+        doubtful = torch.zeros_like(flat).index_fill_(0, ladder.doubtful(), True)
         findings.flat = int(flat.sum())
         field.conclude(
             {
@@ -119,9 +113,10 @@ class Race:
                 runtime.sight.cause: True,
                 "flat": flat,
                 "masked": findings.masked,
-                "gaining": near | findings.still_falling,
+                "gaining": doubtful | near | findings.still_falling,
             }
         )
+        findings.still_falling |= bool(doubtful.any())
         return findings
 
     def _count(self) -> int:
@@ -147,9 +142,9 @@ class Race:
         if sight.gated is not None and sight.gates:
             field.run(GateDescent(sight.gated, sight.gates), field.closest(field.survivors()))
         if sight.gated is not None:  # across a choice, a margin says little of the next one
-            field.run(plan.MIDDLE.method, self._nearest(NEAREST))
+            field.run(plan.MIDDLE, self._nearest(NEAREST))
         for field.engine in sight.guides:
-            field.run(plan.MIDDLE.method, self._nearest(3 if sight.gated else 1))
+            field.run(plan.MIDDLE, self._nearest(3 if sight.gated else 1))
         if sight.gated is not None and sight.cause is not None:
             for field.engine in [one for one in (main, *sight.guides) if type(one) is Softened]:
                 field.run(plan.LONG, self._nearest(2))
@@ -176,7 +171,13 @@ class Race:
         field, runtime = self.field, self.field.runtime
         if field.engine.goal.ridged and type(field.threat) in BOXES and runtime.linear is None:
             field.engine, searched = runtime.exact, field.engine
-            self._sweep(plan.Heat(Balancing(runtime.outputs), 0.02, 0.5))
+            method, inputs = Balancing(runtime.outputs), field.survivors()
+            few, most = (max(4, int(s * self.effort.breadth * len(inputs))) for s in _BALANCED)
+            tried = self._within(inputs, math.inf, few)
+            if len(gains := field.run(method, field.closest(tried))):
+                rest = inputs[~torch.isin(inputs, tried)]
+                near = self._within(rest, self.effort.caution * float(gains.max()), most)
+                field.run(method, field.closest(near))
             field.engine = searched
 
     def _sample(self, count: int) -> Tensor:
@@ -189,72 +190,22 @@ class Race:
         gaps, order = self.field.nearest_gaps(inputs).sort(stable=True)
         return inputs[order[gaps < gap]][:most]
 
-    def _sweep(self, heat: plan.Heat) -> tuple[Tensor, Tensor]:
-        """Check a method on a few contenders, then run it on all that it might bring down.
-
-        Returns its gains, and the gaps that it left.
-        """
-        field, effort, method = self.field, self.effort, heat.method
-        gaps, width = field.gaps(), effort.breadth * self._count()
-        done = max(4, math.ceil(heat.least * width))
-        most = max(2 * done, int(heat.most * width))
-        gaps, queue = gaps.topk(min(int(gaps.isfinite().sum()), 16 * most), largest=False)
-        chosen, gains = queue[:done], gaps[:0]
-        reach = heat.depth * self.findings.roughness
-        if heat.sampled:
-            sample = field.closest(self._sample(max(2, done // 8)))
-            chosen = torch.cat([chosen, sample]).unique()
-            reach = max(reach, self.pilot.reach.get(method.name, 0.0))
-        while len(chosen):
-            before = self._count()
-            gains = torch.cat([gains, field.run(method, chosen)])
-            self._spent += len(chosen) * method.passes
-            if len(gains):
-                reach = max(reach, effort.caution * float(gains.quantile(0.95)))
-            if done >= most and self._count() < before:  # even the far ones fall
-                most *= 2
-            within = min(most, int((gaps <= reach).sum()))
-            chosen, done = queue[done:within], max(done, within)
-        if heat.sampled:
-            self.findings.reach[method.name] = reach
-        return gains, field.gaps()[queue[:done]]
-
-    def _restart(self) -> None:
-        """Laps of longer runs from new starts, while they bring inputs down or promise to."""
-        fewest, most = self.effort.laps
-        fewest += min(6, int(self.findings.roughness / _ROUGHNESS_PER_LAP))
-        for lap in range(1, most + 1):
-            before = self._count()
-            gains, left = self._sweep(plan.LAP)
-            # The falls to expect from another lap, were these gains dealt out at random.
-            # A gap below zero is the copy's rounding, which only the last check can settle.
-            left = left[left > 0]
-            short = torch.searchsorted((self.effort.caution * gains).sort().values, left)
-            expected = float((len(gains) - short).sum()) / max(len(left), 1)
-            after = self._count()
-            spent = self._spent > self.effort.budget * max(after, 64)
-            if not after or (after == before and (spent or (lap >= fewest and expected < 1))):
-                return
-            self.findings.still_falling = lap == most and before - after > _SETTLED * len(
-                self.field.x
-            )
-
     def _climb(self) -> None:
         """Spend what is left of the effort's passes on the closest contenders."""
         field = self.field
         spent = field.engine.model.cost.passes - self._began
-        climb(field, 0.03 + self.findings.roughness, self.effort.climb * len(field.x) - spent)
+        climb(field, _CLIMBED, self.effort.climb * len(field.x) - spent)
 
     def _search_blind(self) -> None:
         """Random search on a sample, and at length wherever it does what descent could not."""
         field, findings, inputs = self.field, self.findings, self.field.survivors()
         if not len(inputs):
             return
-        moved = ((field.clean - field.lowest) / field.scale).nan_to_num(0.0).amax(1)
         sample = self._sample(max(4, math.ceil(0.01 * self.effort.breadth * len(inputs))))
-        gains = field.run(plan.PROBE, field.closest(sample))
-        chance = 3 * field.engine.noise / field.scale[sample].amin(1)
-        findings.masked |= float((gains > 0.1 * moved[sample] + chance).float().mean()) >= 0.5
+        if self._random_search_gains(sample):  # perhaps only on a descent that was too short
+            field.run(plan.RESTARTS, field.closest(sample))
+            findings.masked |= self._random_search_gains(sample)
+        moved = self._moved()
         # Without true gradients, what descent could not do says little.
         findings.masked |= field.runtime.sight.cause in ("blind", "jumps", "closed", "labels")
 
@@ -263,9 +214,18 @@ class Race:
         self._query(
             inputs if findings.masked else inputs[stalled], queries // 25, queries // 5, queries
         )
-        if findings.roughness > 2 * _ROUGHNESS_PER_LAP and not findings.masked:
-            near = self._within(inputs, findings.roughness / 2, max(4, len(inputs) // 25))
-            self._query(near, queries // 12, queries // 5)
+
+    def _moved(self) -> Tensor:
+        """For each input, the most gap that any of its routes has lost."""
+        field = self.field
+        return ((field.clean - field.lowest) / field.scale).nan_to_num(0.0).amax(1)
+
+    def _random_search_gains(self, sample: Tensor) -> bool:
+        """Whether a short one adds a tenth to what descent did, for half of these inputs."""
+        field, sample = self.field, sample[self.field.alive[sample]]
+        enough = 0.1 * self._moved()[sample] + 3 * field.engine.noise / field.scale[sample].amin(1)
+        gains = field.run(plan.PROBE, field.closest(sample))
+        return float((gains > enough).float().mean()) >= 0.5
 
     def _query(self, inputs: Tensor, *lengths: int) -> None:
         """Ever longer random searches, while they bring inputs down or nothing else can."""

@@ -18,8 +18,8 @@ NEAREST = 9
 _OPENED = 32
 #: With more, the random changes that show how quickly each margin moves.
 _SHAKES = 8
-#: A route gets its step after all if its gap may be within this many times the short reach.
-_REOPENED = 2.5
+#: A step may move a route further than any that was measured, since few were.
+_CAUTION = 1.2
 
 
 class Targets:
@@ -27,6 +27,7 @@ class Targets:
 
     def __init__(self, field: Field, effort: plan.Effort, mobility: Sequence[float]) -> None:
         self.field, self.effort, self.inputs = field, effort, field.survivors()
+        self.caution = _CAUTION * effort.caution
         self.clean = field.clean[self.inputs]
         self.contenders = self.inputs[:, None] * field.routes + torch.arange(field.routes).to(
             self.inputs
@@ -49,10 +50,8 @@ class Targets:
 
     def reopen(self, reach: float) -> None:
         """A descent closes gaps of up to `reach` after one step, so more routes may be in range."""
-        field, few = self.field, self.field.routes <= NEAREST + 1
-        gaps = (self.clean - self.expected) / field.scale[self.inputs]
-        again = self._try(gaps <= (_REOPENED if few else 1) * reach)
-        field.run(plan.SHORT.method, again[field.gaps()[again] <= reach])
+        gaps = (self.clean - self.expected) / self.field.scale[self.inputs]
+        self._try(gaps <= reach)
 
     def _try(self, wanted: Tensor) -> Tensor:
         """Step along those of these contenders that have had no step, nearest first."""
@@ -77,11 +76,11 @@ class Targets:
         # An input that gave way more than most along its nearest route may do so along others too.
         usual = (own / own.median()).nan_to_num(1.0).clamp(min=1)
         self.expected = self._drops()[sample].amax(0) * usual[:, None]
-        self._try(self.clean <= self.effort.caution * self.expected)
+        self._try(self.clean <= self.caution * self.expected)
 
     def _many(self) -> None:
         """Share the routes out over the inputs, to learn how far each can be moved."""
-        field, clean, caution = self.field, self.clean, self.effort.caution
+        field, clean, caution = self.field, self.clean, self.caution
         shaken = (field.margins_at(self.inputs, "random") for _ in range(_SHAKES))
         spread = sum((one - clean).square() for one in shaken) / _SHAKES
         spread = torch.as_tensor(spread).nan_to_num(0.0, 0.0, 0.0).sqrt()

@@ -1,0 +1,154 @@
+"""Ever longer runs, each given to the contenders that it has a fair chance of bringing down.
+
+Every contender climbs the same ladder of methods, one rung at a time. For each rung, the ladder
+records how much of their gap its contenders have lost since they took it. That gives the chance
+that a contender which has yet to take the rung can be brought down. The one rule is that it takes
+the rung if that chance is worth the rung's passes. The chances that are left at the end add up to
+an estimate of what a far longer search would find.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from feint.core.result import UNSETTLED_SHARE, at_most
+from feint.search import plan
+from feint.search.field import Field
+
+#: The gaps at which chances are tabulated: `_OCTAVE` to each doubling, up to 4.
+_OCTAVE = 4
+_GAPS = 2 ** (torch.arange(-14 * _OCTAVE, 2 * _OCTAVE + 1) / _OCTAVE)
+#: How many contenders' worth of evidence the pilot shard, or else the rung below, counts for.
+_PRIOR = 64
+#: A run that ends above an earlier one counts as a gain of this share of the difference: where
+#: runs disagree, the next one may end lower.
+_DISAGREEMENT = 0.3
+#: A run on fewer contenders than this takes as long as one on this many.
+_NARROWEST = 8
+#: A far longer search breaks this many times as many inputs as the rungs ahead are expected to.
+_FAR_LONGER = 1.5
+#: The budget is for at least this many survivors, and this many times larger while much is left.
+_FEWEST_SURVIVORS, _OVERTIME = 64, 5
+
+
+class _Taken(NamedTuple):
+    """The contenders that took a rung, their margins before it, and the gap that its runs closed."""
+
+    contenders: Tensor
+    margins: Tensor
+    gains: Tensor
+
+
+class Ladder:
+    """The rung that each of a field's contenders is to take next, and what each rung has gained."""
+
+    def __init__(
+        self, field: Field, effort: plan.Effort, pilot: Sequence[Sequence[float]] = ()
+    ) -> None:
+        self.field, self.effort = field, effort
+        self._next = torch.zeros_like(field.gaps(), dtype=torch.long)
+        self._taken: list[_Taken] = []
+        self._gaps = _GAPS.to(field.clean)
+        self._pilot = [field.clean.new_tensor(row) for row in pilot]
+        self._spent = 0
+
+    def climb(self, widen: Callable[[float], None]) -> None:
+        """Run rungs while they are worth it, and beyond that while much is expected to be left.
+
+        `widen` is told the gap up to which the first rung is worth taking, each time it has run.
+        """
+        price, budget = self.effort.price, self.effort.budget
+        while self._round(price, budget, widen):
+            pass
+        budget *= _OVERTIME
+        while len(self.doubtful()) and self._within(budget) and price < math.inf:
+            if not self._round(price, budget, widen):
+                price *= 2
+
+    def chances(self) -> Tensor:
+        """Rungs × `_GAPS`: the chance that a contender which is about to take that rung can fall.
+
+        Each gain that was seen stands for a bell of gains of that width, so one large gain among
+        hundreds is enough to send the search after far contenders.
+        """
+        lowest, scale = self.field.lowest.flatten(), self.field.scale.flatten()
+        rows = [torch.zeros_like(self._gaps)]
+        for level in range(len(self._taken) + 1):
+            # Until it has shown otherwise, a rung is expected to gain half as much as the last.
+            chance = torch.cat([rows[-1][_OCTAVE:], rows[0][:_OCTAVE]])
+            weight = _PRIOR if level or self._pilot else 0
+            chance = self._pilot[level] if level < len(self._pilot) else chance
+            if level < len(self._taken):
+                taken, before, own = self._taken[level]
+                gains = torch.maximum((before - lowest[taken]) / scale[taken], -_DISAGREEMENT * own)
+                widths = gains.nan_to_num(0.0).clamp(1e-9, 1)[:, None] * self.effort.caution
+                seen = (self._gaps / widths).square().clamp(max=60).neg().exp().sum(0)
+                chance = (seen + weight * chance) / (len(taken) + weight)
+            rows.append(chance)
+        return torch.stack(rows[:0:-1]).cummax(0).values.flip(0)  # later rungs are still ahead
+
+    def risks(self) -> Tensor:
+        """For each input, the chance that a far longer search would bring it down."""
+        each = self._chance_of_each().view_as(self.field.clean)
+        return 1 - (1 - each).prod(1) ** _FAR_LONGER
+
+    def doubtful(self) -> Tensor:
+        """The inputs that are likeliest to fall yet, if so many may that the figure is in doubt."""
+        risks = self.risks()
+        count = min(at_most(float(risks.sum())), len(self.field.survivors()))
+        return risks.topk(count * (count > UNSETTLED_SHARE * len(risks))).indices
+
+    def _chance_of_each(self) -> Tensor:
+        gaps = self.field.gaps()
+        places = torch.bucketize(gaps, self._gaps).clamp_(max=len(self._gaps) - 1)
+        return self.chances()[self._next, places].masked_fill_(gaps > self._gaps[-1], 0)
+
+    def _within(self, budget: int) -> bool:
+        return self._spent < budget * max(len(self.field.survivors()), _FEWEST_SURVIVORS)
+
+    def _round(self, price: float, budget: int, widen: Callable[[float], None]) -> bool:
+        """Go up the ladder once. Returns whether any rung was worth running."""
+        before, level = self._spent, 0
+        while level <= len(self._taken):
+            while self._within(budget) and len(chosen := self._choose(level, price)):
+                self._run(level, chosen)
+                if level == 0:
+                    worth = self.chances()[0] * price >= plan.rung(0).method.passes
+                    widen(float((self._gaps * worth).max()))
+            level += 1
+        return self._spent > before
+
+    def _choose(self, level: int, price: float) -> Tensor:
+        """The contenders that are to take a rung now, closest first."""
+        field, rung, gaps = self.field, plan.rung(level), self.field.gaps()
+        waiting = ((self._next == level) & (gaps <= self._gaps[-1])).nonzero()[:, 0]
+        waiting = waiting[gaps[waiting].argsort(stable=True)]
+        if not len(waiting):
+            return waiting
+        if level == len(self._taken) and rung.trial:
+            survivors = len(field.survivors())
+            closest = max(4, math.ceil(rung.trial * self.effort.breadth * survivors))
+            rest = waiting[closest:][:survivors]
+            return torch.cat([waiting[:closest], rest[field.places(len(rest), closest // 4)]])
+        chances = self._chance_of_each()[waiting]
+        worth = chances * price >= rung.method.passes
+        if chances[worth].sum() * price < _NARROWEST * rung.method.passes:
+            return waiting[:0]
+        # What a few contenders gained does not send thousands up at once.
+        known = len(self._taken[level].contenders) if level < len(self._taken) else 0
+        return waiting[worth][: max(2 * _NARROWEST, 4 * known)]
+
+    def _run(self, level: int, chosen: Tensor) -> None:
+        field, method = self.field, plan.rung(level).method
+        taken = _Taken(chosen, field.lowest.flatten()[chosen], field.run(method, chosen))
+        self._next[chosen] += 1
+        self._spent += len(chosen) * method.passes
+        if level == len(self._taken):
+            self._taken.append(taken)
+        else:
+            self._taken[level] = _Taken(*map(torch.cat, zip(self._taken[level], taken, strict=True)))
