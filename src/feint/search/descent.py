@@ -46,13 +46,13 @@ def descend(
     return watcher.points
 
 
-def _adaptive_step(rows: Rows, step: int, lengths: Tensor, shrinks: Tensor) -> Tensor:
+def _adaptive_step(rows: Rows, slope: Tensor, step: int, lengths: Tensor, shrinks: Tensor) -> Tensor:
     """A step of Rprop (Riedmiller and Braun, 1993), no longer than `lengths` for any value.
 
     A value whose slope has changed sign has overshot, so its step shrinks. The others' steps grow.
     """
     threat = rows.threat
-    direction = threat.steepest(threat.masked(rows.gradient))
+    direction = threat.steepest(threat.masked(slope))
     longest = per_row(lengths.to(direction.dtype), direction)
     if step:
         turned = (direction * rows.direction).sign_().clamp_(max=0)
@@ -112,15 +112,15 @@ class Descent:
 
         def move(rows: Rows, step: int) -> Tensor:
             lengths = rows.threat.strides(rows.radii, table[step, :, 1][rows.runs])
+            direction = rows.gradient
+            if any(style.momentum for style in self.styles):
+                velocity = unit_length(direction)
+                if step:
+                    velocity.addcmul_(rows.velocity, per_row(momenta[rows.runs], velocity))
+                rows.velocity, direction = velocity, velocity.clone()
             if adaptive:
-                return _adaptive_step(rows, step, lengths, shrinks[rows.runs])
-            if not any(style.momentum for style in self.styles):
-                return rows.descended(rows.gradient, lengths)
-            velocity = unit_length(rows.gradient)
-            if step:
-                velocity.addcmul_(rows.velocity, per_row(momenta[rows.runs], velocity))
-            rows.velocity = velocity
-            return rows.descended(velocity.clone(), lengths)
+                return _adaptive_step(rows, direction, step, lengths, shrinks[rows.runs])
+            return rows.descended(direction, lengths)
 
         def widths(rows: Rows, step: int) -> Tensor:
             return table[step, :, 0][rows.runs]

@@ -25,6 +25,7 @@ _OCTAVE = 4
 _GAPS = 2 ** (torch.arange(-14 * _OCTAVE, 2 * _OCTAVE + 1) / _OCTAVE)
 #: How many contenders' worth of evidence the pilot shard, or else the rung below, counts for.
 _PRIOR = 64
+LV, SH, DK = 3, 4, 1
 #: A run that ends above an earlier one counts as a gain of this share of the difference: where
 #: runs disagree, the next one may end lower.
 _DISAGREEMENT = 0.3
@@ -80,7 +81,8 @@ class Ladder:
         rows = [torch.zeros_like(self._gaps)]
         for level in range(len(self._taken) + 1):
             # Until it has shown otherwise, a rung is expected to gain half as much as the last.
-            chance = torch.cat([rows[-1][_OCTAVE:], rows[0][:_OCTAVE]])
+            sh = _OCTAVE if level < LV else SH
+            chance = torch.cat([rows[-1][sh:], rows[0][:sh]]) * (1 if level < LV else DK)
             weight = _PRIOR if level or self._pilot else 0
             chance = self._pilot[level] if level < len(self._pilot) else chance
             if level < len(self._taken):
