@@ -23,7 +23,9 @@ def lines(result: Result) -> list[tuple[str, str]]:
     """What a longer search may find; and the states, if any input is proved or unsettled."""
     found = []
     if (left := result.remaining) is not None and not result.robust.equal(result.proved):
-        more = f"up to {left:,} more input{'s' * (left > 1)} ({100 * left / len(result):.2g} points)"
+        more = (
+            f"up to {left:,} more input{'s' * (left > 1)} ({100 * left / len(result):.2g} points)"
+        )
         found.append(("A longer search", f"may break {more}" if left else "should break no more"))
     if (result.proved | result.unsettled).any():
         text = ", ".join(f"{count:,} {name}" for name, count in counts(result).items() if count)

@@ -54,6 +54,7 @@ def settle(field: Field, effort: plan.Effort, pilot: Findings) -> Findings:
         small = (record.sizes <= field.radii).nonzero()[:, 0]
         field.points[small] = record.points[small]
         field.confirm(small, "shrinking descent")
+        field.causes = {cause: flags & field.alive for cause, flags in field.causes.items()}
     return findings
 
 

@@ -46,7 +46,9 @@ def descend(
     return watcher.points
 
 
-def _adaptive_step(rows: Rows, slope: Tensor, step: int, lengths: Tensor, shrinks: Tensor) -> Tensor:
+def _adaptive_step(
+    rows: Rows, slope: Tensor, step: int, lengths: Tensor, shrinks: Tensor
+) -> Tensor:
     """A step of Rprop (Riedmiller and Braun, 1993), no longer than `lengths` for any value.
 
     A value whose slope has changed sign has overshot, so its step shrinks. The others' steps grow.
@@ -78,11 +80,12 @@ class Style:
     #: Whether each value has a step length of its own, under L∞.
     adaptive: bool = False
 
-    def at(self, step: int, steps: int) -> tuple[float, float]:
-        """The width and the stride of one step."""
+    def at(self, step: int, steps: int, separable: bool = False) -> tuple[float, float]:
+        """The width and the stride of one step, under L∞ if the threat is `separable`."""
         first, last = self.widths
         width = first and first * (last / first) ** (step / max(steps - 1, 1))
-        return width, self.stride * (1 - step / steps) ** self.power
+        power = self.power - (self.adaptive and separable)  # each value then shrinks its own steps
+        return width, self.stride * (1 - step / steps) ** power
 
 
 @dataclass(frozen=True)
@@ -103,11 +106,13 @@ class Descent:
 
     def rules(self, rows: Rows) -> tuple[Rule, Rule | None]:
         """The move and the widths, for rows whose `runs` are their styles, or all the first."""
-        steps = range(self.steps)
-        table = rows.x.new_tensor([[s.at(step, self.steps) for s in self.styles] for step in steps])
+        steps, separable = range(self.steps), isinstance(rows.threat, Linf)
+        table = rows.x.new_tensor(
+            [[style.at(step, self.steps, separable) for style in self.styles] for step in steps]
+        )
         momenta = rows.x.new_tensor([style.momentum for style in self.styles])
         shrinks = rows.x.new_tensor([_SHRINK if style.adaptive else 1 for style in self.styles])
-        adaptive = isinstance(rows.threat, Linf) and any(style.adaptive for style in self.styles)
+        adaptive = separable and any(style.adaptive for style in self.styles)
         vars(rows).setdefault("runs", torch.zeros_like(rows.places))
 
         def move(rows: Rows, step: int) -> Tensor:

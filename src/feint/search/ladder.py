@@ -25,7 +25,9 @@ _OCTAVE = 4
 _GAPS = 2 ** (torch.arange(-14 * _OCTAVE, 2 * _OCTAVE + 1) / _OCTAVE)
 #: How many contenders' worth of evidence the pilot shard, or else the rung below, counts for.
 _PRIOR = 64
-LV, SH, DK = 3, 4, 1
+#: Until it has shown otherwise, a rung is expected to gain less than the one below, by this many
+#: places in `_GAPS`: half as much, and 0.6 times as much once rungs are no longer growing longer.
+_FADING, _FADING_AT_THE_TOP = 4, 3
 #: A run that ends above an earlier one counts as a gain of this share of the difference: where
 #: runs disagree, the next one may end lower.
 _DISAGREEMENT = 0.3
@@ -63,12 +65,11 @@ class Ladder:
 
         `widen` is told the gap up to which the first rung is worth taking, each time it has run.
         """
-        price, budget = self.effort.price, self.effort.budget
-        while self._round(price, budget, widen):
+        price, overtime = self.effort.price, _OVERTIME * self._budget()
+        while self._round(price, self._budget, widen):
             pass
-        budget *= _OVERTIME
-        while len(self.doubtful()) and self._within(budget) and price < math.inf:
-            if not self._round(price, budget, widen):
+        while len(self.doubtful()) and self._spent < overtime and price < math.inf:
+            if not self._round(price, lambda: overtime, widen):
                 price *= 2
 
     def chances(self) -> Tensor:
@@ -80,9 +81,8 @@ class Ladder:
         lowest, scale = self.field.lowest.flatten(), self.field.scale.flatten()
         rows = [torch.zeros_like(self._gaps)]
         for level in range(len(self._taken) + 1):
-            # Until it has shown otherwise, a rung is expected to gain half as much as the last.
-            sh = _OCTAVE if level < LV else SH
-            chance = torch.cat([rows[-1][sh:], rows[0][:sh]]) * (1 if level < LV else DK)
+            fading = _FADING if plan.rung(level).trial else _FADING_AT_THE_TOP
+            chance = torch.cat([rows[-1][fading:], rows[0][:fading]])
             weight = _PRIOR if level or self._pilot else 0
             chance = self._pilot[level] if level < len(self._pilot) else chance
             if level < len(self._taken):
@@ -110,14 +110,16 @@ class Ladder:
         places = torch.bucketize(gaps, self._gaps).clamp_(max=len(self._gaps) - 1)
         return self.chances()[self._next, places].masked_fill_(gaps > self._gaps[-1], 0)
 
-    def _within(self, budget: int) -> bool:
-        return self._spent < budget * max(len(self.field.survivors()), _FEWEST_SURVIVORS)
+    def _budget(self) -> int:
+        return self.effort.budget * max(len(self.field.survivors()), _FEWEST_SURVIVORS)
 
-    def _round(self, price: float, budget: int, widen: Callable[[float], None]) -> bool:
+    def _round(
+        self, price: float, budget: Callable[[], int], widen: Callable[[float], None]
+    ) -> bool:
         """Go up the ladder once. Returns whether any rung was worth running."""
         before, level = self._spent, 0
         while level <= len(self._taken):
-            while self._within(budget) and len(chosen := self._choose(level, price)):
+            while self._spent < budget() and len(chosen := self._choose(level, price)):
                 self._run(level, chosen)
                 if level == 0:
                     worth = self.chances()[0] * price >= plan.rung(0).method.passes
@@ -153,4 +155,6 @@ class Ladder:
         if level == len(self._taken):
             self._taken.append(taken)
         else:
-            self._taken[level] = _Taken(*map(torch.cat, zip(self._taken[level], taken, strict=True)))
+            self._taken[level] = _Taken(
+                *map(torch.cat, zip(self._taken[level], taken, strict=True))
+            )

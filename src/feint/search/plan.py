@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from feint.core.errors import FeintError
 from feint.search.descent import Descent, Style
+from feint.search.evolution import Evolution
 from feint.search.method import Method, Start
 from feint.search.random_search import RandomSearch
 from feint.search.shrinking import Shrinking
@@ -70,9 +71,7 @@ class Effort:
 
     def widened(self) -> Effort:
         """For a sparse threat or a ridged goal, where one run says less about the next."""
-        most = EFFORTS["thorough"]
-        breadth, caution = min(4 * self.breadth, most.breadth), min(2 * self.caution, most.caution)
-        return replace(self, breadth=breadth, caution=caution)
+        return replace(self, breadth=min(4 * self.breadth, EFFORTS["thorough"].breadth))
 
 
 EFFORTS = {
@@ -112,40 +111,40 @@ def _descent(name: str, steps: int, *styles: Style) -> Descent:
 
 
 def _adaptive(width: float, start: Start, stride: float = 1.0) -> Style:
-    return Style((width, 0.003), stride, power=1, start=start, adaptive=True)
+    return Style((width, 0.003), stride, start=start, adaptive=True)
 
 
 OPENING = _descent("first descent", 2, Style((0.3, 0.05)))
 ONE_STEP = _descent("one step", 1, Style((0.5, 0.5)))
+#: Every restart has a run on the true gradient, in case smoothing misleads.
+_TRUE = Style(start="patchy")
 MIDDLE = _descent("descent", 10, _adaptive(0.5, "patchy"))
 RESTARTS = _descent(
     "restarts",
     24,
     _adaptive(0.7, "random"),
     Style((0.06, 0.003), stride=0.4, power=1, start="best"),
-    Style(start="patchy"),  # on the true gradient, in case smoothing misleads
+    _TRUE,
 )
 _LADDER = (
-    Rung(_descent("short descent", 4, Style((0.5, 0.02), power=1, adaptive=True)), 0.3),
+    Rung(_descent("short descent", 4, Style((0.5, 0.02), adaptive=True)), 0.3),
     Rung(MIDDLE, 0.08),
     Rung(RESTARTS, 0.02),
 )
+_FINE = _descent("fine descent", 14, Style((0.005, 0.0005), 0.2, power=3, momentum=0.5))
+_EVOLUTION = Evolution(
+    ("best", "nudged", "nudged"),
+    4,
+    _FINE,
+    _FINE,
+    _descent("polish", 24, Style((0.001, 0.0001), 0.06, power=1.5, momentum=0.6)),
+)
 #: These take turns above the others, without end.
-_TOP = (
-    _descent(
-        "restarts",
-        30,
-        _adaptive(0.5, "patchy"),
-        _adaptive(0.15, "shaken", stride=0.5),
-        Style((0.02, 0.003), stride=0.4, power=1, start="best"),
-    ),
-    _descent(
-        "restarts",
-        30,
-        _adaptive(0.15, "random"),
-        Style(start="patchy"),
-        Style((0.01, 0.0005), stride=0.2, start="best"),
-    ),
+_TOP: tuple[Method, ...] = (
+    _descent("restarts", 30, _adaptive(0.15, "patchy"), _TRUE, _adaptive(0.05, "shaken", 0.5)),
+    _EVOLUTION,
+    _descent("restarts", 30, _adaptive(0.5, "random"), _TRUE, _adaptive(0.03, "patchy")),
+    _EVOLUTION,
 )
 
 
