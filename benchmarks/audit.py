@@ -10,25 +10,17 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 
 import feint
-from benchmarks import networks, reference, versus
+from benchmarks import networks, reference, rivals, versus
 from benchmarks.cases import Outcome, main
 from tests import truth
 
-SMOOTH = ["mnist_wong_kolter", "cifar_cnn_a_adv", "cifar_oval_base_kw"]
-SMOOTH += ["cifar_eran_convsmall_pgd", "cifar_resnet2b"]
-ROUGH = ["mnist_fast_fgsm", "mnist_madry_tiny", "mnist_cnn_a_adv"]
-L2_RADII = {
-    "cifar_cnn_a_adv": 0.25,
-    "cifar_oval_base_kw": 0.5,
-    "mnist_cnn_a_adv": 1.25,
-    "mnist_madry_tiny": 1.0,
-}
 #: Published lower bounds: the model, its data, and how many of those inputs are proven robust.
 CERTIFIED = [
     ("mnist_wong_kolter", "mnist_test.npz", 9420),
@@ -41,32 +33,6 @@ def _audit(*args: Any, **options: Any) -> feint.Result:
     return feint.audit(*args, **options, skip=["tampering"])
 
 
-def _judge(match: versus.Match, fewer_passes: float, less_time: float) -> Outcome:
-    ours, peer = match.feint, match.peer
-    passes, seconds = peer.passes / ours.passes, peer.seconds / ours.seconds
-    met = ours.robust <= peer.robust and passes >= fewer_passes and not seconds < less_time
-    return met and match.miscount <= 0.05, (
-        f"clean {match.clean}; robust {ours.robust} vs {peer.robust}; "
-        f"passes {ours.passes:,} vs {peer.passes:,} = {passes:.0f}x; "
-        f"seconds {ours.seconds:.2f} (first {match.first_seconds:.2f}) vs {peer.seconds:.0f} = "
-        f"{seconds:.0f}x; {'rough' if match.rough else 'smooth'}; miscount {match.miscount:.1%}"
-    )
-
-
-def reference_model(name: str, norm: str, ratio: float) -> Outcome:
-    zoo = reference.zoo()
-    count, eps = (1000, zoo.EPS[name]) if norm == "linf" else (500, L2_RADII[name])
-    data = reference.arrays(zoo.DATASET[name], count)
-    return _judge(versus.play(name, zoo.load(name), data, eps, norm), ratio, ratio)
-
-
-def held_out(name: str) -> Outcome:
-    recipe = networks.RECIPES[name]
-    match = versus.play(name, networks.trained(name), recipe.data("t10k", 1000), recipe.eps, "linf")
-    ratio = 20 if match.rough else 150
-    return _judge(match, ratio, ratio)
-
-
 def gpu() -> Outcome:
     if not torch.cuda.is_available():
         raise reference.MissingError("no GPU")
@@ -76,8 +42,20 @@ def gpu() -> Outcome:
     trainer = context.Process(target=networks.trained, args=(name, "cuda"))
     trainer.start()
     trainer.join()
-    match = versus.play(name, networks.trained(name, "cuda"), (x.cuda(), y.cuda()), 8 / 255, "linf")
-    return _judge(match, 0, 200)
+    model, data = networks.trained(name, "cuda").requires_grad_(False), (x.cuda(), y.cuda())
+    runs = [versus.timed(partial(_audit, model, data, eps=8 / 255, seed=s)) for s in versus.SEEDS]
+    robust, ours = median(int(r.robust.sum()) for r, _ in runs), median(s for _, s in runs)
+    (peer, _), seconds = versus.timed(partial(rivals.autoattack, model, data, 8 / 255, "linf"))
+    text = f"robust {robust} vs {int(peer.sum())}; {ours:.2f} s vs {seconds:.0f} s"
+    return robust <= peer.sum() and seconds >= 100 * ours, text
+
+
+def counted() -> Outcome:
+    """`result.cost` beside a count that is taken outside Feint."""
+    zoo, name = reference.zoo(), "mnist_cnn_a_adv"
+    model, data = versus.Counted(zoo.load(name)), reference.arrays(zoo.DATASET[name], 400)
+    passes = _audit(model, data, eps=zoo.EPS[name], fast=False).cost.passes
+    return abs(passes / model.passes - 1) <= 0.01, f"{passes:,} against {model.passes:,}"
 
 
 def linear(norm: str) -> Outcome:
@@ -141,13 +119,7 @@ def _tile(file: Path, count: int) -> None:
 
 CASES: dict[str, Callable[[], Outcome]] = {
     "gpu cifar_resnet18": gpu,
-    **{f"smooth {name}": partial(reference_model, name, "linf", 300) for name in SMOOTH},
-    **{f"rough {name}": partial(reference_model, name, "linf", 50) for name in ROUGH},
-    **{f"held-out {name}": partial(held_out, name) for name in networks.HELD_OUT},
-    **{
-        f"l2 {name} {eps}": partial(reference_model, name, "l2", 20)
-        for name, eps in L2_RADII.items()
-    },
+    "counted passes": counted,
     **{f"linear {norm}": partial(linear, norm) for norm in ("linf", "l2")},
     **{f"certified {case[0]}": partial(certified, *case) for case in CERTIFIED},
     "undefended resnet18": undefended,

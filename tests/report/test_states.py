@@ -56,4 +56,4 @@ def test_one_method_says_why_it_cannot_pass():
 @pytest.mark.parametrize(("states", "exact"), [((9, 0, 0), True), ((9, 1, 0), 0), ((9, 0, 1), 0)])
 def test_the_figure_is_exact_only_if_every_survivor_is_proved(states, exact):
     note = audit.sections(with_states(*states))[0].note
-    assert ("exact" in note, "upper bound" in note) == (exact, not exact)
+    assert ("exact" in note, "is an upper bound" in note) == (exact, not exact)

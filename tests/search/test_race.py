@@ -70,8 +70,8 @@ def test_as_strong_as_autoattack(zoo, device, name, autoattack, passes, rough):
     result = feint.audit(model, data, eps=eps, device=device)
     assert result.robust.sum() <= autoattack
     assert result.verdict == "measured"
-    assert (result.search["pilot"]["roughness"] > 0.02) == rough
-    assert result.cost.passes < passes / 10
+    assert result.cost.passes < passes / (20 if rough else 100)
+    assert result.remaining <= 5
 
 
 @pytest.mark.parametrize(

@@ -138,3 +138,25 @@ class Descent:
         tally, (move, widths) = Tally(rows, engine.noise), self.rules(rows)
         descend(engine, rows, self.steps, move, tally, widths)
         return tally
+
+
+class FirstStep(Descent):
+    """One step, which also notes the margin that its gradient predicted.
+
+    If that is far below what the step reached, it overshot, and says little about the contender.
+    """
+
+    def __call__(
+        self, engine: Engine, rows: Rows, generator: torch.Generator | None = None
+    ) -> Tally:
+        tally, (move, widths) = Tally(rows, engine.noise), self.rules(rows)
+
+        def noted(rows: Rows, step: int) -> Tensor:
+            slope, own = rows.gradient.clone(), rows.margins.gather(1, rows.routes[:, None])[:, 0]
+            points = move(rows, step)
+            rise = (points - rows.points).mul_(slope).flatten(1).sum(1) / engine.gain
+            tally.predicted[rows.places] = (own + rise).nan_to_num(torch.inf).to(tally.predicted)
+            return points
+
+        descend(engine, rows, self.steps, noted, tally, widths)
+        return tally

@@ -53,6 +53,8 @@ class Field:
         self.after = outputs.clone()
         self.clean = goal.margins(scores, y)
         self.lowest = self.clean.clone()
+        #: The margin that each contender's first step was predicted to reach, if it had one.
+        self.predicted = torch.full_like(self.clean, torch.inf)
         #: Each input's lowest margin, which it had at `points`.
         self.best = self.clean.amin(1)
         self.routes = self.clean.shape[1]
@@ -175,7 +177,7 @@ class Field:
     def _search(
         self, method: Method, inputs: Tensor, routes: Tensor, runs: Tensor
     ) -> tuple[Tensor, ...]:
-        """Each row's lowest margins; the inputs that have a new best point, and those points."""
+        """Each row's lowest and predicted margins; inputs with a new best point, and those."""
         rows = Rows(
             self.threat,
             self.x[inputs],
@@ -197,13 +199,14 @@ class Field:
         first = torch.full_like(self.alive, len(row), dtype=torch.long)
         first.scatter_reduce_(0, inputs, row.masked_fill(~leads, len(row)), "amin")
         improved = (first < len(row)).nonzero()[:, 0]
-        return tally.margins, improved, tally.points[first[improved]]
+        return tally.margins, tally.predicted, improved, tally.points[first[improved]]
 
     def _run(self, method: Method, batch: Tensor) -> Tensor:
         chosen, runs = batch.unbind(1)
         inputs, routes = chosen // self.routes, chosen % self.routes
         search = partial(self._search, method, inputs, routes, runs)
-        margins, improved, points = self.runtime.once(batch, self.generator, search)
+        margins, predicted, improved, points = self.runtime.once(batch, self.generator, search)
+        self.predicted.view(-1).scatter_reduce_(0, chosen, predicted.to(self.predicted), "amin")
         best = self.best.scatter_reduce(0, inputs, margins.amin(1), "amin")
         self.points[improved] = points
         self.confirm(improved[best[improved] <= self.engine.noise], method.name)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from feint.core.result import UNSETTLED_SHARE, at_most
 from feint.search import plan
-from feint.search.field import Field
+from feint.search.targets import Targets
 
 #: The gaps at which chances are tabulated: `_OCTAVE` to each doubling, up to 4.
 _OCTAVE = 4
@@ -29,18 +29,18 @@ _PRIOR = 64
 #: places in `_GAPS`: half as much, and 0.6 times as much once rungs are no longer growing longer.
 _FADING, _FADING_AT_THE_TOP = 4, 3
 #: A run that ends above an earlier one counts as a gain of this share of the difference: where
-#: runs disagree, the next one may end lower.
+#: runs disagree, the next one may end lower. That earns runs, but is no part of the estimate.
 _DISAGREEMENT = 0.3
 #: A run on fewer contenders than this takes as long as one on this many.
 _NARROWEST = 8
 #: A far longer search breaks this many times as many inputs as the rungs ahead are expected to.
-_FAR_LONGER = 1.5
+_FAR_LONGER = 2.0
 #: The budget is for at least this many survivors, and this many times larger while much is left.
 _FEWEST_SURVIVORS, _OVERTIME = 64, 5
 
 
 class _Taken(NamedTuple):
-    """The contenders that took a rung, their margins before it, and the gap that its runs closed."""
+    """The contenders that took a rung, their margins before it, and the gap that it closed."""
 
     contenders: Tensor
     margins: Tensor
@@ -51,28 +51,26 @@ class Ladder:
     """The rung that each of a field's contenders is to take next, and what each rung has gained."""
 
     def __init__(
-        self, field: Field, effort: plan.Effort, pilot: Sequence[Sequence[float]] = ()
+        self, targets: Targets, effort: plan.Effort, pilot: Sequence[Sequence[float]] = ()
     ) -> None:
-        self.field, self.effort = field, effort
+        self.field = field = targets.field
+        self.targets, self.effort = targets, effort
         self._next = torch.zeros_like(field.gaps(), dtype=torch.long)
         self._taken: list[_Taken] = []
         self._gaps = _GAPS.to(field.clean)
         self._pilot = [field.clean.new_tensor(row) for row in pilot]
         self._spent = 0
 
-    def climb(self, widen: Callable[[float], None]) -> None:
-        """Run rungs while they are worth it, and beyond that while much is expected to be left.
-
-        `widen` is told the gap up to which the first rung is worth taking, each time it has run.
-        """
+    def climb(self, persist: bool) -> None:
+        """Run rungs while they are worth it; and to `persist`, while much is expected to be left."""
         price, overtime = self.effort.price, _OVERTIME * self._budget()
-        while self._round(price, self._budget, widen):
+        while self._round(price, self._budget):
             pass
-        while len(self.doubtful()) and self._spent < overtime and price < math.inf:
-            if not self._round(price, lambda: overtime, widen):
+        while persist and len(self.doubtful()) and self._spent < overtime and price < math.inf:
+            if not self._round(price, lambda: overtime):
                 price *= 2
 
-    def chances(self) -> Tensor:
+    def chances(self, disagreement: float = _DISAGREEMENT) -> Tensor:
         """Rungs × `_GAPS`: the chance that a contender which is about to take that rung can fall.
 
         Each gain that was seen stands for a bell of gains of that width, so one large gain among
@@ -87,7 +85,8 @@ class Ladder:
             chance = self._pilot[level] if level < len(self._pilot) else chance
             if level < len(self._taken):
                 taken, before, own = self._taken[level]
-                gains = torch.maximum((before - lowest[taken]) / scale[taken], -_DISAGREEMENT * own)
+                gains = (before - lowest[taken] - 2 * self.field.engine.noise) / scale[taken]
+                gains = torch.maximum(gains, -disagreement * own)
                 widths = gains.nan_to_num(0.0).clamp(1e-9, 1)[:, None] * self.effort.caution
                 seen = (self._gaps / widths).square().clamp(max=60).neg().exp().sum(0)
                 chance = (seen + weight * chance) / (len(taken) + weight)
@@ -96,7 +95,7 @@ class Ladder:
 
     def risks(self) -> Tensor:
         """For each input, the chance that a far longer search would bring it down."""
-        each = self._chance_of_each().view_as(self.field.clean)
+        each = self._chance_of_each(self.chances(0.0), self._gaps_now()).view_as(self.field.clean)
         return 1 - (1 - each).prod(1) ** _FAR_LONGER
 
     def doubtful(self) -> Tensor:
@@ -105,17 +104,18 @@ class Ladder:
         count = min(at_most(float(risks.sum())), len(self.field.survivors()))
         return risks.topk(count * (count > UNSETTLED_SHARE * len(risks))).indices
 
-    def _chance_of_each(self) -> Tensor:
-        gaps = self.field.gaps()
+    def _gaps_now(self) -> Tensor:
+        """Each contender's gap, or infinity if it has yet to take its first step."""
+        return self.field.gaps().index_fill_(0, self.targets.waiting(), torch.inf)
+
+    def _chance_of_each(self, chances: Tensor, gaps: Tensor) -> Tensor:
         places = torch.bucketize(gaps, self._gaps).clamp_(max=len(self._gaps) - 1)
-        return self.chances()[self._next, places].masked_fill_(gaps > self._gaps[-1], 0)
+        return chances[self._next, places].masked_fill_(gaps > self._gaps[-1], 0)
 
     def _budget(self) -> int:
         return self.effort.budget * max(len(self.field.survivors()), _FEWEST_SURVIVORS)
 
-    def _round(
-        self, price: float, budget: Callable[[], int], widen: Callable[[float], None]
-    ) -> bool:
+    def _round(self, price: float, budget: Callable[[], int]) -> bool:
         """Go up the ladder once. Returns whether any rung was worth running."""
         before, level = self._spent, 0
         while level <= len(self._taken):
@@ -123,13 +123,13 @@ class Ladder:
                 self._run(level, chosen)
                 if level == 0:
                     worth = self.chances()[0] * price >= plan.rung(0).method.passes
-                    widen(float((self._gaps * worth).max()))
+                    self.targets.reopen(float((self._gaps * worth).max()))
             level += 1
         return self._spent > before
 
     def _choose(self, level: int, price: float) -> Tensor:
         """The contenders that are to take a rung now, closest first."""
-        field, rung, gaps = self.field, plan.rung(level), self.field.gaps()
+        field, rung, gaps = self.field, plan.rung(level), self._gaps_now()
         waiting = ((self._next == level) & (gaps <= self._gaps[-1])).nonzero()[:, 0]
         waiting = waiting[gaps[waiting].argsort(stable=True)]
         if not len(waiting):
@@ -139,7 +139,9 @@ class Ladder:
             closest = max(4, math.ceil(rung.trial * self.effort.breadth * survivors))
             rest = waiting[closest:][:survivors]
             return torch.cat([waiting[:closest], rest[field.places(len(rest), closest // 4)]])
-        chances = self._chance_of_each()[waiting]
+        chances = self._chance_of_each(self.chances(), gaps)[waiting]
+        if level == 0:  # a first step that should have won, and did not, has overshot
+            chances.masked_fill_(field.predicted.view(-1)[waiting] < 0, 1)
         worth = chances * price >= rung.method.passes
         if chances[worth].sum() * price < _NARROWEST * rung.method.passes:
             return waiting[:0]

@@ -112,6 +112,8 @@ class Tally(Watcher):
     def __init__(self, rows: Rows, noise: float) -> None:
         super().__init__(rows)
         self._noise = noise
+        #: Per row, the margin that a first step from the input was predicted to reach, if known.
+        self.predicted = self.values.clone()
 
     def value(self, rows: Rows) -> Tensor:
         margins = rows.margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from feint.core.errors import FeintError
-from feint.search.descent import Descent, Style
+from feint.search.descent import Descent, FirstStep, Style
 from feint.search.evolution import Evolution
 from feint.search.method import Method, Start
 from feint.search.random_search import RandomSearch
@@ -115,7 +115,7 @@ def _adaptive(width: float, start: Start, stride: float = 1.0) -> Style:
 
 
 OPENING = _descent("first descent", 2, Style((0.3, 0.05)))
-ONE_STEP = _descent("one step", 1, Style((0.5, 0.5)))
+ONE_STEP = FirstStep("one step", 1, (Style((0.5, 0.5)),))
 #: Every restart has a run on the true gradient, in case smoothing misleads.
 _TRUE = Style(start="patchy")
 MIDDLE = _descent("descent", 10, _adaptive(0.5, "patchy"))

@@ -69,7 +69,7 @@ class Race:
         self._began = field.engine.model.cost.passes
 
     def run(self) -> Findings:
-        """Search until the survivors are out of every method's reach, and settle those it can."""
+        """Search while that is worth its passes, and settle the survivors that it can."""
         field, findings, runtime = self.field, self.findings, self.field.runtime
         if field.threat.eps == 0:
             field.conclude({})
@@ -84,8 +84,10 @@ class Race:
         targets = Targets(field, self.effort, self.pilot.mobility)
         targets.step()
         self._follow_choices()
-        ladder = Ladder(field, self.effort, self.pilot.chances)
-        ladder.climb(targets.reopen)
+        ladder = Ladder(targets, self.effort, self.pilot.chances)
+        # Where finite differences or single calls have the last word, its gains say little.
+        estimated = runtime.sight.differences is None and not runtime.by_single_calls
+        ladder.climb(persist=estimated)
         findings.chances = ladder.chances().tolist()
         if targets.mobility.any():
             findings.mobility = [float(f"{value:.3g}") for value in targets.mobility.tolist()]
@@ -104,8 +106,9 @@ class Race:
             field.lowest, field.best = field.clean.clone(), field.clean.amin(1)
             return replace(Race(field, self.effort, self.pilot).run(), copy_strayed=True)
         flat = checks.flat(field)
-        findings.remaining = float(ladder.risks().sum())
-        doubtful = torch.zeros_like(flat).index_fill_(0, ladder.doubtful(), True)
+        doubtful = torch.zeros_like(flat)
+        if estimated:
+            findings.remaining, doubtful[ladder.doubtful()] = float(ladder.risks().sum()), True
         findings.flat = int(flat.sum())
         field.conclude(
             {

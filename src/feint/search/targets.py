@@ -50,8 +50,12 @@ class Targets:
 
     def reopen(self, reach: float) -> None:
         """A descent closes gaps of up to `reach` after one step, so more routes may be in range."""
-        gaps = (self.clean - self.expected) / self.field.scale[self.inputs]
-        self._try(gaps <= reach)
+        margins = torch.minimum(self.clean - self.expected, self.field.lowest[self.inputs])
+        self._try(margins <= reach * self.field.scale[self.inputs])
+
+    def waiting(self) -> Tensor:
+        """The contenders that have had no step."""
+        return self.contenders[~self.tried]
 
     def _try(self, wanted: Tensor) -> Tensor:
         """Step along those of these contenders that have had no step, nearest first."""
