@@ -14,7 +14,8 @@ import feint
 from benchmarks import cases, networks, peers, reference
 from benchmarks.cases import Outcome
 from benchmarks.reference import Data
-from benchmarks.versus import Counted, autoattack, timed
+from benchmarks.rivals import autoattack
+from benchmarks.versus import Counted, timed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 #: The target allows 20 minutes on two cores, or 3 on a GPU.
@@ -50,9 +51,9 @@ def mnist() -> Outcome:
     model = feint.harden(network(train, 32, 256), train, eps=0.3, minutes=MINUTES)
     clean, own = _audit(model, test, 0.3)
     peer = (
-        autoattack(model.requires_grad_(False), tuple(t.to(DEVICE) for t in test), 0.3, "linf")[
-            0
-        ].robust
+        autoattack(model.requires_grad_(False), tuple(t.to(DEVICE) for t in test), 0.3, "linf")[0]
+        .sum()
+        .item()
         / 1000
     )
     text = (

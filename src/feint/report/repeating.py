@@ -28,7 +28,7 @@ def repeat_text(function: Callable[..., Any], given: Mapping[str, Any]) -> str:
         value = os.fspath(given[name]) if isinstance(given[name], os.PathLike) else given[name]
         plain = (
             isinstance(value, str | int | float | list | tuple | dict)
-            and "(" not in repr(value)[1:]
+            and not {"(", "<"} & set(repr(value)[1:])
             and len(repr(value)) < 300
         )
         if parameter.kind is not parameter.KEYWORD_ONLY:

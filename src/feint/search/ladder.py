@@ -62,7 +62,7 @@ class Ladder:
         self._spent = 0
 
     def climb(self, persist: bool) -> None:
-        """Run rungs while they are worth it; and to `persist`, while much is expected to be left."""
+        """Run rungs while they are worth it; and to `persist`, while much may be left."""
         price, overtime = self.effort.price, _OVERTIME * self._budget()
         while self._round(price, self._budget):
             pass
