@@ -25,6 +25,8 @@ from feint.search.trying import Trying, screen
 
 #: The most sweeps of finite differences after the first, where each takes thousands of passes.
 _LINEARISATIONS = 4
+#: The most moves of one random search, for each of an input's values.
+_MOVES_FOR_A_VALUE = 500
 #: The gap up to which a thorough search goes on climbing.
 _CLIMBED = 0.06
 #: A last stage that brings down more than this share of the inputs has not settled them.
@@ -87,7 +89,7 @@ class Race:
         ladder = Ladder(targets, self.effort, self.pilot.chances)
         # Where finite differences or single calls have the last word, its gains say little.
         estimated = runtime.sight.differences is None and not runtime.by_single_calls
-        ladder.climb(persist=estimated)
+        ladder.climb(persist=estimated and runtime.sight.cause is None)
         findings.chances = ladder.chances().tolist()
         if targets.mobility.any():
             findings.mobility = [float(f"{value:.3g}") for value in targets.mobility.tolist()]
@@ -212,11 +214,8 @@ class Race:
         # Without true gradients, what descent could not do says little.
         findings.masked |= field.runtime.sight.cause in ("blind", "jumps", "closed", "labels")
 
-        queries = min(self.effort.queries, 500 * field.x[0].numel())  # few values allow few moves
         stalled = moved[inputs] <= 0.05 * moved[inputs].median()
-        self._query(
-            inputs if findings.masked else inputs[stalled], queries // 25, queries // 5, queries
-        )
+        self._query(inputs if findings.masked else inputs[stalled])
 
     def _moved(self) -> Tensor:
         """For each input, the most gap that any of its routes has lost."""
@@ -230,13 +229,16 @@ class Race:
         gains = field.run(plan.PROBE, field.closest(sample))
         return float((gains > enough).float().mean()) >= 0.5
 
-    def _query(self, inputs: Tensor, *lengths: int) -> None:
+    def _query(self, inputs: Tensor) -> None:
         """Ever longer random searches, while they bring inputs down or nothing else can."""
-        for queries in lengths:
+        field, inside = self.field, bool(self.field.runtime.sight.blind)
+        longest = min(self.effort.queries, _MOVES_FOR_A_VALUE * field.x[0].numel())
+        # With few values, what is hard to hit is a thin slice. Runs side by side find it sooner.
+        starts = plan.PROBE.starts * (self.effort.queries // longest if inside else 1)
+        search = replace(plan.PROBE, shares=(0.4, 0.002), starts=starts, inside=inside)
+        for queries in (longest // 25, longest // 5, longest):
             before = self._count()
-            search = replace(plan.PROBE, queries=max(1, queries), shares=(0.4, 0.002))
-            search = replace(search, inside=bool(self.field.runtime.sight.blind))
-            self.field.run(search, self.field.closest(inputs))
+            field.run(replace(search, queries=max(1, queries)), field.closest(inputs))
             if self._count() == before and not self.findings.masked:
                 return
         if self.findings.masked:
