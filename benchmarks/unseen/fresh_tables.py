@@ -192,7 +192,8 @@ def isolation_forest() -> Subject:
         cells = np.stack(np.meshgrid(*middles), -1).reshape(-1, 3)
         return all((flag(some).argmax(1) == label).all() for some in (cells[::37], cells))
 
-    return Subject(flag, (x, y), {"eps": eps}, lambda: np.array([*map(holds, x, y)]), "exact")
+    options = {"eps": eps, "input_range": (-6, 6)}
+    return Subject(flag, (x, y), options, lambda: np.array([*map(holds, x, y)]), "exact")
 
 
 def pairwise_votes() -> Subject:

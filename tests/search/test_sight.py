@@ -239,3 +239,10 @@ def test_answers_that_depend_on_earlier_calls(keep):
 
     result = audit(Wrapped(MODEL, after=smoothed), (X, Y), eps=0.02, effort="quick")
     assert result.verdict == "inconclusive" and "earlier calls" in result.doubts[0]
+
+
+@pytest.mark.parametrize("mix", [torch.diff, lambda x: x[:, 1:].clone() - x[:, :-1].clone()])
+def test_a_step_on_differences_is_no_mere_coarsening_of_the_input(mix):
+    x = torch.rand(2, 9)
+    assert trace(lambda x: [(mix(x) > 0).float()], x)[0].deep
+    assert not trace(lambda x: [(x + x > 1).float()], x)[0].deep

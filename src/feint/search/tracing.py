@@ -47,6 +47,12 @@ def _tensors(values: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
+def _aligned(tensors: list[Tensor]) -> bool:
+    """Whether an operator meets each value in its own place, unlike in `x[1:] - x[:-1]`."""
+    whole = all(one.nbytes == one.untyped_storage().nbytes() for one in tensors)
+    return whole and len({(one.shape, one.stride()) for one in tensors}) == 1
+
+
 def _is_real(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
@@ -116,6 +122,7 @@ class _Tracer(TorchDispatchMode):
         mixed = any(known.mixed for _, known in sources) or not (
             name in operators.COPIES or name in operators.STEPS or torch.Tag.pointwise in func.tags
         )
+        mixed |= not _aligned([tensor for tensor, _ in sources])
         deep = (steep and mixed) or any(known.deep for _, known in sources)
         for result in results:
             if not real or (name in operators.FOLLOWED and _is_real(result)):
