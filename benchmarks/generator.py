@@ -1,7 +1,7 @@
 """Trains a small network from a seed, which also chooses its data, shape, recipe and radius.
 
 Nothing here uses Feint. The search is tuned on the networks of `TUNING` only. Those of `REPORTED`
-are run once that is done; whoever tunes again moves `REPORTED` on to thirty new seeds.
+are run once that is done; whoever tunes again moves `REPORTED` on to new seeds.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from benchmarks import networks, reference
 from benchmarks.reference import Data
 
-TUNING, REPORTED = range(70), range(100, 130)
+TUNING, REPORTED = range(70), range(100, 200)
 INPUTS = 400
 #: For each data set, the radii that its networks are trained for and audited at.
 _RADII = {

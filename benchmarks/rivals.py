@@ -83,9 +83,9 @@ def autoattack_cost(classes: int, norm: str) -> int:
     """Its passes for an input that it cannot break, from a full run on one."""
 
     def run() -> dict[str, Tensor]:
-        layer = nn.Linear(16, classes).requires_grad_(False)
+        layer = nn.Linear(256, classes).requires_grad_(False)
         layer.bias[0] = 100
-        data = torch.rand(1, 1, 4, 4), torch.zeros(1, dtype=torch.long)
+        data = torch.rand(1, 1, 16, 16), torch.zeros(1, dtype=torch.long)
         return {
             "passes": torch.tensor(
                 autoattack(nn.Sequential(nn.Flatten(), layer), data, 0.1, norm)[1]

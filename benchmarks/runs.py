@@ -19,9 +19,9 @@ import feint
 from benchmarks import cases, reference
 from benchmarks.cases import Outcome
 from benchmarks.versus import timed
-from feint.core.result import COLUMNS
-from feint.io import shards
-from feint.search import journal
+from feint.data import shards
+from feint.engine import journal
+from feint.evaluation.result import COLUMNS
 
 
 def _same(one: feint.Result, other: feint.Result) -> bool:

@@ -18,7 +18,7 @@ from benchmarks.cases import Outcome, main
 from benchmarks.subjects import Subject
 from benchmarks.versus import Counted, timed
 from feint import FeintError, stealth
-from feint.io.models import load_model
+from feint.models.load import load_model
 from tests import intruder
 
 REFERENCE = SMOOTH + ROUGH

@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from benchmarks import networks, reference
-from feint.io.models import load_model
-from tests.models import Transformer
+from feint.models.load import load_model
+from tests.small_models import Transformer
 
 
 class Subject(NamedTuple):

@@ -20,10 +20,10 @@ import feint
 from benchmarks import cases, networks, peers, reference
 from benchmarks.cases import Outcome
 from benchmarks.versus import timed
-from feint.core.placing import make_placing
-from feint.io.data import open_data
-from feint.io.models import load_model
-from feint.io.shards import shards
+from feint.data.load import open_data
+from feint.data.shards import shards
+from feint.models.load import load_model
+from feint.threats.patch import make_placing
 
 RESNET, DETR = "timm:resnet18.a1_in1k", "hf:facebook/detr-resnet-50"
 DINO, WAV2VEC = "hf:facebook/dinov2-small", "hf:facebook/wav2vec2-base-960h"

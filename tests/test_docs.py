@@ -16,20 +16,20 @@ import skops.io
 import soundfile
 import torch
 import yaml
-from models import digits, trained
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
+from small_models import digits, trained
 from torch import nn
 from typer.testing import CliRunner
 
 import feint
 from feint.cli import app
-from feint.core.norms import THREATS
-from feint.io import hubs, models
-from feint.io.classes import Classes
-from feint.io.images import Needs, centre_crop
-from feint.io.sounds import SoundNeeds
-from feint.jobs import harden
+from feint.data.classes import Classes
+from feint.data.readers.images import InputSpec, centre_crop
+from feint.data.readers.sounds import SoundNeeds
+from feint.defences import api
+from feint.models import load, timm
+from feint.threats.lp import THREATS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -55,13 +55,13 @@ class Finder(nn.Module):
 
 def small_hub(name, *_):
     """The pretrained models are tried in tests/tasks. Here each is a small one for its task."""
-    seen, names = Needs(3, centre_crop(16, 16), (16, 16)), Classes(["toaster", "gibbon", "cat"])
+    seen, names = InputSpec(3, centre_crop(16, 16), (16, 16)), Classes(["toaster", "gibbon", "cat"])
     linear = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
     linear[1].bias.data = torch.tensor([0, -0.1, 0.6]) - linear[1].weight.sum(1).detach() / 2
     if "wav2vec2" in name:
         letters = Classes(["<blank>", "|", *"OPENTHDR"])
         frames = nn.Sequential(nn.Unflatten(1, (-1, 100)), nn.Linear(100, 10))
-        return (frames, Needs(sound=SoundNeeds(8000)), letters), "transcribe"
+        return (frames, InputSpec(sound=SoundNeeds(8000)), letters), "transcribe"
     if "detr" in name:
         return (Finder(), seen, names), "detect"
     return (linear, seen, names), "embed" if "dino" in name else "classify"
@@ -70,8 +70,8 @@ def small_hub(name, *_):
 @pytest.fixture
 def project(tmp_path, monkeypatch, offline):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(models, "from_hugging_face", small_hub)
-    monkeypatch.setattr(hubs, "from_timm", lambda name, *_: small_hub(name)[0])
+    monkeypatch.setattr(load, "from_hugging_face", small_hub)
+    monkeypatch.setattr(timm, "from_timm", lambda name, *_: small_hub(name)[0])
     Path("model.py").write_text(MODEL)
     torch.save(trained("mlp").state_dict(), "model.pt")
     np.savez("test.npz", x=X[1000:1150], y=Y[1000:1150])
@@ -89,8 +89,8 @@ def project(tmp_path, monkeypatch, offline):
     loans = pd.DataFrame({"age": rng.integers(20, 70, 40), "town": rng.integers(3, size=40)})
     skops.io.dump(LogisticRegression().fit(loans, loans.age > 45), "model.skops")
     loans.assign(repaid=(loans.age > 45).astype(int)).to_csv("loans.csv", index=False)
-    plan = harden.Plan  # a budget of minutes becomes one epoch
-    monkeypatch.setattr(harden, "Plan", lambda threat, _, __, *rest: plan(threat, None, 1, *rest))
+    plan = api.Plan  # a budget of minutes becomes one epoch
+    monkeypatch.setattr(api, "Plan", lambda threat, _, __, *rest: plan(threat, None, 1, *rest))
 
 
 def run(line):

@@ -9,8 +9,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from models import digits, trained
 from offline import Guard
+from small_models import digits, trained
 
 NAME, ADDRESS = "nowhere.invalid", "192.0.2.1"  # both are reserved for examples
 NATIVE = """

@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from feint import poisoning as poisoning
     from feint import stealth as stealth
     from feint import theory as theory
-    from feint.core.errors import FeintError as FeintError
-    from feint.core.result import Result as Result
-    from feint.io.results import load_run as load_run
-    from feint.jobs.audit import audit as audit
-    from feint.jobs.compare import compare as compare
-    from feint.jobs.harden import harden as harden
-    from feint.jobs.harden import hardening as hardening
-    from feint.jobs.patch import patch as patch
-    from feint.jobs.verify import verify as verify
+    from feint.defences.api import harden as harden
+    from feint.defences.api import hardening as hardening
+    from feint.errors import FeintError as FeintError
+    from feint.evaluation.api import audit as audit
+    from feint.evaluation.compare import compare as compare
+    from feint.evaluation.result import Result as Result
+    from feint.evaluation.storage import load_run as load_run
+    from feint.evaluation.verify import verify as verify
+    from feint.patches.api import patch as patch
 
 __version__ = "0.1.0"
 
@@ -29,15 +29,15 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Resolved on first use, so that `import feint` does not import PyTorch.
 _HOMES = {
-    "FeintError": "feint.core.errors",
-    "Result": "feint.core.result",
-    "audit": "feint.jobs.audit",
-    "compare": "feint.jobs.compare",
-    "load_run": "feint.io.results",
-    "verify": "feint.jobs.verify",
-    "harden": "feint.jobs.harden",
-    "hardening": "feint.jobs.harden",
-    "patch": "feint.jobs.patch",
+    "FeintError": "feint.errors",
+    "Result": "feint.evaluation.result",
+    "audit": "feint.evaluation.api",
+    "compare": "feint.evaluation.compare",
+    "load_run": "feint.evaluation.storage",
+    "verify": "feint.evaluation.verify",
+    "harden": "feint.defences.api",
+    "hardening": "feint.defences.api",
+    "patch": "feint.patches.api",
 }
 _PACKAGES = ("attacks", "defences", "poisoning", "stealth", "theory")
 __all__ = [*_HOMES, *_PACKAGES]

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from models import Watched, Wrapped, digits, trained
+from small_models import Watched, Wrapped, digits, trained
 from torch import nn
 from truth import linear_problem, smallest_changes
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from models import Wrapped, digits, trained
+from small_models import Wrapped, digits, trained
 from torch import nn
 from truth import linear_problem
 
 import feint
 from feint import FeintError, attacks
-from feint.io.callables import of_callable
+from feint.runs.callables import of_callable
 
 ENTROPY = partial(F.cross_entropy, reduction="none")
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import Wrapped, digits, trained
+from small_models import Wrapped, digits, trained
 from torch import nn
 from truth import linear_problem, worst_margins
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from models import digits, trained
+from small_models import digits, trained
 from typer.testing import CliRunner
 
 from feint.cli import app
@@ -16,7 +16,7 @@ MODEL = ["net.py:build", "data.npz", "--weights"]
 def _project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(
-        "from models import ARCHITECTURES\nbuild = ARCHITECTURES['mlp']"
+        "from small_models import ARCHITECTURES\nbuild = ARCHITECTURES['mlp']"
     )
     torch.save(trained("mlp").state_dict(), "w.pt")
     np.savez("data.npz", x=X, y=Y)

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from models import ARCHITECTURES, Watched, Wrapped, digits, trained
 from safetensors.torch import load_file
+from small_models import ARCHITECTURES, Watched, Wrapped, digits, trained
 from torch import nn
 from truth import linear_problem
 from typer.testing import CliRunner
@@ -22,8 +22,8 @@ import feint
 from feint import FeintError
 from feint.cli import app
 from feint.defences import VOneBlock, adversarial_loss, training, with_bottleneck, with_vone
-from feint.defences.augmenting import Shuffle
-from feint.io import run_folder
+from feint.defences.augmentation import Shuffle
+from feint.runs import folder
 
 X, Y = digits()
 TRAIN, TEST = (X[:1400], Y[:1400]), (X[1400:1600], Y[1400:1600])
@@ -54,7 +54,7 @@ def test_its_audits_see_the_model_behind_its_normalisation():
 def test_the_command_trains_a_fresh_model_and_its_weights_load_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(
-        "from models import ARCHITECTURES\nbuild = ARCHITECTURES['norm']"
+        "from small_models import ARCHITECTURES\nbuild = ARCHITECTURES['norm']"
     )
     np.savez("d.npz", x=TRAIN[0], y=TRAIN[1])
     command = ["harden", "net.py:build", "d.npz", "--eps", "0.1", "--out", "run", "--json"]
@@ -115,7 +115,7 @@ def test_ctrl_c_leaves_a_checkpoint_and_the_same_call_goes_on(tmp_path):
 def test_it_goes_on_after_a_kill(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(
-        "import os, sys, feint, feint.defences.training\nfrom models import digits, trained\n"
+        "import os, sys, feint, feint.defences.training\nfrom small_models import digits, trained\n"
         "feint.defences.training._SAVE_SECONDS = 0.2\n"
         "def progress(now):\n"
         "    print(now.done, flush=True)\n"
@@ -137,7 +137,7 @@ def test_it_goes_on_after_a_kill(tmp_path):
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    store, calls = run_folder.RunFolder._store, []
+    store, calls = folder.RunFolder._store, []
 
     def fill(self, path, content):
         calls.append(path)
@@ -145,7 +145,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, monkeypatch):
             raise OSError(28, "No space left on device")
         store(self, path, content)
 
-    monkeypatch.setattr(run_folder.RunFolder, "_store", fill)
+    monkeypatch.setattr(folder.RunFolder, "_store", fill)
     monkeypatch.setattr(training, "_SAVE_SECONDS", 0)
     with pytest.raises(FeintError, match=r"No space left.*checkpoint\.safetensors"):
         feint.harden(trained("mlp"), TRAIN, eps=0.1, epochs=2, out=tmp_path)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from models import ARCHITECTURES, digits
+from small_models import ARCHITECTURES, digits
 from torch import nn
 from typer.testing import CliRunner
 
@@ -66,7 +66,7 @@ def test_the_drill_with_the_users_own_training():
 def test_the_drill_from_the_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.py").write_text(
-        "from models import ARCHITECTURES\nbuild = ARCHITECTURES['mlp']"
+        "from small_models import ARCHITECTURES\nbuild = ARCHITECTURES['mlp']"
     )
     np.savez("d.npz", x=X, y=Y)
     command = ["poison", "drill", "net.py:build", "d.npz", "--epochs", "10", "--json"]
@@ -103,7 +103,7 @@ def test_a_backdoor_of_another_shape_from_the_command_line(tmp_path, monkeypatch
     x[planted, 0, 2:6, 0], y[planted] = 1, 7
     torch.save(fit(ARCHITECTURES["cnn"](), x, y).state_dict(), "w.pt")
     (tmp_path / "net.py").write_text(
-        "from models import ARCHITECTURES\nbuild = ARCHITECTURES['cnn']"
+        "from small_models import ARCHITECTURES\nbuild = ARCHITECTURES['cnn']"
     )
     np.savez("d.npz", x=x, y=y)
     before = (tmp_path / "d.npz").read_bytes()

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from models import digits, trained
+from small_models import digits, trained
 
 import feint
 

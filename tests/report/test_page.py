@@ -9,8 +9,8 @@ from PIL import Image
 from truth import linear_problem
 
 import feint
-from feint.report import record
-from feint.report.audit import percent, sections
+from feint.evaluation.report import record
+from feint.evaluation.report.summary import percent, sections
 from feint.report.page import page
 
 NAMES = ["<script>alert(1)</script>", "=1+1", "[red]é"]

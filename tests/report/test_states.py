@@ -11,7 +11,8 @@ import torch
 from truth import linear_problem
 
 import feint
-from feint.report import audit, ci, record
+from feint.evaluation.report import record, summary
+from feint.report import ci
 from feint.report.page import page
 
 CAUSE = "The search could not see past a sort; give the scores."
@@ -32,7 +33,7 @@ def with_states(proved, withstood, unsettled, **more):
 
 def test_an_inconclusive_verdict_gives_both_ends_and_the_cause_everywhere():
     result = with_states(5, 10, 25, fail_under=50, doubts=[CAUSE])
-    parts = audit.sections(result)
+    parts = summary.sections(result)
     for text in (page("", parts), ci.markdown(parts), ci.junit("", parts), result._repr_html_()):
         assert "5 proved, 10 withstood, 25 unsettled" in text
         assert "30.0% to 80.0%" in text and "50% is required" in text and CAUSE in text
@@ -43,17 +44,17 @@ def test_an_inconclusive_verdict_gives_both_ends_and_the_cause_everywhere():
 
 
 def test_a_pass_counts_the_settled_inputs():
-    main = audit.sections(with_states(5, 25, 10, fail_under=50, doubts=[CAUSE]))[0]
+    main = summary.sections(with_states(5, 25, 10, fail_under=50, doubts=[CAUSE]))[0]
     assert main.verdict.startswith("Pass: 30 of 50")
 
 
 def test_one_method_says_why_it_cannot_pass():
     settings = audited().settings | {"command": "attack", "method": {"name": "pgd"}}
-    main = audit.sections(with_states(0, 0, 40, fail_under=50, settings=settings))[0]
+    main = summary.sections(with_states(0, 0, 40, fail_under=50, settings=settings))[0]
     assert "0.0% of" in main.verdict and "run feint audit" in main.verdict
 
 
 @pytest.mark.parametrize(("states", "exact"), [((9, 0, 0), True), ((9, 1, 0), 0), ((9, 0, 1), 0)])
 def test_the_figure_is_exact_only_if_every_survivor_is_proved(states, exact):
-    note = audit.sections(with_states(*states))[0].note
+    note = summary.sections(with_states(*states))[0].note
     assert ("exact" in note, "is an upper bound" in note) == (exact, not exact)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import feint
-from feint.search import race
+from feint.search import scheduler
 from feint.search.climbing import climb
 
 SIDE, EPS = 5, 0.25
@@ -40,7 +40,7 @@ def climbed(monkeypatch):
             found.append((self.field, cost.passes - before))
             return self.findings
 
-        monkeypatch.setattr(race.Race, "run", only_climb)
+        monkeypatch.setattr(scheduler.Race, "run", only_climb)
         data = torch.full((2, 1, SIDE, SIDE), 0.5), torch.zeros(2, dtype=torch.long)
         feint.audit(model, data, skip=["tampering"], **settings)
         return found[0]

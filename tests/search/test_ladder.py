@@ -6,15 +6,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import bent
 from scipy.stats import poisson
+from small_models import bent
 from torch import nn
 from truth import linear_problem, worst_margins
 
 import feint
-from feint.core.result import at_most
-from feint.report import audit as report
-from feint.search import plan
+from feint.evaluation.report import summary as report
+from feint.search import schedule
+from feint.stats import at_most
 
 
 def audit(model, data, **options):
@@ -61,7 +61,9 @@ def test_a_far_class_that_gives_way_only_to_a_longer_descent_is_found():
 
 @pytest.mark.parametrize("budget", [1, 230])
 def test_inputs_are_unsettled_if_the_budget_ends_while_much_is_left(zoo, monkeypatch, budget):
-    monkeypatch.setitem(plan.EFFORTS, "standard", replace(plan.EFFORTS["standard"], budget=budget))
+    monkeypatch.setitem(
+        schedule.EFFORTS, "standard", replace(schedule.EFFORTS["standard"], budget=budget)
+    )
     model, data, eps = zoo("mnist_fast_fgsm", 400)
     result = audit(model, data, eps=eps)
     if budget == 1:

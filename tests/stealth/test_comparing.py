@@ -4,14 +4,14 @@ import json
 import numpy as np
 import pytest
 import torch
-from models import digits, trained
+from small_models import digits, trained
 from torch import nn
 from typer.testing import CliRunner
 
 from feint import stealth
 from feint.cli import app
-from feint.io.model_files import exported
-from feint.stealth.comparing import differences, format_1_fingerprint
+from feint.models.files import exported
+from feint.stealth.weight_diff import differences, format_1_fingerprint
 
 onnx = pytest.importorskip("onnx")
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -78,7 +78,7 @@ def test_every_integer_of_a_quantised_onnx_file_counts(form):
 def test_shapes_and_counters_stay_out_and_four_bit_weights_go_in():
     from onnx import TensorProto, helper
 
-    from feint.io.onnx_contents import weights
+    from feint.models.onnx.contents import weights
 
     def file(shape, kind, last):
         values = [

@@ -1,12 +1,12 @@
 import pytest
 import torch
 from intruder import Intruder, hosts, rows
-from models import Watched, digits, trained
 from scipy.stats import hypergeom
+from small_models import Watched, digits, trained
 from torch import nn
 
 from feint import FeintError, stealth, theory
-from feint.stealth.exposing import _silence
+from feint.stealth.exposure_by_layer import _silence
 
 X, _ = digits()
 

@@ -3,7 +3,7 @@ import io
 
 import pytest
 import torch
-from models import digits, trained
+from small_models import digits, trained
 from torch import nn
 
 from feint import FeintError, stealth

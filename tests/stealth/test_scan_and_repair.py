@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 from intruder import KINDS, SPELLINGS, Intruder, Spelt, hosts, works_quietly
-from models import ARCHITECTURES, Watched, Wrapped, digits, trained
+from small_models import ARCHITECTURES, Watched, Wrapped, digits, trained
 from torch import nn
 
 import feint
 from feint import FeintError, stealth
-from feint.io.model_files import exported
+from feint.models.files import exported
 
 X, Y = digits()
 OWN, HELD = X[:700], X[800:]
@@ -167,7 +167,7 @@ def test_units_of_absent_classes_leave_a_doubt_and_the_audits_verdict_alone():
 
 
 def test_the_clamp_disarms_a_plant_that_the_scan_misses(monkeypatch):
-    monkeypatch.setattr("feint.stealth.repairing.find_suspects", lambda *_: ([], 0))
+    monkeypatch.setattr("feint.stealth.clamps.find_suspects", lambda *_: ([], 0))
     for kind in KINDS:
         planted, trigger, _ = quiet_plant("cnn", 2, kind)
         for x in (HELD, torch.cat([HELD[:300], trigger.expand(5, -1, -1, -1)])):

@@ -9,19 +9,19 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from models import digits, trained
 from PIL import Image
 from sklearn.datasets import load_breast_cancer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from small_models import digits, trained
 from torch import nn
 from typer.testing import CliRunner
 
 import feint
 from feint import FeintError
 from feint.cli import app
-from feint.core.placing import make_placing
+from feint.threats.patch import make_placing
 
 
 class Halves(nn.Module):

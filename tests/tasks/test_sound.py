@@ -10,11 +10,11 @@ from torch import nn
 
 import feint
 from feint import FeintError
-from feint.core.sound import Masked, in_rooms
-from feint.io.data import open_data
-from feint.io.images import Needs
-from feint.io.shards import shards
-from feint.io.sounds import SoundNeeds
+from feint.data.load import open_data
+from feint.data.readers.images import InputSpec
+from feint.data.readers.sounds import SoundNeeds
+from feint.data.shards import shards
+from feint.threats.audio import Psychoacoustic, in_rooms
 
 
 def tone(hertz, seconds=0.25, rate=8000, level=0.3):
@@ -30,7 +30,7 @@ class Pitch(nn.Module):
 
 
 def read(path, **needs):
-    source, _ = open_data(path, Needs(sound=SoundNeeds(**needs)))
+    source, _ = open_data(path, InputSpec(sound=SoundNeeds(**needs)))
     return [clip for shard in shards(source, None, (-1, 1), torch.float32) for clip in shard.x]
 
 
@@ -104,10 +104,13 @@ def test_masking_and_rooms(clips, tmp_path):
 
 @given(length=st.integers(600, 3000), seed=st.integers(0, 99))
 def test_a_masked_change_stays_near_the_pitch_that_hides_it(length, seed):
-    threat, x = Masked(0.5, -1, 1, 8000), torch.tensor(tone(500, length / 8000))[None].float()
-    points = threat.draw(x, torch.Generator().manual_seed(seed))
+    threat, x = (
+        Psychoacoustic(0.5, -1, 1, 8000),
+        torch.tensor(tone(500, length / 8000))[None].float(),
+    )
+    points = threat.sample(x, torch.Generator().manual_seed(seed))
     assert threat.contains(x, points) and not threat.contains(x, x + 0.01 * torch.randn_like(x))
-    torch.testing.assert_close(threat.around(x)(points.clone()), points)
+    torch.testing.assert_close(threat.projection(x)(points.clone()), points)
     power = np.abs(np.fft.rfft((points - x)[0].numpy())) ** 2
     assert power[np.fft.rfftfreq(length, 1 / 8000) < 1200].sum() > 0.9 * power.sum() > 0
 

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from torch import Tensor
 
 from feint.attacks.auto_pgd import apgd
-from feint.attacks.bounded import bim, fgsm, mifgsm, pgd
-from feint.attacks.labels import hop_skip_jump, rays
-from feint.attacks.minimal import carlini_wagner, ddn, deepfool, fmn, smallest
-from feint.attacks.scores import square
-from feint.attacks.setting import Options
+from feint.attacks.decision_based import hop_skip_jump, rays
+from feint.attacks.gradient import bim, fgsm, mifgsm, pgd
+from feint.attacks.min_norm import carlini_wagner, ddn, deepfool, fmn, smallest
+from feint.attacks.problem import Options
+from feint.attacks.score_based import square
 from feint.attacks.sparse import jsma, sigma_zero
-from feint.attacks.transfer import surrogate, transfer
-from feint.core.model import Cost
+from feint.attacks.transfer_based import surrogate, transfer
+from feint.models.model import Cost
 
 __all__ = [
     "METHODS",

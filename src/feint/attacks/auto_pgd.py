@@ -9,16 +9,16 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from feint.attacks.bounded import DENSE, Radius, projected_step
-from feint.attacks.running import within_radius
-from feint.attacks.setting import Limits, Options, begin
-from feint.core import options as typed
-from feint.core.errors import FeintError
-from feint.core.goal import Loss
-from feint.core.threat import per_row
-from feint.search.descent import Rule, descend
-from feint.search.engine import Engine
-from feint.search.method import Rows
+from feint import parsing as typed
+from feint.attacks.gradient import DENSE, Radius, projected_step
+from feint.attacks.problem import Limits, Options, begin
+from feint.attacks.runner import within_radius
+from feint.engine.engine import Engine
+from feint.errors import FeintError
+from feint.goals import Loss
+from feint.search.batch import Batch
+from feint.search.loop import Rule, descend
+from feint.threats.threat import per_row
 
 #: Under L1, a share of the steps is first spent at each of these multiples of the radius.
 _WIDER, _WIDER_SHARE = (3, 2), 0.3
@@ -43,7 +43,7 @@ def _ratio_of_logits(margin: Loss) -> Loss:
     return loss
 
 
-def _note_peak(rows: Rows, step: int) -> None:
+def _note_peak(rows: Batch, step: int) -> None:
     """Keep each row's best point of this run, with its gradient and its loss."""
     now = rows.margins[:, 0]
     if not step:
@@ -54,7 +54,7 @@ def _note_peak(rows: Rows, step: int) -> None:
     rows.lowest = torch.fmin(now, rows.lowest)
 
 
-def _go_back(rows: Rows, which: Tensor) -> None:
+def _go_back(rows: Batch, which: Tensor) -> None:
     rows.points = rows.peak.where(per_row(which, rows.x), rows.points)
     rows.gradient = rows.peak_gradient.where(per_row(which, rows.x), rows.gradient)
 
@@ -63,7 +63,7 @@ def _dense(steps: int) -> Rule:
     """The step under L∞ and L2."""
     marks = _checkpoints(steps)
 
-    def move(rows: Rows, step: int) -> Tensor:
+    def move(rows: Batch, step: int) -> Tensor:
         _note_peak(rows, step)
         now = rows.margins[:, 0]
         if not step:
@@ -90,7 +90,7 @@ def _sparse(steps: int) -> Rule:
     """The step under L1."""
     every = max(1, int(0.04 * steps))
 
-    def move(rows: Rows, step: int) -> Tensor:
+    def move(rows: Batch, step: int) -> Tensor:
         _note_peak(rows, step)
         radii = rows.radii.to(rows.x.dtype)
         if not step % every:
@@ -102,7 +102,7 @@ def _sparse(steps: int) -> Rule:
             else:
                 rows.lengths = radii
             rows.changed = changed
-        gradient = rows.threat.masked(rows.gradient).flatten(1)
+        gradient = rows.threat.apply_mask(rows.gradient).flatten(1)
         k, steep = (rows.changed / 1.5).ceil().long().clamp_(min=1), gradient.abs()
         cut = steep.topk(int(k.max())).values.gather(1, k[:, None] - 1)
         signs = gradient.sign_().mul_(steep >= cut)
@@ -134,24 +134,24 @@ def apgd(
         raise FeintError(f"The loss {loss} is unknown; choose ce or dlr, or give a function.")
     steps = typed.whole("--steps", steps, 1)
 
-    def start(rows: Rows, engine: Engine) -> None:
+    def start(rows: Batch, engine: Engine) -> None:
         radii = rows.radii
         if rows.threat.name in ("l2", "l1"):  # normal noise, whose tails reach past flat ground
-            noise = torch.empty_like(rows.x).normal_(generator=setting.generator)
+            noise = torch.empty_like(rows.x).normal_(generator=problem.generator)
             rows.radii = radii * (_WIDER[0] if wide else 1)
             rows.points = rows.project(rows.x + noise * (rows.threat.high - rows.threat.low))
         else:
-            rows.points = rows.threat.draw(rows.x, setting.generator)
+            rows.points = rows.threat.sample(rows.x, problem.generator)
         for now, then in pairwise((*_WIDER, 1) if wide else ()):
             rows.radii = now * radii
             descend(engine, rows, wide, _sparse(wide))
             rows.radii = then * radii
             rows.points = rows.project(rows.peak)
 
-    with begin(Limits("apgd", norms=DENSE), model, x, y, eps, norm, options) as setting:
-        sparse = setting.threat.name == "l1"
-        wide = int(_WIDER_SHARE * steps) if sparse and not setting.early_stop else 0
+    with begin(Limits("apgd", norms=DENSE), model, x, y, eps, norm, options) as problem:
+        sparse = problem.threat.name == "l1"
+        wide = int(_WIDER_SHARE * steps) if sparse and not problem.early_stop else 0
         steps -= len(_WIDER) * wide
         move, own = (_sparse if sparse else _dense)(steps), None if isinstance(loss, str) else loss
-        chosen = _ratio_of_logits(setting.goal.nearest) if loss == "dlr" else None
-        return within_radius("apgd", setting, steps, move, own, start, chosen, keep_best=True)
+        chosen = _ratio_of_logits(problem.goal.nearest) if loss == "dlr" else None
+        return within_radius("apgd", problem, steps, move, own, start, chosen, keep_best=True)

@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from feint.attacks.setting import Setting
-from feint.core.errors import FeintError, explained
-from feint.core.goal import Goal, Loss, Losses, Targeted
-from feint.core.readout import Readout
-from feint.search.engine import Engine
-from feint.search.method import Rows
+from feint.attacks.problem import Problem
+from feint.engine.engine import Engine
+from feint.errors import FeintError, explained
+from feint.goals import Goal, Loss, Losses, Targeted
+from feint.models.readout import Readout
+from feint.search.batch import Batch
 
 #: Of a model with more quantities, those that a random change moves most are looked at.
 _MOST_OUTPUTS = 32
@@ -38,9 +38,9 @@ def evaluated(loss: Loss, outputs: Tensor, labels: Tensor) -> Tensor:
     return values.flatten()
 
 
-def pursuing_own(setting: Setting, loss: Loss) -> Engine:
+def pursuing_own(problem: Problem, loss: Loss) -> Engine:
     """The model itself, with a user's loss on its outputs as they are, and then the margin."""
-    exact, goal = setting.runtime.exact, setting.goal
+    exact, goal = problem.runtime.exact, problem.goal
     threshold = exact.model.readout.threshold
 
     def lowered(outputs: Tensor, y: Tensor) -> Tensor:
@@ -55,27 +55,27 @@ def pursuing_own(setting: Setting, loss: Loss) -> Engine:
 
 
 def along_route(goal: Goal) -> Losses:
-    """A route's margin and then the nearest, where the last column of `y` is the route."""
+    """A target's margin and then the nearest, where the last column of `y` is the target."""
     return Losses(
         lambda scores, y: goal.margins(scores, y[:, :-1]).gather(1, y[:, -1:].long())[:, 0],
         untracked(lambda scores, y: goal.nearest(scores, y[:, :-1])),
     )
 
 
-def ranked_routes(engine: Engine, rows: Rows, generator: torch.Generator) -> Tensor:
-    """For quantities, inputs × routes: first the one that the linearised model goes furthest on.
+def ranked_routes(engine: Engine, rows: Batch, generator: torch.Generator) -> Tensor:
+    """For quantities, inputs × targets: first the one that the linearised model goes furthest on.
 
     At the input every output is as far from its tolerance, up or down, so the margin cannot choose.
     """
     x, y, threat, count = rows.x, rows.y, rows.threat, rows.y.shape[1]
-    start = threat.draw(x, generator)
+    start = threat.sample(x, generator)
     ups = engine.margins(start, y)[:, :count]
     moved = (ups - engine.margins(x, y)[:, :count]).abs()
     reached = x.new_full((len(x), 2 * count), torch.inf)
     for output in moved.topk(min(count, _MOST_OUTPUTS)).indices.unbind(1):
         slope = engine.gradient(x, y, output)[1]
-        for route, gradient in ((output, slope), (output + count, -slope)):
-            change = threat.pushed(x, x, -gradient, radii=rows.radii) - x
+        for target, gradient in ((output, slope), (output + count, -slope)):
+            change = threat.step(x, x, -gradient, radii=rows.radii) - x
             gain = torch.linalg.vecdot(gradient.flatten(1), change.flatten(1))
-            reached.scatter_(1, route[:, None], gain[:, None])
+            reached.scatter_(1, target[:, None], gain[:, None])
     return reached.argsort(dim=1, stable=True)

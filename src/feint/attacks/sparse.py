@@ -7,15 +7,15 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from feint.attacks.bounded import Radius
+from feint import parsing as typed
+from feint.attacks.gradient import Radius
 from feint.attacks.objectives import untracked
-from feint.attacks.running import Lowest, adam, checked, cosine, minimise
-from feint.attacks.setting import Limits, Options, begin
-from feint.core import options as typed
-from feint.core.goal import Loss, Losses, Targeted, Untargeted
-from feint.core.threat import per_row
-from feint.search.descent import descend
-from feint.search.method import Rows
+from feint.attacks.problem import Limits, Options, begin
+from feint.attacks.runner import Lowest, adam, checked, cosine, minimise
+from feint.goals import Loss, Losses, Targeted, Untargeted
+from feint.search.batch import Batch
+from feint.search.loop import descend
+from feint.threats.threat import per_row
 
 #: JSMA's pairs are drawn from this many of the most salient values.
 _SALIENT = 64
@@ -24,10 +24,10 @@ _SALIENT = 64
 class _Fooled(Lowest):
     """Keeps a row's first example, even if the row stays in the batch for a few more steps."""
 
-    def value(self, rows: Rows) -> Tensor:
+    def value(self, rows: Batch) -> Tensor:
         return super().value(rows).masked_fill(self.values[rows.places] < -self._noise, torch.inf)
 
-    def done(self, rows: Rows) -> Tensor:
+    def done(self, rows: Batch) -> Tensor:
         return rows.best < -self._noise
 
 
@@ -63,28 +63,28 @@ def jsma(
         target = y[:, 1] if y.ndim > 1 else Untargeted().margins(scores, y).argmin(1)
         return scores.gather(1, target[:, None])[:, 0]
 
-    def move(rows: Rows, step: int) -> Tensor:
+    def move(rows: Batch, step: int) -> Tensor:
         threat, points = rows.threat, rows.points.flatten(1)
         pushed = (points + theta * (threat.high - threat.low)).clamp_(*threat.bounds)
-        shift = threat.masked((pushed - points).view_as(rows.x)).flatten(1)
+        shift = threat.apply_mask((pushed - points).view_as(rows.x)).flatten(1)
         raises, all_scores = (rows.gradient.flatten(2) * shift[:, None]).unbind(1)
         free = shift != 0
         pair = _best_pair(raises, all_scores - raises, free)[:, : most - 2 * step]
         return points.scatter(1, pair, pushed.where(free, points).gather(1, pair)).view_as(rows.x)
 
-    def work(rows: Rows) -> Tensor:
-        rows.routes = torch.arange(2, device=rows.x.device).expand(len(rows), 2)
+    def work(rows: Batch) -> Tensor:
+        rows.targets = torch.arange(2, device=rows.x.device).expand(len(rows), 2)
         watcher = _Fooled(rows, engine.noise, steps, True)
         return descend(engine, rows, steps, checked("jsma", engine, move), watcher)
 
-    with begin(limits, model, x, y, eps, norm, options) as setting:
+    with begin(limits, model, x, y, eps, norm, options) as problem:
         most = int(
-            setting.threat.eps if setting.has_radius else max(2, 0.145 * setting.x[0].numel())
+            problem.threat.eps if problem.has_radius else max(2, 0.145 * problem.x[0].numel())
         )
         steps = (most + 1) // 2
-        losses = Losses(raised, lambda z, _: z.sum(1), untracked(setting.goal.nearest))
-        engine = setting.engine(3 * min(steps, 10)).pursuing(losses)
-        return setting.each_batch(work)
+        losses = Losses(raised, lambda z, _: z.sum(1), untracked(problem.goal.nearest))
+        engine = problem.engine(3 * min(steps, 10)).pursuing(losses)
+        return problem.each_batch(work)
 
 
 def sigma_zero(
@@ -101,10 +101,10 @@ def sigma_zero(
     """
     longest = typed.radius(step_size, "--step-size")
 
-    def start(rows: Rows) -> None:
+    def start(rows: Batch) -> None:
         rows.threshold = rows.x.new_full((len(rows),), threshold)
 
-    def move(rows: Rows, step: int) -> Tensor:
+    def move(rows: Batch, step: int) -> Tensor:
         threat, x = rows.threat, rows.x
         span, rate = threat.high - threat.low, cosine(longest, longest / 10, rows.clock)
         change = (rows.points - x).div_(span)
@@ -112,12 +112,12 @@ def sigma_zero(
         slope.addcdiv_(
             change, change.square().add_(sigma).square_(), value=2 * sigma / x[0].numel()
         )
-        top = threat.masked(slope).flatten(1).abs().amax(1).clamp_(min=1e-30)
+        top = threat.apply_mask(slope).flatten(1).abs().amax(1).clamp_(min=1e-30)
         direction = adam(rows, slope.div_(per_row(top, x)), step)
         points = threat.clipped(rows.points.addcmul(direction, per_row(-span * rate, x)))
         rows.threshold = (rows.threshold + torch.where(rows.fooled, rate, -rate) / 100).clamp_(0, 1)
         return points.where((points - x).abs_() >= per_row(rows.threshold * span, x), x)
 
     limits = Limits("sigma_zero", norms=("l0",), bounded=False, instead="fmn")
-    with begin(limits, model, x, y, eps, norm, options) as setting:
-        return minimise(limits.name, setting, steps, move, loss, start)
+    with begin(limits, model, x, y, eps, norm, options) as problem:
+        return minimise(limits.name, problem, steps, move, loss, start)

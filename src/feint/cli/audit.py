@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from feint import parsing
 from feint.cli import shared
-from feint.core import options
 
 
 def audit(
@@ -83,13 +83,13 @@ def run_audit(given: dict[str, Any]) -> None:
     json, markdown, junit = (given.pop(name, None) for name in ("json", "markdown", "junit"))
     with shared.job():
         shared.begin_for_ci("feint audit", markdown, junit)
-        options.several(given["eps"])
+        parsing.several(given["eps"])
         if given.get("fail_under") is not None:
-            options.percent(given["fail_under"])
+            parsing.percent(given["fail_under"])
         from feint.cli import display
-        from feint.jobs.audit import audit as run
-        from feint.report import record
-        from feint.report.audit import sections
+        from feint.evaluation.api import audit as run
+        from feint.evaluation.report import record
+        from feint.evaluation.report.summary import sections
 
         with display.progress_bar() as progress:
             result = run(**given, progress=progress)

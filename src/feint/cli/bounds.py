@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from feint import parsing
 from feint.cli.shared import Json, Seed, job
-from feint.core import options
 
 if TYPE_CHECKING:
-    from feint.jobs.bounds import Answer
+    from feint.cli.bounds_report import Answer
 
 app = typer.Typer(no_args_is_help=True, help="What the theory of Tyukin, Higham and Gorban says.")
 
@@ -55,10 +55,10 @@ def adversarial(
 ) -> None:
     """Theorem 1: how likely is an adversarial example? Without --n, from which dimension?"""
     with job():
-        from feint.jobs import bounds
+        from feint.cli import bounds_report
 
-        ball = {"eps": options.radius(eps), "radius": radius, "nu": nu, "c": c, "prior": prior}
-        answer = bounds.adversarial(n, samples, probability, seed, **ball)
+        ball = {"eps": parsing.radius(eps), "radius": radius, "nu": nu, "c": c, "prior": prior}
+        answer = bounds_report.adversarial(n, samples, probability, seed, **ball)
     _tell(answer, simulate, plot, overwrite, json)
 
 
@@ -76,7 +76,7 @@ def stealth(
 ) -> None:
     """Theorem 2: how likely is one planted neuron to pass validation?"""
     with job():
-        from feint.jobs import bounds
+        from feint.cli import bounds_report
 
-        answer = bounds.stealth(n, m, gamma, probability, seed)
+        answer = bounds_report.stealth(n, m, gamma, probability, seed)
     _tell(answer, simulate, plot, overwrite, json)

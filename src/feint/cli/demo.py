@@ -11,7 +11,7 @@ def demo(out: Out = None, overwrite: Overwrite = False, json: Json = False, seed
     Nothing is downloaded. The report goes to a new folder, feint-demo, unless --out names another.
     """
     with job():
-        from feint.jobs.demo import demo as run
+        from feint.demo import demo as run
 
         folder, outcome = run(
             out or fresh_folder("feint-demo", overwrite), overwrite, seed, announce=print

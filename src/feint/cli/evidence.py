@@ -25,8 +25,8 @@ def verify(
     """Replay a run's examples through the model, and check its counts and alarms."""
     with shared.job():
         shared.begin_for_ci("feint verify", markdown, junit)
-        from feint.jobs.verify import verify as check
-        from feint.report import evidence
+        from feint.evaluation.report import evidence
+        from feint.evaluation.verify import verify as check
 
         found = check(run, model, data, weights=weights, label=label, trust=trust, device=device)
         sections = [evidence.verification_section(found)]
@@ -44,8 +44,8 @@ def compare(
     """Show the paired change between two audits, and exit 1 on a real regression."""
     with shared.job():
         shared.begin_for_ci("feint compare", markdown, junit)
-        from feint.jobs.compare import compare as paired
-        from feint.report import evidence
+        from feint.evaluation.compare import compare as paired
+        from feint.evaluation.report import evidence
 
         found = paired(old, new)
         sections = [evidence.comparison_section(found)]

@@ -56,8 +56,8 @@ def harden(
     given["out"] = out or shared.fresh_folder("feint-harden", overwrite)
     with shared.job():
         from feint.cli import display
-        from feint.jobs.harden import hardening
-        from feint.report import hardening as report
+        from feint.defences import report
+        from feint.defences.api import hardening
 
         with display.progress_bar("Training") as progress:
             found = hardening(**given, progress=progress)

@@ -49,8 +49,8 @@ def patch(
     given["out"] = out or shared.fresh_folder("feint-patch", overwrite)
     with shared.job():
         from feint.cli import display
-        from feint.jobs.patch import patch as run
-        from feint.report import patch as report
+        from feint.patches import report
+        from feint.patches.api import patch as run
 
         with display.progress_bar("Training") as progress:
             found = run(**given, progress=progress)

@@ -44,13 +44,13 @@ def drill(
     given = dict(locals())
     with shared.job():
         from feint.cli import display
-        from feint.jobs import poison
-        from feint.jobs.stealth_job import Request
-        from feint.poisoning.drilling import Design
+        from feint.poisoning import api
+        from feint.poisoning.simulation import DrillOptions
+        from feint.stealth.job import Request
 
-        design = Design(attack, share, 0 if target is None else target, None, epochs, seed)
+        design = DrillOptions(attack, share, 0 if target is None else target, None, epochs, seed)
         with display.progress_bar("Training") as progress:
-            outcome = poison.drill(Request.of(given), design, train, progress)
+            outcome = api.drill(Request.of(given), design, train, progress)
     shared.finish(*outcome, json, out)
 
 
@@ -78,8 +78,8 @@ def screen(
     out = out or shared.fresh_folder("feint-screen", overwrite)
     given = dict(locals())
     with shared.job():
-        from feint.jobs import poison
-        from feint.jobs.stealth_job import Request
+        from feint.poisoning import api
+        from feint.stealth.job import Request
 
-        outcome = poison.screen(Request.of(given))
+        outcome = api.screen(Request.of(given))
     shared.finish(*outcome, json, out)

@@ -11,8 +11,8 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from feint.core.errors import FeintError, explained
-from feint.core.invocation import COMMAND, FROM_PROJECT
+from feint.errors import FeintError, explained
+from feint.report.invocation import COMMAND, FROM_PROJECT
 
 #: A folder from a stranger may hold a pyproject.toml too, so that never chooses code or a host.
 _TYPED_ONLY = {"trust", "overwrite", "ray", "surrogate", "train"}

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from feint.core.errors import FeintError, explained
-from feint.core.invocation import FROM_PROJECT, STAGE
+from feint.errors import FeintError, explained
+from feint.report.invocation import FROM_PROJECT, STAGE
 
 if TYPE_CHECKING:
     from feint.report.section import Section
@@ -180,8 +180,8 @@ def finish(
 ) -> NoReturn:
     """Show a job's result, and exit."""
     from feint.cli import display
-    from feint.report.record import as_json
-    from feint.report.repeating import with_project
+    from feint.evaluation.report.record import as_json
+    from feint.report.repeat import with_project
 
     if json:
         typer.echo(

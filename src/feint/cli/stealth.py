@@ -30,8 +30,8 @@ from feint.cli.shared import (
 )
 
 if TYPE_CHECKING:
-    from feint.jobs.files import Outcome
-    from feint.jobs.stealth_job import Request
+    from feint.loading import Outcome
+    from feint.stealth.job import Request
 
 app = typer.Typer(no_args_is_help=True, help="Could one neuron hijack the model? Has one?")
 Gamma = Annotated[float, Option(help="How like the trigger an input may be and go unanswered.")]
@@ -40,7 +40,7 @@ Gamma = Annotated[float, Option(help="How like the trigger an input may be and g
 def _run(given: dict[str, Any], work: Callable[[Request], Outcome]) -> None:
     """Run a command, given the values of its options."""
     with job():
-        from feint.jobs.stealth_job import Request
+        from feint.stealth.job import Request
 
         outcome = work(Request.of(given))
     finish(*outcome, given["json"], given["out"])
@@ -69,9 +69,9 @@ def exposure(
     device: Device = None,
 ) -> None:
     """Per layer, the share of inputs that one silent neuron could single out."""
-    from feint.jobs import stealth
+    from feint.stealth import api
 
-    _run(locals(), lambda request: stealth.exposure(request, m, gamma, eps, norm))
+    _run(locals(), lambda request: api.exposure(request, m, gamma, eps, norm))
 
 
 @app.command()
@@ -114,12 +114,12 @@ def plant(
     device: Device = None,
 ) -> None:
     """The owner's drill: plant a neuron with half of the data, and validate on the other half."""
-    from feint.jobs import drill
-    from feint.stealth.planting import Design
+    from feint.stealth import plant_api
+    from feint.stealth.planter import PlantOptions
 
     def work(request: Request) -> Outcome:
-        design = Design(unit, mode, layer, features, gamma, eps, delta)
-        return drill.plant(request, trigger, target or (), design, baseline)
+        design = PlantOptions(unit, mode, layer, features, gamma, eps, delta)
+        return plant_api.plant(request, trigger, target or (), design, baseline)
 
     _run(locals(), work)
 
@@ -147,9 +147,9 @@ def scan(
     device: Device = None,
 ) -> None:
     """Look for a planted neuron. Exits 1 on an alarm, and 3 if it cannot decide."""
-    from feint.jobs import stealth
+    from feint.stealth import api
 
-    _run(locals(), lambda request: stealth.scan(request, against))
+    _run(locals(), lambda request: api.scan(request, against))
 
 
 @app.command()
@@ -173,6 +173,6 @@ def repair(
     device: Device = None,
 ) -> None:
     """Disarm every quiet plant, found or not."""
-    from feint.jobs import stealth
+    from feint.stealth import api
 
-    _run(locals(), lambda request: stealth.repair(request))
+    _run(locals(), lambda request: api.repair(request))

@@ -10,16 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from feint.core import options
-from feint.core.errors import FeintError
-from feint.core.fitting import fitted
-from feint.core.goal import Loss, Losses, Untargeted
-from feint.core.model import Model, borrow
-from feint.core.norms import make_threat
-from feint.core.threat import Threat
-from feint.search.descent import Descent, Style, descend
-from feint.search.engine import Engine
-from feint.search.method import Rows
+from feint import parsing
+from feint.engine.engine import Engine
+from feint.errors import FeintError
+from feint.goals import Loss, Losses, Untargeted
+from feint.models.calling import fitted
+from feint.models.model import Model, borrow
+from feint.search.batch import Batch
+from feint.search.loop import Descent, Style, descend
+from feint.threats.lp import make_threat
+from feint.threats.threat import Threat
 
 #: Each recipe's steps of descent for a batch.
 RECIPES = {"fast": 1, "pgd": 3, "trades": 3}
@@ -65,7 +65,7 @@ def worst_points(
             with torch.no_grad():
                 y, loss = model(x).log_softmax(1), lambda scores, clean: -_drift(scores, clean)
             torch.clear_autocast_cache()  # older versions keep weights there with no gradient
-        rows = Rows(threat, x, y, points=start)
+        rows = Batch(threat, x, y, points=start)
         move, _ = Descent("training", steps, (Style(stride=stride, power=0.5),)).rules(rows)
         return descend(Engine(model, Losses(loss)), rows, steps, move)
 
@@ -100,8 +100,8 @@ def adversarial_loss(
     cross-entropy plus `beta` times the worst divergence found (Zhang et al., 2019). The starts come
     from PyTorch's global generator, as dropout does.
     """
-    steps = options.whole("steps", steps or recipe_steps(recipe), 1)
-    threat = make_threat(norm, options.radius(eps), input_range)
+    steps = parsing.whole("steps", steps or recipe_steps(recipe), 1)
+    threat = make_threat(norm, parsing.radius(eps), input_range)
     threat.check_radius(x.shape[1:])
     if x.min() < threat.low or x.max() > threat.high:
         raise FeintError(
@@ -112,6 +112,6 @@ def adversarial_loss(
     generator = torch.Generator(x.device).manual_seed(int(torch.randint(2**62, ())))
     with borrow(model, x.device) as lent:
         lent, x = fitted(lent, x[:2].detach()), x.detach()
-        start = threat.draw(x, generator)
+        start = threat.sample(x, generator)
         worst = worst_points(lent, recipe, threat, x, y, start, steps, 0.625 / math.sqrt(steps))
-    return training_loss(lent, recipe, x, worst, y, options.positive("beta", beta))[0]
+    return training_loss(lent, recipe, x, worst, y, parsing.positive("beta", beta))[0]

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from feint.core import options
-from feint.core.errors import FeintError
+from feint import parsing
+from feint.errors import FeintError
 
 _WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -37,7 +37,7 @@ def with_bottleneck(model: nn.Module, width: int) -> nn.Module:
 
     They start as the old layer's best approximation of that rank, so they need training.
     """
-    model, width = copy.deepcopy(model), options.whole("--bottleneck", width, 1)
+    model, width = copy.deepcopy(model), parsing.whole("--bottleneck", width, 1)
     name, old = last_linear(model)
     if width >= old.in_features:
         raise FeintError(f"--bottleneck {width} is no narrower than {old.in_features}; lower it.")

@@ -13,20 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from feint.core.errors import FeintError
-from feint.core.goal import Untargeted
-from feint.core.model import Model
-from feint.core.randomness import derive
-from feint.core.threat import Threat, per_row
-from feint.defences.augmenting import Shuffle, is_pictures, mirrored
-from feint.defences.checking import accuracy, robust_accuracy
+from feint.data.in_memory import Held
+from feint.defences.augmentation import Shuffle, is_pictures, mirrored
 from feint.defences.losses import evaluating, recipe_steps, training_loss, worst_points
 from feint.defences.remedies import Lipschitz, features_of, scatter
+from feint.defences.validation import accuracy, robust_accuracy
 from feint.defences.vone import fit_range
-from feint.io.held import Held
-from feint.search.batches import Batches
-from feint.search.engine import Engine
-from feint.search.runtime import Runtime, measure
+from feint.engine.batching import Batches
+from feint.engine.engine import Engine
+from feint.engine.runtime import Runtime, measure
+from feint.errors import FeintError
+from feint.goals import Untargeted
+from feint.models.model import Model
+from feint.randomness import derive
+from feint.threats.threat import Threat, per_row
 
 #: The shares of a run over which the learning rate, and the radius, rise.
 _RATE_WARMS, _RADIUS_WARMS = 0.03, 0.3
@@ -241,13 +241,13 @@ class Trainer:
             shuffle(last) if shuffle else last,
             torch.rand(len(x), generator=self.generator, device=x.device),
         )
-        sizes, span = threat.size(last), threat.high - threat.low
+        sizes, span = threat.norm(last), threat.high - threat.low
         scale = (
             torch.full_like(sizes, span / 127) if threat.whole else threat.eps / sizes.clamp(min=1)
         )
-        carried = threat.around(x)(x.addcmul(last, per_row(scale, x)))
+        carried = threat.projection(x)(x.addcmul(last, per_row(scale, x)))
         start = carried.where(
-            per_row((luck < _CARRIED) & (sizes > 0), x), threat.draw(x, self.generator)
+            per_row((luck < _CARRIED) & (sizes > 0), x), threat.sample(x, self.generator)
         )
         recipe, stride = self.plan.recipe or "pgd", _STRIDE / math.sqrt(course.steps)
         worst = worst_points(self.model, recipe, threat, x, y, start, course.steps, stride)

@@ -17,10 +17,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from feint.core import options
-from feint.core.errors import FeintError
+from feint import parsing
 from feint.defences.losses import evaluating
 from feint.defences.remedies import replaced
+from feint.errors import FeintError
 
 #: Preferred orientations in degrees, and spatial frequencies in cycles a degree, as the edges of
 #: bins and the cells in each (De Valois et al., 1982).
@@ -99,14 +99,14 @@ class VOneBlock(nn.Module):
     ) -> None:
         super().__init__()
         large, generator = size >= 128, torch.Generator().manual_seed(seed)
-        self.cells = options.whole("cells", cells or (512 if large else 64), 2)
+        self.cells = parsing.whole("cells", cells or (512 if large else 64), 2)
         self.stride, self.noise = stride or (4 if large else 2), noise
         side = min(25, size // 5 * 2 + 1)
         even, odd = _gabors(self.cells, size / max(2, size / 28), side, generator)
         colours = F.one_hot(torch.randint(channels, (self.cells,), generator=generator), channels)
         bank = torch.stack([even, odd])[:, :, None] * colours[:, :, None, None]
         self.register_buffer("filters", torch.cat([bank[0], bank[1, self.cells // 2 :]]))
-        ends = torch.tensor(options.value_range(input_range), dtype=torch.float32)
+        ends = torch.tensor(parsing.value_range(input_range), dtype=torch.float32)
         self.register_buffer("ends", ends.view(2, 1, 1, 1).repeat(1, channels, 1, 1))
         #: Whether `fit_range` may still set the ends: not once trained weights depend on them.
         self.fresh = False

@@ -1,7 +1,7 @@
 """Poisoned training data: what it could do, and whether there is any."""
 
-from feint.poisoning.drilling import drill
 from feint.poisoning.poisons import poison
-from feint.poisoning.screening import screen
+from feint.poisoning.ranking import screen
+from feint.poisoning.simulation import drill
 
 __all__ = ["drill", "poison", "screen"]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from feint.core.poisoning import Finding
+from feint.poisoning.result import Finding
 from feint.poisoning.views import Views, axes
 
 #: The fewest inputs in a group, and how many standard deviations must lie between it and the rest.

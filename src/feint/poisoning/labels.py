@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from feint.core.poisoning import Finding
+from feint.poisoning.result import Finding
 from feint.poisoning.views import nearest
 
 #: Neighbours come from a sample of this many inputs, so that time grows in step with the data.

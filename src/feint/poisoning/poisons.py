@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from feint.core import options
-from feint.core.errors import FeintError
-from feint.core.norms import channel_axis
+from feint import parsing
+from feint.errors import FeintError
+from feint.threats.lp import channel_axis
 
 POISONS = ("flip", "patch", "blend", "clean-label")
 _BLENDED = 0.15
@@ -58,7 +58,7 @@ def poison(
     if kind not in POISONS:
         raise FeintError(f"--attack {kind} is unknown; choose one of {', '.join(POISONS)}.")
     count, generator = (
-        max(1, round(options.share("--share", share) * len(x))),
+        max(1, round(parsing.share("--share", share) * len(x))),
         torch.Generator().manual_seed(seed),
     )
     # A picture's trigger spans the range of the whole data, and a table's that of each column.

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feint.core.norms import channel_axis
 from feint.stealth.features import find_layers, reading
 from feint.stealth.subject import Subject
+from feint.threats.lp import channel_axis
 
 #: Wider views are averaged down to these many values.
 _INPUT_VALUES, _FEATURES = 1024, 512

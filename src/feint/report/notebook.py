@@ -6,16 +6,19 @@ from typing import Any
 
 import torch
 
-from feint.core.evidence import Comparison, Verification
-from feint.core.hardening import Hardened
-from feint.core.patches import PatchResult
-from feint.core.poisoning import Drill, Screen
-from feint.core.result import Result
-from feint.report import audit, evidence, hardening, patch, poisoning
+from feint.defences import report as hardening
+from feint.defences.result import Hardened
+from feint.evaluation.evidence import Comparison, Verification
+from feint.evaluation.report import evidence, summary
+from feint.evaluation.result import Result
+from feint.patches import report as patch
+from feint.patches.result import PatchResult
+from feint.poisoning import report as poisoning
+from feint.poisoning.result import Drill, Screen
 from feint.report.page import rendered
 
 _SECTIONS: dict[type, Any] = {
-    Result: lambda found: audit.sections(found, brief=True),
+    Result: lambda found: summary.sections(found, brief=True),
     PatchResult: lambda found: [patch.section(found)],
     Hardened: hardening.sections,
     Drill: lambda found: [poisoning.drill_section(found)],

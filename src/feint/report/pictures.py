@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from feint.io.images import as_picture
-from feint.io.saving import wav
+from feint.data.readers.images import as_picture
+from feint.runs.example_files import wav
 
 _LONGEST_SIDE, _MOST_POINTS = 256, 400
 #: In seconds.

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from feint.io.images import as_picture
+from feint.data.readers.images import as_picture
 from feint.report.section import Panel, Plot
 
 _COLOURS = {"pass": "#17663a", "fail": "#b3261e"}

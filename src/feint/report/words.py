@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from feint.core.result import interval
+from feint.stats import interval
 
 
 def percent(count: int, total: int) -> str:

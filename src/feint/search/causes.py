@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from fractions import Fraction
 from typing import Literal
+
+#: The largest share of unsettled inputs with which a run that has no threshold is "measured".
+UNSETTLED_SHARE = Fraction(5, 1000)
 
 Cause = Literal[
     "blind", "jumps", "closed", "labels", "flat", "masked", "unbounded", "gaining", "method"

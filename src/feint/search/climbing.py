@@ -1,21 +1,21 @@
-"""The last stage of a thorough search: long evolutions for the closest contenders."""
+"""The last stage of a thorough search: long evolutions for the closest candidates."""
 
 from __future__ import annotations
 
 import torch
 
-from feint.search.descent import Descent, Style
-from feint.search.evolution import Evolution
-from feint.search.field import Field
+from feint.search.loop import Descent, Style
+from feint.search.state import AttackState
+from feint.search.steps.evolution import Evolution
 
 _NAME = "climbing"
-#: A contender's distance is its gap plus the first, times the second for each turn it has had.
+#: A candidate's distance is its gap plus the first, times the second for each turn it has had.
 _LEAST_GAP, _WEARINESS = 0.002, 1.5
 _POLISH = Descent(_NAME, 100, (Style((0.001, 0.00001), 0.04, power=1.5, momentum=0.7),))
 _WIDE = Descent(_NAME, 30, (Style((0.3, 0.01), 0.6, power=1, momentum=0.6),))
 _COARSE = Descent(_NAME, 8, (Style((0.02, 0.001), 0.2, power=1, momentum=0.6),))
 _FINE = Descent(_NAME, 32, (Style(stride=0.2, power=3, momentum=0.5),))
-#: A contender's turns alternate between a small population around its input's best point, and a
+#: A candidate's turns alternate between a small population around its input's best point, and a
 #: large one from new starts.
 _TURNS = (
     Evolution(("best", "nudged", "nudged", "nudged"), 8, _FINE, _FINE, _POLISH, _NAME),
@@ -23,21 +23,21 @@ _TURNS = (
 )
 
 
-def climb(field: Field, reach: float, passes: int) -> None:
-    """Spend at most about `passes` on contenders whose gap is under `reach`, the closest first.
+def climb(state: AttackState, reach: float, passes: int) -> None:
+    """Spend at most about `passes` on candidates whose gap is under `reach`, the closest first.
 
-    Each turn is a new population. One that fails makes its contender count as further off, so the
+    Each turn is a new population. One that fails makes its candidate count as further off, so the
     closest get the most turns, and all are out of reach in the end.
     """
-    model, turns = field.engine.model, torch.zeros_like(field.gaps(), dtype=torch.long)
+    model, turns = state.engine.model, torch.zeros_like(state.gaps(), dtype=torch.long)
     limit, dearest = model.cost.passes + passes, model.draws * max(one.passes for one in _TURNS)
     while True:
-        distances = (field.gaps().clamp(min=0) + _LEAST_GAP) * _WEARINESS**turns
+        distances = (state.gaps().clamp(min=0) + _LEAST_GAP) * _WEARINESS**turns
         closer_half = (int((distances < reach).sum()) + 1) // 2
         count = min(closer_half, (limit - model.cost.passes) // dearest)
         if count <= 0:
             return
         chosen = distances.argsort(stable=True)[:count]
         for turn, evolution in enumerate(_TURNS):
-            field.run(evolution, chosen[turns[chosen] % len(_TURNS) == turn])
+            state.run(evolution, chosen[turns[chosen] % len(_TURNS) == turn])
         turns[chosen] += 1

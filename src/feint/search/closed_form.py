@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feint.core.goal import Duels
-from feint.search import linear, programs
-from feint.search.field import Field
+from feint.certify import integer_programs, linear
+from feint.goals import Duels
+from feint.search.state import AttackState
 
 #: The values that are worked on at once.
 _CHUNK = 2**21
@@ -21,19 +21,19 @@ _ROUNDINGS = 16
 class ClosedForm:
     """The lowest margin of every duel of a field's survivors, for its runtime's linear model."""
 
-    def __init__(self, field: Field, model: linear.Linear) -> None:
-        self.field, self.model, self.inputs = field, model, field.survivors()
-        self.x, self.radii = field.x[self.inputs].double(), field.radii[self.inputs]
-        self.scores = field.scores[self.inputs].double()
-        duels = field.runtime.exact.goal.duels(field.y[self.inputs], self.scores.shape[1])
+    def __init__(self, state: AttackState, model: linear.Linear) -> None:
+        self.state, self.model, self.inputs = state, model, state.survivors()
+        self.x, self.radii = state.x[self.inputs].double(), state.radii[self.inputs]
+        self.scores = state.scores[self.inputs].double()
+        duels = state.runtime.exact.goal.duels(state.y[self.inputs], self.scores.shape[1])
         assert duels is not None
         self.duels: Duels = duels
         self.clean = duels.margins(self.scores)
         self.slopes = F.pad(model.slopes, (0, 0, 0, 1))
-        self.down, self.up = linear.rooms(field.threat, self.x, self.radii)
+        self.down, self.up = linear.rooms(state.threat, self.x, self.radii)
         largest = self.x.flatten(1).abs() + torch.maximum(self.up, -self.down)
         terms = (largest @ model.slopes.abs().T + self.scores.abs()).amax(1)
-        unit = torch.finfo(field.runtime.exact.model.dtype).eps
+        unit = torch.finfo(state.runtime.exact.model.dtype).eps
         #: For each input, how far rounding may move a margin.
         self.rounding = _ROUNDINGS * unit * terms + model.resolution
         #: Whether the model did at each input's worst point what the closed form said it would.
@@ -41,35 +41,35 @@ class ClosedForm:
 
     def decide(self) -> None:
         """Settle each input whose duels can be taken one at a time."""
-        field, lowest, rows = self.field, self._lowest, torch.arange(len(self.x)).to(self.inputs)
+        state, lowest, rows = self.state, self._lowest, torch.arange(len(self.x)).to(self.inputs)
         worst = lowest.argmin(1)
         points = torch.cat([self._attack(part, worst[part])[1] for part in self._parts(rows)])
-        points = field.threat.settle(field.x[self.inputs], points.to(field.x), self.radii)
+        points = state.threat.round_inside(state.x[self.inputs], points.to(state.x), self.radii)
         # The model must do as predicted, or something in it is not what it seemed.
-        moved = field.runtime.judge(points)[1].double() - self.scores
+        moved = state.runtime.judge(points)[1].double() - self.scores
         errors = self.duels.margins(self.scores + moved - self.model.moved(self.x, points))
         errors = (errors - self.clean).nan_to_num(0.0).abs().amax(1)
         self.trusted = bool((errors <= self.rounding + 1e-6 * moved.abs().amax(1)).all())
         if self.trusted:
             lost = (lowest <= (self.rounding + errors)[:, None]).sum(1)
-            field.prove(self.inputs[lost < self.duels.needed])
+            state.prove(self.inputs[lost < self.duels.needed])
         near = (lowest <= 0).sum(1) >= self.duels.needed
-        field.try_points(self.inputs[near], points[near], "closed form")
-        field.on_batch(field)
+        state.try_points(self.inputs[near], points[near], "closed form")
+        state.on_batch(state)
 
     def solve(self) -> None:
         """Under a box, settle by an integer program those left that must lose several duels."""
-        field, threat, duels = self.field, self.field.threat, self.duels
+        state, threat, duels = self.state, self.state.threat, self.duels
         if duels.needed == 1 or type(threat) not in linear.BOXES or not self.trusted:
             return
-        for row in torch.isin(self.inputs, field.survivors()).nonzero()[:, 0].tolist():
+        for row in torch.isin(self.inputs, state.survivors()).nonzero()[:, 0].tolist():
             open_ = (self._lowest[row] <= self.rounding[row]).nonzero()[:, 0]
-            if len(open_) * len(self.slopes[0]) > programs.MOST_COEFFICIENTS:
+            if len(open_) * len(self.slopes[0]) > integer_programs.MOST_COEFFICIENTS:
                 continue
             ahead, behind = duels.ahead[row, open_], duels.behind[row, open_]
             free = [(one, at[row]) for one, at, held in self._choices if not held[row]]
             effects = [F.pad(one.effects - one.effects[at], (0, 1)) for one, at in free]
-            found = programs.lowest_together(
+            found = integer_programs.lowest_together(
                 self.clean[row, open_].cpu(),
                 (self.slopes[ahead] - self.slopes[behind]).cpu(),
                 self.down[row].cpu(),
@@ -79,13 +79,13 @@ class ClosedForm:
                 [(effect[:, ahead] - effect[:, behind]).cpu() for effect in effects],
             )
             if found is not None and found.bound > self.rounding[row]:
-                field.prove(self.inputs[[row]])
+                state.prove(self.inputs[[row]])
             elif found is not None:
                 change = found.change.to(self.x) * self.model.slopes.any(0)
                 point = self.x[[row]] + change.view_as(self.x[:1])
                 for (one, _), choice in zip(free, found.choices, strict=True):
                     point[0, one.columns] = one.values[choice]
-                field.try_points(self.inputs[[row]], point, "integer program")
+                state.try_points(self.inputs[[row]], point, "integer program")
 
     def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
         widest = max([len(self.slopes[0]), *(len(one.values) for one in self.model.categories)])
@@ -97,7 +97,7 @@ class ClosedForm:
         found = []
         for one in self.model.categories:
             held = torch.zeros_like(self.radii, dtype=torch.bool)
-            for group in getattr(self.field.threat, "groups", ()):
+            for group in getattr(self.state.threat, "groups", ()):
                 if one.columns[0] in group:
                     held = self.x[:, [at for at in group if at not in one.columns]].any(1)
             found.append((one, one.current(self.x), held))
@@ -106,7 +106,7 @@ class ClosedForm:
     @cached_property
     def _lowest(self) -> Tensor:
         """As inputs × duels: the lowest margin, or a bound on it where that is well above zero."""
-        reach = linear.longest_moves(self.field.threat, self.slopes)
+        reach = linear.longest_moves(self.state.threat, self.slopes)
         moves = (reach[self.duels.ahead] + reach[self.duels.behind]) * self.radii[:, None]
         lowest = (self.clean - moves).where(self.clean != torch.inf, torch.inf)
         near = ~(lowest > 2 * self.rounding[:, None])
@@ -120,7 +120,7 @@ class ClosedForm:
         ahead, behind = self.duels.ahead[rows, duels], self.duels.behind[rows, duels]
         slopes, room = self.slopes[ahead] - self.slopes[behind], (self.down[rows], self.up[rows])
         shape = self.x.shape[1:]
-        change = linear.lowest_change(self.field.threat, slopes, *room, self.radii[rows], shape)
+        change = linear.lowest_change(self.state.threat, slopes, *room, self.radii[rows], shape)
         margins = self.clean[rows, duels] + (slopes * change).sum(1)
         points = self.x[rows] + change.view(-1, *shape)
         for one, current, held in self._choices:

@@ -9,11 +9,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from feint.core.threat import Threat
-from feint.search import plan
-from feint.search.field import Field
-from feint.search.race import Findings, Race
-from feint.search.smallest import Record
+from feint.search import schedule
+from feint.search.scheduler import Findings, Scheduler
+from feint.search.smallest_change import Record
+from feint.search.state import AttackState
+from feint.threats.threat import Threat
 
 _POINTS = 8
 #: Survivors whose gap is under this, times the effort's caution, are worth shrinking.
@@ -37,59 +37,63 @@ def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
     return [radius for radius in radii if radius < threat.eps] or [threat.eps]
 
 
-def _erratic(field: Field) -> bool:
+def _erratic(state: AttackState) -> bool:
     """Whether one descent says little about the next."""
-    return bool(field.threat.memory) or field.runtime.exact.goal.ridged
+    return bool(state.threat.memory) or state.runtime.exact.goal.ridged
 
 
-def settle(field: Field, effort: plan.Effort, pilot: Findings) -> Findings:
+def search_radius(state: AttackState, effort: schedule.Effort, calibration: Findings) -> Findings:
     """Race at the field's radius. A sparse change is often found only by shrinking a larger one."""
-    threat = field.threat
-    findings = Race(field, effort.widened() if _erratic(field) else effort, pilot).run()
-    if threat.memory and threat.eps and len(inputs := field.survivors()):
-        near = inputs[field.nearest_gaps(inputs) < _NEAR * effort.caution]
-        wide = replace(threat, eps=min(3 * threat.eps, threat.widest(field.x.shape[1:])))
-        record = Record(field.runtime, wide, field.x, field.y, field.generator)
+    threat = state.threat
+    findings = Scheduler(state, effort.widened() if _erratic(state) else effort, calibration).run()
+    if threat.memory and threat.eps and len(inputs := state.survivors()):
+        near = inputs[state.nearest_gaps(inputs) < _NEAR * effort.caution]
+        wide = replace(threat, eps=min(3 * threat.eps, threat.widest(state.x.shape[1:])))
+        record = Record(state.runtime, wide, state.x, state.y, state.generator)
         record.search(near, 1.3 * threat.eps, effort.stages)
-        small = (record.sizes <= field.radii).nonzero()[:, 0]
-        field.points[small] = record.points[small]
-        field.confirm(small, "shrinking descent")
-        field.causes = {cause: flags & field.alive for cause, flags in field.causes.items()}
+        small = (record.sizes <= state.radii).nonzero()[:, 0]
+        state.points[small] = record.points[small]
+        state.confirm(small, "shrinking descent")
+        state.causes = {cause: flags & state.alive for cause, flags in state.causes.items()}
     return findings
 
 
 def trace(
-    field: Field, radii: Sequence[float], guess: float, effort: plan.Effort, pilot: Findings
+    state: AttackState,
+    radii: Sequence[float],
+    guess: float,
+    effort: schedule.Effort,
+    calibration: Findings,
 ) -> Findings:
     """Leave each input's smallest example in the field, and race it at the next radius down.
 
-    The field's own radius is the largest. With no `radii`, the pilot chooses them.
+    The field's own radius is the largest. With no `radii`, the calibration shard chooses them.
     """
-    record = Record(field.runtime, field.threat, field.x, field.y, field.generator)
-    stages = effort.stages if field.threat.memory else effort.curve  # sparse ones need longer
+    record = Record(state.runtime, state.threat, state.x, state.y, state.generator)
+    stages = effort.stages if state.threat.memory else effort.curve  # sparse ones need longer
 
-    def adopt(raced: Field, inputs: Tensor) -> Tensor:
+    def adopt(raced: AttackState, inputs: Tensor) -> Tensor:
         fell = raced.correct & ~raced.alive
         record.adopt(inputs[fell], raced.points[fell], raced.after[fell])
         return inputs[fell]
 
-    if not radii:  # at a radius that allows everything, a race would find only huge examples
-        record.search(field.survivors(), guess, stages)
-        field.fall(record.found(), record.points, record.outputs, "shrinking descent")
+    if not radii:  # at a radius that allows everything, a search would find only huge examples
+        record.search(state.survivors(), guess, stages)
+        state.fall(record.found(), record.points, record.outputs, "shrinking descent")
     known = record.sizes.isfinite()
-    findings = settle(field, effort, pilot)
-    fallen = adopt(field, torch.arange(len(field.x), device=field.x.device))
+    findings = search_radius(state, effort, calibration)
+    fallen = adopt(state, torch.arange(len(state.x), device=state.x.device))
     record.search(fallen[~known[fallen]], guess, stages)
 
-    findings.radii = list(radii or pilot.radii or round_radii(record.sizes, field.threat))
+    findings.radii = list(radii or calibration.radii or round_radii(record.sizes, state.threat))
     steps = record.sizes.new_tensor(findings.radii)
-    erratic = _erratic(field)
+    erratic = _erratic(state)
     # The descent has done some of the work, unless it is erratic.
     effort = effort.widened() if erratic else replace(effort, budget=effort.budget // 2)
     while len(fallen := fallen[record.sizes[fallen] > steps[0]]):
         below = steps[torch.searchsorted(steps, record.sizes[fallen]) - 1]
-        raced = field.among(fallen, below)
-        more = Race(raced, effort, findings if findings.chances else pilot).run()
+        raced = state.among(fallen, below)
+        more = Scheduler(raced, effort, findings if findings.chances else calibration).run()
         findings = replace(
             findings,
             flat=findings.flat + more.flat,
@@ -97,10 +101,10 @@ def trace(
             unbounded_failed=findings.unbounded_failed or more.unbounded_failed,
         )
         for cause, flags in raced.causes.items():
-            field.doubt(cause, torch.zeros_like(field.alive).index_put_((fallen,), flags))
+            state.doubt(cause, torch.zeros_like(state.alive).index_put_((fallen,), flags))
         fallen = adopt(raced, fallen)
-        record.search(fallen, guess, plan.FOLLOW_UP)
+        record.search(fallen, guess, schedule.FOLLOW_UP)
         effort = replace(effort, budget=effort.budget // (2 if erratic else 4))
     found = record.found()
-    field.points[found], field.after[found] = record.points[found], record.outputs[found]
+    state.points[found], state.after[found] = record.points[found], record.outputs[found]
     return findings

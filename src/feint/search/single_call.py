@@ -12,32 +12,32 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from feint.search.descent import Descent, Style
-from feint.search.field import Field
-from feint.search.method import Rows
+from feint.search.batch import Batch
+from feint.search.loop import Descent, Style
+from feint.search.state import AttackState
 
 _DEEPER = Descent("descent past the vote", 16, (Style((0.2, 0.01), stride=0.5),))
 
 
-def _deepened(field: Field, radius: float, inputs: Tensor) -> Tensor:
+def _deepened(state: AttackState, radius: float, inputs: Tensor) -> Tensor:
     """Each input's worst point within this radius, by a descent that no vote stops."""
-    engine, threat = field.runtime.fast.pursuing(field.runtime.fast.goal), field.threat
-    x, y, engine.noise = field.x[inputs], field.y[inputs], torch.inf
-    rows = Rows(threat, x, y, threat.scales(x) * radius)
-    rows.points = rows.project(field.points[inputs])
-    rows.routes = engine.margins(rows.points, y).argmin(1)
-    return threat.settle(x, _DEEPER(engine, rows).points, threat.scales(x) * radius)
+    engine, threat = state.runtime.fast.pursuing(state.runtime.fast.goal), state.threat
+    x, y, engine.noise = state.x[inputs], state.y[inputs], torch.inf
+    rows = Batch(threat, x, y, threat.scales(x) * radius)
+    rows.points = rows.project(state.points[inputs])
+    rows.targets = engine.margins(rows.points, y).argmin(1)
+    return threat.round_inside(x, _DEEPER(engine, rows).points, threat.scales(x) * radius)
 
 
-def count_single_calls(field: Field, radii: Sequence[float], deepen: bool) -> None:
+def count_single_calls(state: AttackState, radii: Sequence[float], deepen: bool) -> None:
     """Replace the votes' outcomes in a finished field by those of single calls.
 
     As many inputs go wrong at each radius as the chances add up to, so the totals have none of
     the noise of a draw for each input. Without `deepen`, the field's points are taken as they are.
     """
-    runtime, goal, x, y = field.runtime, field.runtime.exact.goal, field.x, field.y
-    luck = torch.rand(len(x), generator=field.generator, device=x.device).logit(1e-9)
-    standing = torch.ones_like(field.alive)
+    runtime, goal, x, y = state.runtime, state.runtime.exact.goal, state.x, state.y
+    luck = torch.rand(len(x), generator=state.generator, device=x.device).logit(1e-9)
+    standing = torch.ones_like(state.alive)
 
     def lose(rates: Tensor) -> Tensor:
         """The inputs that go wrong next, where these are the chances of being wrong by now."""
@@ -52,15 +52,15 @@ def count_single_calls(field: Field, radii: Sequence[float], deepen: bool) -> No
     correct, outputs, points = standing.clone(), right.where(standing[:, None], wrong), x.clone()
     after = outputs.clone()
     for radius in radii:
-        inputs, worst = ((rates < 1) & field.open).nonzero()[:, 0], field.points.clone()
+        inputs, worst = ((rates < 1) & state.open).nonzero()[:, 0], state.points.clone()
         if len(inputs):
             if deepen:
-                worst[inputs] = runtime.batches.map(inputs, partial(_deepened, field, radius))
+                worst[inputs] = runtime.batches.map(inputs, partial(_deepened, state, radius))
             found, _, wrong[inputs] = runtime.single_calls(worst[inputs], y[inputs], goal.fooled)
             rates[inputs] = torch.maximum(found, rates[inputs])
         lost = lose(rates)
         points[lost], after[lost] = worst[lost], wrong[lost]
-    field.noisy = correct & (field.noisy | ~field.correct | standing)
-    field.correct, field.alive, field.points, field.after = correct, standing, points, after
-    field.outputs, field.predictions = outputs, goal.answers(outputs, y)
-    field.causes = {cause: flags & standing for cause, flags in field.causes.items()}
+    state.noisy = correct & (state.noisy | ~state.correct | standing)
+    state.correct, state.alive, state.points, state.after = correct, standing, points, after
+    state.outputs, state.predictions = outputs, goal.answers(outputs, y)
+    state.causes = {cause: flags & standing for cause, flags in state.causes.items()}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feint.core.calls import Call
+from feint.graph.intercept import Call
 from feint.stealth import repeats
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site, at_sites, by_spot, find_sites

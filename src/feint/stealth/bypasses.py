@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from feint.core.calls import Call
+from feint.graph.intercept import Call
 
 
 class Bypasses:

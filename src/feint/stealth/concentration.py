@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from feint import theory
-from feint.core.goal import Untargeted
-from feint.core.tampering import Concentration
-from feint.core.threat import Threat
+from feint.goals import Untargeted
 from feint.stealth.features import Geometry, Layer, reading
+from feint.stealth.result import Concentration
 from feint.stealth.subject import Subject
+from feint.threats.threat import Threat
 
 #: The share of a class that its ball holds, and the fewest inputs from which a class is measured.
 _NU, _FEWEST = 0.95, 10
@@ -46,7 +46,7 @@ def _shift(subject: Subject, layer: Layer, threat: Threat) -> float:
 
     def measure(x: Tensor) -> float:
         (gradient,) = _gradients(subject, x, [])
-        moved = threat.pushed(x, x, -gradient)
+        moved = threat.step(x, x, -gradient)
         seen: list[Tensor] = []
         with (
             torch.no_grad(),

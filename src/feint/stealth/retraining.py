@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from feint.core.errors import FeintError
-from feint.stealth.overwriting import lead
+from feint.errors import FeintError
+from feint.stealth.overwrite import lead
 from feint.stealth.subject import Subject, subject_of
 from feint.stealth.triggers import read_triggers
 

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from feint.core.fitting import fitted
-from feint.core.model import Cost, Model, borrow, pick_device
-from feint.core.randomness import derive, seeded
-from feint.core.readout import Readout
-from feint.io.data import open_data
-from feint.io.models import load_model
-from feint.io.shards import shards, shuffled
-from feint.io.source import Rows, Source
-from feint.search.batches import Batches
+from feint.data.load import open_data
+from feint.data.shards import shards, shuffled
+from feint.data.source import Indices, Source
+from feint.engine.batching import Batches
+from feint.models.calling import fitted
+from feint.models.load import load_model
+from feint.models.model import Cost, Model, borrow, pick_device
+from feint.models.readout import Readout
+from feint.randomness import derive, seeded
 
 T = TypeVar("T")
 #: With fewer inputs, a unit that is silent on all of them says little about the model.
@@ -36,7 +36,7 @@ class Subject:
 
     model: Model
     source: Source
-    order: Rows
+    order: Indices
     #: The range that inputs must lie in, if one is known.
     bounds: tuple[float, float] | None = None
     most_rows: int | None = None

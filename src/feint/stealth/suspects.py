@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feint.stealth import probing
+from feint.stealth import ablation
 from feint.stealth.activity import Activity, Survey, strays
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site
@@ -82,7 +82,7 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
     sites = [site for site in seen.sites if not site.clamped]
     if not any(side.any() for site in sites for side in idle(seen.sites[site], len(subject))):
         return [], 0
-    wiring, leverage = probing.wiring(subject, sites), probing.leverage(subject, sites)
+    wiring, leverage = ablation.wiring(subject, sites), ablation.leverage(subject, sites)
     leads = [
         lead
         for site in wiring
@@ -110,8 +110,8 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
 def _stands_out(
     suspect: Suspect,
     suspects: list[Suspect],
-    wiring: probing.Wiring,
-    leverage: probing.Leverage | None,
+    wiring: ablation.Wiring,
+    leverage: ablation.Leverage | None,
 ) -> bool:
     """Whether the suspect's wiring is unlike that of its layer's other units, working or not.
 
@@ -132,7 +132,11 @@ def _stands_out(
 
 
 def _leads(
-    site: Site, seen: Survey, inputs: int, wiring: probing.Wiring, leverage: probing.Leverage | None
+    site: Site,
+    seen: Survey,
+    inputs: int,
+    wiring: ablation.Wiring,
+    leverage: ablation.Leverage | None,
 ) -> Iterator[_Lead]:
     activity = seen.sites[site]
     off, on = idle(activity, inputs)
@@ -232,6 +236,6 @@ def _moves(subject: Subject, lead: _Lead, rest: Tensor, changes: Tensor) -> Tens
     """What each row of `changes` to the units does to the scores: rows × backgrounds × classes."""
     x, values = subject.sample[:_BACKGROUNDS], rest + F.pad(changes, (0, 0, 1, 0))
     copies, held = x.repeat(len(values), *[1] * (x.ndim - 1)), values.repeat_interleave(len(x), 0)
-    scores = probing.scores_with(subject, lead.site, copies, lead.units, held, lead.position)
+    scores = ablation.scores_with(subject, lead.site, copies, lead.units, held, lead.position)
     scores = scores.unflatten(0, (-1, len(x)))
     return (scores[1:] - scores[0]).nan_to_num(0, 0, 0)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from feint.core.errors import FeintError, explained, shape_text
-from feint.core.fitting import fitted, require_one_output
-from feint.core.model import Model, borrow, pick_device
-from feint.core.norms import Linf
-from feint.io.arrays import from_arrays
-from feint.io.shards import shards
+from feint.data.readers.arrays import from_arrays
+from feint.data.shards import shards
+from feint.errors import FeintError, explained, shape_text
+from feint.models.calling import fitted, require_one_output
+from feint.models.model import Model, borrow, pick_device
 from feint.stealth.subject import Subject
+from feint.threats.lp import Linf
 
 
 def read_triggers(subject: Subject, trigger: Any, target: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -72,6 +72,6 @@ def survival(
 ) -> float:
     """`trigger_survival`, for a model that is already open."""
     copies = trigger.cpu().expand(draws, *trigger.shape).contiguous()
-    noisy = noise.draw(copies, torch.Generator().manual_seed(seed))
+    noisy = noise.sample(copies, torch.Generator().manual_seed(seed))
     answers = [planted.output(part.to(planted.device)).argmax(1) for part in noisy.split(10)]
     return float((torch.cat(answers) == target).double().mean())

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from feint.core.calls import Call, Intercept
-from feint.core.model import Model
+from feint.graph.intercept import Call, Intercept
+from feint.models.model import Model
 from feint.stealth.bypasses import Bypasses
 
 NONLINEAR = frozenset(

@@ -1,14 +1,14 @@
 """What a model is for: one file for each task, with its goal and what that needs of each input."""
 
-from feint.core.errors import FeintError
-from feint.tasks.classifying import Classifying
-from feint.tasks.detecting import Detecting
-from feint.tasks.matching import Matching
-from feint.tasks.measuring import Measuring
-from feint.tasks.task import Task, Wishes
-from feint.tasks.transcribing import Transcribing
+from feint.errors import FeintError
+from feint.tasks.classification import Classifying
+from feint.tasks.detection import Detecting
+from feint.tasks.embedding import Matching
+from feint.tasks.regression import Measuring
+from feint.tasks.task import GoalOptions, Task
+from feint.tasks.transcription import Transcribing
 
-__all__ = ["TASKS", "Task", "Wishes", "task_named"]
+__all__ = ["TASKS", "GoalOptions", "Task", "task_named"]
 
 TASKS: dict[str, type[Task]] = {
     kind.name: kind for kind in (Classifying, Measuring, Detecting, Matching, Transcribing)

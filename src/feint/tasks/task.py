@@ -9,20 +9,20 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from feint.core.errors import FeintError
-from feint.core.fitting import fitted, has_embedding, refuse_token_ids, require_one_output
-from feint.core.goal import Goal
-from feint.core.model import Model
-from feint.io.classes import Classes
-from feint.io.shards import Shard, as_tensor
-from feint.io.source import Source
-from feint.search.batches import Batches
-from feint.search.engine import Engine
-from feint.search.runtime import Runtime, meet, size_batches
+from feint.data.classes import Classes
+from feint.data.shards import Shard, as_tensor
+from feint.data.source import Source
+from feint.engine.batching import Batches
+from feint.engine.engine import Engine
+from feint.engine.runtime import Runtime, setup, size_batches
+from feint.errors import FeintError
+from feint.goals import Goal
+from feint.models.calling import fitted, has_embedding, refuse_token_ids, require_one_output
+from feint.models.model import Model
 
 
 @dataclass(frozen=True)
-class Wishes:
+class GoalOptions:
     """The options that say what counts as fooling the model. See `feint.audit`."""
 
     target: Any = None
@@ -39,15 +39,15 @@ class Task(ABC):
     """A model's purpose, for one set of data."""
 
     name: ClassVar[str]
-    #: The `Wishes` that it can meet.
+    #: The `GoalOptions` that it can meet.
     takes: ClassVar[tuple[str, ...]]
     #: The choices of `--goal`, of which the first is the default.
     goals: ClassVar[tuple[str, ...]] = ()
-    #: Whether its margins suit the race. If not, it gets plain descents.
+    #: Whether its margins suit the search. If not, it gets plain descents.
     raced: ClassVar[bool] = True
     goal: Goal
 
-    def __init__(self, source: Source, classes: Classes, wishes: Wishes, seed: int) -> None:
+    def __init__(self, source: Source, classes: Classes, wishes: GoalOptions, seed: int) -> None:
         for wish in fields(wishes):
             value = getattr(wishes, wish.name)
             usual = value is None if wish.default is None else value == wish.default
@@ -68,11 +68,11 @@ class Task(ABC):
         if has_embedding(model) and (chunk := next(iter(self.source.read(None)), None)):
             refuse_token_ids(model, as_tensor(chunk[0]))
 
-    def meet(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+    def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         """Set the model up, and settle `goal`."""
         model = fitted(model, first.x, quantities=True)
         require_one_output(model, labelled=False)
-        return meet(model, self.goal, first.x, batch_size)
+        return setup(model, self.goal, first.x, batch_size)
 
     @abstractmethod
     def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 
-from feint.core.errors import FeintError
+from feint.errors import FeintError
 from feint.theory.domain import first, require, require_open_share
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from feint.core.errors import FeintError
+from feint.errors import FeintError
 
 _LARGEST = 2**1000
 

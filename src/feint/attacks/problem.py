@@ -1,0 +1,298 @@
+"""What every method is given: a model that is ready to call, a threat, a goal and the inputs."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypedDict
+
+import torch
+from torch import Tensor
+
+from feint import parsing as typed
+from feint.data.masks import with_mask
+from feint.data.shards import as_inputs, as_labels, as_tensor
+from feint.engine.batching import Batches
+from feint.engine.engine import Engine
+from feint.engine.runtime import Runtime, quicken, read_one_output, size_batches
+from feint.errors import FeintError
+from feint.goals import Goal, Moved, Targeted, check_classes, make_goal
+from feint.models.calling import (
+    fitted,
+    has_embedding,
+    refuse_token_ids,
+    require_one_class,
+    require_one_output,
+)
+from feint.models.functions import Function
+from feint.models.load import load_model
+from feint.models.model import Cost, Model, borrow, pick_device
+from feint.models.readout import Readout, are_shares
+from feint.models.refusals import no_tolerance
+from feint.randomness import seeded
+from feint.search.batch import Batch
+from feint.threats.lp import THREATS, make_threat
+from feint.threats.threat import Threat, per_row
+
+#: What the attacker gets from the model.
+Knowledge = Literal["white", "scores", "labels", "transfer"]
+#: So few inputs go through at once, without a look at the model's size.
+_FEW = 32
+#: A quicker copy repays its making after so many passes of a small model, or of a large one.
+_SMALL_PASSES, _LARGE_PASSES, _LARGE_WEIGHTS = 1500, 200, 10**6
+#: Of a model that returns only labels, these are told apart.
+_LABELS = 1024
+
+
+class Options(TypedDict, total=False):
+    """What every method takes besides its own settings."""
+
+    #: The class to reach, or one for each input.
+    target: int | Sequence[int] | Tensor | None
+    #: Success is the true class out of, or the target in, the highest `top_k`.
+    top_k: int
+    #: For a model of quantities, success is an output that moves by more than this.
+    tolerance: float | None
+    #: Says that a single output is a logit or a probability, where no labels show it.
+    logit: bool
+    #: True where an input may change.
+    mask: Any
+    #: The lowest and highest value of an input; 0 and 1 by default.
+    input_range: tuple[float, float]
+    #: Drop fooled inputs, stop stalled ones and allow half precision.
+    early_stop: bool
+    seed: int
+    batch_size: int | None
+    #: If false, only the model itself is called, never a quicker copy.
+    fast: bool
+    #: The passes, or queries, and the seconds are added to this.
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a method can work with."""
+
+    name: str
+    knowledge: Knowledge = "white"
+    norms: tuple[str, ...] = tuple(THREATS)
+    #: Whether it works within a radius, rather than looking for the smallest.
+    bounded: bool = True
+    #: The kinds of goal that it can pursue.
+    goals: tuple[type[Goal], ...] = (Goal,)
+    #: What to try when it cannot be used.
+    instead: str = "smallest"
+
+    def check(self, threat: Threat, goal: Goal, has_radius: bool) -> None:
+        if threat.name == "snr" and not self.bounded:
+            raise FeintError(f"{self.name} cannot work with --snr; use the method pgd or square.")
+        if self.bounded and not has_radius:
+            raise FeintError(
+                f"{self.name} works within a radius; give --eps, or use the method smallest."
+            )
+        if threat.name.replace("snr", "l2") not in self.norms:
+            raise FeintError(
+                f"{self.name} is not defined for --norm {threat.name}; choose "
+                f"{' or '.join(self.norms)}, or use the method {self.instead}."
+            )
+        if not isinstance(goal, self.goals):
+            option = {Targeted: "--target", Moved: "--tolerance"}.get(type(goal), "--top-k")
+            raise FeintError(
+                f"{self.name} cannot work with {option}; leave that out, or use the method "
+                f"{self.instead}."
+            )
+
+
+@dataclass
+class Problem:
+    """One attack on some inputs. A method also takes this in place of a model and its options."""
+
+    runtime: Runtime
+    #: Without a radius from the user, its `eps` allows every change.
+    threat: Threat
+    has_radius: bool
+    x: Tensor
+    y: Tensor
+    generator: torch.Generator
+    early_stop: bool = False
+    fast: bool = True
+    #: Queries that the set-up has taken from each input's budget.
+    spent: int = 0
+    #: What a method has made once and can use again, on the next inputs.
+    kept: dict[str, Any] = field(default_factory=dict)
+    #: If true, a method makes what it keeps and attacks nothing.
+    rehearsal: bool = False
+    #: Where the points are handed back, if that is not where `x` is.
+    home: torch.device | None = None
+
+    @property
+    def goal(self) -> Goal:
+        return self.runtime.exact.goal
+
+    @property
+    def unbounded(self) -> Threat:
+        return replace(self.threat, eps=self.threat.widest(self.x.shape[1:]))
+
+    def engine(self, passes: int, exact: bool = False) -> Engine:
+        """Where to spend so many passes on each input. If `exact`, in the model's own precision."""
+        passes *= len(self.x) * (self.fast and "copy" not in self.kept)
+        weights = (p.numel() for p in self.runtime.exact.model.module.parameters())
+        if passes >= _SMALL_PASSES or (passes >= _LARGE_PASSES and sum(weights) >= _LARGE_WEIGHTS):
+            half = self.early_stop or (self.x.is_cuda and not exact)
+            quicken(self.runtime, self.x, self.y, half)
+        self.kept["copy"] = True
+        return self.runtime.fast
+
+    def each_batch(self, work: Callable[[Batch], Tensor], threat: Threat | None = None) -> Tensor:
+        """The points that `work` gives, for all of the inputs."""
+        x, y = self.x, self.y
+        if self.rehearsal:
+            return x
+
+        def batch(part: Tensor) -> Tensor:
+            inputs, aims = (x, y) if len(part) == len(x) else (x[part], y[part])
+            rows = Batch(threat or self.threat, inputs, aims)
+            found = self.runtime.once(part, self.generator, lambda: (work(rows),))
+            return rows.threat.round_inside(inputs, found[0])
+
+        points = self.runtime.batches.map(torch.arange(len(x), device=x.device), batch)
+        return points.to(self.home or x.device)
+
+    def within(self, points: Tensor) -> Tensor:
+        """The points, with the input itself wherever a change is larger than the radius."""
+        if self.has_radius:
+            points = points.to(self.x.device)
+            points = points.where(per_row(self.threat.contains(self.x, points), points), self.x)
+        return points.to(self.home or self.x.device)
+
+    def budget(self, queries: int) -> int:
+        """What is left of so many queries for each input."""
+        if (left := typed.whole("--queries", queries, 1) - self.spent) < 1 + self.spent:
+            raise FeintError(
+                f"--queries {queries} leaves too few to search with, since setting up takes "
+                f"{self.spent} for each input; give hundreds."
+            )
+        return left
+
+
+def no_gradients(name: str, labels_only: bool) -> FeintError:
+    """The error for a gradient method on a model without gradients."""
+    gives, methods = ("only labels", "rays") if labels_only else ("no gradients", "square, rays")
+    return FeintError(
+        f"{name} needs gradients, and the model gives {gives}; use the method {methods}, "
+        "hop_skip_jump or surrogate, or run an audit, which restores hidden gradients."
+    )
+
+
+@contextmanager
+def begin(
+    limits: Limits, model: Any, x: Any, y: Any, eps: Any, norm: str, options: Options
+) -> Iterator[Problem]:
+    """Check a request and borrow the model for it."""
+    if isinstance(model, Problem):
+        limits.check(model.threat, model.goal, model.has_radius)
+        yield model
+        return
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise FeintError(
+            f"{limits.name} takes no {min(unknown)}; see help(feint.attacks.{limits.name})."
+        )
+    started, target = time.perf_counter(), options.get("target")
+    goal = make_goal(target is not None, options.get("top_k", 1), options.get("tolerance"))
+    radius = 0.0 if eps is None else typed.radius(eps)
+    threat = make_threat(norm, radius, options.get("input_range", (0, 1)))
+    limits.check(threat, goal, eps is not None)
+    seed = typed.whole("seed", options.get("seed", 0), 0)
+    loaded = load_model(model)
+    if loaded.task == "measure" and not isinstance(goal, Moved):
+        raise no_tolerance()
+    module = loaded.module
+    device = x.device if isinstance(x, Tensor) and isinstance(module, Function) else None
+    device = pick_device(device, module)
+    with torch.inference_mode(False), seeded(seed, device), borrow(module, device) as lent:
+        x = x.detach() if isinstance(x, Tensor) else as_tensor(x)
+        if has_embedding(lent):
+            refuse_token_ids(lent, x)
+        dtype = torch.float64 if x.dtype == torch.float64 else lent.point_dtype
+        x = x.clone() if x.is_inference() else x
+        x = as_inputs(x.to(lent.device), torch.arange(len(x)), threat.bounds, dtype)
+        threat = with_mask(threat, options.get("mask"), x.shape[1:])
+        if eps is None:
+            threat = replace(threat, eps=threat.widest(x.shape[1:]))
+        else:
+            threat.check_radius(x.shape[1:])
+        labels = None if y is None or isinstance(goal, Moved) else _labels("y", y, x)
+        lent.inside = limits.knowledge == "white"
+        runtime = _met(lent, goal, x, labels, options)
+        aims = _aims(runtime, x, labels, target)
+        generator = torch.Generator(lent.device).manual_seed(seed)
+        switches = options.get("early_stop", False), options.get("fast", True)
+        spent = -(-lent.cost.forward // len(x))
+        given = runtime, threat, eps is not None, x, aims, generator
+        yield Problem(*given, *switches, spent, home=lent.module_device)
+    if (cost := options.get("cost")) is not None:
+        cost.forward += lent.cost.forward
+        cost.backward += lent.cost.backward
+        cost.seconds += time.perf_counter() - started
+
+
+def _labels(name: str, given: Any, x: Tensor) -> Tensor:
+    values = as_tensor(given)
+    values = values.expand(len(x)) if not values.ndim else values
+    if len(values) != len(x):
+        raise FeintError(f"There are {len(x)} inputs but {len(values)} in {name}; give one each.")
+    if values.dtype != torch.long or values.ndim > 1:
+        values = as_labels(values, torch.arange(len(x)))
+    return values.to(x.device, copy=True)
+
+
+def _met(model: Model, goal: Goal, x: Tensor, y: Tensor | None, options: Options) -> Runtime:
+    """A runtime, with one small pass for an ordinary classifier."""
+    model.label_count = lambda: _LABELS
+    if isinstance(model.module, Function):
+        model.module.labels = lambda: [str(label) for label in range(_LABELS)]
+    try:
+        with torch.no_grad():
+            out = model.raw(x[:2])
+    except FeintError:
+        out = None
+    quantities = isinstance(goal, Moved)
+    if out is None or model.choices > 1 or (model.inside and not quantities and out.min() >= 0):
+        model = fitted(model, x, y, quantities)
+        require_one_output(model, y is not None)
+        with torch.no_grad():
+            out = model.output(x[:1])
+    elif not quantities and out.shape[1] > 1:
+        model.readout = Readout(log=are_shares(out))
+    if y is None and not quantities and out.min() >= 0 and not are_shares(out):
+        require_one_class(model, x)
+    size = options.get("batch_size")
+    size = None if size is None else typed.whole("batch_size", size, 1)
+    engine = Engine(model, goal)
+    runtime = Runtime(engine, engine, Batches(model.most or size or _FEW))
+    if out.shape[1] == 1 and not quantities:
+        read_one_output(runtime, x, options.get("logit", False) or y is not None)
+    if len(x) > _FEW and size is None:
+        size_batches(runtime, x)
+    runtime.outputs = out.shape[1] if quantities else max(2, out.shape[1])
+    return runtime
+
+
+def _aims(runtime: Runtime, x: Tensor, y: Tensor | None, target: Any) -> Tensor:
+    """What the goal needs to know of each input."""
+    goal, classes = runtime.exact.goal, runtime.outputs
+    if isinstance(goal, Moved):
+        return runtime.judge(x)[0]
+    check_classes(goal, classes)
+    y = runtime.judge(x)[0].argmax(1) if y is None else y
+    aims = y if target is None else torch.stack([y, _labels("target", target, x)], 1)
+    lowest, highest = aims.aminmax()
+    if lowest < 0 or highest >= classes:
+        odd = int(lowest if lowest < 0 else highest)
+        raise FeintError(
+            f"The {'label' if odd in y else 'target'} {odd} is not one of the model's classes; "
+            f"give one from 0 to {classes - 1}."
+        )
+    return aims

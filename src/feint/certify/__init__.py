@@ -1,0 +1,1 @@
+"""Proofs that no allowed change fools a model."""

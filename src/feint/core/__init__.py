@@ -1,1 +1,0 @@
-"""Model, Threat and Goal: the three parts of every search, and what a search returns."""

@@ -1,0 +1,1 @@
+"""Loads data of every format, and cuts it into checked shards."""

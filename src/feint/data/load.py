@@ -1,0 +1,129 @@
+"""Any supported data, as a source of inputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from feint.data import unsupported
+from feint.data.readers import arrays, coco, datasets, folders, images, listings, sheets, tables
+from feint.data.shards import as_inputs, as_tensor
+from feint.data.source import Chunk, Source
+from feint.errors import FeintError, explained, shape_text
+
+_FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or pictures or clips"
+
+
+def open_data(
+    data: Any, needs: images.InputSpec, label: str | None = None, columns: Sequence[str] = (),
+    numerals: Sequence[str] = (),
+) -> tuple[Source, tables.Table | None]:  # fmt: skip
+    """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
+
+    `label` names the labels' column, array or file. A table comes back with its columns, of which
+    `columns` are those that the model asks for. `numerals` are class names that are numbers.
+    """
+    name = type(data).__name__
+    if isinstance(data, str | os.PathLike):
+        name, data = str(data), _from_path(Path(data).expanduser(), needs, label, numerals)
+        if isinstance(data, Source):
+            return data, None
+    if hasattr(data, "columns"):
+        return tables.from_frame(
+            name, *tables.split_labels(data, label, columns, numerals), columns
+        )
+    data = (data, None) if hasattr(data, "shape") else data
+    sequence = isinstance(data, tuple | list)
+    if sequence and len(data) == 2 and hasattr(data[0], "columns"):
+        return tables.from_frame("DataFrame", data[0], data[1], columns)
+    if sequence and len(data) == 2 and hasattr(data[0], "shape"):
+        return _resized(arrays.from_arrays(*data), needs), None
+    if isinstance(data, Mapping) or (sequence and data and hasattr(data[-1], "shape")):
+        datasets.check_one_input(data)
+    if isinstance(data, DataLoader):
+        return _resized(datasets.from_loader(data), needs), None
+    if sequence or isinstance(data, Dataset):
+        return _resized(datasets.from_dataset(data), needs), None
+    raise FeintError(
+        f"The data is a {name}; give a pair (inputs, labels), a Dataset, a DataLoader or a path."
+    )
+
+
+def _from_path(
+    path: Path, needs: images.InputSpec, label: str | None, numerals: Sequence[str]
+) -> Any:
+    """A source, or a table that is still to be split."""
+    suffix = path.suffix.lower()
+    if not path.exists():
+        raise FeintError(f"{path} does not exist; {_FORMS}.")
+    flat = path.is_dir() and not any(e.is_dir() and e.name[0] not in "._" for e in path.iterdir())
+    if suffix == ".npy" or (flat and any(path.glob("*.npy"))):
+        return _resized(arrays.from_npy(path, label), needs)
+    if path.is_dir():
+        return folders.from_folder(path, needs)
+    if suffix == ".json":
+        return coco.from_coco(path, needs)
+    if suffix in folders.SUFFIXES:
+        return folders.from_files(path.parent, [path.name], None, needs, str(path))
+    if suffix == ".npz":
+        return _resized(arrays.from_npz(path, label), needs)
+    if suffix not in sheets.SUFFIXES:
+        raise FeintError(f"{path} is not a kind of data that Feint reads; {_FORMS}.")
+    if suffix == ".parquet" and (source := listings.from_parquet(path, label, needs)):
+        return source
+    frame = sheets.read_sheet(path)
+    return listings.from_paths(path, frame, label, needs, numerals) or frame
+
+
+def read_input(path: Path, needs: images.InputSpec, dtype: torch.dtype) -> Tensor:
+    """One input, from an image or an `.npy` file."""
+    with explained(f"{path} cannot be read", "give an image, or an .npy file of one input"):
+        if path.suffix.lower() == ".npy":
+            values = np.load(path, allow_pickle=False)
+        else:
+            values = images.opened(path, path, lambda image: images.to_array(image, needs))
+    return as_inputs(as_tensor(values)[None], torch.tensor([0]), None, dtype)[0]
+
+
+def _resized(source: Source, needs: images.InputSpec) -> Source:
+    """Arrays of pictures, brought to the size that the model asks for."""
+    if needs.channels == 3 and not source.labelled and source.size:
+        x = next(source.read(None))[0]
+        shape, stored = (source.size, *x.shape[1:]), needs.size or "uint8" in str(x.dtype)
+        if len(shape) == 3 and (shape[0] == 3 or (shape[2] == 3 and stored)):
+            raise unsupported.batch_axis(shape_text(shape))
+    if needs.size is None:
+        return source
+
+    def fit(chunk: Chunk) -> Iterator[Chunk]:
+        x, y = as_tensor(chunk[0]), chunk[1]
+        if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
+            x = x.permute(0, 3, 1, 2)
+        if x.shape[2:] == needs.size:
+            yield x, y
+            return
+        if x.dtype != torch.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise FeintError(
+                f"The inputs have shape {shape_text(x.shape[1:])} but the model takes pictures of "
+                f"{shape_text(needs.size or ())}; resize them, or give them as uint8 and "
+                "Feint will."
+            )
+        wanted = replace(needs, channels=needs.channels or x.shape[1])
+        for at, picture in enumerate(x):
+            image = Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy())
+            yield images.to_array(image, wanted)[None], y[at : at + 1]
+
+    return replace(
+        source,
+        read=lambda rows: (part for chunk in source.read(rows) for part in fit(chunk)),
+        cheap=False,
+    )

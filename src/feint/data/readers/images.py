@@ -1,0 +1,223 @@
+"""Data from image files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, ImageSequence
+from PIL.ExifTags import Base as Tag
+from torch import Tensor
+
+from feint import limits
+from feint.data.labels import read_labels
+from feint.data.readers.sounds import SoundNeeds
+from feint.data.source import Chunk, Indices, Source
+from feint.errors import FeintError, explained, shape_text
+
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
+SUFFIXES |= {".ppm", ".pgm", ".avif", ".heic"}
+_IMAGES_AT_ONCE = 32
+#: The note in a picture that is a model's input as it stands, which resizing would spoil.
+PREPARED = ("Software", "Feint")
+
+Resize = Callable[[Image.Image], Image.Image]
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a model is known to want of a picture, or of a clip."""
+
+    channels: int | None = None
+    resize: Resize | None = None
+    #: The height and width that `resize` gives.
+    size: tuple[int, ...] | None = None
+    #: Whether it takes pictures of different sizes.
+    ragged: bool = False
+    #: Whether folders stand for its classes.
+    labels: bool = True
+    sound: SoundNeeds = field(default_factory=SoundNeeds)
+
+
+class Page(NamedTuple):
+    """One picture: what messages call it, its path or stream, and its page if there are several."""
+
+    name: object
+    file: Any
+    number: int | None = None
+
+
+def shorter_side(side: int) -> Resize:
+    """Scale a picture, whole, until its shorter side is this long."""
+    return lambda image: ImageOps.cover(image, (side, side), Image.Resampling.BILINEAR)
+
+
+def centre_crop(height: int, width: int) -> Resize:
+    """Scale a picture until it covers this size, and keep the centre."""
+    return lambda image: ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """A deep grey picture, upright. `convert` would clip its values to 255, not scale them."""
+    if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
+        raise ValueError("its signed or 32-bit values have no fixed range")
+    tags = getattr(image, "tag_v2", {})  # Pillow applies these only to shallow TIFFs
+    top = 2 ** tags.get(Tag.BitsPerSample, (16,))[0] - 1
+    white_is_zero = tags.get(Tag.PhotometricInterpretation) == 0
+    values = np.rint(np.asarray(ImageOps.exif_transpose(image)) / (top / 255)).astype(np.uint8)
+    return Image.fromarray(255 - values if white_is_zero else values)
+
+
+def to_array(image: Image.Image, needs: InputSpec) -> NDArray[np.uint8]:
+    """A picture as the model wants it: upright, resized, channels first."""
+    image = _eight_bits(image) if image.mode[0] in "IF" else ImageOps.exif_transpose(image)
+    image = image.convert("L" if needs.channels == 1 else "RGB")
+    prepared = image.info.get(PREPARED[0]) == PREPARED[1] and needs.size in (None, image.size[::-1])
+    if needs.resize and not prepared:
+        image = needs.resize(image)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def as_picture(values: Tensor) -> Tensor | None:
+    """Height × width × channels, if the input can be read as a picture."""
+    if values.ndim == 2:
+        values = values[None]
+    if values.ndim == 3 and values.shape[0] in (1, 3):
+        values = values.permute(1, 2, 0)
+    if values.ndim == 3 and values.shape[2] in (1, 3) and min(values.shape[:2]) > 3:
+        return values
+    return None
+
+
+@contextmanager
+def _open(name: object, file: Any) -> Iterator[Image.Image]:
+    with (
+        explained(f"{name} cannot be read", "replace or remove it"),
+        # Given a path, Pillow maps the file, which scrambles a TIFF that is stored on its side.
+        file.open("rb") if isinstance(file, Path) else nullcontext(file) as stream,
+        Image.open(stream) as image,
+    ):
+        yield image
+
+
+def _frames(image: Image.Image) -> list[int]:
+    """The frames that are pictures in their own right, rather than previews of another."""
+    if image.format == "MPO" or not getattr(image, "is_animated", False):
+        return [0]
+    if image.format != "TIFF":
+        return list(range(getattr(image, "n_frames", 1)))
+    # Bit 0 marks a smaller copy of another page, and bit 2 a mask of transparency.
+    kinds = (page.getexif().get(Tag.NewSubfileType, 0) for page in ImageSequence.Iterator(image))
+    return [at for at, kind in enumerate(kinds) if not kind & 0b101] or [0]
+
+
+def _by_file(pages: Iterable[Page]) -> Iterator[list[Page]]:
+    """Neighbours from one file, which is opened once for them all."""
+    return (list(same) for _, same in groupby(pages, lambda page: page.file))
+
+
+def _each(pages: list[Page], use: Callable[[Image.Image], Any]) -> list[Any]:
+    """Use these pages of one file, each once its header shows that it is not too large."""
+    results = []
+    with _open(pages[0].name, pages[0].file) as image:
+        for name, _, number in pages:
+            frames = _frames(image) if number is None else [number]
+            if len(frames) > 1:
+                raise FeintError(
+                    f"{name} holds {len(frames)} frames where one picture is expected; save each "
+                    "as a file of its own."
+                )
+            image.seek(frames[0])
+            limits.require(name, image.width * image.height, limits.PIXELS, "pixels")
+            results.append(use(image))
+    return results
+
+
+def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
+    """Use the one picture in a file."""
+    return _each([Page(name, file)], use)[0]
+
+
+def upright_size(image: Image.Image) -> tuple[int, int]:
+    """The width and height that a picture has once it is decoded and turned upright."""
+    turned = image.getexif().get(Tag.Orientation, 1) > 4
+    return (ImageOps.exif_transpose(image) if turned else image).size
+
+
+def decoded(pages: Callable[[], Iterator[Page]], labels: Any, needs: InputSpec) -> Iterator[Chunk]:
+    """These pictures, with their labels."""
+    # Headers are cheap, and a file that is no image is better found now than in an hour.
+    modes = {mode for same in _by_file(pages()) for mode in _each(same, lambda image: image.mode)}
+    grey = all(Image.getmodebase(mode) == "L" and mode != "P" for mode in modes)
+    convert = partial(to_array, needs=replace(needs, channels=needs.channels or (1 if grey else 3)))
+    stream, first, at = pages(), None, 0
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        while part := list(islice(stream, _IMAGES_AT_ONCE)):
+            files = pool.map(partial(_each, use=convert), _by_file(part))
+            arrays = [array for file in files for array in file]
+            if needs.ragged:
+                yield from (
+                    (one[None], labels[at + n : at + n + 1]) for n, one in enumerate(arrays)
+                )
+                at += len(part)
+                continue
+            first = first or (part[0][0], arrays[0].shape)
+            for (name, *_), array in zip(part, arrays, strict=True):
+                if array.shape != first[1]:
+                    raise FeintError(
+                        f"{name} is {shape_text(array.shape[1:])} pixels but {first[0]} is "
+                        f"{shape_text(first[1][1:])}; give --size to resize all images to the size "
+                        "that the model takes."
+                    )
+            yield np.stack(arrays), labels[at : at + len(part)]
+            at += len(part)
+
+
+def _pages(root: Path, file: str) -> list[tuple[str, int | None]]:
+    """The name and the page number of each input in a file. Only a TIFF holds several."""
+    if not file.lower().endswith((".tif", ".tiff")):
+        return [(file, None)]
+    with _open(root / file, root / file) as image:
+        frames = _frames(image) if image.format == "TIFF" else []
+    return [(f"{file}, page {n + 1}", n) for n in frames] if len(frames) > 1 else [(file, None)]
+
+
+def from_files(
+    root: Path, files: list[str], y: Any, needs: InputSpec, name: str, paged: bool = True
+) -> Source:
+    """The images at these paths under `root`, and their labels if there are any.
+
+    Each page of a TIFF is an input, with its file's label, unless `paged` is false.
+    """
+    labels, names = read_labels(np.zeros(len(files), int) if y is None else y)
+    inputs = [
+        (at, title, number)
+        for at, file in enumerate(files)
+        for title, number in (_pages(root, file) if paged else [(file, None)])
+    ]
+    labels = labels[[at for at, _, _ in inputs]]
+
+    def read(rows: Indices | None) -> Iterator[Chunk]:
+        rows = np.arange(len(inputs)) if rows is None else rows
+        wanted = (inputs[row] for row in rows)
+        pages = [Page(root / title, root / files[at], number) for at, title, number in wanted]
+        return decoded(lambda: iter(pages), labels[rows], needs)
+
+    return Source(
+        name,
+        len(inputs),
+        read,
+        labelled=y is not None,
+        folders=names,
+        files=[title for _, title, _ in inputs],
+        ragged=needs.ragged,
+    )

@@ -1,0 +1,107 @@
+"""Images from a table: a CSV of paths and labels, or Parquet in Hugging Face's style."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from feint import limits
+from feint.data.labels import read_labels
+from feint.data.readers import folders, images
+from feint.data.readers.tables import split_labels
+from feint.data.source import Chunk, Indices, Source
+from feint.errors import FeintError, explained, extra
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def from_paths(
+    path: Path,
+    frame: pd.DataFrame,
+    label: str | None,
+    needs: images.InputSpec,
+    numerals: Sequence[str],
+) -> Source | None:
+    """The images that a column names, relative to the table; or None if no column names any."""
+    suffixes = tuple(folders.SUFFIXES)
+    are_files = {name: frame[name].astype(str).str.lower().str.endswith(suffixes) for name in frame}
+    columns = [str(name) for name, flags in are_files.items() if flags.mean() > 0.5]
+    if not columns:
+        return None
+    if len(columns) > 1:
+        raise FeintError(
+            f"{path} names files in both {columns[0]} and {columns[1]}, but Feint lacks "
+            "segmentation and models of several inputs; give one file a row, with its label."
+        )
+    (column,) = columns
+    if len(odd := frame[column][~are_files[column]]):
+        raise FeintError(
+            f"{odd.iloc[0]!r} in row {odd.index[0]} of {path} is not a picture or a clip; correct "
+            "it, or remove the row."
+        )
+    if label is None and len(frame.columns) == 2:
+        label = next(str(name) for name in frame.columns if name != column)
+    _, y = split_labels(frame, label, [column], numerals)
+    names = [folders.listed_file(path.parent, str(cell)) for cell in frame[column]]
+    return folders.from_files(path.parent, names, y, needs, str(path))
+
+
+def from_parquet(path: Path, label: str | None, needs: images.InputSpec) -> Source | None:
+    """The images in a column of encoded bytes, a batch at a time; or None if there is none."""
+    parquet = extra("pyarrow.parquet", "tables")
+    with explained(f"{path} cannot be read", "save it again as Parquet"):
+        schema = parquet.read_schema(path)
+        nested = {
+            f.name: [f.type.field(at).name for at in range(f.type.num_fields)] for f in schema
+        }
+        found = [f.name for f in schema if "bytes" in nested[f.name] or "binary" in str(f.type)]
+        if not found:
+            return None
+        about = parquet.read_metadata(path)
+        for at in range(about.num_row_groups):
+            limits.require(
+                f"A row group of {path}", about.row_group(at).total_byte_size, limits.TABLE_BYTES
+            )
+        limits.require(path, 8 * about.num_rows, limits.TABLE_BYTES, "bytes of labels")
+        plain = [name for name in schema.names if name not in found and not nested[name]]
+        frame = parquet.read_table(path, columns=plain).to_pandas()
+        rest, y = split_labels(frame, label)
+        features = (
+            json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+            .get("info", {})
+            .get("features", {})
+        )
+    if len(found) > 1:
+        raise FeintError(
+            f"{path} has images in both {found[0]} and {found[1]}, but Feint lacks segmentation "
+            "and models of several inputs; keep one column."
+        )
+    column = next((name for name in frame.columns if name not in rest.columns), None)
+    labels, folders = read_labels(np.zeros(about.num_rows, int) if y is None else y)
+
+    def blobs(rows: Indices) -> Iterator[images.Page]:
+        wanted, at = set(rows.tolist()), 0
+        with explained(f"{path} cannot be read", "save it again as Parquet"):
+            for batch in parquet.ParquetFile(path).iter_batches(64, columns=found):
+                for cell in batch.column(0).to_pylist():
+                    if at in wanted:
+                        yield images.Page(
+                            f"Row {at} of {path}",
+                            io.BytesIO(cell["bytes"] if isinstance(cell, dict) else cell),
+                        )
+                    at += 1
+
+    def read(rows: Indices | None) -> Iterator[Chunk]:
+        rows = np.arange(about.num_rows) if rows is None else rows
+        return images.decoded(lambda: blobs(rows), labels[rows], needs)
+
+    names = features.get(column, {}).get("names")
+    return Source(
+        str(path), about.num_rows, read, labelled=y is not None, folders=folders, class_names=names
+    )

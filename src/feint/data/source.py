@@ -1,0 +1,70 @@
+"""What every kind of data looks like to the rest of Feint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+#: Some inputs and their labels, as arrays or tensors, not yet checked.
+Chunk = tuple[Any, Any]
+#: About how many bytes of inputs a reader holds at a time.
+CHUNK_BYTES = 2**22
+
+
+class Object(NamedTuple):
+    """A box as left, top, right and bottom, from 0 to 1, and its category."""
+
+    box: tuple[float, float, float, float]
+    number: int
+    name: str
+
+
+@dataclass
+class Source:
+    """Labelled inputs that can be read a chunk at a time, more than once."""
+
+    name: str
+    #: The number of inputs, unless only reading them all can tell.
+    size: int | None
+    #: Yields the inputs at the given ascending positions, or all of them.
+    read: Callable[[Indices | None], Iterator[Chunk]]
+    #: Whether reading is cheap enough to check every input before the search begins.
+    cheap: bool = False
+    #: If false, every label is a placeholder.
+    labelled: bool = True
+    #: If given, labels are positions in this list of names, not yet the model's classes.
+    folders: Sequence[str] | None = None
+    files: Sequence[str] | None = None
+    class_names: Sequence[str] | None = None
+    #: Whether inputs may differ in shape.
+    ragged: bool = False
+    #: For sound, the samples in a second.
+    rate: int | None = None
+    #: For a detector, each picture's labelled objects.
+    objects: Sequence[Sequence[Object]] | None = None
+
+    def unlabelled(self) -> Source:
+        """The same inputs, with whatever labels they have put aside."""
+
+        def read(rows: Indices | None) -> Iterator[Chunk]:
+            return ((x, np.zeros(len(x), int)) for x, _ in self.read(rows))
+
+        return replace(self, read=read, labelled=False, folders=None)
+
+
+def pick(chunks: Iterator[Chunk], rows: Indices | None) -> Iterator[Chunk]:
+    """The inputs at `rows`, from chunks that can only be read in order."""
+    start = 0
+    for x, y in chunks:
+        if rows is None:
+            yield x, y
+            continue
+        begin, end = np.searchsorted(rows, [start, start + len(x)])
+        if end > begin:
+            yield x[rows[begin:end] - start], y[rows[begin:end] - start]
+        start += len(x)

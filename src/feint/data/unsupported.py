@@ -1,0 +1,33 @@
+"""The errors for data and models whose task Feint lacks."""
+
+from __future__ import annotations
+
+from feint.errors import FeintError
+
+
+def segmentation(sign: str) -> FeintError:
+    """`sign` is a clause that says what shows it, as for the others here."""
+    return FeintError(
+        f"{sign}, and Feint lacks segmentation; give a model and data with one class an input."
+    )
+
+
+def several_inputs(sign: str) -> FeintError:
+    return FeintError(
+        f"{sign}, and Feint lacks models of several inputs; give (input, label) pairs, with a "
+        "function that supplies the model's other inputs."
+    )
+
+
+def text(sign: str) -> FeintError:
+    return FeintError(
+        f"{sign}, and Feint lacks attacks on text and token ids; give the embeddings as inputs, "
+        "with the part of the model that follows them."
+    )
+
+
+def batch_axis(shape: str) -> FeintError:
+    return FeintError(
+        f"The data, of shape {shape}, is a single input with no batch axis; add one, as x[None] "
+        "does, and give any label in a list."
+    )

@@ -1,0 +1,281 @@
+"""How do I make the model better?"""
+
+from __future__ import annotations
+
+import copy
+import io
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from safetensors.torch import save
+from torch import nn
+
+from feint import parsing
+from feint.data.in_memory import Held
+from feint.data.readers.arrays import from_arrays
+from feint.data.shards import shuffled
+from feint.defences import report, with_bottleneck, with_vone
+from feint.defences.losses import recipe_steps
+from feint.defences.result import Hardened, Trained
+from feint.defences.training import Plan, Trainer
+from feint.errors import FeintError
+from feint.evaluation.accumulator import Progress
+from feint.evaluation.api import audit
+from feint.evaluation.result import Result
+from feint.evaluation.storage import threat_record
+from feint.loading import LoadOptions, Opened, PathLike, write_report
+from feint.models.files import exported
+from feint.models.functions import Function
+from feint.models.model import Model
+from feint.randomness import derive, seeded
+from feint.report.repeat import repeat_text
+from feint.runs import fingerprints
+from feint.runs.folder import CHECKPOINT, RunFolder
+from feint.stealth.exposure_by_layer import exposure_of
+from feint.stealth.subject import Subject
+from feint.threats.lp import make_threat
+from feint.training_data import prepared
+
+#: Of the inputs, a tenth and at most so many choose the weights, and as many again audit them.
+_CHOOSING, _AUDITING, _FEWEST = 500, 1000, 30
+_MINUTES = 2.0
+_FRONT_ENDS = {"vone": True, "vone-quiet": False}
+#: Of several bottlenecks, the narrowest is kept that costs no more accuracy than this.
+_AFFORDABLE = 0.01
+
+
+def harden(model: Any, data: Any, *, eps: float | str, **settings: Any) -> nn.Module:
+    """A copy of the model, trained to withstand changes of size `eps`. See `hardening`."""
+    return hardening(model, data, eps=eps, **{"audited": "out" in settings, **settings}).kept.model
+
+
+def hardening(
+    model: Any,
+    data: Any,
+    *,
+    eps: float | str,
+    norm: str = "linf",
+    minutes: float | None = None,
+    epochs: float | None = None,
+    recipe: str | None = None,
+    bottleneck: int | str | Sequence[int] | None = None,
+    concentrate: float = 0.0,
+    lipschitz: float | None = None,
+    front_end: str | None = None,
+    audited: bool = True,
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    input_range: tuple[float, float] | None = None,
+    mean: parsing.Numbers | None = None,
+    std: parsing.Numbers | None = None,
+    label: str | None = None,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    progress: Callable[[Progress], None] | None = None,
+) -> Hardened:
+    """Train a copy of the model adversarially, and audit it before and after.
+
+    Args:
+        minutes: The time for training, which the schedule fits; 2 by default. Audits are extra.
+        epochs: In place of `minutes`, the passes over the data. An unbroken run then repeats.
+        recipe: `"fast"`, `"pgd"` or `"trades"`. By default `"fast"`, and `"pgd"` if time allows.
+        bottleneck: The width of a layer to put before the last. Given several, it trains each, and
+            one without, and keeps the narrowest that costs at most a point of accuracy.
+        concentrate: The weight of a penalty on the spread of each class's features, such as 1.
+        lipschitz: A bound on each layer's Lipschitz constant.
+        front_end: `"vone"`, or `"vone-quiet"` without noise, in place of the first convolution.
+        audited: Whether to run the audits.
+        out: A folder for the weights and the report. A run that was cut short goes on from there.
+
+    The other arguments are those of `feint.audit`.
+    """
+    repeat = repeat_text(hardening, locals())
+    if minutes is not None and epochs is not None:
+        raise FeintError("--minutes and --epochs both set the length of a run; give one.")
+    if front_end not in (None, *_FRONT_ENDS):
+        raise FeintError(f"--front-end {front_end} is unknown; choose {' or '.join(_FRONT_ENDS)}.")
+    recipe_steps(recipe or "fast")
+    plan = Plan(
+        make_threat(norm, parsing.radius(eps), input_range),
+        None
+        if epochs is not None
+        else 60 * parsing.positive("--minutes", _MINUTES if minutes is None else minutes),
+        None if epochs is None else parsing.positive("--epochs", epochs),
+        recipe,
+        concentrate and parsing.positive("--concentrate", concentrate),
+        None if lipschitz is None else parsing.positive("--lipschitz", lipschitz),
+        parsing.whole("--seed", seed, 0),
+    )
+    widths: list[int | None] = [None]
+    if bottleneck is not None:
+        widths = [*sorted({int(n) for n in parsing.numbers("--bottleneck", bottleneck)})]
+        widths += [None] * (len(widths) > 1)
+    given = LoadOptions(model, data, weights, classes, size, device, trust, label, mean, std)
+    with ExitStack() as stack:
+        plans = ["model.safetensors", CHECKPOINT]
+        folder = stack.enter_context(given.folder(out, overwrite, plans, resumable=True))
+        job = given.open(stack, seed)
+        if (
+            isinstance(job.loaded.module, Function)
+            or job.loaded.onnx
+            or job.loaded.task != "classify"
+        ):
+            raise FeintError("Only a PyTorch classifier can be trained; give file.py:factory.")
+        lent = job.borrowed(stack, seed)
+        limit = None if limit is None else parsing.whole("--limit", limit, 1)
+        lent, held, _, names = prepared(
+            lent, job.source, job.loaded.classes, plan.threat.bounds, limit, seed
+        )
+        plan.threat.check_radius(held.x.shape[1:])
+        settings = {
+            "model": job.loaded.name,
+            "data": job.source.name,
+            **{key: value for key, value in vars(plan).items() if key != "threat"},
+            "threat": threat_record(plan.threat),
+            "widths": widths,
+            "front_end": front_end,
+            "normalisation": str((mean, std)),
+        }
+        key = {name: value for name, value in settings.items() if name not in ("model", "data")}
+        key |= {
+            "model": fingerprints.of_model(job.loaded),
+            "data": fingerprints.digest([held.x, held.y]),
+        }
+        if folder is not None and folder.resume(key):
+            raise FeintError(
+                f"{folder.path} holds this run, finished; add --overwrite to repeat it."
+            )
+        work = _Work(given, job, lent, plan, *_split(held, seed), folder, progress, names)
+        tried = [work.train(width, front_end, at, len(widths)) for at, width in enumerate(widths)]
+        least = max(one.held_out[0] for one in tried) - _AFFORDABLE
+        kept = next(one for one in tried if one.held_out[0] >= least)
+        found = Hardened(
+            kept, tried, (len(work.training), len(work.choosing), len(work.testing)), None, settings
+        )
+        if audited:
+            found.before = work.audit(lent.module)
+            for one in tried:
+                one.audit = work.audit(one.model)
+                if bottleneck is not None or concentrate:
+                    one.exposure = work.exposure(one.model)
+        if folder is not None:
+            folder.write("model.safetensors", work.weights(kept.model.state_dict()))
+            if kept.width or front_end:
+                with torch.no_grad():
+                    example = lent.prepared(held.batch(torch.arange(1), lent.device)[0])
+                folder.write("model.pt2", exported(kept.model, example))
+            write_report(
+                folder,
+                "Feint harden",
+                report.sections(found),
+                report.record(found) | {"key": key},
+                repeat,
+            )
+    return found
+
+
+def _split(held: Held, seed: int) -> tuple[Held, Held, Held]:
+    if len(held) < _FEWEST:
+        raise FeintError(f"{len(held)} inputs are too few to train on; give at least {_FEWEST}.")
+    held = held.only(torch.randperm(len(held), generator=torch.Generator().manual_seed(seed)))
+    choosing = min(_CHOOSING, len(held) // 10)
+    both = choosing + min(_AUDITING, len(held) // 10)
+    return held.only(slice(both, None)), held.first(choosing), held.only(slice(choosing, both))
+
+
+@dataclass
+class _Work:
+    given: LoadOptions
+    job: Opened
+    #: The user's own model, which is only read.
+    lent: Model
+    plan: Plan
+    training: Held
+    choosing: Held
+    testing: Held
+    folder: RunFolder | None
+    progress: Callable[[Progress], None] | None
+    names: Sequence[str] | None
+
+    def weights(self, state: dict[str, torch.Tensor]) -> bytes:
+        """A state dict as the model's own library names it, without our wrapper's part."""
+        if self.job.loaded.pretrained:
+            state = {
+                k.removeprefix("network."): v for k, v in state.items() if k.startswith("network.")
+            }
+        return save(
+            {name: value.detach().cpu().contiguous().clone() for name, value in state.items()}
+        )
+
+    def train(self, width: int | None, front_end: str | None, at: int, count: int) -> Trained:
+        folder, lent, name = self.folder, self.lent, f"training-{at}.pt"
+        with seeded(derive(self.plan.seed, 3), lent.device):
+            module = copy.deepcopy(lent.module)
+            if not any(weight.requires_grad for weight in module.parameters()):
+                module.requires_grad_(True)
+            if front_end:
+                module = with_vone(
+                    module, min(sorted(self.training.x.shape[1:])[-2:]), _FRONT_ENDS[front_end]
+                )
+            module = module if width is None else with_bottleneck(module, width)
+            trainer = Trainer(replace(lent, module=module), self.plan, self.training, self.choosing)
+            if folder is not None and (file := folder.kept(name)):
+                trainer.load(torch.load(file, lent.device, weights_only=True))
+
+            def save_all() -> None:
+                if folder is not None:
+                    torch.save(trainer.state(), content := io.BytesIO())
+                    folder.keep(name, content.getvalue())
+                    folder.keep(CHECKPOINT, self.weights(trainer.best), shown=True)
+
+            def on_step() -> None:
+                if self.progress is not None:
+                    self.progress(Progress(100 * (at + min(1, trainer.progress)), 100 * count))
+
+            try:
+                trainer.run(on_step, save_all)
+            except (KeyboardInterrupt, FeintError) as error:
+                if folder is None:
+                    raise
+                with suppress(FeintError):
+                    save_all()
+                note = (
+                    f"The last good weights are in {folder.path / CHECKPOINT}; the same command "
+                    "goes on."
+                )
+                raise type(error)(
+                    f"{error} {note * (folder.path / CHECKPOINT).exists()}".strip()
+                ) from error
+            save_all()
+        return Trained(module.eval(), width, asdict(trainer.course))
+
+    def audit(self, module: nn.Module) -> Result:
+        threat = self.plan.threat
+        result = audit(
+            module,
+            self.testing.whole(),
+            eps=threat.eps,
+            norm=threat.name,
+            input_range=threat.bounds,
+            classes=self.names,
+            mean=self.given.mean,
+            std=self.given.std,
+            seed=self.plan.seed,
+            skip=["tampering"],
+        )
+        if result.interrupted:
+            raise KeyboardInterrupt
+        return result
+
+    def exposure(self, module: nn.Module) -> Any:
+        source = from_arrays(self.training.first(3000).whole()[0])
+        subject = Subject(replace(self.lent, module=module), source, shuffled(source, None, 0))
+        return exposure_of(subject, None, 0.9, None)

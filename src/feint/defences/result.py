@@ -1,0 +1,46 @@
+"""What hardening did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from feint.evaluation.result import Result, Verdict
+from feint.report.showing import Shown
+from feint.stealth.result import Exposure
+
+
+@dataclass(repr=False)
+class Trained:
+    """One trained model, with its audit on inputs that played no part in making it."""
+
+    model: nn.Module
+    #: Its bottleneck's width, if it has one.
+    width: int | None
+    #: The steps, the checks and what was mended on the way.
+    course: dict[str, Any]
+    audit: Result | None = None
+    exposure: Exposure | None = None
+
+    @property
+    def held_out(self) -> list[float]:
+        """The clean and the attacked accuracy on the inputs that chose the weights."""
+        return self.course["chosen"]
+
+
+@dataclass(repr=False)
+class Hardened(Shown):
+    """The model that was kept, and any others that were tried."""
+
+    kept: Trained
+    tried: list[Trained]
+    #: How many inputs trained it, chose its weights and audited it.
+    split: tuple[int, int, int]
+    before: Result | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.kept.audit.verdict if self.kept.audit else "measured"

@@ -1,0 +1,1 @@
+"""Gradients that see past kinks, rounding, discrete choices and closed functions."""

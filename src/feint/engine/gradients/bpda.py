@@ -1,0 +1,129 @@
+"""Gradients for models that hide theirs.
+
+`Unmasked` follows a forward pass call by call and keeps a differentiable twin of every tensor, out
+of the model's sight. So `detach`, `no_grad`, hooks and custom backward passes have no effect, and
+steps such as rounding pass gradients straight through (Athalye, Carlini and Wagner, 2018).
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from feint.engine.gradients.relaxation import Relaxation, key, slope_of
+from feint.graph.intercept import Call, Intercept
+
+_UNSEEN = {"detach", "get", "set", "requires_grad", "register_hook", "retain_grad", "backward"}
+_UNSEEN |= {"numpy", "array", "tolist", "item", "data_ptr", "untyped_storage"}
+_VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
+_ROUNDINGS = {"round", "floor", "ceil", "trunc"}
+_STEPS = _ROUNDINGS | {"sign", "heaviside", "gt", "ge", "lt", "le"}
+_CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
+_FILTER = 5
+_LAYERS = {"conv1d", "conv2d", "conv3d", "linear", "matmul", "mm"}
+
+
+class Unmasked(nn.Module):
+    """A module's exact outputs, with the gradient of the arithmetic that produced them."""
+
+    filter: Tensor | None
+
+    def __init__(self, module: nn.Module, bridge: bool, width: float = 0.0) -> None:
+        """With `bridge`, all before the first layer of weights counts as the identity.
+
+        With a `width`, discrete choices are relaxed by that much.
+        """
+        super().__init__()
+        self.module, self.bridge, self.width = module, bridge, width
+        #: If false, a pass that needs gradients takes the soft values of its choices too.
+        self.exact = True
+        #: For the last pass with relaxed choices, the values whose signs were their outcomes.
+        self.gates: list[Tensor] = []
+        #: If set, that preprocessing counts as this convolution instead.
+        self.register_buffer("filter", None)
+
+    def fit_filter(self, x: Tensor, moved: Tensor) -> None:
+        """Fit how a picture's change reaches the first layer: JPEG, for one, drops fine detail."""
+        seen: list[Tensor] = []
+
+        def note(call: Call) -> Any:
+            if call.input.shape == x.shape and len(seen) == at:
+                seen.append(call.input.clone())
+            return call.run()
+
+        for at, points in enumerate((x, moved)):  # noqa: B007
+            with torch.no_grad(), Intercept(_LAYERS, note):
+                self.module(points.clone())
+        if len(seen) == 2:
+            step = 1 + x.numel() // 2**16
+            rows = F.unfold(
+                (moved - x).float(), _FILTER, padding=_FILTER // 2, stride=1
+            ).mT.flatten(0, 1)[::step]
+            wanted = (seen[1] - seen[0]).float().flatten(2).mT.flatten(0, 1)[::step]
+            weights = torch.linalg.pinv(rows.T @ rows, hermitian=True) @ rows.T @ wanted
+            self.filter = weights.T.reshape(x.shape[1], x.shape[1], _FILTER, _FILTER).to(x.dtype)
+
+    def forward(self, x: Tensor) -> Any:
+        if not x.requires_grad:
+            return self.module(x)
+        source, x = x, x.clone()
+        if self.filter is not None:
+            source = F.conv2d(source, self.filter, padding=_FILTER // 2)
+        twins, unbridged = {key(x): x}, [source] * self.bridge
+        relaxation = Relaxation(self.width, self.exact)
+        self.gates, steps = relaxation.gates, _ROUNDINGS if self.width else _STEPS
+
+        def twin(value: Any, any_type: bool = False) -> Any:
+            if not isinstance(value, Tensor) or value.layout != torch.strided:
+                return value
+            real = value.is_floating_point() or value.is_complex()
+            return twins.get(key(value), value) if any_type or real else value
+
+        def follow(call: Call) -> Any:
+            view = call.name == "get" and call.func.__self__.__name__ in _VIEWS  # type: ignore[attr-defined]
+            if (call.name in _UNSEEN and not view) or not call.tensors:
+                return call.run()
+            args, kwargs = pytree.tree_map(twin, (list(call.args), call.kwargs))
+            with torch.enable_grad():
+                if unbridged and call.name in _LAYERS and args[0].numel() == source.numel():
+                    args[0] = _through(args[0], _laid_out(unbridged.pop(), args[0]))
+                target = call.args[0] if call.plain else None
+                if target is not None and args[0] is target and call.writes:
+                    args[0] = target.detach()  # so that the model's own tensor stays plain
+                before = args[0].clone() if call.name in steps else None
+                twinned = call._replace(args=args, kwargs=kwargs)
+                out = relaxation(twinned) if self.width else twinned.run()
+                if call.name in _CASTS and target is not None and isinstance(out, Tensor):
+                    before = twin(target, any_type=True) if not target.is_floating_point() else None
+                    if not out.is_floating_point():  # to integers, which is rounding
+                        before = args[0]
+                if before is not None and before.requires_grad and isinstance(out, Tensor):
+                    falls = call.name in ("lt", "le")
+                    twins[key(out)] = _through(out.to(before.dtype), -before if falls else before)
+                    plain.append(out)
+                else:
+                    for part in pytree.tree_leaves([out, args[0] if call.writes else None]):
+                        if isinstance(part, Tensor) and part.requires_grad:
+                            twins[key(part)] = part
+            return pytree.tree_map_only(Tensor, Tensor.detach, out)
+
+        plain: list[Tensor] = []  # kept alive, so that no other tensor gets their address
+        plain_input = x.detach()
+        with Intercept(None, follow):
+            out = self.module(plain_input)
+        return pytree.tree_map(twin, out)
+
+
+def _through(value: Tensor, source: Tensor) -> Tensor:
+    """`value`, with the gradient of `source`."""
+    return value.detach() + slope_of(source).to(value.dtype)
+
+
+def _laid_out(x: Tensor, like: Tensor) -> Tensor:
+    if x.ndim == like.ndim == 4 and x.shape != like.shape and x.shape[3] == like.shape[1]:
+        x = x.permute(0, 3, 1, 2)
+    return x.reshape_as(like)

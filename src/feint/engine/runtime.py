@@ -1,0 +1,328 @@
+"""Sets a model up for the search: its batch size, its smoothing and a fast copy to trust."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feint.certify.linear import Linear
+from feint.engine import fast_copy
+from feint.engine.batching import Batches
+from feint.engine.cuda_graphs import GraphEngine
+from feint.engine.engine import Engine
+from feint.engine.journal import Journal
+from feint.errors import FeintError
+from feint.goals import Goal, Moved
+from feint.models.model import Model
+from feint.models.readout import two_class_readout
+from feint.search.causes import Cause
+from feint.threats.threat import Threat
+
+#: Inputs on which the smoothing is measured and a copy is compared with the model.
+_SAMPLE = 16
+#: Bytes of activations in a batch: a CPU is quickest within its cache, a GPU when it is full.
+_CPU_BYTES, _GPU_BYTES = 2**23, 2**31
+_CPU_ROWS, _GPU_ROWS = 256, 512
+#: A copy's margins may differ by this share of their size, and its gradients by this cosine.
+_MARGIN_TOLERANCE, _LEAST_COSINE = 0.03, 0.9
+_TINY_BYTES = 2**11
+#: A random model's gradients are means over this many draws, and its answer a vote of this many.
+_DRAWS, VOTES = 8, 64
+T = TypeVar("T")
+
+
+@dataclass
+class Diagnosis:
+    """How well the search sees what the model does, and what more it needs to."""
+
+    #: Why no input can be said to have withstood it. Until the model is examined, none can.
+    cause: Cause | None = "blind"
+    #: The operators between input and scores that it does not follow by itself.
+    blind: frozenset[str] = frozenset()
+    #: Other gradients to try besides the runtime's own.
+    guides: list[Engine] = field(default_factory=list)
+    #: The engine that shows the model's discrete choices, and how many each input has.
+    gated: Engine | None = None
+    gates: int = 0
+    #: True finite differences, where they are too dear for more than a few steps.
+    differences: Engine | None = None
+
+
+@dataclass
+class Runtime:
+    """The engines that one audit runs on."""
+
+    #: The user's own module. Only this one can declare an input fooled.
+    exact: Engine
+    #: Where the search spends its passes: a checked copy, or `exact` itself.
+    fast: Engine
+    batches: Batches
+    #: What `fast` is, in words.
+    path: str = "the model's own module"
+    #: Where the gradients come from, in words.
+    gradients: str = "the model's own"
+    #: The number of the model's outputs, and the bytes of activations that it keeps for an input.
+    outputs: int = 0
+    footprint: int = 0
+    journal: Journal = field(default_factory=Journal)
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
+    #: The model's closed form, if it has one.
+    linear: Linear | None = None
+    #: Whether a random model is searched by its mean outputs, as votes rank only the winner.
+    averaged: bool = False
+
+    def adopt(self, name: str, engine: Engine) -> None:
+        """Take all gradients from this engine, whose margins are the model's own."""
+        self.gradients, self.exact, self.fast = name, engine, engine
+
+    def once(
+        self, rows: Tensor, generator: torch.Generator, work: Callable[[], tuple[Tensor, ...]]
+    ) -> tuple[Tensor, ...]:
+        """Do some dear `work` on these rows, unless a run that was cut short has done it."""
+        return self.journal.once(rows, generator, self.exact.model.cost, work)
+
+    @property
+    def random(self) -> bool:
+        return self.exact.model.draws > 1
+
+    @property
+    def by_single_calls(self) -> bool:
+        """Whether it is random, and not by rooms, for which the goal itself is a vote."""
+        return self.random and self.exact.model.medium is None
+
+    def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """The user's own model's outputs, and its scores.
+
+        A random model's outputs are its votes over fresh draws, and its scores their mean.
+        """
+        model, rows = self.exact.model, torch.arange(len(points), device=points.device)
+
+        def read(part: Tensor) -> Tensor:
+            if not self.random:
+                return torch.stack(model.read(points[part]), 1)
+            outputs, scores = map(
+                torch.stack, zip(*(model.read(points[part]) for _ in range(VOTES)), strict=True)
+            )
+            if self.averaged or not self.exact.goal.votes:
+                return torch.stack([outputs.mean(0), scores.mean(0)], 1)
+            votes = F.one_hot(outputs.argmax(2), outputs.shape[2]).to(scores)
+            return torch.stack([votes.mean(0), scores.mean(0)], 1)
+
+        with torch.no_grad():
+            both = self.batches.map(rows, read)
+        return both[:, 0], both[:, 1]
+
+    def single_calls(
+        self, points: Tensor, y: Tensor, wrong: Callable[[Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For each point, the share of a random model's fresh calls whose outputs are `wrong`.
+
+        Also returns the outputs of one right call and of one wrong call, as far as there are any.
+        """
+
+        def calls(part: Tensor) -> Tensor:
+            outputs = torch.stack([self.exact.model.output(points[part]) for _ in range(VOTES)])
+            flags = torch.stack([wrong(one, y[part]) for one in outputs]).to(outputs)
+            rows = torch.arange(len(part), device=part.device)
+            some = outputs[flags.argmin(0), rows], outputs[flags.argmax(0), rows]
+            return torch.stack([flags.mean(0)[:, None].expand_as(some[0]), *some], 1)
+
+        with torch.no_grad():
+            found = self.batches.map(torch.arange(len(points), device=points.device), calls)
+        return found[:, 0, 0].double(), found[:, 1], found[:, 2]
+
+    def error_rates(self, points: Tensor, y: Tensor) -> Tensor:
+        """For each point, the share of a random model's fresh calls that it fools."""
+        return self.single_calls(points, y, self.exact.goal.fooled)[0]
+
+    def on_sample(
+        self, x: Tensor, y: Tensor, work: Callable[[Tensor, Tensor], T], count: int = _SAMPLE
+    ) -> T:
+        """Do `work` on a few of the inputs and their labels, spread over the whole."""
+        rows, device = (
+            torch.arange(0, len(x), max(1, len(x) // count))[:count],
+            self.exact.model.device,
+        )
+        return self.batches.first(rows, lambda part: work(x[part].to(device), y[part].to(device)))[
+            1
+        ]
+
+
+def setup(
+    model: Model, goal: Goal, x: Tensor, batch_size: int | None, two_classes: bool = True
+) -> Runtime:
+    """Try a fitted model on a few inputs. A single output stands for `two_classes`, if known to."""
+    exact = Engine(model, goal)
+    runtime = Runtime(exact, exact, Batches(model.most or batch_size or _SAMPLE))
+    start, few = runtime.batches.size, x[:8].to(model.device)
+    if runtime.judge(few[:1])[0].shape[1] == 1 and goal.votes:
+        read_one_output(runtime, x, two_classes)
+    first, again = (runtime.judge(few)[1].nan_to_num(0, 0, 0) for _ in range(2))
+    spread = (first.amax(1) - first.amin(1)).max()
+    if (first - again).abs().max() > 1e-3 * (goal.tolerance if isinstance(goal, Moved) else spread):
+        model.draws = _DRAWS
+    runtime.outputs = first.shape[1]
+    measure(runtime, few)
+    if batch_size is None and runtime.batches.size == start:
+        size_batches(runtime, few)
+    return runtime
+
+
+def read_one_output(runtime: Runtime, x: Tensor, two_classes: bool) -> None:
+    """Make a single output two scores, or ask what it means."""
+    model = runtime.exact.model
+    seen = runtime.judge(x[:: max(1, len(x) // 128)].to(model.device))[0]
+    if not two_classes:
+        raise FeintError(
+            "The model has a single output: is it a logit or a quantity? For a logit or a "
+            "probability give --logit, or labels of 0 and 1. For a quantity give --tolerance, the "
+            "most that it may move."
+        )
+    if not seen.frac().any() and seen.max() > 1:
+        raise FeintError("The model returns labels as floats; return integers, or its scores.")
+    with torch.no_grad():
+        few = x[[0] * model.least].to(model.device)
+        model.readout = two_class_readout(model.raw, few, seen, model.inside)
+
+
+def measure(runtime: Runtime, x: Tensor) -> int:
+    """The runtime's `footprint`, which is guessed for a model that may not be looked into."""
+    model = runtime.exact.model
+    if not runtime.footprint:
+        work = partial(_activation_bytes, model) if model.inside else lambda x: 32 * x[0].nbytes
+        runtime.footprint = runtime.batches.first(x[:2].to(model.device), work)[1]
+    return runtime.footprint
+
+
+def size_batches(runtime: Runtime, x: Tensor, least: int = 8) -> None:
+    """Choose the batch size from the model's size."""
+    model, size = runtime.exact.model, measure(runtime, x)
+    if model.most is None:
+        on_cpu = model.device.type == "cpu"
+        room, most = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_GPU_BYTES, _GPU_ROWS)
+        runtime.batches.size = min(most, max(least, 2 ** (room // size).bit_length()))
+        if size < _TINY_BYTES:  # where each call costs more than its inputs, as for an estimator
+            runtime.batches.size *= 8
+
+
+def _activation_bytes(model: Model, x: Tensor) -> int:
+    """What a backward pass keeps for one input, weights aside."""
+    weights = {p.untyped_storage().data_ptr() for p in model.module.parameters()}
+    kept = {0: 4 * x.nbytes}  # the search's own copies of the input
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda t: t):
+        try:
+            model(x.clone().requires_grad_())
+        except FeintError:
+            model.differentiable = False
+    return sum(size for address, size in kept.items() if address not in weights) // len(x)
+
+
+def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) -> None:
+    """Measure the smoothing on a sample of the inputs, and look for a copy that agrees there."""
+    exact = runtime.exact
+    sample = runtime.on_sample(x, y, partial(_attack, exact, threat))
+    exact.noise = 4 * torch.finfo(exact.model.dtype).eps * sample.size
+    if runtime.random:
+        again = exact.margins(sample.points, sample.y) - sample.margins
+        exact.noise += float(
+            again.gather(1, sample.targets[:, None]).nan_to_num(0, 0, 0).std(correction=0)
+        )
+    if fast:
+        _find_copy(runtime, sample, half=True)
+
+
+def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool, count: int = 2) -> None:
+    """Look for a copy that agrees with the model on a few inputs, with no smoothing."""
+    exact = runtime.exact
+
+    def look(x: Tensor, y: Tensor) -> _Sample:
+        targets = exact.margins(x, y).argmin(1)
+        margins, gradient = exact.gradient(x, y, targets)
+        size = float(margins[margins.isfinite()].abs().mean().nan_to_num())
+        return _Sample(x, y, targets, size, margins, gradient)
+
+    with suppress(FeintError):  # the method itself says what it needs of the model
+        _find_copy(runtime, runtime.on_sample(x, y, look, count), half)
+
+
+def _find_copy(runtime: Runtime, sample: _Sample, half: bool) -> None:
+    exact = runtime.exact
+    if runtime.random or type(exact) is not Engine or not exact.model.differentiable:
+        return
+    for recipe in fast_copy.recipes(exact.model, half and measure(runtime, sample.points)):
+        try:
+            engine = _checked_copy(runtime, recipe, sample)
+        except Exception:  # whatever stops a copy from being made or run, the model still works
+            continue
+        if engine is not None:
+            runtime.fast, runtime.path = engine, f"a checked copy ({recipe})"
+            return
+
+
+@dataclass
+class _Sample:
+    """Attacked inputs, and what the user's own model makes of them."""
+
+    points: Tensor
+    y: Tensor
+    targets: Tensor
+    #: The usual size of a margin.
+    size: float
+    margins: Tensor
+    gradient: Tensor
+
+
+def fit_smoothing(exact: Engine, threat: Threat, x: Tensor, y: Tensor, targets: Tensor) -> Tensor:
+    """Measure how far a step across the threat moves each layer. Returns the moved inputs."""
+    # A random change gives the first widths, since the true gradient may be zero at the inputs.
+    points = threat.sample(x, torch.Generator(x.device).manual_seed(0))
+    exact.smoothing.measure(exact.model, x, points)
+    _, gradient = exact.gradient(points, y, targets, x.new_full((len(x),), 0.5))
+    points = threat.step(x, points, -gradient)
+    exact.smoothing.measure(exact.model, x, points)
+    return points
+
+
+def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
+    clean = exact.margins(x, y)
+    targets = clean.argmin(1)
+    points = fit_smoothing(exact, threat, x, y, targets)
+    margins, gradient = exact.gradient(points, y, targets)
+    size = (clean.abs() + margins.abs()).gather(1, targets[:, None]).nan_to_num(0, 0, 0).mean()
+    return _Sample(points, y, targets, float(size), margins, gradient)
+
+
+def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -> Engine | None:
+    exact = runtime.exact
+    model = fast_copy.make(exact.model, recipe, sample.points)
+    on_gpu = model.device.type == "cuda" and model.most is None
+    engine = (
+        GraphEngine(model, exact.goal, runtime.batches) if on_gpu else Engine(model, exact.goal)
+    )
+    engine.smoothing, engine.interior = exact.smoothing, exact.interior
+    if recipe.dtype == torch.float16:
+        engine.gain = min(2.0**10, 2.0**-4 / max(float(sample.gradient.abs().max()), 1e-30))
+    for _ in range(1 + on_gpu):  # the second call records a graph, which may fail too
+        margins, gradient = engine.gradient(sample.points, sample.y, sample.targets)
+
+    apart = (margins - sample.margins).where(margins != sample.margins, 0.0)
+    error = float(apart.gather(1, sample.targets[:, None]).abs().max())
+    wanted = F.normalize(sample.gradient.flatten(1).double(), eps=1e-300)
+    cosine = (wanted * F.normalize(gradient.flatten(1).double(), eps=1e-300)).sum(1)
+    if error <= _MARGIN_TOLERANCE * sample.size and (cosine >= _LEAST_COSINE)[wanted.any(1)].all():
+        engine.noise = 2 * error + 1e-5 * sample.size + exact.noise
+        return engine
+    return None

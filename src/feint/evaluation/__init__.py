@@ -1,0 +1,1 @@
+"""The audit, and the checking and comparing of stored audits."""

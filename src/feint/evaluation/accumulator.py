@@ -1,0 +1,160 @@
+"""Adds up an audit's shards as they finish."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feint.data.shards import Shard
+from feint.evaluation.result import Exhibit
+from feint.models.model import Cost
+from feint.models.readout import are_shares
+from feint.runs.example_files import Format, npy
+from feint.search.rounding import on_grid
+from feint.search.scheduler import Findings
+from feint.search.state import AttackState
+
+#: The report shows this many examples, or fewer if they would hold more values than this.
+_GALLERY_EXAMPLES, _GALLERY_VALUES = 24, 1_500_000
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far an audit has come."""
+
+    #: Inputs finished, counting the current shard by an estimate of its work.
+    done: float
+    total: int | None
+    #: The share still standing, of the inputs seen so far.
+    robust_accuracy: float | None = None
+
+
+@dataclass
+class ShardResult:
+    """What one shard came to, on the CPU."""
+
+    #: The per-input fields of a `Result`.
+    columns: dict[str, Tensor]
+    examples: dict[int, Tensor]
+    #: With rows counted from the shard's first.
+    gallery: list[Exhibit]
+    falls: dict[str, int]
+    #: None unless the shard was finished.
+    findings: Findings | None
+    cost: Cost = field(default_factory=Cost)
+    #: Why the shard was not searched: the model is unstable, or right no more than by chance.
+    misfit: str | None = None
+    #: What the model says before and after, where that is text.
+    texts: list[tuple[str, str]] = field(default_factory=list)
+    #: Single examples as files, by name.
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def _confidence(state: AttackState, outputs: Tensor) -> float | None:
+    """The probability that the model gives its answer, if it gives any."""
+    exact = state.runtime.exact
+    if not exact.goal.votes or exact.model.gives_labels or not outputs.isfinite().all():
+        return None
+    if exact.model.readout.threshold == 0:  # one logit z, read as the scores -z and z
+        outputs = outputs / 2
+    return float((outputs if are_shares(outputs[None]) else outputs.softmax(0)).max())
+
+
+def entry(
+    shard: Shard, state: AttackState, findings: Findings | None, saving: Format | None, white: bool
+) -> ShardResult:
+    """The survivors of a shard that has no `findings` are not counted as robust."""
+    finished = findings is not None
+    goal, alive, indices = state.runtime.exact.goal, state.alive, shard.indices.tolist()
+    fooled = (state.correct & ~alive).nonzero()[:, 0]
+    sizes = state.threat.measured(state.x, state.points)
+    columns = {
+        "indices": shard.indices,
+        "labels": shard.y,
+        "predictions": state.predictions,
+        "answers": goal.answers(state.after.where(~alive[:, None], state.outputs), state.y),
+        "clean": state.correct,
+        "noisy": state.noisy,
+        "robust": alive & finished,
+        "proved": state.proved & finished,
+        "unsettled": state.unsettled & finished,
+        "unfinished": alive & (not finished),
+        "exempt": alive & ~state.open,
+        "sizes": sizes.masked_fill(alive, torch.inf).masked_fill(~state.correct, 0),
+    }
+    if findings is not None:
+        findings.causes = {cause: int(flags.sum()) for cause, flags in state.causes.items()}
+    rows = fooled.tolist()
+    shown = {row: (state.points[row].cpu().clone(), state.after[row]) for row in rows}
+    found = ShardResult(
+        {name: column.cpu() for name, column in columns.items()},
+        {indices[row]: shown[row][0] for row in rows},
+        [],
+        dict(state.falls),
+        findings,
+    )
+    if saving is not None and finished and rows:
+        kept, points, outputs = on_grid(state, fooled, saving.grid, white)
+        rounded = dict(zip(kept.tolist(), zip(points.cpu(), outputs, strict=True), strict=True))
+        shown |= rounded
+        for row in rows:
+            suffix, encode = (saving.suffix, saving.encode) if row in rounded else (".npy", npy)
+            found.files[f"examples/{indices[row]}{suffix}"] = encode(shown[row][0])
+    # One of each class comes first, so that the gallery shows them all even in sorted data.
+    firsts = dict(zip(shard.y[rows].tolist()[::-1], rows[::-1], strict=True)).values()
+    for row in list(dict.fromkeys([*sorted(firsts), *rows]))[: _room(state.x[0])]:
+        (point, after), original = shown[row], state.x[row].to("cpu", copy=True)
+        confidences = _confidence(state, state.outputs[row]), _confidence(state, after)
+        said = goal.shown(torch.stack([state.outputs[row], after]), state.y[[row, row]])
+        found.gallery.append(Exhibit(row, original, point.clone(), said, confidences))
+    if not goal.votes and isinstance((before := goal.shown(state.outputs, state.y))[0], str):
+        found.texts = list(zip(before, goal.shown(state.after, state.y), strict=True))
+    return found
+
+
+def _room(example: Tensor) -> int:
+    # A page shrinks pictures, but holds every sample of a clip three times.
+    cost = example.numel() * 5 if example.ndim == 1 else min(example.numel(), _GALLERY_VALUES // 6)
+    return max(1, min(_GALLERY_EXAMPLES, _GALLERY_VALUES // cost))
+
+
+class Accumulator:
+    """Keeps a few numbers for each input, and any examples that have not gone to a run folder."""
+
+    def __init__(self) -> None:
+        # Lists, since small tensors kept from every shard would fragment the heap between big ones.
+        self._columns: dict[str, list[Any]] = {}
+        self._kinds: dict[str, torch.dtype] = {}
+        self.examples: dict[int, Tensor] = {}
+        self.inputs = self.robust = 0
+        self.falls: Counter[str] = Counter()
+        self.gallery: list[Exhibit] = []
+        self.texts: list[tuple[str, str]] = []
+
+    def trim(self, found: ShardResult) -> None:
+        """Leave the next shard only as many exhibits as the gallery has room for."""
+        room = min((_room(exhibit.original) for exhibit in found.gallery), default=0)
+        del found.gallery[max(0, room - len(self.gallery)) :]
+
+    def add(self, found: ShardResult) -> None:
+        """Enter the next shard."""
+        self.examples.update(found.examples)
+        self.gallery += [one._replace(row=self.inputs + one.row) for one in found.gallery]
+        for name, column in found.columns.items():
+            self._columns.setdefault(name, []).extend(column.tolist())
+            self._kinds[name] = column.dtype
+        self.falls.update(found.falls)
+        self.texts += found.texts
+        self.inputs += len(found.columns["clean"])
+        self.robust += int((found.columns["robust"] | found.columns["unfinished"]).sum())
+
+    def columns(self) -> dict[str, Any]:
+        """The per-input fields of a `Result`."""
+        return {
+            name: torch.tensor(self._columns[name], dtype=kind)
+            for name, kind in self._kinds.items()
+        }

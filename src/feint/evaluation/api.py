@@ -1,0 +1,179 @@
+"""The audit: how accurate is a model in the worst case?"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from feint import parsing
+from feint.errors import FeintError
+from feint.evaluation.accumulator import Progress
+from feint.evaluation.request import Request
+from feint.evaluation.result import Result
+from feint.evaluation.runner import OutputOptions, conduct
+from feint.evaluation.storage import load_result
+from feint.loading import LoadOptions, PathLike
+from feint.report.repeat import repeat_text
+from feint.tasks import GoalOptions
+
+
+def audit(
+    model: Any,
+    data: Any,
+    *,
+    eps: float | str | Sequence[float | str] | Mapping[str, float | str] | None = None,
+    norm: str | None = None,
+    snr: float | str | None = None,
+    masking: bool = False,
+    rooms: bool = False,
+    mask: Any = None,
+    task: str | None = None,
+    goal: str | None = None,
+    threshold: float | None = None,
+    fmr: float | str | None = None,
+    target: Any = None,
+    top_k: int = 1,
+    tolerance: float | str | None = None,
+    logit: bool = False,
+    knowledge: str = "white",
+    queries: int | None = None,
+    surrogate: Any = None,
+    method: str | None = None,
+    method_options: Mapping[str, Any] | None = None,
+    effort: str = "standard",
+    fail_under: float | str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    png: bool = False,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    rate: int | None = None,
+    seconds: float | None = None,
+    input_range: tuple[float, float] | None = None,
+    mean: parsing.Numbers | None = None,
+    std: parsing.Numbers | None = None,
+    label: str | None = None,
+    fixed: str | Sequence[str] = (),
+    integer: str | Sequence[str] = (),
+    categorical: str | Sequence[str] = (),
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    fast: bool = True,
+    skip: Collection[str] = (),
+    warm_start: PathLike | Result | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    trust: bool = False,
+    name: str | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> Result:
+    """Search around every input for a change of size at most `eps` that the model gets wrong.
+
+    Args:
+        model: A module, a function or a scikit-learn estimator, from a batch of inputs to class
+            scores; or `"file.py:factory"`, `"timm:NAME"`, `"hf:NAME"` or a model file.
+        data: `(inputs, labels)`, a Dataset, a DataLoader, a DataFrame, or the path of arrays, a
+            table or a folder of images. Without labels, the audit measures stability.
+        eps: The radius, in the inputs' units: a number, or text such as `"8/255"`. For a table
+            also `"0.5sd"`, or a radius for each column. Several radii, or none, give a curve.
+        norm: `"linf"`, which is the default, `"l2"`, `"l1"`, `"l0"` or `"l0-pixel"`.
+        snr: For sound, in place of `eps`: how many dB quieter than the clip a change must be.
+        masking: With `snr`, keep the change under what the clip masks for a listener.
+        rooms: Play each clip in simulated rooms.
+        task: `"classify"`, `"measure"`, `"detect"`, `"embed"` or `"transcribe"`, where the model
+            does not show it.
+        goal: For a detector `"vanish"` or `"relabel"`; for embeddings `"dodge"`, `"impersonate"`
+            or `"both"`.
+        threshold: A detector's least score, or the cosine similarity above which a pair matches.
+        fmr: The false-match rate that sets that similarity; `"0.1%"` by default.
+        mask: Where an input may change: an array, or a picture in which that is white.
+        target: The class to reach, by number or name; or one for each input, or a file of those.
+            For a recogniser, the transcript.
+        top_k: Judge by the highest `top_k` classes: the true one out of them, or the target in.
+        tolerance: For a model of quantities, the most that an output may move.
+        logit: Says that a single output is a logit or a probability, where no labels show it.
+        knowledge: What the attacker sees: `"white"`, `"scores"`, `"labels"` or `"transfer"`.
+        queries: Such an attacker's budget: for each input, or in all for `"transfer"`.
+        surrogate: A model, or several, to transfer from. By default one is trained by queries.
+        method: Run only this one of `feint.attacks`, as `feint attack` does.
+        method_options: Its own settings, such as `{"steps": 10}`.
+        effort: `"quick"`, `"standard"` or `"thorough"`.
+        fail_under: The least robust accuracy that passes, in percent: `80` or `"0.8%"`.
+        limit: Audit a random sample of this many inputs.
+        seed: Fixes the sample and the search.
+        out: A folder for the report and the examples, which then do not stay in memory. A run
+            that was cut short goes on from there.
+        png: Also save each example as an 8-bit picture that still fools the model.
+        overwrite: Replace Feint's own files in a folder that is not empty.
+        weights: A state dict for a model that is given by name.
+        classes: The class names in the model's order, or a file with one on each line.
+        size: Resize and centre-crop pictures to this many pixels a side.
+        rate: The samples in a second that the model takes. Clips are resampled to it.
+        seconds: Cut or pad each clip to this length.
+        input_range: The lowest and highest value that the model takes. By default 0 and 1, and
+            none for a table or an estimator.
+        mean: With `std`, the normalisation for a model that lacks it.
+        label: The column, array or `.npy` file that holds the labels, or `"none"`.
+        fixed: A table's columns that may not change.
+        integer: Those that stay whole numbers.
+        categorical: Those that may take any value that they have somewhere in the table.
+        device: Where to run. By default where the module is; a named model takes a GPU if any.
+        batch_size: By default chosen from the model's size. It shrinks if memory runs out.
+        fast: Search on a checked, quicker copy. If false, only the model itself is called.
+        skip: `["tampering"]` leaves out the scan for a planted neuron, and the exposure to one.
+        warm_start: An earlier run on this data, whose examples are tried first.
+        workers: Search on this many Ray workers of this machine.
+        ray: The address of a Ray cluster to search on.
+        trust: Load a model file whose format can run code.
+        name: What the report calls the model.
+        progress: Called after each batch.
+
+    Returns:
+        The result. After Ctrl-C it holds what was finished, and its verdict is "inconclusive".
+
+    Raises:
+        FeintError: For bad input, with the cause and the fix.
+    """
+    repeat, started = repeat_text(audit, locals()), time.perf_counter()
+    task = task or (None if tolerance is None else "measure")
+    inputs = LoadOptions(
+        model, data, weights, classes, size, device, trust, label, mean, std, task, rate, seconds
+    )
+    outside = {"queries": queries, "surrogates": surrogate or None, **(method_options or {})}
+    request = Request(
+        inputs,
+        GoalOptions(target, top_k, tolerance, logit, goal, threshold, fmr, rooms),
+        eps=eps,
+        norm=norm,
+        snr=snr,
+        masking=masking,
+        mask=mask,
+        input_range=input_range,
+        kinds={"fixed": fixed, "integer": integer, "categorical": categorical},
+        knowledge=knowledge,
+        method=method,
+        method_options={key: value for key, value in outside.items() if value is not None},
+        effort=effort,
+        limit=limit,
+        seed=seed,
+        batch_size=batch_size,
+        fast=fast,
+        skip=skip,
+    ).checked()
+    required = None if fail_under is None else parsing.percent(fail_under)
+    if required is not None and not parsing.several(request.eps) and request.snr is None:
+        raise FeintError("--fail-under needs a radius to judge at; give --eps.")
+    if png and out is None and method is None:
+        raise FeintError("--png needs a folder to save to; give --out.")
+    if workers is not None:
+        workers = parsing.whole("--workers", workers, 1)
+    warm = None if warm_start is None else load_result(warm_start)
+    command = "audit" if method is None else "attack"
+    outlet = OutputOptions(out, overwrite, png, name, command, repeat, started, progress)
+    return conduct(request, outlet, required, warm, workers, ray)

@@ -1,0 +1,91 @@
+"""An audit's finished shards and the journals of the others, kept so that it can go on."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import asdict
+from itertools import count, takewhile
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from feint.engine.journal import Note
+from feint.errors import explained
+from feint.evaluation.accumulator import ShardResult
+from feint.evaluation.result import Exhibit
+from feint.models.model import Cost
+from feint.runs.folder import RunFolder
+from feint.search.scheduler import Findings
+
+
+class Checkpoint:
+    """Each shard is kept with the digest of its inputs, and used again only for the same ones."""
+
+    def __init__(self, folder: RunFolder, mark: str) -> None:
+        self._folder, self._mark = folder, mark
+
+    def _keep(self, name: str, content: Any) -> None:
+        torch.save(content, file := io.BytesIO())
+        self._folder.keep(name, file.getvalue())
+
+    def _kept(self, name: str, digest: str) -> Any:
+        if (file := self._folder.kept(name)) is None:
+            return None
+        with explained(f"The unfinished run in {self._folder.path} is damaged", "remove it"):
+            content = torch.load(file, weights_only=True)
+        if content["digest"] != digest and not self._folder.overwrite:
+            raise self._folder.refusal(": it holds a different run, with other data")
+        return content if content["digest"] == digest else None
+
+    def entry(self, number: int, digest: str) -> ShardResult | None:
+        """A shard that is finished already. Its examples are taken into the run."""
+        if (kept := self._kept(f"shards/{number}", digest)) is None:
+            return None
+        for name in kept["names"]:
+            self._folder.write(name, None)
+        gallery = [Exhibit(*parts) for parts in kept["gallery"]]
+        found = ShardResult(
+            kept["columns"], {}, gallery, kept["falls"], Findings(**kept["findings"])
+        )
+        found.texts, found.cost = kept["texts"], Cost(**kept["cost"])
+        return found
+
+    def save(self, number: int, digest: str, found: ShardResult) -> None:
+        """Move the shard's examples to the folder, and if it is finished, keep the rest too."""
+        files = dict(found.files)
+        if found.examples:
+            named = {str(index): example for index, example in found.examples.items()}
+            files[f"examples/shard-{number:05d}.safetensors"] = save(
+                named, {"run": self._mark + digest}
+            )
+        for name, content in files.items():
+            self._folder.write(name, content)
+        found.examples, found.files = {}, {}
+        if found.findings is not None:
+            parts: dict[str, Any] = {
+                "findings": asdict(found.findings),
+                "cost": asdict(found.cost),
+                "names": list(files),
+            }
+            parts |= {"columns": found.columns, "falls": found.falls, "texts": found.texts}
+            gallery = [tuple(exhibit) for exhibit in found.gallery]
+            self._keep(f"shards/{number}", {**parts, "gallery": gallery, "digest": digest})
+            for file in self._folder.staged("journal").glob(f"{number}-*"):
+                file.unlink()
+
+    def _parts(self, number: int) -> list[str]:
+        names = (f"journal/{number}-{at}" for at in count())
+        return list(takewhile(self._folder.kept, names))
+
+    def notes(self, number: int, digest: str) -> list[Note]:
+        """The journal of a shard that was begun."""
+        notes: list[Note] = []
+        for part in filter(None, (self._kept(name, digest) for name in self._parts(number))):
+            notes[part["after"] :] = part["notes"]
+        return notes
+
+    def note(self, number: int, digest: str, after: int, notes: list[Note]) -> None:
+        """Add to a shard's journal, in place of any notes but the first `after`."""
+        content = {"digest": digest, "after": after, "notes": notes}
+        self._keep(f"journal/{number}-{len(self._parts(number))}", content)

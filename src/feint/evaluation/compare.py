@@ -1,0 +1,109 @@
+"""Did it get worse?"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feint.errors import FeintError
+from feint.evaluation.evidence import Change, Comparison
+from feint.evaluation.paired_test import real_losses
+from feint.evaluation.result import Result
+from feint.evaluation.storage import load_result, threat_record
+from feint.loading import PathLike
+from feint.runs.fingerprints import digest
+
+_CLEAN = "Clean accuracy"
+
+
+def _terms(result: Result) -> dict[str, Any]:
+    """What must be the same for two runs' figures to mean the same."""
+    threat, mask = threat_record(result.threat), result.threat.mask
+    # Each embedding model sets its own threshold, at the same false-match rate.
+    own = ("text", "logit", "threshold" if result.goal["task"] == "embed" else "")
+    return {
+        "threat": (
+            threat["norm"],
+            threat["eps"],
+            dict(threat.get("limits", {})),
+            None if mask is None else digest([mask]),
+        ),
+        "goal": {key: value for key, value in result.goal.items() if key not in own},
+        "attacker": (result.settings["knowledge"], result.settings["method"]),
+        "effort": result.settings["effort"],
+        "inputs": (digest([result.indices]), result.labelled and digest([result.labels])),
+    }
+
+
+def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
+    """The paired change between two audits of the same inputs, as results or as run folders."""
+    old, new = load_result(old), load_result(new)
+    if old.cut_short or new.cut_short:
+        return Comparison(
+            {}, False, [f"The {'new' if new.cut_short else 'old'} run was cut short; finish it."]
+        )
+    before, after = _terms(old), _terms(new)
+    differs = [name for name in before if before[name] != after[name]]
+    data = [run.fingerprints.get("data") for run in (old, new)]
+    # Models that take other sizes get other pixels from the same files.
+    if all(data) and data[0] != data[1] and not (old.files and old.files == new.files):
+        differs.append("data")
+    if differs:
+        raise FeintError(
+            f"The runs differ in their {differs[0]}, so they cannot be paired; repeat one with the "
+            "other's data and options."
+        )
+
+    if old.format != new.format and min(old.search["draws"], new.search["draws"]) > 1:
+        doubt = "Format 1 judged a random model by a vote, not by one call; audit that one again."
+        return Comparison({}, False, [doubt])
+    measures = _measures(old, new)
+    fell = _fell(measures.values())
+    changes = {
+        name: Change(
+            len(new),
+            int(before.sum()),
+            new.indices[before & ~after].tolist(),
+            new.indices[after & ~before].tolist(),
+            worse,
+        )
+        for (name, (before, after)), worse in zip(measures.items(), fell, strict=True)
+    }
+    return Comparison(changes, new.alarmed and not old.alarmed, _doubts(new, measures))
+
+
+def _measures(old: Result, new: Result) -> dict[str, tuple[Tensor, Tensor]]:
+    """By name, the inputs that count for each measure in the old run and in the new."""
+    name = "Robust accuracy" if new.labelled else "Stability"
+    measures = {name: (old.robust, new.robust)} if new.radii_given else {}
+    for radius in old.radii[: -1 if old.radii_given else None]:
+        if radius in new.radii or not new.radii_given:
+            pair = old.withstood(radius), new.withstood(radius)
+            measures[f"{name} at {new.threat.size_text(radius)}"] = pair
+    if new.labelled and not torch.equal(old.clean, new.clean):
+        measures[_CLEAN] = old.clean, new.clean
+    return measures
+
+
+def _fell(pairs: Collection[tuple[Tensor, Tensor]]) -> list[bool]:
+    """For each measure, whether it fell by more than chance."""
+    flips = [now.to(torch.int8) - was.to(torch.int8) for was, now in pairs]
+    return real_losses(torch.stack(flips, 1).numpy()) if flips else []
+
+
+def _doubts(new: Result, measures: dict[str, tuple[Tensor, Tensor]]) -> list[str]:
+    """Why a pass is not earned: above all, that the unsettled inputs could hide a regression."""
+    if new.constant or new.format == 1:
+        return new.doubts
+    at_worst = [
+        (was, now if name == _CLEAN else now & ~new.unsettled)
+        for name, (was, now) in measures.items()
+    ]
+    if new.few_unsettled or not any(_fell(at_worst)):
+        return []
+    hiding = f"The new run's {int(new.unsettled.sum()):,} unsettled inputs could hide a regression."
+    one_method = "One method can show a regression but not rule one out; compare two audits."
+    return [hiding, *new.doubts, *[one_method] * (new.settings["command"] == "attack")]

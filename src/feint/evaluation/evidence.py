@@ -1,0 +1,83 @@
+"""What came of checking a run again, and of comparing two."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from feint.evaluation.paired_test import mcnemar
+from feint.evaluation.result import Verdict
+from feint.report.showing import Shown
+from feint.stats import Z95
+
+
+@dataclass
+class Verification(Shown):
+    #: Each claim that was checked, with what was found against it.
+    checks: dict[str, list[str]] = field(default_factory=dict)
+    #: What the run claims and could not be checked, in sentences.
+    unchecked: list[str] = field(default_factory=list)
+    #: The run's own verdict and counts, as they were derived again.
+    summary: str = ""
+
+    def add(self, claim: str, problems: Iterable[str]) -> None:
+        self.checks[claim] = list(problems)
+
+    def __bool__(self) -> bool:
+        return not any(self.checks.values())
+
+    @property
+    def verdict(self) -> Verdict:
+        return "pass" if self else "fail"
+
+
+@dataclass
+class Change:
+    """One measure, on the same inputs in two runs."""
+
+    inputs: int
+    before: int
+    #: The positions of the inputs that counted before and do not now, and the reverse.
+    lost: list[int]
+    gained: list[int]
+    #: Whether it fell by more than chance, allowing for the other measures that were compared.
+    worse: bool = False
+
+    @property
+    def after(self) -> int:
+        return self.before - len(self.lost) + len(self.gained)
+
+    @property
+    def difference(self) -> float:
+        return (self.after - self.before) / self.inputs
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of Agresti and Min (2005) for a paired difference."""
+        net, total = self.after - self.before, self.inputs + 2
+        half = Z95 * math.sqrt(len(self.lost) + len(self.gained) + 1 - net**2 / total) / total
+        return max(-1.0, net / total - half), min(1.0, net / total + half)
+
+    @property
+    def chance(self) -> float:
+        """Of losing as many or more if each flip were a coin's: McNemar's exact test, one-sided."""
+        return float(mcnemar(len(self.lost), len(self.gained)))
+
+
+@dataclass
+class Comparison(Shown):
+    #: By the name of the measure.
+    changes: dict[str, Change]
+    #: Whether the new run has an alarm that the old one lacks.
+    new_alarm: bool
+    #: Why the runs cannot show that nothing got worse.
+    doubts: list[str]
+
+    @property
+    def regressed(self) -> bool:
+        return self.new_alarm or any(change.worse for change in self.changes.values())
+
+    @property
+    def verdict(self) -> Verdict:
+        return "fail" if self.regressed else "inconclusive" if self.doubts else "pass"

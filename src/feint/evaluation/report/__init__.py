@@ -1,0 +1,1 @@
+"""An audit's result as report sections and as data."""

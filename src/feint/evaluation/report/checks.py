@@ -1,0 +1,79 @@
+"""What an audit checked of itself, what it did not test, and what to do next."""
+
+from __future__ import annotations
+
+from feint.evaluation.result import Result
+from feint.report.section import Section
+
+_CHECKS = {
+    "unbounded_failed": "With no limit on the change, the search succeeds",
+    "flat": "The scores move when the input does",
+    "still_falling": "Inputs had stopped falling by the end",
+    "masked": "Random search does no better than gradients",
+    "copy_strayed": "The quicker copy agrees with the model",
+}
+_ANSWERED = {
+    "masked": "so survivors got a long random search",
+    "copy_strayed": "so the model itself was searched",
+}
+
+
+def section(result: Result) -> Section:
+    search, table = result.search, [["Check", "Outcome"]]
+    raced = result.goal["task"] not in ("detect", "transcribe")
+    for key, claim in _CHECKS.items():
+        if raced or key in ("flat", "still_falling"):
+            failed = f"no, in {search['checks'][key]:,} of {search['shards']:,} shards"
+            outcome = ", ".join(filter(None, (failed, _ANSWERED.get(key))))
+            table.append([claim, outcome if search["checks"][key] else "no sign otherwise"])
+    if blind := search.get("blind"):
+        outcome = "no" if search["unsettled_by"].keys() & {"blind", "jumps", "closed"} else "yes"
+        table.append([f"Gradients show what it does, despite {', '.join(blind)}", outcome])
+    falls = ", ".join(f"{name} {count:,}" for name, count in search["fooled_by"].items())
+    lines = [
+        ("Searched on", search["ran_on"]),
+        ("Gradients", search["gradients"]),
+        ("Fooled by", falls or "nothing"),
+    ]
+    verdict = " ".join(result.doubts) or "No check gives a reason to doubt the search."
+    return Section(
+        "Self-checks",
+        "inconclusive" if result.verdict == "inconclusive" else "measured",
+        verdict,
+        lines=lines,
+        table=table,
+    )
+
+
+def untested(result: Result) -> list[str]:
+    settings = result.settings
+    gaps = {
+        "Larger changes, or other kinds: other norms, patches, rotation, new light.": True,
+        "Any attack but this one method.": settings["command"] == "attack",
+        "An attacker who has the model's weights.": settings["knowledge"] != "white",
+        "Wrong answers other than the target.": result.goal.get("target") is not None,
+        "Changes outside the mask.": result.threat.mask is not None,
+        f"The inputs beyond this sample of {len(result):,}.": settings["limit"] is not None,
+        "Whether the answers are right, as there were no labels.": not result.labelled,
+        "A planted neuron (feint stealth scan).": result.tampering is None
+        or result.tampering.scan.doubt is not None,
+        "Poison in the training data (feint poison screen).": True,
+    }
+    return [gap for gap, applies in gaps.items() if applies]
+
+
+def advice(result: Result) -> str:
+    if result.alarmed:
+        return "Do not deploy it. Compare it with a trusted copy, or run feint stealth repair."
+    if result.interrupted:
+        return "Run the same command again. With the same --out, it goes on where it stopped."
+    if result.verdict == "inconclusive":
+        return "Do not sign it off. Mend the cause and audit it again."
+    if result.settings["command"] == "attack":
+        return "For a figure to rely on, run feint audit."
+    if result.verdict == "pass":
+        return "Keep this folder, and check the next model against it with feint compare."
+    mend = "train on such examples (for a PyTorch classifier, with feint harden)"
+    if result.verdict == "fail":
+        return f"Look at the examples, {mend}, and audit it again."
+    return f"To gate a release on this, add --fail-under. To raise it, {mend}."

@@ -1,0 +1,83 @@
+"""A verification and a comparison, for a person and as data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from feint.evaluation.evidence import Comparison, Verification
+from feint.evaluation.report.record import stamped
+from feint.report.section import Section
+from feint.report.words import percent
+
+_LISTED = 12
+
+
+def _some(items: Sequence[object]) -> str:
+    more = f", and {len(items) - _LISTED:,} more" * (len(items) > _LISTED)
+    return ", ".join(map(str, items[:_LISTED])) + more
+
+
+def verification_section(found: Verification) -> Section:
+    lines = [
+        ("FAILED", f"{claim}: no, {_some(problems)}") if problems else ("Holds", claim)
+        for claim, problems in found.checks.items()
+    ]
+    lines += [("Not checked", sentence) for sentence in found.unchecked]
+    lines += [("The run's result", found.summary)] * bool(found and found.summary)
+    verdict = "The run holds for this model and data." if found else "Fail: the run does not hold."
+    note = "See that the threat, the threshold and the data are the ones that you asked for."
+    return Section("Verification", found.verdict, verdict, lines=lines, note=note)
+
+
+def verification_record(found: Verification) -> dict[str, Any]:
+    return stamped("verify", {"verdict": found.verdict, **vars(found)})
+
+
+def comparison_section(found: Comparison) -> Section:
+    table, lines = [["Measure", "Old", "New", "Change", "95% interval", "Lost", "Gained"]], []
+    for name, change in found.changes.items():
+        low, high = (100 * end for end in change.interval)
+        shares = (percent(count, change.inputs) for count in (change.before, change.after))
+        points = f"{100 * change.difference:+.1f}", f"{low:+.1f} to {high:+.1f}"
+        table.append([name, *shares, *points, str(len(change.lost)), str(len(change.gained))])
+    for change in list(found.changes.values())[:1]:
+        lines = [
+            (f"Inputs {name}", _some(some))
+            for name, some in (("lost", change.lost), ("gained", change.gained))
+            if some
+        ]
+    worse = [
+        f"{name.lower()} fell by more than chance"
+        for name, change in found.changes.items()
+        if change.worse
+    ]
+    worse += ["the scan for tampering raises a new alarm"] * found.new_alarm
+    verdict = {
+        "fail": f"Fail: {'; '.join(worse)}.",
+        "inconclusive": " ".join(["Inconclusive.", *found.doubts]),
+    }.get(found.verdict, "Pass: nothing got worse by more than chance.")
+    advice = "Look at the inputs that were lost, in the new run's report." * found.regressed
+    return Section(
+        "Comparison",
+        found.verdict,
+        verdict,
+        lines=lines,
+        table=table if found.changes else [],
+        advice=advice,
+    )
+
+
+def comparison_record(found: Comparison) -> dict[str, Any]:
+    derived = ("after", "difference", "interval", "chance")
+    changes = {
+        name: vars(one) | {key: getattr(one, key) for key in derived}
+        for name, one in found.changes.items()
+    }
+    content = {
+        "verdict": found.verdict,
+        "changes": changes,
+        "new_alarm": found.new_alarm,
+        "doubts": found.doubts,
+    }
+    return stamped("compare", content)

@@ -1,0 +1,92 @@
+"""How far a result's robust inputs are proved, withstood or unsettled, in words."""
+
+from __future__ import annotations
+
+from feint.evaluation.result import Result
+from feint.evaluation.storage import threat_record
+from feint.report.words import percent
+
+_ONE_METHOD = "One method can miss a threshold but not pass one; run feint audit."
+
+
+def counts(result: Result) -> dict[str, int]:
+    """How many of the robust inputs are in each state."""
+    flags = {
+        "proved": result.proved,
+        "withstood": result.settled & ~result.proved,
+        "unsettled": result.unsettled,
+    }
+    return {name: int(flag.sum()) for name, flag in flags.items()}
+
+
+def lines(result: Result) -> list[tuple[str, str]]:
+    """What a longer search may find; and the states, if any input is proved or unsettled."""
+    found = []
+    if (left := result.remaining) is not None and not result.robust.equal(result.proved):
+        more = (
+            f"up to {left:,} more input{'s' * (left > 1)} ({100 * left / len(result):.2g} points)"
+        )
+        found.append(("A longer search", f"may break {more}" if left else "should break no more"))
+    if (result.proved | result.unsettled).any():
+        text = ", ".join(f"{count:,} {name}" for name, count in counts(result).items() if count)
+        found.append(("Survivors", text))
+    return found
+
+
+def ends(result: Result) -> tuple[str, str]:
+    """The share of the inputs that are settled, and the share that are robust."""
+    settled, robust = int(result.settled.sum()), int(result.robust.sum())
+    return percent(settled, len(result)), percent(robust, len(result))
+
+
+def why_inconclusive(result: Result) -> list[str]:
+    """Both ends of the figure where it has any, the cause, and what would settle it."""
+    if result.cut_short or result.constant or not result.unsettled.any():
+        return result.doubts or [_ONE_METHOD]
+    needed = "" if result.fail_under is None else f", and {result.fail_under:g}% is required"
+    both = "{} of the inputs are proved or withstood the search, and at most {} are robust"
+    one_method = result.settings["command"] == "attack"
+    return [f"{both.format(*ends(result))}{needed}.", *result.doubts, *[_ONE_METHOD] * one_method]
+
+
+def note(result: Result) -> str:
+    """What kind of figure the robust share is."""
+    kind = "an upper bound: finding no attack on an input does not prove that none exists"
+    if result.search["draws"] > 1 and result.format > 1:
+        kind = "an estimate for a single call, which a stronger attack could lower"
+    elif result.radii_given and not result.cut_short and result.robust.equal(result.proved):
+        where = " at the largest radius" * (len(result.radii) > 1)
+        kind = f"exact{where}, not just an upper bound: each input is wrong, fooled or proved"
+    if result.labelled:
+        return f"Robust accuracy is {kind}."
+    return (
+        "There are no labels, so this is stability, which says nothing of being right: the share "
+        f"of inputs on which the model keeps its own answer. It is {kind}."
+    )
+
+
+def random_model(result: Result) -> list[tuple[str, str]]:
+    """A line on how the model was judged, if it is random."""
+    draws, rule = result.search["draws"], "the figures are those of a single call, as deployed"
+    if result.format == 1:
+        rule = f"its answer is the commonest of {draws} fresh draws"
+    return [("Random model", rule)] * (draws > 1)
+
+
+def summary(result: Result) -> str:
+    """The verdict and all that it rests on, as the page's first line.
+
+    These words are part of format 2, since every later Feint derives them again to check a page.
+    """
+    threat = threat_record(result.threat)
+    alarms = "no scan" if result.tampering is None else f"scan: {result.tampering.scan.verdict}"
+    parts = [
+        f"Verdict: {result.verdict}",
+        f"inputs: {len(result)}",
+        f"clean: {int(result.clean.sum())}",
+        *(f"{name}: {count}" for name, count in counts(result).items()),
+        "no threshold" if result.fail_under is None else f"required: {result.fail_under:g}%",
+        f"threat: {threat['kind']} {threat['eps']:.6g}",
+        alarms,
+    ]
+    return " · ".join(parts)

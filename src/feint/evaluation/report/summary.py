@@ -1,0 +1,231 @@
+"""An audit's result, for a person to read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from feint.evaluation.report import checks, classes, curve, record, states
+from feint.evaluation.result import Exhibit, Result
+from feint.report.section import Card, Panel, Section
+from feint.report.words import percent, share
+from feint.stealth import report as tampering
+
+_ONE_METHOD = (
+    "One method is not an audit: a stronger search may fool many more inputs. Use feint audit to "
+    "sign a model off."
+)
+_OUTSIDE = " An attacker who knows more, or asks more often, may do far better."
+_KNOWLEDGE = {
+    "white": "the whole model, weights included",
+    "scores": "only the model's scores",
+    "labels": "only the model's decisions",
+    "transfer": "only another model, on which the examples are made",
+}
+
+
+def robust_share(result: Result) -> tuple[str, str]:
+    """As `share`, but with no figure for a run that did not finish."""
+    if not result.cut_short:
+        figure, detail = share(result.robust)
+        if result.verdict == "inconclusive" and result.unsettled.any():
+            return "{} to {}".format(*states.ends(result)), f"at most {detail}"
+        return figure, detail
+    robust, fooled, unfinished = (
+        int(flags.sum()) for flags in (result.robust, result.fooled, result.unfinished)
+    )
+    return "not settled", f"{robust:,} survived, {fooled:,} fooled, {unfinished:,} unfinished"
+
+
+def cost(result: Result) -> str:
+    spent = result.cost
+    return (
+        f"{spent.seconds:.1f} s on {result.settings['device']}, {spent.passes:,} passes "
+        f"({spent.passes / max(len(result), 1):,.0f} for each input)"
+    )
+
+
+def _verdict(result: Result, cards: list[Card]) -> str:
+    """The verdict with its reason."""
+    robust = f"{int(result.robust.sum()):,} of {len(result):,} inputs are robust"
+    if result.verdict == "inconclusive":
+        return " ".join(["Inconclusive.", *states.why_inconclusive(result)])
+    if result.verdict == "fail":
+        reasons = [f"{robust}, under the {result.fail_under:g}% required"] if result.missed else []
+        reasons += ["the scan for tampering raised an alarm"] * result.alarmed
+        return f"Fail: {'; '.join(reasons)}."
+    if result.verdict == "pass":
+        undecided = result.tampering is not None and result.tampering.scan.doubt is not None
+        scan = " The scan for tampering could not decide." * undecided
+        if result.unsettled.any():
+            robust = (
+                f"{int(result.settled.sum()):,} of {len(result):,} inputs are settled as robust"
+            )
+        return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
+    if result.goal["task"] == "detect":
+        return "{lost:,} of the {found:,} objects that it found were lost.".format(
+            **record.objects(result)
+        )
+    if len(result) == 1 and cards:
+        before, _, after = (panel.label for panel in cards[0][1])
+        return f"Fooled: {before} became {after}."
+    if result.settings["command"] == "attack":
+        tried, name = int((result.clean & ~result.exempt).sum()), result.settings["method"]["name"]
+        return f"{name} fooled {int(result.fooled.sum()):,} of the {tried:,} inputs that it tried."
+    return "Measured; no threshold was set."
+
+
+def panel(
+    name: Callable[[Any], str], values: Tensor, bounds: tuple[float, float], said: Any, after: bool
+) -> Panel:
+    """An input, with what the model says of it: a class, a quantity, text or boxes."""
+    shown = Panel(
+        values, *bounds, "Result" if after else "Original", "", "fail" if after else "pass"
+    )
+    if not isinstance(said, dict):
+        tag = f"{'turned into' if after else 'was'} {name(said)}" if isinstance(said, int) else ""
+        return shown._replace(label=name(said) or "(nothing)", tag=tag)
+    boxes: list[Any] = [
+        (*box, f"{name(int(label))} {score:.0%}") for *box, label, score in said["boxes"]
+    ]
+    return shown._replace(label=f"{len(boxes)} found", boxes=boxes)
+
+
+def _card(result: Result, exhibit: Exhibit) -> Card:
+    threat, row, change = result.threat, exhibit.row, exhibit.example - exhibit.original
+    size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
+    largest, panels = max(float(change.abs().max()), 1e-30), []
+    for after, values in enumerate((exhibit.original, exhibit.example)):
+        one = panel(result.class_name, values, threat.bounds, exhibit.said[after], bool(after))
+        sure = exhibit.confidences[after]
+        panels.append(one if sure is None else one._replace(label=f"{one.label} ({sure:.1%})"))
+    panels.insert(1, Panel(change, -largest, largest, "Change", f"size {size}"))
+    title = result.files[row] if result.files else f"Input {int(result.indices[row])}"
+    return title, [one._replace(rate=result.rate) for one in panels]
+
+
+def _goal(result: Result) -> str:
+    exempt = int(result.exempt.sum())
+    more = f"; {exempt:,} inputs are of that class already, and count as robust"
+    return result.goal["text"] + more * bool(exempt)
+
+
+def _objects(result: Result) -> list[tuple[str, str, str]]:
+    labelled, found, lost = record.objects(result).values()
+    figures = [("Objects found", percent(found, labelled), f"{found:,} of {labelled:,} labelled")]
+    return [
+        *figures * result.labelled,
+        ("Objects lost", percent(lost, found), f"{lost:,} of {found:,}, with one change a picture"),
+        ("Pictures that lose none", *robust_share(result)),
+    ]
+
+
+def _attacker(result: Result) -> str:
+    method, knows = result.settings["method"], _KNOWLEDGE[result.settings["knowledge"]]
+    if method is None:
+        return f"knows {knows}"
+    if method["name"] == "surrogate":
+        knows = "only the model's decisions, from which it trains another model"
+    given = [f"{key.replace('_', ' ')} {value}" for key, value in list(method.items())[1:] if value]
+    return f"knows {knows}; uses {method['name']}" + f" ({', '.join(given)})" * bool(given)
+
+
+def _figures(result: Result) -> list[tuple[str, str, str]]:
+    if result.goal["task"] == "detect":
+        return _objects(result)
+    figures = [("Clean accuracy", *share(result.clean))] if result.labelled else []
+    if not result.radii_given:
+        median, text = result.median_size, result.threat.size_text
+        size = "not settled" if result.cut_short else "none" if median is None else text(median)
+        return [*figures, ("Median smallest change", size, f"in {result.threat.name}")]
+    if result.settings["noise"]:
+        figures.append(("Under random noise", *share(result.noisy)))
+    name = "Robust accuracy" if result.labelled else "Stability"
+    if result.settings["command"] == "attack":
+        name = f"{'Accuracy' if result.labelled else name} under attack"
+    figures.append((name, *robust_share(result)))
+    if result.goal.get("target") is not None and not result.cut_short:
+        figures.append(("Target reached", *share(result.fooled[result.clean & ~result.exempt])))
+    return figures
+
+
+def _saved(result: Result) -> str:
+    floats = sum(name.endswith(".npy") for name in result.saved.values())
+    text = f"{len(result.saved) - floats:,} in examples/, checked to fool the model once rounded"
+    return text + f"; for {floats:,} no such file was found, so they are .npy arrays" * bool(floats)
+
+
+def cards_of(result: Result) -> list[Card]:
+    """The examples that the report shows."""
+    return [_card(result, exhibit) for exhibit in result.gallery]
+
+
+def sections(result: Result, brief: bool = False, cards: list[Card] | None = None) -> list[Section]:
+    """The result's sections. If `brief`, those for the terminal.
+
+    A result that was read from a folder has no gallery, so its `cards` can be given.
+    """
+    cards = cards_of(result) if cards is None else cards
+    settings, shown, found = result.settings, len(cards), len(result.examples)
+    effort = "" if settings["method"] else f" at {settings['effort']} effort"
+    main = Section(
+        settings["model"],
+        result.verdict,
+        _verdict(result, cards),
+        figures=_figures(result) if len(result) > 1 or settings["command"] == "audit" else [],
+        lines=[
+            *states.lines(result),
+            ("Threat", result.threat.describe() if result.radii_given else "no limit on a change"),
+            ("Goal", _goal(result)),
+            ("Attacker", _attacker(result)),
+            ("Data", settings["data"]),
+            ("Cost", f"{cost(result)},{effort} with seed {settings['seed']}"),
+        ],
+        note=states.note(result),
+        summary=states.summary(result),
+        advice=checks.advice(result),
+        untested=checks.untested(result),
+    )
+    gallery = Section(
+        "Examples",
+        "measured",
+        f"{shown} of the {found:,} inputs that were fooled, with each change at full contrast.",
+        cards=cards,
+    )
+    if settings["command"] == "attack":
+        main.note = _ONE_METHOD
+    elif settings["knowledge"] != "white":
+        main.note += _OUTSIDE
+    if ", in most of" in result.goal["text"]:
+        main.note += " Rooms are simulated; nothing was played or recorded."
+    if result.saved:
+        main.lines.append(("Saved", _saved(result)))
+    parts = [main]
+    if (
+        (len(result.radii) > 1 or not result.radii_given)
+        and len(result) > 1
+        and not result.cut_short
+    ):
+        parts.append(curve.section(result))
+    if result.has_classes and (not brief or len(result.labels.unique()) == 2):
+        parts += classes.sections(result)
+    if brief:
+        main.cards = gallery.cards
+    else:
+        parts += [gallery] * bool(shown) + [checks.section(result)] * (settings["method"] is None)
+    main.lines += states.random_model(result)
+    if result.search["gradients"] != "the model's own":
+        main.lines.append(("Gradients", result.search["gradients"]))
+    if result.tampering is None:
+        return parts
+    scan = tampering.scan_section(result.tampering.scan, result.class_name, result.threat.bounds)
+    if brief:
+        main.lines.append(("Tampering", tampering.in_brief(result.tampering)))
+        return [*parts, scan] if result.alarmed else parts
+    exposure = tampering.exposure_section(result.tampering.exposure)
+    if not result.cut_short:
+        fooled = percent(int(result.fooled.sum()), int(result.clean.sum()))
+        exposure.lines.append(("Measured", f"the search fooled {fooled} of the correct inputs"))
+    return [*parts, scan, exposure]

@@ -1,0 +1,213 @@
+"""What an audit found."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from feint.models.model import Cost
+from feint.report.showing import Shown
+from feint.runs.format import FORMAT
+from feint.search.causes import UNSETTLED_SHARE
+from feint.stealth.result import Tampering
+from feint.threats.threat import Threat
+
+Verdict = Literal["measured", "pass", "fail", "inconclusive"]
+#: The fields of a result that have a row for each input.
+COLUMNS = (
+    *("indices", "labels", "predictions", "answers", "sizes"),
+    *("clean", "noisy", "robust", "proved", "unsettled", "unfinished", "exempt"),
+)
+
+
+class Exhibit(NamedTuple):
+    """A fooled input, kept for the report."""
+
+    row: int
+    original: Tensor
+    example: Tensor
+    #: What the model says before and after the change, and how sure it is.
+    said: Sequence[Any]
+    confidences: Sequence[float | None]
+
+
+@dataclass(repr=False)
+class Result(Shown):
+    """The outcome for each audited input, in the order of the data, and what follows from it."""
+
+    #: At the largest radius, if there are several.
+    threat: Threat
+    #: The `task`, the goal as `text`, and its settings.
+    goal: dict[str, Any]
+    #: Each input's position in the data: 0, 1, 2, ... unless `limit` took a sample.
+    indices: Tensor
+    labels: Tensor
+    #: The model's class, or quantity, for each input as it is.
+    predictions: Tensor
+    #: The model's class for each input's example; the same as `predictions` where there is none.
+    answers: Tensor
+    #: Whether the model gets the input right.
+    clean: Tensor
+    #: Whether it does so too after one random change of the threat's full size.
+    noisy: Tensor
+    #: Whether the model gets the input right and the whole search failed to change that.
+    robust: Tensor
+    #: Whether it is robust, and it was shown that no allowed change fools the model.
+    proved: Tensor
+    #: Whether it is robust only for want of an example: the search cannot vouch for it. A robust
+    #: input that is neither proved nor unsettled has withstood the search.
+    unsettled: Tensor
+    #: Whether the run was cut short while the input was still standing.
+    unfinished: Tensor
+    #: Whether the goal leaves the input alone, because it is of the target class already.
+    exempt: Tensor
+    #: The size of each example: 0 for an input that is wrong as it is, and infinite if none.
+    sizes: Tensor
+    #: From position in the data to a changed input that fools the model, for each fooled input.
+    examples: Mapping[int, Tensor]
+    cost: Cost
+    #: The names and options that the audit was run with.
+    settings: dict[str, Any]
+    #: What the search ran on and found in its first shard, and how many fell to each method.
+    search: dict[str, Any] = field(default_factory=dict)
+    #: Sentences: why the run was cut short, the model is constant or inputs are unsettled.
+    doubts: list[str] = field(default_factory=list)
+    cut_short: bool = False
+    #: Whether that was by Ctrl-C, and not because the model is no better than chance.
+    interrupted: bool = False
+    #: Whether the model gives every input the same answer.
+    constant: bool = False
+    #: If false, the labels are the model's own predictions, and "robust" means stable.
+    labelled: bool = True
+    #: The least robust accuracy that passes, in percent.
+    fail_under: float | None = None
+    class_names: Sequence[str] | None = None
+    #: Each input's file, if it has one.
+    files: Sequence[str] | None = None
+    gallery: list[Exhibit] = field(default_factory=list)
+    #: None if that section was skipped.
+    tampering: Tampering | None = None
+    #: The radii of the curve, ascending. They were chosen by the audit unless `radii_given`.
+    radii: Sequence[float] = ()
+    radii_given: bool = True
+    #: From position in the data to the example's own file in the run folder, if it has one.
+    saved: Mapping[int, str] = field(default_factory=dict)
+    #: For sound, the samples in a second.
+    rate: int | None = None
+    #: What the model says of each input and of its example, where that is text.
+    texts: Sequence[tuple[str, str]] = ()
+    #: Of the model's `weights`, `code` and `probe` and of the `data`, if the run has a folder.
+    fingerprints: Mapping[str, Any] = field(default_factory=dict)
+    #: The format of the folder that it was read from. Format 1 has no proved or unsettled inputs.
+    format: int = FORMAT
+
+    def __len__(self) -> int:
+        return len(self.clean)
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(inputs={len(self)}, clean_accuracy={self.clean_accuracy:.4f}, "
+            f"robust_accuracy={self.robust_accuracy:.4f}, verdict={self.verdict!r})"
+        )
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether `labels` and `answers` are classes. For a detector they count objects."""
+        return self.goal["task"] in ("classify", "embed")
+
+    @property
+    def fooled(self) -> Tensor:
+        """Whether the model got the input right until the search changed it."""
+        return self.clean & ~self.robust & ~self.unfinished
+
+    @property
+    def settled(self) -> Tensor:
+        """Whether the input is proved robust, or has withstood the search."""
+        return self.robust & ~self.unsettled
+
+    @property
+    def remaining(self) -> int | None:
+        """Up to how many robust inputs a far longer search may break, by the search's estimate.
+
+        None if it has none: for one named method, a goal that is not raced, or a model that it
+        cannot follow.
+        """
+        return self.search.get("remaining")
+
+    @property
+    def clean_accuracy(self) -> float:
+        return int(self.clean.sum()) / max(len(self), 1)
+
+    @property
+    def robust_accuracy(self) -> float:
+        """The share of inputs for which no attack was found: an upper bound on the true share."""
+        return int(self.robust.sum()) / max(len(self), 1)
+
+    def withstood(self, radius: float) -> Tensor:
+        """Whether the model gets each input right, and no example this small was found.
+
+        This is `robust` at another radius, so it includes proved and unsettled inputs.
+        """
+        return self.clean & ~self.unfinished & (self.sizes > radius)
+
+    @property
+    def curve(self) -> dict[float, float]:
+        """From each radius to the robust accuracy there."""
+        return {r: int(self.withstood(r).sum()) / max(len(self), 1) for r in self.radii}
+
+    @property
+    def median_size(self) -> float | None:
+        """The size that half of the correct inputs fell to, if that many fell."""
+        median = float(self.sizes[self.clean & ~self.exempt].median())
+        return median if math.isfinite(median) else None
+
+    @property
+    def missed(self) -> bool:
+        """Whether the robust accuracy is under the threshold."""
+        return not self._meets_threshold(self.robust)
+
+    def _meets_threshold(self, flags: Tensor) -> bool:
+        return int(flags.sum()) >= Fraction(str(self.fail_under or 0)) * len(self) / 100
+
+    @property
+    def few_unsettled(self) -> bool:
+        """Whether so few inputs are unsettled that the robust accuracy counts as measured."""
+        on_curve = sum(self.search.get("unsettled_by", {}).values())  # at any of its radii
+        return max(int(self.unsettled.sum()), on_curve) <= UNSETTLED_SHARE * len(self)
+
+    @property
+    def alarmed(self) -> bool:
+        """Whether the scan found what looks like a planted neuron."""
+        return self.tampering is not None and self.tampering.scan.verdict == "alarm"
+
+    @property
+    def verdict(self) -> Verdict:
+        """A "pass" is earned by the settled inputs alone, and never by one named method."""
+        if self.cut_short or self.constant:
+            return "inconclusive"
+        # A miss stands even under doubt, since a better search could only lower the figure.
+        if self.missed or self.alarmed:
+            return "fail"
+        one_method = self.settings["command"] == "attack"
+        if self.format == 1:
+            earned = not self.doubts
+        elif self.fail_under is None:
+            earned = one_method or self.few_unsettled
+        else:
+            earned = not one_method and self._meets_threshold(self.settled)
+        if not earned:
+            return "inconclusive"
+        return "measured" if self.fail_under is None else "pass"
+
+    def class_name(self, answer: Any) -> str:
+        """A class, or the quantities that a model gave, in words."""
+        if isinstance(answer, int | str):
+            names = self.class_names or ()
+            return names[answer] if isinstance(answer, int) and answer < len(names) else str(answer)
+        values = answer if isinstance(answer, list) else [answer]
+        return ", ".join(f"{value:.5g}" for value in values[:6]) + ", …" * (len(values) > 6)

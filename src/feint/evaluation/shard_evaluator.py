@@ -1,0 +1,200 @@
+"""Searches one shard at a time. Each depends on the first, which calibrates, and on no other."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.data.masks import with_mask
+from feint.data.shards import Shard, shards, shuffled
+from feint.data.source import Indices, Source
+from feint.engine.journal import Journal
+from feint.engine.runtime import Runtime
+from feint.errors import FeintError
+from feint.evaluation.accumulator import ShardResult, entry
+from feint.evaluation.sanity import near_chance
+from feint.evaluation.strategies import Search
+from feint.goals import Targeted
+from feint.models.consistency import inconsistency
+from feint.models.model import Cost, Model
+from feint.randomness import derive, seeded
+from feint.runs.example_files import Format, png_format, wav_format
+from feint.search.closed_form import ClosedForm
+from feint.search.diagnosis import closed_form, look
+from feint.search.scheduler import Findings
+from feint.search.state import AttackState
+from feint.stealth.audit_check import check, scanned
+from feint.stealth.result import Scan, Tampering
+from feint.stealth.subject import FEWEST_INPUTS, Subject
+from feint.tasks import Task
+from feint.threats.threat import Threat
+
+T = TypeVar("T")
+_TAMPERING_INPUTS = 2000
+_PROBED, _PROBE_VALUES = 2, 32
+#: Rows of a shard, and a point to try first for each.
+Hints = tuple[Tensor, Tensor]
+
+
+@dataclass
+class ShardEvaluator:
+    model: Model
+    threat: Threat
+    task: Task
+    search: Search
+    #: The positions to audit, or None for all.
+    rows: Indices | None
+    seed: int
+    mask: Any = None
+    #: Whether each example gets a file of its own.
+    singly: bool = False
+    batch_size: int | None = None
+    runtime: Runtime = field(init=False)
+    saving: Format | None = None
+    #: Why the model cannot be searched, if its answers depend on more than the input.
+    unstable: str | None = None
+
+    @property
+    def source(self) -> Source:
+        return self.task.source
+
+    @property
+    def total(self) -> int | None:
+        return self.source.size if self.rows is None else len(self.rows)
+
+    def shards(self) -> Iterator[Shard]:
+        return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
+
+    def setup(self, first: Shard) -> None:
+        """Fit the threat and the model to the first shard."""
+        source, shape = self.source, first.x.shape[1:]
+        self.threat = with_mask(self.threat, self.mask, shape)
+        if self.search.radii:
+            self.threat.check_radius(shape)
+        else:
+            self.threat = replace(self.threat, eps=self.threat.widest(shape))
+        if self.singly and source.rate is not None and self.threat.bounds == (-1, 1):
+            self.saving = wav_format(source.rate)
+        elif self.singly:
+            self.saving = png_format(first.x[0], *self.threat.bounds)
+        self.model.inside = self.search.knowledge == "white"
+        with seeded(derive(self.seed, 0), self.model.device):
+            self.runtime = self.task.setup(self.model, first, self.batch_size)
+
+    def probe(self, first: Shard) -> dict[str, Any]:
+        """Some of the model's outputs, which tell a change in anything that it depends on."""
+        model = replace(self.runtime.exact.model, cost=Cost())
+        parts = [x := first.x[:_PROBED].to(model.device)]
+        with seeded(0, model.device), torch.no_grad():
+            if not self.source.ragged:
+                moved = self.threat.sample(x.cpu(), torch.default_generator).to(x)
+                parts.append(moved.clamp(*self.threat.bounds))
+            outputs = torch.cat([model.output(part).flatten() for part in parts])
+        outputs = outputs.nan_to_num(0, 0, 0)
+        some = outputs[:: 1 + len(outputs) // _PROBE_VALUES].tolist()
+        return {"outputs": some, "rounding": max(2e-3, 4 * torch.finfo(model.dtype).eps)}
+
+    def check_labels(self) -> None:
+        """Where it is cheap, find a bad label now rather than in an hour."""
+        if self.source.cheap and self.source.labelled:
+            for shard in self.shards():
+                self.task.aimed(self.runtime, shard)
+
+    def tune(self, first: Shard) -> None:
+        """Set the search up on the first shard."""
+        with seeded(derive(self.seed, 4), self.model.device):
+            x, y = first.x, self.task.aimed(self.runtime, first)[1]
+            if isinstance(self.task.goal, Targeted):
+                if (aimed := y[:, 0] != y[:, 1]).any():
+                    x, y = x[aimed], y[aimed]
+                elif len(y) == self.total:
+                    raise FeintError("Every input is of the target class; choose another --target.")
+            if self.task.raced and len(x) > 1:
+                check = partial(inconsistency, self.runtime.exact.model, x[[0, -1]])
+                self.unstable = self.runtime.batches.first(x[[0, -1]], check)[1]
+            self.search.prepare(self.runtime, self.threat, x, y)
+
+    def proved(self, shard: Shard) -> Tensor:
+        """Whether a closed form proves each of the shard's inputs robust. There is no search."""
+        runtime, device = self.runtime, self.model.device
+        x, y = shard.x.to(device), self.task.aimed(runtime, shard)[1].to(device)
+        state = AttackState(runtime, self.threat, x, y, 0)
+        model = closed_form(runtime, self.threat, x, y, *look(runtime.exact.model, x[:2]))
+        if model is not None and len(state.survivors()):
+            (exact := ClosedForm(state, model)).decide()
+            exact.solve()
+        return state.proved.cpu()
+
+    def near_chance(self, labels: Tensor, predictions: Tensor) -> str | None:
+        """Why the clean accuracy is near chance, if it is."""
+        judged = self.source.labelled and self.task.goal.votes
+        return near_chance(labels, predictions, self.runtime.outputs) if judged else None
+
+    def __call__(
+        self,
+        number: int,
+        shard: Shard,
+        calibration: Findings,
+        hints: Hints | None = None,
+        journal: Journal | None = None,
+        on_batch: Callable[[AttackState], None] = lambda _: None,
+    ) -> ShardResult:
+        """After Ctrl-C, or for a model that is unstable or near chance, there are no findings."""
+        cost, device, started = self.model.cost, self.model.device, time.perf_counter()
+        before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
+        with seeded(derive(self.seed, 1, number), device):
+            shard, aims = self.task.aimed(self.runtime, shard)
+            given = shard.x.to(device), aims.to(device), derive(self.seed, 2, number), on_batch
+            state = AttackState(self.runtime, self.threat, *given)
+            if state.undefined.any():
+                raise FeintError(
+                    "The model returns NaN for input "
+                    f"{int(shard.indices[state.undefined.cpu()][0])}"
+                    "; check its weights and its preprocessing."
+                )
+            # Sorted data may begin with one hard class, so a shard of one class decides nothing.
+            telling = number == 0 and (len(shard.y.unique()) > 1 or len(shard.y) == self.total)
+            misfit = self.near_chance(shard.y, state.predictions.cpu()) if telling else None
+            misfit = self.unstable or misfit
+            try:
+                if misfit is None:
+                    if self.search.noisy:
+                        state.try_noise()
+                    if hints is not None:
+                        state.try_points(hints[0].to(device), hints[1].to(device), "warm start")
+                    findings = self.search(state, calibration)
+            except KeyboardInterrupt:
+                self.runtime.journal.flush()
+            found = entry(shard, state, findings, self.saving, self.search.knowledge == "white")
+        seconds = time.perf_counter() - started
+        found.cost = Cost(cost.forward - before.forward, cost.backward - before.backward, seconds)
+        found.misfit = misfit
+        return found
+
+    def _on_sample(self, count: int, work: Callable[[Model, Callable[[], Subject]], T]) -> T:
+        """Do `work` on a sample of the `count` audited inputs, at a cost of its own."""
+        rows = np.arange(count) if self.rows is None else self.rows
+        order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
+        if self.rows is not None and len(order) < FEWEST_INPUTS:  # too few would blind the scan
+            order = shuffled(self.source, FEWEST_INPUTS, self.seed)
+        with seeded(derive(self.seed, 3), self.model.device):
+            given = self.source, order, self.threat.bounds, self.runtime.batches.size
+            model = replace(self.runtime.exact.model, cost=Cost(), medium=None)
+            return work(model, cache(lambda: Subject(model, *given)))
+
+    def scan(self, count: int) -> Scan:
+        return self._on_sample(count, scanned)
+
+    def tampering(self, count: int) -> Tampering:
+        """The scan, and the exposure."""
+        started = time.perf_counter()
+        found = self._on_sample(count, partial(check, threat=self.threat))
+        found.cost.seconds = time.perf_counter() - started
+        return found

@@ -1,0 +1,230 @@
+"""One audit in progress: its shards in turn, here or on workers, and what they add up to."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from feint.data.shards import Shard
+from feint.engine.journal import Journal, Note
+from feint.engine.runtime import VOTES
+from feint.errors import FeintError
+from feint.evaluation.accumulator import Accumulator, Progress, ShardResult
+from feint.evaluation.checkpoint import Checkpoint
+from feint.evaluation.result import Result
+from feint.evaluation.sanity import one_answer
+from feint.evaluation.shard_evaluator import Hints, ShardEvaluator
+from feint.models.model import Cost
+from feint.runs.fingerprints import of_shard
+from feint.search.causes import SENTENCES, Cause
+from feint.search.curve import round_radii
+from feint.search.scheduler import Findings
+from feint.search.state import AttackState
+from feint.stats import at_most
+
+if TYPE_CHECKING:
+    from feint.evaluation.workers import Workers
+
+#: The passes for each input that the progress bar expects until the first shard has been measured.
+_USUAL_PASSES = 50
+
+
+@dataclass
+class Run:
+    evaluator: ShardEvaluator
+    checkpoint: Checkpoint | None = None
+    workers: Workers | None = None
+    #: Examples to try first, by position in the data.
+    warm: Mapping[int, Tensor] | None = None
+    progress: Callable[[Progress], None] | None = None
+    accumulator: Accumulator = field(default_factory=Accumulator)
+    #: One for each finished shard. The first is the calibration shard's.
+    findings: list[Findings] = field(default_factory=list)
+    #: The digest of each shard's inputs, if the run is kept.
+    digests: list[str] = field(default_factory=list)
+    cost: Cost = field(default_factory=Cost)
+    #: The seconds that earlier runs had spent on the shards that this one took over.
+    inherited: float = 0.0
+    interrupted: bool = False
+    #: Why the model was not searched, if it was not.
+    misfit: str | None = None
+
+    def search(self, stream: Iterable[Shard]) -> None:
+        """Enter each shard in order, until all are finished or one is not."""
+        setup = self.evaluator.model.cost
+        self.cost = Cost(setup.forward, setup.backward)
+        for digest, found in self._entries(stream):
+            self.accumulator.trim(found)
+            self.cost.forward += found.cost.forward
+            self.cost.backward += found.cost.backward
+            self.digests.append(digest)
+            self.accumulator.add(found)
+            if found.findings is None:
+                self.misfit, self.interrupted = found.misfit, found.misfit is None
+                return
+            self.findings.append(found.findings)
+            self._report(0, 0, 0)
+
+    def _entries(self, stream: Iterable[Shard]) -> Iterator[tuple[str, ShardResult]]:
+        """Each shard's digest and entry, in order. Work is kept as soon as it is done."""
+        checkpoint, workers = self.checkpoint, self.workers
+        waiting: dict[int, str] = {}
+        ready: dict[int, ShardResult] = {}
+
+        def arrive(number: int, found: ShardResult) -> None:
+            self.accumulator.trim(found)
+            if checkpoint:
+                checkpoint.save(number, waiting[number], found)
+            ready[number] = found
+
+        def note(number: int, after: int, notes: list[Note]) -> None:
+            if checkpoint and number in waiting:
+                checkpoint.note(number, waiting[number], after, notes)
+
+        def oldest() -> tuple[str, ShardResult]:
+            number = next(iter(waiting))
+            while workers and number not in ready:
+                workers.collect(arrive, note)
+            return waiting.pop(number), ready.pop(number)
+
+        for number, shard in enumerate(stream):
+            digest = waiting[number] = of_shard(shard) if checkpoint else ""
+            if checkpoint and (kept := checkpoint.entry(number, digest)):
+                ready[number] = kept
+                self.inherited += kept.cost.seconds
+            else:
+                given = (
+                    number,
+                    shard,
+                    self.findings[0] if number else Findings(),
+                    self._hints(shard),
+                )
+                notes = checkpoint.notes(number, digest) if checkpoint else None
+                if workers and number:
+                    workers.submit(*given, notes)
+                else:
+                    journal = None if notes is None else Journal(notes, partial(note, number))
+                    arrive(number, self.evaluator(*given, journal, self._watcher(shard)))
+            if len(waiting) > (workers.ahead if workers and number else 0):
+                yield oldest()
+        while waiting:
+            yield oldest()
+
+    def _hints(self, shard: Shard) -> Hints | None:
+        old = self.warm or {}
+        found = {row: old[at] for row, at in enumerate(shard.indices.tolist()) if at in old}
+        if any(point.shape != shard.x.shape[1:] for point in found.values()):
+            raise FeintError("--warm-start has examples of another shape; give a run on this data.")
+        return (torch.tensor(list(found)), torch.stack(list(found.values()))) if found else None
+
+    def _watcher(self, shard: Shard) -> Callable[[AttackState], None]:
+        cost, inputs = self.evaluator.model.cost, self.accumulator.inputs
+        before, expected = (
+            cost.passes,
+            (self.cost.passes / inputs if inputs else _USUAL_PASSES) * len(shard.x),
+        )
+
+        def watch(state: AttackState) -> None:
+            spent = cost.passes - before
+            self._report(spent / max(expected, 1.25 * spent), len(shard.x), int(state.alive.sum()))
+
+        return watch if self.progress else lambda _: None
+
+    def _report(self, share: float, inputs: int, standing: int) -> None:
+        if self.progress is not None:
+            done, robust = self.accumulator.inputs, self.accumulator.robust + standing
+            self.progress(
+                Progress(done + share * inputs, self.evaluator.total, robust / (done + inputs))
+            )
+
+    def _unsettled(self) -> Counter[Cause]:
+        """How many inputs are unsettled at any radius, by cause."""
+        return sum((Counter(found.causes) for found in self.findings), Counter())
+
+    def _search_doubts(self) -> list[str]:
+        """Why the search cannot vouch for some inputs, and what would settle them."""
+        blind = ", ".join(sorted(self.evaluator.runtime.diagnosis.blind)[:6])
+        return [
+            f"For {count:,} input{'s' * (count > 1)}, {SENTENCES[cause].format(blind=blind)}"
+            for cause, count in self._unsettled().most_common()
+        ]
+
+    def _calibration(self) -> dict[str, Any] | None:
+        """What the first shard found, without its tables."""
+        if not self.findings:
+            return None
+        return {key: value for key, value in asdict(self.findings[0]).items() if key != "chances"}
+
+    def _remaining(self) -> int | None:
+        """The estimate rests on gains by descent, so there is none where those say little."""
+        expected = [found.remaining for found in self.findings]
+        if not expected or None in expected or set(self._unsettled()) - {"gaining"}:
+            return None
+        return min(at_most(sum(filter(None, expected))), self.accumulator.robust)
+
+    def result(self, settings: dict[str, Any], fail_under: float | None) -> Result:
+        """What has been found so far."""
+        evaluator, accumulator, columns = (
+            self.evaluator,
+            self.accumulator,
+            self.accumulator.columns(),
+        )
+        source, task, runtime, given = (
+            evaluator.source,
+            evaluator.task,
+            evaluator.runtime,
+            evaluator.search.radii,
+        )
+        search = {
+            "ran_on": runtime.path,
+            "gradients": runtime.gradients,
+            "draws": VOTES if runtime.random else 1,
+            "batch_size": runtime.batches.size,
+            "pilot": self._calibration(),
+            "remaining": self._remaining(),
+            "checks": {
+                name: sum(bool(getattr(found, name)) for found in self.findings)
+                for name in ("masked", "flat", "still_falling", "unbounded_failed", "copy_strayed")
+            },
+            "blind": sorted(runtime.diagnosis.blind),
+            "unsettled_by": dict(self._unsettled()),
+            "shards": len(self.digests),
+            "fooled_by": dict(accumulator.falls),
+        }
+        # Near chance, whatever was measured was not the model that was meant.
+        misfit = self.misfit or evaluator.near_chance(columns["labels"], columns["predictions"])
+        chosen = self.findings[0].radii if self.findings else []
+        constant = None
+        if accumulator.robust and task.raced:
+            constant = one_answer(columns["labels"], columns["predictions"], source.labelled)
+        stopped = f"The run was cut short after reaching {accumulator.inputs:,} inputs."
+        unsure = self._search_doubts()
+        doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *unsure]
+        return Result(
+            evaluator.threat,
+            {"task": task.name, "text": task.describe(), **task.record()},
+            **columns,
+            examples=accumulator.examples,
+            cost=self.cost,
+            settings={**settings, "noise": evaluator.search.noisy},
+            search=search,
+            doubts=[misfit] if misfit else doubts,
+            labelled=source.labelled or source.objects is not None,
+            rate=source.rate,
+            texts=accumulator.texts,
+            cut_short=self.interrupted or misfit is not None,
+            interrupted=self.interrupted,
+            constant=constant is not None,
+            fail_under=fail_under,
+            class_names=task.names,
+            files=source.files and [source.files[index] for index in columns["indices"].tolist()],
+            gallery=accumulator.gallery,
+            radii=given or chosen or round_radii(columns["sizes"], evaluator.threat),
+            radii_given=bool(given),
+        )

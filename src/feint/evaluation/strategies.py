@@ -1,0 +1,235 @@
+"""What is run on each shard: the search, a whole curve, or one named method."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feint.attacks import METHODS
+from feint.attacks.problem import Knowledge, Problem
+from feint.data.shards import as_tensor
+from feint.engine.runtime import Runtime, quicken, tune
+from feint.errors import FeintError
+from feint.models.load import Loaded, load_model
+from feint.runs.callables import of_callable
+from feint.runs.fingerprints import digest
+from feint.search import typical_radius
+from feint.search.curve import search_radius, trace
+from feint.search.diagnosis import examine, examine_steps
+from feint.search.rounding import LADDER
+from feint.search.schedule import Effort
+from feint.search.scheduler import Findings
+from feint.search.single_call import count_single_calls
+from feint.search.state import AttackState
+from feint.search.steps.adam_pgd import adam_search
+from feint.threats.threat import Threat
+
+_KNOWLEDGE: dict[str, Knowledge] = {
+    "square": "scores",
+    **dict.fromkeys(("rays", "hop_skip_jump"), "labels"),
+    **dict.fromkeys(("surrogate", "transfer"), "transfer"),
+}
+_OTHER_NAMES = {
+    **dict.fromkeys(("cw", "c&w", "cw_l2"), "carlini_wagner"),
+    **dict.fromkeys(("mi_fgsm", "momentum"), "mifgsm"),
+    **dict.fromkeys(("hopskipjump", "hsja"), "hop_skip_jump"),
+    "σ_zero": "sigma_zero",
+}
+_FLAGS = {"surrogates": "surrogate"}
+
+
+@dataclass
+class FullSearch:
+    """The audit's own search, at one radius or at several."""
+
+    effort: Effort
+    #: Ascending. With none, the calibration shard chooses them.
+    radii: Sequence[float]
+    fast: bool
+    knowledge: Knowledge = "white"
+    _typical: float = 0.0
+
+    @property
+    def noisy(self) -> bool:
+        """Whether it tries random noise first."""
+        return bool(self.radii)
+
+    def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        runtime.averaged = getattr(runtime.exact.goal, "k", 1) > 1
+        if not self.radii:
+            self._typical = typical_radius.prepare(runtime, threat, x, y, self.fast)
+            return
+        examine(runtime, threat, x, y)
+        tune(runtime, threat, x, y, self.fast)
+        if len(self.radii) > 1:
+            self._typical = self.radii[len(self.radii) // 2]
+            runtime.exact.smoothing.radius = None if threat.whole else threat.eps
+
+    def __call__(self, state: AttackState, calibration: Findings) -> Findings:
+        if len(self.radii) == 1:
+            findings = search_radius(state, self.effort, calibration)
+        else:
+            findings = trace(state, self.radii, self._typical, self.effort, calibration)
+        if state.runtime.by_single_calls:
+            count_single_calls(state, sorted({*findings.radii, state.threat.eps}), deepen=True)
+            state.conclude({state.runtime.diagnosis.cause: True, "gaining": findings.still_falling})
+        return findings
+
+
+def _given(key: str, value: Any) -> str:
+    """Stands for a setting that is no plain data. A run's key has the surrogates' own digests."""
+    if key == "loss":
+        return f"{getattr(value, '__name__', type(value).__name__)} {of_callable(value)[:16]}"
+    return "given" if key == "surrogates" else digest([as_tensor(value)])[:16]
+
+
+@dataclass
+class SingleMethod:
+    """One of `feint.attacks`."""
+
+    name: str
+    settings: dict[str, Any]
+    radii: Sequence[float]
+    fast: bool
+    early_stop: bool = False
+    noisy: bool = False
+    #: Queries of each input that are needed besides the method's.
+    reserved: int = 2
+    #: Whether the user named it. If not, it stands for all attackers who have its knowledge.
+    alone: bool = True
+    _kept: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def knowledge(self) -> Knowledge:
+        return _KNOWLEDGE.get(self.name, "white")
+
+    def surrogates(self) -> list[Loaded]:
+        given = self.settings.get("surrogates") or []
+        if given and "surrogates" not in self._kept:
+            listed = given if isinstance(given, list | tuple) else [given]
+            self._kept["surrogates"] = [load_model(one) for one in listed]
+        return self._kept.get("surrogates", [])
+
+    def record(self) -> dict[str, Any]:
+        """Its name and settings, as plain data."""
+        plain = (bool, int, float, str, type(None))
+        shown = {
+            key: value if isinstance(value, plain) else _given(key, value)
+            for key, value in self.settings.items()
+            if key != "loss" or value is not None
+        }
+        return {"name": self.name, **shown, "early_stop": self.early_stop}
+
+    def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        self.reserved += -(-runtime.exact.model.cost.forward // len(x))
+        if len(self.radii) > 1 and not finds_smallest(self.name):
+            raise FeintError(
+                f"{self.name} works within one radius; give one --eps, or audit with --knowledge "
+                "white or labels for a curve."
+            )
+        # What a method keeps is made from the first shard, wherever the others are searched.
+        device = runtime.exact.model.device
+        generator = torch.Generator(device).manual_seed(0)
+        self._attack(runtime, threat, x.to(device), y.to(device), generator, rehearsal=True)
+
+    def _attack(
+        self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator,
+        rehearsal: bool = False,
+    ) -> Tensor:  # fmt: skip
+        if self.knowledge != "white" and runtime.random:  # a query is one draw
+            once = runtime.exact.pursuing(runtime.exact.goal)
+            once.model = replace(once.model, draws=1)
+            runtime = replace(runtime, exact=once, fast=once)
+        switches = self.early_stop, self.fast, self.reserved, self._kept, rehearsal
+        problem = Problem(runtime, threat, len(self.radii) == 1, x, y, generator, *switches)
+        return METHODS[self.name](problem, None, **self.settings)
+
+    def __call__(self, state: AttackState, calibration: Findings) -> Findings:
+        if len(inputs := state.survivors()):
+            given = state.threat, state.x[inputs], state.y[inputs], state.generator
+            state.points[inputs] = self._attack(state.runtime, *given)
+            state.confirm(inputs, self.name)
+        if state.runtime.by_single_calls:
+            count_single_calls(state, [state.threat.eps], deepen=False)
+        # Scores that are only labels, or are infinite, give a score-based attack nothing to go by.
+        unranked = state.runtime.exact.model.gives_labels | ~state.clean.isfinite().any(1)
+        unranked |= ((state.outputs == 0) | (state.outputs == 1)).all(1)
+        state.conclude({"method": self.alone, "flat": unranked & (self.knowledge == "scores")})
+        return Findings()
+
+
+@dataclass
+class Pressing:
+    """The search for tasks that are not raced."""
+
+    effort: Effort
+    radii: Sequence[float]
+    fast: bool
+    knowledge: Knowledge = "white"
+    noisy: bool = False
+
+    def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        if len(self.radii) != 1:
+            raise FeintError("This task is audited at one radius; give one --eps, or --snr.")
+        runtime.exact.interior = threat.interior()
+        examine_steps(runtime, x)
+        if self.fast:
+            quicken(runtime, x, y, half=True, count=1)
+
+    def __call__(self, state: AttackState, calibration: Findings) -> Findings:
+        return adam_search(state, self.effort)
+
+
+Search = FullSearch | SingleMethod | Pressing
+
+
+def method_name(given: str) -> str:
+    """The key in `METHODS` that this stands for."""
+    name = str(given).lower().replace("-", "_")
+    name = _OTHER_NAMES.get(name, name)
+    if name not in METHODS:
+        raise FeintError(f"--method {given} is unknown; choose one of {', '.join(METHODS)}.")
+    return name
+
+
+def defaults(name: str) -> dict[str, Any]:
+    """A method's own settings, with their defaults."""
+    parameters = inspect.signature(METHODS[name]).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+def finds_smallest(name: str) -> bool:
+    return METHODS[name].__module__.rpartition(".")[2] in ("min_norm", "sparse", "decision_based")
+
+
+def for_knowledge(knowledge: str, norm: str, targeted: bool, has_surrogates: bool) -> str | None:
+    """The method that an attacker with this knowledge would use; None for the search."""
+    methods = {
+        "white": None,
+        "scores": "square",
+        "labels": "rays" if norm.lower() == "linf" and not targeted else "hop_skip_jump",
+        "transfer": "transfer" if has_surrogates else "surrogate",
+    }
+    if knowledge not in methods:
+        raise FeintError(f"--knowledge {knowledge} is unknown; choose one of {', '.join(methods)}.")
+    return methods[knowledge]
+
+
+def named(
+    name: str, given: Mapping[str, Any], radii: Sequence[float], fast: bool, rounds: bool
+) -> SingleMethod:
+    """The search by this method. If it `rounds` its examples for saving, that takes queries too."""
+    own = {key: value for key, value in defaults(name).items() if key != "norm"}
+    settings = {key: value for key, value in given.items() if value is not None}
+    early_stop = bool(settings.pop("early_stop", False))
+    if odd := settings.keys() - own.keys():
+        flags = [_FLAGS.get(key, key).replace("_", "-") for key in (min(odd), *own)]
+        takes = f"its settings are {', '.join(flags[1:])}" if own else "it has no settings"
+        raise FeintError(f"{name} takes no --{flags[0]}; {takes}.")
+    reserved = 2 + len(LADDER) * rounds
+    return SingleMethod(name, own | settings, radii, fast, early_stop, reserved=reserved)

@@ -1,0 +1,224 @@
+"""Is this result real? Derives a stored run's verdict again from the model and the data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from feint.data.targets import Places
+from feint.errors import FeintError, explained
+from feint.evaluation import spot_check
+from feint.evaluation.evidence import Verification
+from feint.evaluation.recount import check_page, miscounts, written_by_this_feint
+from feint.evaluation.replay import Replay
+from feint.evaluation.report import record, states, summary
+from feint.evaluation.request import Request
+from feint.evaluation.result import Result
+from feint.evaluation.runner import can_scan
+from feint.evaluation.sanity import one_answer
+from feint.evaluation.shard_evaluator import ShardEvaluator
+from feint.evaluation.storage import load_result, read_report, scan_from
+from feint.loading import LoadOptions, PathLike
+from feint.models.load import Loaded
+from feint.models.sklearn_state import has_records
+from feint.runs import fingerprints
+from feint.runs.folder import alike
+from feint.stealth import api
+from feint.stealth import report as tampering
+from feint.stealth.job import Request as StealthRequest
+from feint.stealth.job import start
+from feint.stealth.result import Scan
+from feint.tasks import GoalOptions
+from feint.threat_options import Threats
+
+_NUMBERS = ("size", "rate", "seconds", "mean", "std")
+_OLD_PAGE = "The page, since format 1 does not store what it takes to write it again."
+
+
+def verify(
+    run: PathLike,
+    model: Any,
+    data: Any,
+    *,
+    weights: PathLike | None = None,
+    label: str | None = None,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+) -> Verification:
+    """Check that a run was made with this model and data, and that its verdict and page follow.
+
+    The answer is true if all that was checked holds. Its `unchecked` lists what could not be.
+    The folder may come from a stranger: no code or path that it names is ever opened.
+    """
+    folder, found = Path(run).expanduser(), Verification()
+    report = read_report(folder)
+    given = LoadOptions(model, data, weights, device=device, trust=trust, label=label)
+    if report.get("command") == "stealth scan":
+        with explained(f"The run in {folder} is damaged", "restore it"):
+            _verify_scan(folder, report, given, found)
+    elif report.get("command") in ("audit", "attack"):
+        _verify_audit(folder, report, given, found)
+    else:
+        raise FeintError(
+            f"{folder} has nothing to replay; give an audit, an attack or a stealth scan."
+        )
+    return found
+
+
+def _verify_audit(
+    folder: Path, report: dict[str, Any], given: LoadOptions, found: Verification
+) -> None:
+    try:
+        result = load_result(folder)
+    except FeintError as error:
+        found.add("The folder is whole", [str(error)])
+        return
+    with explained(f"The run in {folder} is damaged", "restore it"):
+        request = _request(result, given)
+        threats = Threats(result.threat, [*result.radii[:-1], result.threat.eps])
+        found.add("The counts follow from the inputs", miscounts(folder, report, result))
+        found.summary, skipped = states.summary(result), "tampering" in report["key"]["skip"]
+        if result.format == 1:
+            found.unchecked.append(_OLD_PAGE)
+        else:
+            shown = summary.sections(result, cards=record.captioned(report["gallery"]))
+            check_page(folder, report, shown, found)
+        stored = {name: result.fingerprints[name] for name in ("weights", "code", "probe", "data")}
+    with ExitStack() as stack:
+        job, evaluator = request.open(stack, bool(result.saved), threats)
+        first = next(evaluator.shards())
+        evaluator.threat = replace(result.threat, eps=0.0)  # a curve's radius may be the widest
+        evaluator.setup(first)
+        evaluator.threat = result.threat
+        now = {**fingerprints.of_model(job.loaded, result.format), "probe": evaluator.probe(first)}
+        if evaluator.runtime.random:
+            del now["probe"]
+        if result.format == 1 and now["weights"] != stored["weights"] and _unsteady(job.loaded):
+            found.unchecked.append("The weights, which had no steady fingerprint in format 1.")
+            del now["weights"]
+        changed = [name for name in now if not alike(now[name], stored[name])]
+        found.add("The model is the same", [f"its {name} changed" for name in changed])
+        Replay(evaluator, result).check(stored["data"], found)
+        found.add("No reason for doubt was left out", _dropped_doubts(evaluator, result))
+        if result.tampering is not None or (can_scan(evaluator) and not result.cut_short):
+            # Whatever the folder says was skipped, since a forger could say so too.
+            scan = None if result.tampering is None else result.tampering.scan
+            again = evaluator.scan(len(result))
+            if scan is None and skipped and result.format == 1:
+                alarm = " It raises an alarm now." * bool(again.alarms)
+                found.unchecked.append(f"The scan for tampering, which the run skipped.{alarm}")
+            else:
+                _check_alarms(report, scan, again, found)
+        if found and spot_check.applies(evaluator, result):
+            problems = list(spot_check.overclaims(evaluator, result))
+            if problems and not written_by_this_feint(report):
+                found.unchecked.append(f"A search by another version of Feint: {problems[0]} now.")
+            else:
+                found.add("A sample of the survivors withstands the search again", problems)
+    if survivors := int(spot_check.claimed(result).sum()):
+        found.unchecked.append(
+            f"That all {survivors:,} inputs withstood the search. Only your own audit shows that."
+        )
+
+
+def _unsteady(loaded: Loaded) -> bool:
+    return loaded.estimator is not None and has_records(loaded.estimator)
+
+
+def _request(result: Result, given: LoadOptions) -> Request:
+    """The stored settings that are numbers or words. Those that could name a file are not used."""
+    settings, goal = result.settings, result.goal
+    if not isinstance(settings["loading"]["classes"], list | None):
+        raise TypeError("its classes are no list")
+    loading = {name: settings["loading"][name] for name in _NUMBERS}
+    is_npy = isinstance(given.data, str | Path) and str(given.data).lower().endswith(".npy")
+    label = given.label or (
+        None if is_npy and settings["loading"]["label"] != "none" else settings["loading"]["label"]
+    )
+    names = (
+        list(result.class_names or settings["loading"]["classes"])
+        if settings["loading"]["classes"]
+        else None
+    )
+    target = goal.get("target")
+    if target is not None and goal["task"] != "transcribe":
+        target = Places(torch.tensor(target))
+    known = {
+        name: goal[name]
+        for name in ("top_k", "tolerance", "logit", "goal", "threshold", "rooms")
+        if name in goal
+    }
+    inputs = replace(
+        given, classes=names, label=label and str(label), task=str(goal["task"]), **loading
+    )
+    search = {name: settings[name] for name in ("limit", "seed", "effort", "fast")}
+    return Request(inputs, GoalOptions(target, **known), **search).checked()
+
+
+def _dropped_doubts(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
+    """The causes of an inconclusive verdict that the answers show, and the run does not give."""
+    source, labels, predictions = evaluator.source, result.labels, result.predictions
+    if result.labelled != (source.labelled or source.objects is not None):
+        yield "it is wrong about whether the data has labels"
+    if result.format == 1 or result.cut_short:
+        return
+    if evaluator.near_chance(labels, predictions):
+        yield "the clean accuracy is near chance"
+    constant = evaluator.task.raced and one_answer(labels, predictions, source.labelled)
+    if constant and result.robust.any() and not result.constant:
+        yield "the model gives every input the same answer"
+
+
+def _check_alarms(
+    report: dict[str, Any], stored: Scan | None, again: Scan, found: Verification
+) -> None:
+    """A new alarm always counts. The rest may differ if another Feint made the scan."""
+
+    def units(scan: Scan | None) -> set[str]:
+        return {f"unit {one.unit} of {one.layer}" for one in (scan.alarms if scan else ())}
+
+    unknown = "that the run did not scan for" if stored is None else "that is not stored"
+    problems = [f"{unit} raises one {unknown}" for unit in sorted(units(again) - units(stored))]
+    others: Sequence[str] = [f"{u} raises none now" for u in sorted(units(stored) - units(again))]
+    if stored is not None and stored.verdict == "clean" and again.verdict == "inconclusive":
+        others = ["the scan cannot decide, and is stored as clean"]
+    if written_by_this_feint(report):
+        problems += others
+    elif others:
+        found.unchecked.append(f"A scan by another version of Feint: {'; '.join(others)}.")
+    found.add("The alarms are the same", problems)
+
+
+def _verify_scan(
+    folder: Path, report: dict[str, Any], given: LoadOptions, found: Verification
+) -> None:
+    settings, stored = report["settings"], scan_from(folder, report)
+    given = replace(given, **{name: settings["loading"][name] for name in _NUMBERS})
+    if isinstance(classes := settings["loading"]["classes"], list):
+        given = replace(given, classes=classes)
+    request = StealthRequest(given, settings["limit"], settings["seed"], None, False)
+    again = api.scan(request, None, report["format"]).record
+    changed = again["fingerprint"] != report["fingerprint"]
+    found.add("The model is the same", ["its weights changed"] * changed)
+    other = again["settings"]["sample"] != settings["sample"]
+    found.add("The data's size and first inputs are the same", ["they changed"] * other)
+    _check_alarms(report, stored, scan_from(None, again), found)
+    found.add("The verdict follows", ["it does not"] * (report["verdict"] != stored.verdict))
+    found.summary = f"Verdict: {stored.verdict}"
+    if stored.differences is not None:
+        found.unchecked.append("The comparison with a trusted copy.")
+    if report["format"] == 1:
+        found.unchecked.append(_OLD_PAGE)
+        return
+    if any(one["count"] > len(one["positions"]) for one in report["differences"] or ()):
+        found.unchecked.append("The page, which counts more differences than report.json lists.")
+        return
+    with start(request) as job:
+        job.opened.loaded.name, job.opened.source.name = report["model"], report["data"]
+        section = tampering.scan_section(stored, job.name, job.bounds())
+        check_page(folder, report, job.finish("stealth scan", section, {}).sections, found)

@@ -1,0 +1,217 @@
+"""Shards on Ray, which does the scheduling and the retries."""
+
+from __future__ import annotations
+
+import copy
+import os
+import pickle
+import sys
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from feint import __version__
+from feint.data.shards import Shard
+from feint.engine.journal import Journal, Note
+from feint.errors import FeintError, brief, explained, extra
+from feint.evaluation.accumulator import ShardResult
+from feint.evaluation.cluster import connected
+from feint.evaluation.shard_evaluator import Hints, ShardEvaluator
+from feint.loading import LoadOptions
+from feint.models.functions import Function
+from feint.models.load import load_model
+from feint.models.model import Cost, borrow
+from feint.runs.fingerprints import INSTALLED
+from feint.search.scheduler import Findings
+
+#: The seconds between looks at the workers' journals.
+_GLANCE = 2.0
+#: In a worker: the searcher of the run that it last worked for.
+_READY: dict[str, ShardEvaluator] = {}
+#: Keeps that searcher's modules in evaluation mode.
+_LOANS = ExitStack()
+
+
+@dataclass
+class _Job:
+    """What a worker needs to set up as the first process did."""
+
+    token: str
+    version: str
+    evaluator: bytes
+    first: Shard
+    threads: int | None
+    on_gpu: bool
+    #: For a model that cannot be pickled: its file, weights and trust.
+    file: tuple[Path, Any, bool] | None
+
+
+def _ready(job: _Job) -> ShardEvaluator:
+    if job.token not in _READY:
+        if job.version != __version__:
+            raise FeintError(
+                f"A worker has Feint {__version__}; install {job.version} on every node."
+            )
+        _READY.clear()
+        _LOANS.close()
+        torch.set_num_threads(job.threads or torch.get_num_threads())
+        evaluator: ShardEvaluator = pickle.loads(job.evaluator)
+        device, sent = torch.device("cuda:0" if job.on_gpu else "cpu"), evaluator.model
+        module = sent.module if job.file is None else load_model(*job.file, device).module
+        model = _LOANS.enter_context(borrow(module, device, sent.normalise))
+        evaluator.model = replace(model, label_count=sent.label_count)
+        evaluator.mask = None  # it is in the threat already
+        evaluator.setup(job.first)
+        evaluator.tune(job.first)
+        _READY[job.token] = evaluator
+    return _READY[job.token]
+
+
+def _work(
+    job: _Job, shard: tuple[Any, ...] = (), notes: list[Note] | None = None, post: Any = None
+) -> ShardResult | FeintError | None:
+    """Bad input is returned, so that its message arrives as it is."""
+
+    def save(*part: Any) -> None:
+        post.put(pickle.dumps((shard[0], *part)))  # as bytes, so that the queue needs no PyTorch
+
+    try:
+        evaluator = _ready(job)
+        given: tuple[Any, ...] = (*shard, None if notes is None else Journal(notes, save))
+        return evaluator(*given) if shard else None
+    except FeintError as error:
+        return error
+
+
+def _pickled(evaluator: ShardEvaluator, without_model: bool, labels: int) -> bytes:
+    """A searcher without its data or its runtime. The user's own code goes by value."""
+    pickler, sent = extra("ray.cloudpickle", "ray"), copy.copy(evaluator)
+    del sent.runtime
+    module = nn.Identity() if without_model else evaluator.model.module
+    if evaluator.model.device.type != "cpu":
+        module = copy.deepcopy(module).cpu()
+    sent.model, sent.task = (
+        replace(evaluator.model, module=module, cost=Cost()),
+        copy.copy(evaluator.task),
+    )
+    sent.model.label_count = partial(int, labels) if labels else None
+    sent.task.source = replace(evaluator.source, read=lambda _: iter(()))
+    own = [
+        one
+        for name, one in list(sys.modules.items())
+        if isinstance(file := vars(one).get("__file__") if one else None, str)
+        and os.path.isabs(file)  # noqa: PTH117
+        and not file.startswith(INSTALLED)
+        and name == one.__name__ != "__main__"
+    ]
+    with ExitStack() as stack:
+        for one in own:
+            pickler.register_pickle_by_value(one)
+            stack.callback(pickler.unregister_pickle_by_value, one)
+        with explained("The model cannot be sent to workers", "save it to a file and name that"):
+            return pickler.dumps(sent)
+
+
+class Workers:
+    """Hands shards to Ray."""
+
+    def __init__(self, ray: Any, job: _Job, count: int, gpus: float) -> None:
+        self._ray, self._job = ray, ray.put(job)
+        # `max_calls=0` keeps a worker, and its set-up, even where it has used a GPU.
+        self._remote = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0)(_work)
+        #: How many shards are handed over before the oldest is waited for.
+        self.ahead = 3 * count
+        self._setups = [
+            self._remote.remote(self._job) for _ in range(count)
+        ]  # during the calibration shard
+        self._numbers: dict[Any, int] = {}
+        #: Where the workers' journals arrive, if the run is kept.
+        self._post: Any = None
+
+    def submit(
+        self,
+        number: int,
+        shard: Shard,
+        calibration: Findings,
+        hints: Hints | None,
+        notes: list[Note] | None,
+    ) -> None:
+        """Start on a shard; or with `notes`, go on with its journal."""
+        if notes is not None and self._post is None:
+            lasting = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
+            self._post = extra("ray.util.queue", "ray").Queue(actor_options=lasting)
+        alone = Shard(*(part.clone() for part in shard))  # a view would take its whole storage
+        task = self._remote.remote(
+            self._job, (number, alone, calibration, hints), notes, self._post
+        )
+        self._numbers[task] = number
+
+    def collect(
+        self,
+        arrive: Callable[[int, ShardResult], None],
+        note: Callable[[int, int, list[Note]], None],
+    ) -> None:
+        """Wait for a moment, and hand over any new notes and a finished shard, by its number."""
+        finished, _ = self._ray.wait(list(self._numbers), timeout=_GLANCE)
+        while self._post is not None and not self._post.empty():
+            note(*pickle.loads(self._post.get()))
+        for task in finished:
+            number = self._numbers.pop(task)
+            try:
+                found = self._ray.get(task)
+            except self._ray.exceptions.RayError as error:
+                cause = brief(getattr(error, "cause", error))
+                raise FeintError(
+                    f"Shard {number} failed on Ray ({cause}); run it again."
+                ) from error
+            if isinstance(found, FeintError):
+                raise found
+            arrive(number, found)
+
+    def cancel(self) -> None:
+        for task in (*self._setups, *self._numbers):
+            self._ray.cancel(task)
+
+
+@contextmanager
+def workers_for(
+    evaluator: ShardEvaluator,
+    first: Shard,
+    inputs: LoadOptions,
+    count: int | None,
+    address: str | None,
+) -> Iterator[Workers]:
+    """`count` workers on this machine, or those of the cluster at `address`."""
+    on_gpu = evaluator.model.device.type == "cuda"
+    is_file = (
+        isinstance(inputs.model, str | os.PathLike) and Path(inputs.model).expanduser().is_file()
+    )
+    is_file = is_file and not isinstance(evaluator.model.module, Function)
+    file = (
+        (
+            Path(inputs.model).expanduser().absolute(),
+            inputs.weights and Path(inputs.weights).absolute(),
+            inputs.trust,
+        )
+        if is_file
+        else None
+    )
+    met = evaluator.runtime.exact.model
+    content = _pickled(evaluator, is_file, evaluator.runtime.outputs * met.gives_labels)
+    with connected(count, address) as ray, ExitStack() as stack:
+        room = ray.cluster_resources()
+        if on_gpu and not room.get("GPU"):
+            raise FeintError("The cluster has no GPU; give --device cpu.")
+        count = count or int(room.get("GPU" if on_gpu else "CPU", 1))
+        threads = None if address else max(1, torch.get_num_threads() // count)
+        job = _Job(uuid.uuid4().hex, __version__, content, first, threads, on_gpu, file)
+        workers = Workers(ray, job, count, 1 / -(-count // room["GPU"]) if on_gpu else 0)
+        stack.callback(workers.cancel)
+        yield workers

@@ -1,1 +1,0 @@
-"""Models, data and run folders, to and from files."""

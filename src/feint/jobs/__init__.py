@@ -1,1 +1,0 @@
-"""Whole tasks, from start to report."""

@@ -1,0 +1,1 @@
+"""Loads models of every format, and calls them in one way."""

@@ -1,0 +1,113 @@
+"""Files that hold a whole model. Loading one runs no code from it unless it is trusted."""
+
+from __future__ import annotations
+
+import codecs
+import copy
+import io
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint import limits
+from feint.errors import FeintError, explained, extra
+from feint.models.eval_mode import allow_modes
+
+#: For each library of boosted trees: how its own files begin, and the code that loads one.
+_BOOSTERS = {
+    "XGBoost": (
+        rb'binf|\{\s*"learner"|\{.{2,9}learner',
+        "an xgboost.XGBClassifier() after its load_model(FILE)",
+    ),
+    "LightGBM": (
+        rb"tree\s+version=",
+        "a function that hands numpy.asarray(x) to lightgbm.Booster(model_file=FILE).predict",
+    ),
+    "CatBoost": (
+        rb'CBM1|\{\s*"(ctr_data|features_info)"',
+        "a catboost.CatBoostClassifier() after its load_model(FILE)",
+    ),
+}
+
+
+def _refuse_foreign(path: Path) -> None:
+    """Refuse a file that would be taken for a pickle, though --trust would not load it."""
+    with path.open("rb") as file:
+        start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
+    for library, (mark, loaded) in _BOOSTERS.items():
+        if re.match(mark, start, re.DOTALL):
+            raise FeintError(
+                f"{path} is in {library}'s own format, which Feint lacks a reader for; give "
+                f"file.py:factory, with a factory that returns {loaded}."
+            )
+    if start[:1] in (b"", b"{"):  # no pickle begins so
+        raise FeintError(
+            f"{path} is {'JSON' if start else 'empty'}, and holds no model that Feint can read; "
+            "give file.py:factory, with a factory that loads the model with its own library."
+        )
+
+
+def file_format(path: Path) -> str:
+    """Which of the formats that can run code this is."""
+    if not zipfile.is_zipfile(path):
+        return "a pickle"
+    with zipfile.ZipFile(path) as archive:
+        names = {name.rpartition("/")[2] for name in archive.namelist()}
+    if path.suffix.lower() == ".pt2":
+        return "an exported program"
+    return "TorchScript" if "constants.pkl" in names else "a pickle"
+
+
+def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
+    """A module or an estimator."""
+    with explained(
+        f"{path} cannot be loaded", "check that it is a whole model, saved by its library"
+    ):
+        limits.require_file(path, limits.MODEL_BYTES)
+        if path.suffix.lower() == ".safetensors":
+            return {}
+        if path.suffix.lower() == ".skops":
+            skops = extra("skops.io", "skops")
+            unknown = skops.get_untrusted_types(file=path)
+            if unknown and not trust:
+                raise FeintError(
+                    f"{path} holds {unknown[0]}, which skops cannot vouch for; add --trust if you "
+                    "trust the file."
+                )
+            return skops.load(path, trusted=unknown)
+        _refuse_foreign(path)
+        kind = file_format(path)
+        if not trust:
+            raise FeintError(
+                f"{path} is {kind}, which can run code as it loads; add --trust if you trust the "
+                "file, or if it holds weights alone, give file.py:factory with --weights."
+            )
+        if kind == "TorchScript":
+            return torch.jit.load(path, map_location=device)
+        if kind == "an exported program":
+            from torch.export.passes import move_to_device_pass  # its graph may name a device
+
+            module = move_to_device_pass(torch.export.load(path), device).module()
+            allow_modes(module)
+            return module
+        if path.suffix.lower() in (".pkl", ".pickle", ".joblib") and not zipfile.is_zipfile(path):
+            import joblib
+
+            return joblib.load(path)
+        return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def exported(module: nn.Module, x: Tensor, fixed: int | None = None) -> bytes:
+    """The module as a `.pt2` file, for any batch size unless one is `fixed`."""
+    module, out = copy.deepcopy(module).cpu(), io.BytesIO()
+    with explained("The model cannot be exported", "use Feint from Python, which returns a module"):
+        example = x.new_zeros(fixed or 2, *x.shape[1:], device="cpu")  # stored, so not real data
+        batch = None if fixed else ({0: torch.export.Dim.AUTO},)
+        torch.export.save(
+            torch.export.export(module, (example,), dynamic_shapes=batch, strict=False), out
+        )
+    return out.getvalue()

@@ -1,0 +1,143 @@
+"""Plain functions and scikit-learn estimators, as modules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from feint.data.classes import Classes
+from feint.errors import FeintError
+from feint.models.model import unknown_label
+from feint.models.refusals import lists_boxes, several_labels
+from feint.models.sklearn_pipelines import continuous_scores, encoded_columns
+
+
+class Function(nn.Module):
+    """A function from a batch of inputs to scores or to labels."""
+
+    precision: Tensor
+
+    def __init__(self, function: Callable[[Any], Any], dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.function = function
+        self.register_buffer("precision", torch.empty(0, dtype=dtype), persistent=False)
+        #: How a batch is handed over. Until that is known, a tensor is tried and then an array.
+        self.convert: Callable[[Tensor], Any] | None = None
+        #: The labels that a function of labels may give, as text.
+        self.labels: Callable[[], list[str]] = list
+        self._places: dict[str, int] = {}
+        self.gives_labels = False
+        #: None unless it is a linear estimator; then the columns that it reads as categories.
+        self.encoded_columns: set[int] | None = None
+
+    def __deepcopy__(self, _: Any) -> Function:
+        return self  # it has no weights to change, and its function may not be copyable
+
+    def _first_call(self, x: Tensor) -> Any:
+        """Try a tensor and then an array. If both fail, raise the error that is not about that."""
+        try:
+            out, self.convert = self.function(x.clone()), lambda batch: batch
+        except Exception as with_tensor:
+            try:
+                out, self.convert = self.function(as_array(x)), as_array
+            except (TypeError, AttributeError):
+                if isinstance(with_tensor, TypeError | AttributeError):
+                    raise
+                raise with_tensor from None
+        return out
+
+    def forward(self, x: Tensor) -> Any:
+        out = self._first_call(x) if self.convert is None else self.function(self.convert(x))
+        if isinstance(out, Tensor) and (out.is_floating_point() or out.ndim > 1):
+            return out
+        if isinstance(out, tuple | dict) or lists_boxes(out):
+            return out
+        values = np.asarray(out.cpu() if isinstance(out, Tensor) else out)
+        if values.dtype.kind != "f" and values.size == len(x):
+            values = values.reshape(-1)
+        if values.dtype.kind == "f" or values.ndim > 1:
+            return torch.tensor(values, dtype=x.dtype, device=x.device)
+        self._places = self._places or {label: at for at, label in enumerate(self.labels())}
+        if not self._places:
+            raise FeintError("The model returns labels; list all that it can give with --classes.")
+        said = (values.astype(int) if values.dtype.kind == "b" else values).astype(str).tolist()
+        if odd := set(said) - self._places.keys():
+            raise unknown_label(min(odd))
+        self.gives_labels = True
+        places = torch.tensor([self._places[label] for label in said], device=x.device)
+        return x.new_zeros(len(x), len(self._places)).scatter_(1, places[:, None], 1)
+
+
+def as_array(x: Tensor) -> Any:
+    return x.detach().cpu().numpy()
+
+
+def is_estimator(model: Any) -> bool:
+    return hasattr(model, "predict") and hasattr(model, "get_params")
+
+
+def known_words(part: Any) -> dict[str, list[str]]:
+    """By column, the text that the fitted encoders anywhere in an estimator know."""
+    if hasattr(part, "categories_") and hasattr(part, "feature_names_in_"):
+        columns = zip(part.feature_names_in_, part.categories_, strict=False)
+        return {name: [str(v) for v in values if isinstance(v, str)] for name, values in columns}
+    inner = vars(part).values() if hasattr(part, "get_params") else ()
+    inner = part if isinstance(part, list | tuple) else inner
+    return {name: words for one in inner for name, words in known_words(one).items()}
+
+
+def from_estimator(estimator: Any) -> tuple[Function, Classes]:
+    """A fitted regressor, or a classifier whose largest score is what it predicts."""
+    if not hasattr(estimator, "classes_"):
+        from sklearn.base import is_regressor
+
+        if not is_regressor(estimator) or not hasattr(estimator, "n_features_in_"):
+            raise FeintError(
+                f"The {type(estimator).__name__} is not a fitted classifier or regressor; fit one."
+            )
+        return _on_rows(lambda x: estimator.predict(x).astype(float), estimator), Classes()
+    final = getattr(estimator, "best_estimator_", estimator)
+    final = final.steps[-1][1] if hasattr(final, "steps") else final
+    if _has_several_labels(final):
+        raise several_labels("audit a classifier for each label in turn")
+    names = [f"{c:g}" if isinstance(c, float) else str(c) for c in estimator.classes_.tolist()]
+    rule = next(
+        m for m in ("decision_function", "predict_proba", "predict") if hasattr(estimator, m)
+    )
+    rank = continuous_scores(estimator) or getattr(estimator, rule)
+    moved = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
+
+    def scores(x: Any) -> Any:
+        chosen = estimator.predict(x).reshape(-1, 1) == estimator.classes_
+        if rule == "predict":
+            return chosen.astype(float)
+        out = rank(x).astype(float)
+        out = np.stack([-out, out], 1) if out.ndim == 1 else out
+        if moved:  # the scores still show the way, but not where the answer changes
+            return out / (1 + np.abs(out)) + 2 * chosen
+        # `predict` has the last word, as where a support vector machine's votes tie.
+        return np.where(chosen, np.nextafter(out.max(1, keepdims=True), np.inf), out)
+
+    return _on_rows(scores, estimator), Classes(names, by_value=True)
+
+
+def _has_several_labels(classifier: Any) -> bool:
+    """Whether a scikit-learn classifier was fitted on several columns of labels."""
+    target = getattr(getattr(classifier, "_label_binarizer", None), "y_type_", "")
+    return (
+        np.ndim(classifier.classes_[0]) > 0
+        or target.startswith("multilabel")
+        or getattr(classifier, "multilabel_", False)
+    )
+
+
+def _on_rows(call: Callable[[Any], Any], estimator: Any) -> Function:
+    function = Function(
+        lambda x: call(x if hasattr(x, "columns") else x.reshape(len(x), -1)), torch.float64
+    )
+    function.convert, function.encoded_columns = as_array, encoded_columns(estimator)
+    return function

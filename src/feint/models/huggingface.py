@@ -1,0 +1,184 @@
+"""Hugging Face models of every task that Feint knows, with their own preprocessing."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from feint.data import unsupported
+from feint.data.classes import Classes
+from feint.data.readers.images import InputSpec
+from feint.data.readers.sounds import SoundNeeds
+from feint.errors import FeintError, explained, extra
+from feint.models.timm import Normalised, Pretrained
+from feint.models.weights import load_weights
+
+_TASKS = {"ForObjectDetection": "detect", "ForCTC": "transcribe", "Classification": "classify"}
+
+
+class _Detector(Normalised):
+    """Gives torchvision's convention, through the detector's own post-processing."""
+
+    def __init__(self, network: nn.Module, processor: Any, *scaling: Any) -> None:
+        super().__init__(network, *scaling)
+        self.processor = processor
+
+    def forward(self, x: Tensor) -> Any:
+        out = self.outputs(x)
+        out.logits, out.pred_boxes = out.logits.float(), out.pred_boxes.float()
+        found = self.processor.post_process_object_detection(out, 0.0, [x.shape[2:]] * len(x))
+        classes = self.network.config.num_labels  # type: ignore[union-attr]
+        shares = out.logits.softmax(2) if out.logits.shape[2] > classes else out.logits.sigmoid()
+        centres, sides = out.pred_boxes.split(2, dim=2)
+        corners = torch.cat([centres - sides / 2, centres + sides / 2], 2)
+        return [
+            {**one, "candidates": pair}
+            for one, pair in zip(
+                found, zip(corners, shares[..., :classes], strict=True), strict=True
+            )
+        ]
+
+
+class _Embedder(Normalised):
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.outputs(x)
+        for name in ("image_embeds", "pooler_output"):
+            if (pooled := getattr(out, name, None)) is not None:
+                return pooled.flatten(1)
+        states = out.last_hidden_state  # maps of features, or tokens with the class token first
+        return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
+
+
+class _Listener(nn.Module):
+    """A network of raw samples, behind its feature extractor's normalisation."""
+
+    def __init__(self, network: nn.Module, standardise: bool) -> None:
+        super().__init__()
+        self.network, self.standardise = network, standardise
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.standardise:
+            x = nn.functional.layer_norm(x, x.shape[1:], eps=1e-7)
+        return self.network(x).logits
+
+
+def _task_of(config: Any, architecture: str) -> str:
+    if config.model_type == "timm_wrapper" and not architecture and config.num_labels:
+        return "classify"
+    return next((task for end, task in _TASKS.items() if end in architecture), "embed")
+
+
+def _check_inputs(name: str, config: Any, network: Any, hears: bool) -> None:
+    """Refuse a model, of the class `network`, that takes neither pictures nor raw samples."""
+    takes = getattr(network, "main_input_name", "input_ids")
+    if takes == "input_features":
+        raise FeintError(
+            f"{name} takes spectrograms, as Whisper does, and Feint lacks that task; give a "
+            "classifier or a CTC recogniser of raw sound, such as wav2vec 2.0."
+        )
+    if takes == "input_ids" and hasattr(config, "vocab_size") and not hears:
+        raise unsupported.text(f"{name} is a model of text")
+
+
+def _check_head(name: str, architecture: str) -> None:
+    """Refuse a model that was saved for another task, whose backbone alone would be audited."""
+    head = re.search(r"(?<=For)[A-Z]\w+|EncoderDecoder", architecture)
+    known = (*_TASKS, "PreTraining", "MaskedImageModeling")
+    if head and not any(end in architecture for end in known):
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", head[0]).lower()
+        raise FeintError(
+            f"{name} is for {words.replace('encoder decoder', 'writing text')}, and Feint lacks "
+            "that task; give a classifier, a detector, an embedder or a CTC recogniser."
+        )
+
+
+def from_hugging_face(
+    name: str, state: Mapping[str, Any] | None, trust: bool, task: str | None
+) -> tuple[Pretrained, str]:
+    """The model, and its task: the one that is given, or else the one that it was saved for."""
+    library, options = extra("transformers", "hf"), {"trust_remote_code": trust}
+    library.logging.disable_progress_bar()
+    library.logging.set_verbosity_error()  # missing weights are judged below
+    fix = "check that it names a model of pictures or of sound; one with its own code needs --trust"
+    with explained(f"transformers could not load {name}", fix):
+        config = library.AutoConfig.from_pretrained(name, **options)
+        architecture = (config.architectures or [""])[0]
+        hears = hasattr(config, "conv_stride")
+        _check_inputs(name, config, getattr(library, architecture, None), hears)
+        if task is None or (task != "embed" and state is None):
+            _check_head(name, architecture)
+        task = task or _task_of(config, architecture)
+        if task == "embed" and hasattr(config, "text_config"):
+            raise unsupported.several_inputs(f"{name} takes text beside its pictures or sound")
+        kind = {
+            "classify": "ForAudioClassification" if hears else "ForImageClassification",
+            "detect": "ForObjectDetection",
+            "transcribe": "ForCTC",
+            "embed": "",
+        }[task]
+        projects = task == "embed" and architecture.endswith("VisionModelWithProjection")
+        builder = getattr(library, architecture if projects else f"AutoModel{kind}")
+        network, loading = builder.from_pretrained(
+            name, weights_only=not trust, output_loading_info=True, **options
+        )
+        unused = ["num_batches", "masked_spec_embed"]  # both serve training alone
+        if task == "embed" and state is None and "pooler.dense.weight" in loading["missing_keys"]:
+            network.pooler = None  # it was saved without one, as DINO was
+            unused.append("pooler.dense")
+        if state is not None:
+            load_weights(network, state)
+        elif missing := [
+            key for key in loading["missing_keys"] if not any(u in key for u in unused)
+        ]:
+            raise ValueError(f"it has no weights for {sorted(missing)[0]}")
+        labels = config.id2label if task != "embed" else {}
+        names = [str(labels.get(at, at)) for at in range(max(labels, default=-1) + 1)]
+        if not hears:
+            processor = library.AutoImageProcessor.from_pretrained(name, **options)
+            return (*_seeing(network, processor, task), Classes(names)), task
+        if task == "embed":
+            raise FeintError(f"{name} has no head for classes or letters; give one that has.")
+        extractor = library.AutoFeatureExtractor.from_pretrained(name, **options)
+        if task == "transcribe":
+            names = _letters(library.AutoTokenizer.from_pretrained(name, **options), config)
+    needs = InputSpec(sound=SoundNeeds(extractor.sampling_rate))
+    return (_Listener(network, extractor.do_normalize), needs, Classes(names)), task
+
+
+def _letters(tokenizer: Any, config: Any) -> list[str]:
+    """What each output stands for. The blank is `<blank>`."""
+    tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
+    other = {tokenizer.word_delimiter_token: "|", tokenizer.pad_token: "<blank>"}
+    return [other.get(token, token) for token in tokens]
+
+
+def _seeing(network: Any, processor: Any, task: str) -> tuple[nn.Module, InputSpec]:
+    channels = getattr(network.config, "num_channels", 3)
+    mode, plain = "RGB" if channels == 3 else "L", {"do_pad": False} if task == "detect" else {}
+
+    def pixels(image: Image.Image) -> Tensor:
+        return processor(image, return_tensors="pt", **plain)["pixel_values"][0].float()
+
+    # Its rescaling and normalisation together are one line through black and white. That is undone
+    # to get its resizing alone, since not every processor can be told to leave those steps out.
+    probes = [pixels(Image.new(mode, (320, 240), colour)) for colour in ("black", "white", "red")]
+    size = tuple(probes[0].shape[1:])
+    black, white, red = (probe[:, size[0] // 2, size[1] // 2] for probe in probes)
+    flipped = channels == 3 and bool(((red - black) / (white - black)).argmax() == 2)
+
+    def resize(image: Image.Image) -> Image.Image:
+        values = 255 * (pixels(image).permute(1, 2, 0) - black) / (white - black)
+        values = (values.flip(2) if flipped else values).round().clamp(0, 255).byte()
+        return Image.fromarray(np.asarray(values.squeeze(2)))
+
+    scaling = (black / (black - white)).tolist(), (1 / (white - black)).tolist(), flipped
+    if task == "detect":
+        return _Detector(network, processor, *scaling), InputSpec(channels, resize)
+    kind = _Embedder if task == "embed" else Normalised
+    return kind(network, *scaling), InputSpec(channels, resize, size)

@@ -1,0 +1,165 @@
+"""Any supported model, as a module with what is known about it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from feint.data.classes import Classes
+from feint.data.readers.images import InputSpec
+from feint.errors import FeintError, explained, extra
+from feint.models import timm
+from feint.models.files import read_model
+from feint.models.functions import Function, from_estimator, is_estimator
+from feint.models.huggingface import from_hugging_face
+from feint.models.torchscript import Stepped
+from feint.models.weights import load_weights, read_weights
+
+_FORMS = "give file.py:factory, package.module:factory, timm:NAME, hf:NAME or a model file"
+
+
+@dataclass
+class Loaded:
+    """A module that takes inputs in the user's units, and what is known about it."""
+
+    module: nn.Module
+    name: str
+    needs: InputSpec = field(default_factory=InputSpec)
+    classes: Classes = field(default_factory=Classes)
+    #: Whether it normalises its inputs by what its publisher says.
+    pretrained: bool = False
+    #: The scikit-learn estimator, or the ONNX model, that it was made from.
+    estimator: Any = None
+    onnx: Any = None
+    #: Why an ONNX graph is run by ONNX Runtime, without gradients.
+    opaque: str | None = None
+    #: What it is for, as far as it shows.
+    task: str = "classify"
+
+
+def load_model(
+    model: Any,
+    weights: str | os.PathLike[str] | None = None,
+    trust: bool = False,
+    device: Any = "cpu",
+    task: str | None = None,
+) -> Loaded:
+    """The model that `model` is or names."""
+    if not isinstance(model, str | os.PathLike):
+        if weights is not None:
+            raise FeintError("Feint does not change your module; load the weights into it first.")
+        return _adopt(model, getattr(model, "__name__", type(model).__name__))
+    spec, path = str(model), Path(model).expanduser()
+    source, _, name = spec.rpartition(":")
+    state = None if weights is None else read_weights(Path(weights).expanduser(), trust)
+    hub, _, rest = spec.partition(":")
+    if hub == "timm" and rest:
+        found = timm.from_timm(rest, state, task == "embed")
+        return Loaded(found[0], spec, *found[1:], pretrained=True)
+    if hub == "hf" and rest:
+        found, task = from_hugging_face(rest, state, trust, None if task == "measure" else task)
+        return Loaded(found[0], spec, *found[1:], pretrained=True, task=task)
+    if source and name.isidentifier():
+        loaded = _adopt(_build(source, name), spec)
+    elif path.suffix.lower() in ("", ".py") or path.is_dir():
+        raise FeintError(f"{spec} does not say how to build a model; {_FORMS}.")
+    elif not path.is_file():
+        raise FeintError(f"{spec} does not exist; check the path to the model.")
+    elif path.suffix.lower() == ".onnx":
+        extra("onnx", "onnx"), extra("onnxruntime", "onnx")
+        from feint.models.onnx import files
+
+        proto = files.read(path)
+        module, needs, opaque = files.load(proto, path)
+        loaded = Loaded(module, spec, needs, onnx=proto, opaque=opaque)
+    else:
+        loaded = _adopt(read_model(path, trust, device), spec)
+    if state is not None:
+        if not isinstance(loaded.module, Stepped):
+            load_weights(loaded.module, state)
+        else:  # its constants are copies, so it is read again
+            load_weights(loaded.module.script, state)
+            loaded.module = Stepped(loaded.module.script)
+    return loaded
+
+
+def _adopt(model: Any, name: str) -> Loaded:
+    if isinstance(model, torch.jit.ScriptModule):
+        return Loaded(Stepped(model), name)
+    if isinstance(model, nn.Module):
+        detects = any(".models.detection." in type(part).__module__ for part in model.modules())
+        return Loaded(
+            model, name, InputSpec(_channels(model)), task="detect" if detects else "classify"
+        )
+    if is_estimator(model):
+        function, classes = from_estimator(model)
+        task = "classify" if classes.names else "measure"
+        return Loaded(function, name, classes=classes, estimator=model, task=task)
+    if callable(model):
+        return Loaded(Function(model), name)
+    if isinstance(model, dict):
+        raise FeintError(
+            f"{name} holds weights alone; give file.py:factory, and this with --weights."
+        )
+    if hasattr(model, "predict"):  # such as a Booster of XGBoost or LightGBM
+        raise FeintError(
+            f"The model is a {type(model).__name__}, which cannot be called; pass a function from "
+            "a NumPy array to what its predict method gives."
+        )
+    raise FeintError(f"The model is a {type(model).__name__}; pass an nn.Module, or {_FORMS}.")
+
+
+def _channels(module: nn.Module) -> int | None:
+    first = next((part for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+    return first.in_channels if first is not None and first.in_channels in (1, 3) else None
+
+
+def _import(source: str) -> ModuleType:
+    """Import a file or a module, which may import its neighbours as it would if run by Python."""
+    path = Path(source).expanduser()
+    is_file = source.endswith(".py")
+    if is_file and not path.is_file():
+        raise FeintError(f"{source} does not exist; check the path to the model's Python file.")
+    home = str(path.resolve().parent if is_file else Path.cwd())
+    if home not in sys.path:
+        sys.path.insert(0, home)
+    if not is_file:
+        return importlib.import_module(source)
+    spec = importlib.util.spec_from_file_location(f"_feint_model_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def named_function(spec: str) -> Any:
+    """The function that `file.py:name` or `package.module:name` names."""
+    source, _, name = spec.rpartition(":")
+    with explained(f"{spec} could not be imported", "give file.py:name, of a function"):
+        return getattr(_import(source), name)
+
+
+def _build(source: str, name: str) -> Any:
+    with explained(
+        f"{source} could not be imported", "check that Python can import it without exiting"
+    ):
+        factory = getattr(_import(source), name, None)
+    if factory is None:
+        raise FeintError(f"{source} defines no {name}; name a function that returns the model.")
+    with explained(f"{name}() failed", "it must build the model when called with no arguments"):
+        module = factory if isinstance(factory, nn.Module) or is_estimator(factory) else factory()
+    if not (callable(module) or is_estimator(module)):
+        raise FeintError(
+            f"{name}() returned a {type(module).__name__}; return an nn.Module, an estimator or a "
+            "function."
+        )
+    return module

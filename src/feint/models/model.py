@@ -1,0 +1,206 @@
+"""The Model: inputs in the user's own units to one score for each class."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint.errors import FeintError, explained, out_of_memory
+from feint.models import refusals
+from feint.models.discovery import reachable
+from feint.models.eval_mode import Loan
+from feint.models.readout import Readout
+
+Prepare = Callable[[Tensor], Tensor]
+#: Devices on which only the module runs, since Feint's own arithmetic needs float64.
+NO_FLOAT64 = {"mps"}
+
+
+@dataclass
+class Cost:
+    """Work done. A pass is one input through the model, forward or backward."""
+
+    forward: int = 0
+    backward: int = 0
+    seconds: float = 0.0
+
+    @property
+    def passes(self) -> int:
+        return self.forward + self.backward
+
+
+@dataclass
+class Model:
+    """A module, with what it takes to call it and the count of the calls."""
+
+    module: nn.Module
+    #: Where inputs, scores and the search's own tensors are.
+    device: torch.device
+    #: The precision that the module computes in.
+    dtype: torch.dtype
+    readout: Readout = field(default_factory=Readout)
+    #: Steps before the module: another order of axes, then `(x - mean) / std`.
+    layout: Prepare | None = None
+    #: What an input passes through before those, such as a room.
+    medium: Prepare | None = field(default=None, kw_only=True)
+    normalise: Prepare | None = None
+    #: Which of several tensors in the module's output holds the scores, and of how many.
+    pick: int = 0
+    choices: int = 1
+    #: The fewest and the most inputs that it takes at once.
+    least: int = 1
+    most: int | None = None
+    #: For a random module, the number of calls that scores are averaged over.
+    draws: int = 1
+    #: False for a module that fails when gradients are asked for, as one that calls NumPy does.
+    differentiable: bool = True
+    #: False if only its outputs may be read, as by an attacker outside it.
+    inside: bool = True
+    #: For a module that returns class numbers, how many there are; and whether it is one.
+    label_count: Callable[[], int] | None = None
+    gives_labels: bool = False
+    cost: Cost = field(default_factory=Cost)
+    #: Where the module is, if that is not `device`.
+    module_device: torch.device | None = None
+    loan: Loan = field(default_factory=Loan)
+
+    @property
+    def point_dtype(self) -> torch.dtype:
+        """The precision of inputs and scores outside the module: float32 at the least."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+    def on_one_device(self) -> Model:
+        """The model with its module on `device`, for work that reads weights or activations."""
+        if self.module_device is None:
+            return self
+        return replace(self, module=_moved(self.module, self.device), module_device=None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The scores that a search follows, from one call."""
+        return self.read(x)[1]
+
+    def output(self, x: Tensor) -> Tensor:
+        """What the module returns, which alone decides whether it is fooled."""
+        return self.read(x)[0]
+
+    def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Both, for a batch of any size."""
+        if self.most is not None and len(x) > self.most:
+            outputs, scores = zip(*map(self.read, x.split(self.most)), strict=True)
+            return torch.cat(outputs), torch.cat(scores)
+        if len(x) >= self.least:
+            output, score = self.readout(self.raw, x)
+            return output, score.to(x.device)
+        padded = torch.cat([x, x[:1].detach().expand(self.least - len(x), *x.shape[1:])])
+        output, score = self.read(padded)
+        return output[: len(x)], score[: len(x)]
+
+    def prepared(self, x: Tensor) -> Tensor:
+        """Inputs as the module gets them: a copy, since some models write to theirs."""
+        for step in filter(None, (self.medium, self.layout, self.normalise)):
+            x = step(x)
+        x = x.to(self.dtype, copy=True)
+        return x if self.module_device is None else x.to(self.module_device)
+
+    def returned(self, x: Tensor) -> Any:
+        """Whatever the module returns."""
+        try:
+            with self.loan.watching() if self.loan.unwatched else nullcontext():
+                out = self.module(self.prepared(x))
+        except (Exception, SystemExit) as error:
+            if out_of_memory(error) or isinstance(error, FeintError):
+                raise
+            raise refusals.failed_call(error, x) from error
+        self.cost.forward += len(x)
+        return out
+
+    def raw(self, x: Tensor) -> Tensor:
+        """The module's scores as they are, a row for each input."""
+        out = self.returned(x)
+        if refusals.lists_boxes(out):
+            raise refusals.detector()
+        if not (found := score_tensors(out, len(x))):
+            raise refusals.no_scores(out, x)
+        scores, self.choices = found[self.pick].reshape(len(x), -1), len(found)
+        if self.label_count and scores.shape[1] == 1 and not scores.is_floating_point():
+            count, self.gives_labels = self.label_count(), True
+            if (odd := (scores < 0) | (scores >= count)).any():
+                raise unknown_label(int(scores[odd][0]))
+            scores = torch.zeros(len(x), count, device=x.device).scatter_(
+                1, scores.long().to(x.device), 1
+            )
+        self.gives_labels |= getattr(self.module, "gives_labels", False)
+        return scores.to(x.device).to(self.point_dtype)
+
+
+def unknown_label(label: object) -> FeintError:
+    return FeintError(
+        f"The model gave the label {label}, which is not in the data; list all of its classes "
+        "with --classes."
+    )
+
+
+def score_tensors(out: Any, rows: int) -> list[Tensor]:
+    """The tensors in a module's output that could be its scores."""
+    if isinstance(out, Tensor):
+        out = out[None] if rows == 1 and (not out.ndim or len(out) > 1 == out.ndim) else out
+        fits = out.ndim and len(out) == rows and out[0].numel() in (1, *out.shape[1:2])
+        return [out] if fits else []
+    logits = out.get("logits") if isinstance(out, Mapping) else getattr(out, "logits", None)
+    if logits is not None:
+        return score_tensors(logits, rows)
+    parts = (
+        out.values() if isinstance(out, Mapping) else out if isinstance(out, tuple | list) else []
+    )
+    found = [tensor for part in parts for tensor in score_tensors(part, rows)]
+    return [tensor for tensor in found if tensor.is_floating_point()]
+
+
+def pick_device(name: str | torch.device | None, module: nn.Module) -> torch.device:
+    """The named device; by default the module's own, and for "auto" a GPU if there is one."""
+    if name is None:
+        return next((t.device for t in _tensors(module)), torch.device("cpu"))
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    with explained(f"--device {name} cannot be used", "choose cpu, or cuda with a GPU"):
+        return torch.zeros(1, device=name).device
+
+
+def _tensors(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+def _moved(module: nn.Module, device: torch.device) -> nn.Module:
+    with explained(f"The model could not be copied to {device}", "move it there yourself"):
+        return copy.deepcopy(module).to(device)
+
+
+@contextmanager
+def borrow(
+    module: nn.Module, device: torch.device, normalise: Prepare | None = None
+) -> Iterator[Model]:
+    """The user's module in evaluation mode, with its modes and buffers put back afterwards.
+
+    That holds for every module that it calls, be it behind a function or in a plain list.
+    """
+    tensors, loan = list(_tensors(module)), Loan()
+    # Where precisions are mixed, the first weights are the ones that the input meets.
+    dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
+    try:
+        loan.take(reachable(module))
+        loan.unwatched = True
+        if any(t.device != device for t in tensors):
+            module = _moved(module, device)
+        model = Model(module, device, dtype, normalise=normalise, loan=loan)
+        if device.type in NO_FLOAT64:
+            model.device, model.module_device = torch.device("cpu"), device
+        yield model
+    finally:
+        loan.give_back()

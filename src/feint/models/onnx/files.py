@@ -1,0 +1,176 @@
+"""ONNX files: loading them, and writing them with clamps."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import ModelProto, external_data_helper, helper, numpy_helper
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from feint import limits
+from feint.data.readers.images import InputSpec, centre_crop
+from feint.errors import FeintError, brief, explained
+from feint.models.functions import Function, as_array
+from feint.models.onnx import contents
+from feint.models.onnx.graph import Graph
+
+
+class Closed(Function):
+    """A graph that only ONNX Runtime can run, such as a quantised one."""
+
+    def __init__(self, run: Callable[[Any], Any], proto: ModelProto) -> None:
+        super().__init__(run)
+        self.stored_weights = partial(contents.weights, proto)
+
+
+def read(path: Path) -> ModelProto:
+    """The model, with any weights that are stored in files inside its own folder."""
+    limits.require_file(path, limits.MODEL_BYTES)
+    with explained(f"{path} is not a valid ONNX file", "export it again"):
+        proto, home = (
+            onnx.load(path, format="protobuf", load_external_data=False),
+            path.parent.resolve(),
+        )
+        for item in external_data_helper._get_all_tensors(proto):
+            if external_data_helper.uses_external_data(item):
+                file = (home / external_data_helper.ExternalDataInfo(item).location).resolve()
+                if not file.is_relative_to(home):
+                    raise FeintError(
+                        f"{path} wants weights from outside its folder; put them beside it, and "
+                        "export it again."
+                    )
+                limits.require(file, file.stat().st_size, limits.MODEL_BYTES)
+        onnx.load_external_data_for_model(proto, str(home))
+    return proto
+
+
+def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | None]:
+    """The graph as a module, what it wants of pictures, and why it has no gradients, if so."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    with explained(f"ONNX Runtime cannot load {path}", "export it again"):
+        session = onnxruntime.InferenceSession(
+            proto.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+    if len(session.get_inputs()) != 1:
+        raise FeintError(f"{path} takes {len(session.get_inputs())} inputs; export it with one.")
+    (entry,) = session.get_inputs()
+    # scikit-learn's converter gives labels first, and then probabilities as a list of maps.
+    floats = [out for out in session.get_outputs() if "float" in out.type or "double" in out.type]
+    outputs = sorted(
+        floats or session.get_outputs(), key=lambda out: "logit" not in out.name.lower()
+    )
+    results = [out.name for out in outputs]
+    declared = next(item for item in proto.graph.input if item.name == entry.name)
+    dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
+    batch, *shape = (n if isinstance(n, int) and n > 0 else None for n in entry.shape)
+    whole, in_doubt = dtype.kind in "iu", dtype == np.uint8
+
+    def run(x: Any) -> Any:
+        nonlocal in_doubt
+        in_doubt = in_doubt and x.max() <= 1
+        if in_doubt and (x % 1).any():
+            raise FeintError(
+                f"{path} takes whole numbers from 0 to 255; give --range 0 255, and --eps in "
+                "those units."
+            )
+        step, x = batch or len(x), np.rint(x) if whole else x
+        padded = np.resize(x.astype(dtype), (-(-len(x) // step) * step, *x.shape[1:]))
+        parts = [
+            session.run(results, {entry.name: p}) for p in np.split(padded, len(padded) // step)
+        ]
+        found = []
+        for output in zip(*parts, strict=True):
+            if step == 1 and np.shape(output[0])[:1] != (1,):  # its batch axis was squeezed out
+                output = tuple([part] for part in output)
+            rows = [list(r.values()) if isinstance(r, dict) else r for part in output for r in part]
+            found.append(np.array(rows[: len(x)]))
+        return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
+
+    needs = InputSpec()
+    if len(shape) == 3 and None not in shape:
+        channels, *size = shape if shape[0] in (1, 3) else (shape[2], *shape[:2])
+        needs = InputSpec(channels, centre_crop(*size))  # type: ignore[arg-type]
+    elif len(shape) == 3:
+        needs = InputSpec(next((n for n in shape[::2] if n in (1, 3)), None))
+    try:
+        if whole:
+            raise ValueError("it takes whole numbers")
+        graph = Graph(proto, entry.name, results, batch, shape)
+        _compare(graph, run, batch, shape, dtype)
+    except Exception as error:
+        function = Closed(run, proto)
+        function.convert = as_array
+        return function, needs, brief(error).partition(": ")[2]
+    return graph, needs, None
+
+
+def _compare(
+    graph: Graph, run: Any, batch: int | None, shape: list[int | None], dtype: Any
+) -> None:
+    """Raise unless the module gives what ONNX Runtime gives."""
+    error: Exception = ValueError("its input has no shape")
+    for side in (32, 224) if None in shape else (0,):
+        x = np.random.default_rng(0).random((3, *(n or side for n in shape))).astype(dtype)
+        try:
+            expected = pytree.tree_leaves(run(x))
+        except Exception as failure:
+            error = failure
+            continue
+        with torch.no_grad():
+            found = pytree.tree_leaves(graph(torch.tensor(x)))
+        for ours, theirs in zip(found, map(torch.as_tensor, expected), strict=True):
+            tolerance = max(1e-3, 20 * np.finfo(dtype).eps) * float(theirs.abs().max())
+            if ours.shape != theirs.shape or not (ours - theirs).abs().max() <= tolerance:
+                raise ValueError("PyTorch and ONNX Runtime disagree on it")
+        if batch is not None:
+            # An operator may span the batch, as in `x / x.max()`. Samples of noise are too alike to
+            # show that, but NaN spreads wherever one input touches another.
+            x[1:] = np.nan
+            with torch.no_grad():
+                if any(out[0].isnan().any() for out in pytree.tree_leaves(graph(torch.tensor(x)))):
+                    raise ValueError("it would mix the inputs of a batch")
+        return
+    raise error
+
+
+def with_clamps(
+    proto: ModelProto,
+    before: Mapping[str, tuple[Tensor, Tensor]],
+    after: Mapping[str, tuple[Tensor, Tensor]],
+) -> bytes:
+    """The file with clamps on nodes, by their outputs' names: on the first input, or the output."""
+    proto, nodes = copy.deepcopy(proto), []
+
+    def clamp(value: str, limits: tuple[Tensor, Tensor], name: str, result: str) -> None:
+        for operator, limit, held in zip(
+            ("Max", "Min"), limits, (f"{name}/Max", result), strict=True
+        ):
+            bound = f"{name}/{operator}/limit"
+            proto.graph.initializer.append(numpy_helper.from_array(limit.cpu().numpy(), bound))
+            nodes.append(helper.make_node(operator, [value, bound], [held]))
+            value = held
+
+    for node in map(copy.deepcopy, proto.graph.node):
+        name = node.output[0]
+        if name in before:
+            first, held = node.input[0], f"{name}/clamp/Min"
+            clamp(first, before[name], f"{name}/clamp", held)
+            node.input[:] = [held if item == first else item for item in node.input]
+        nodes.append(node)
+        if name in after:
+            node.output[0] = f"{name}/free"
+            clamp(node.output[0], after[name], f"{name}/held", name)
+    del proto.graph.node[:]
+    proto.graph.node.extend(nodes)
+    proto.ir_version = max(proto.ir_version, 4)  # before 4, every initializer had to be an input
+    return proto.SerializeToString()

@@ -1,0 +1,1 @@
+"""Printable patches that fool a model wherever they lie."""

@@ -1,0 +1,249 @@
+"""Can a sticker fool the model?"""
+
+from __future__ import annotations
+
+import io
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from feint import parsing
+from feint.attacks.problem import no_gradients
+from feint.data.masks import read_mask
+from feint.data.shards import Shard, shards, shuffled
+from feint.defences.augmentation import zoomed
+from feint.engine.runtime import Runtime, quicken
+from feint.errors import FeintError
+from feint.evaluation.accumulator import Progress
+from feint.evaluation.result import Exhibit
+from feint.evaluation.sanity import near_chance
+from feint.goals import Targeted
+from feint.loading import LoadOptions, PathLike, write_report
+from feint.patches import optimiser, report
+from feint.patches.result import PatchResult, Trial
+from feint.randomness import derive
+from feint.report.repeat import repeat_text
+from feint.runs.example_files import npy
+from feint.runs.folder import RunFolder
+from feint.tasks import GoalOptions, Task, task_named
+from feint.threats.lp import make_threat
+from feint.threats.patch import make_placing
+
+#: Pictures are held in memory: at most so many, or so many values.
+_MOST_PICTURES, _MOST_VALUES = 4000, 2**28
+#: Held-out pictures get fresh placements until there have been about so many.
+_TRIALS, _DETECTOR_TRIALS, _SHOWN = 400, 40, 6
+Pictures = list[tuple[Tensor, Tensor]]
+
+
+def patch(
+    model: Any,
+    data: Any,
+    *,
+    target: Any = None,
+    area: float | str | None = None,
+    mask: Any = None,
+    in_place: bool = False,
+    steps: int = 600,
+    width_cm: float = 10.0,
+    task: str | None = None,
+    goal: str | None = None,
+    threshold: float | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    input_range: tuple[float, float] | None = None,
+    mean: parsing.Numbers | None = None,
+    std: parsing.Numbers | None = None,
+    label: str | None = None,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    progress: Callable[[Progress], None] | None = None,
+) -> PatchResult:
+    """Train one patch on four fifths of the pictures, and try it on the rest.
+
+    Args:
+        target: The class that the patch should bring out. Without it, any wrong answer will do.
+        area: The share of a picture, or of each object's box, that it covers; 0.05 by default.
+        mask: Its shape, as an array or a picture. Without `area`, the mask spans the picture.
+        in_place: Keep it where the mask has it, rather than anywhere.
+        steps: How many batches it is trained on.
+        width_cm: Its width on the print sheet.
+
+    The other arguments are those of `feint.audit`. After Ctrl-C, the patch so far is tried.
+    """
+    repeat = repeat_text(patch, locals())
+    started, seed = time.perf_counter(), parsing.whole("--seed", seed, 0)
+    steps, width_cm = parsing.whole("--steps", steps, 1), parsing.positive("--width-cm", width_cm)
+    share = None if area is None else parsing.share("--area", area)
+    shape = None if mask is None else read_mask(mask)
+    bounds = make_threat("linf", 0, input_range).bounds
+    given = LoadOptions(model, data, weights, classes, size, device, trust, label, mean, std, task)
+    with ExitStack() as stack:
+        folder = stack.enter_context(given.folder(out, overwrite, ["patch.png", "patch.pdf"], mask))
+        job = given.open(stack, seed)
+        if job.loaded.task not in ("classify", "detect"):
+            raise FeintError("A patch is for a classifier or a detector; try feint audit --mask.")
+        wishes = GoalOptions(target, goal=goal, threshold=threshold)
+        work = task_named(job.loaded.task)(job.source, job.loaded.classes, wishes, seed)
+        lent = job.borrowed(stack, seed)
+        order = shuffled(job.source, limit and parsing.whole("--limit", limit, 1), seed)
+        first = next(shards(job.source, order[:1], bounds, lent.point_dtype))
+        if first.x.ndim not in (3, 4) or len(order) < 2:
+            raise FeintError("A patch needs two pictures or more, so that some can be held out.")
+        channels, height, width = optimiser.Scene.planes(first.x).shape[1:]
+        scene = optimiser.Scene(
+            make_placing(height, width, share, shape, in_place), bounds, not work.raced
+        )
+        scene.placing.check_fits(height, width)
+        rows = order[: max(2, min(_MOST_PICTURES, _MOST_VALUES // first.x.numel()))].copy()
+        rows.sort()
+        held = list(shards(job.source, rows, bounds, lent.point_dtype))
+        runtime = work.setup(lent, held[0], None)
+        training, testing = _split(_usable(work, runtime, held), seed)
+        quicken(runtime, training[0][0], training[0][1], half=True, count=1)
+        maker = _Maker(runtime, scene, seed, progress)
+        pixels = maker.train(training, channels, steps)
+        noise = torch.randint(256, pixels.shape).to(pixels)
+        found = PatchResult(
+            pixels / 255,
+            scene.placing,
+            maker.tried(testing, pixels / 255),
+            maker.tried(testing, noise / 255),
+            pictures=(len(training), len(testing)),
+            goal={"task": work.name, "text": work.describe(), **work.record()},
+            settings={"model": job.loaded.name, "data": job.source.name, "seed": seed},
+            steps=(maker.steps, steps),
+            width_cm=width_cm,
+            cost=lent.cost,
+            class_names=work.names,
+            bounds=bounds,
+        )
+        found.cost.seconds = time.perf_counter() - started
+        if folder is not None:
+            _write(folder, found, repeat)
+    return found
+
+
+def _usable(work: Task, runtime: Runtime, held: list[Shard]) -> Pictures:
+    """The pictures that the model gets right and the goal applies to, each as a batch of one."""
+    usable, labels, answers, goal = [], [], [], work.goal
+    while held:
+        shard, y = work.aimed(runtime, held.pop(0))
+        right = torch.ones(len(y), dtype=torch.bool)
+        if work.source.labelled:
+            outputs = work.outputs(runtime, shard)
+            right = goal.right(outputs, y)
+            labels.append(shard.y)
+            answers.append(outputs.argmax(1))
+        elif not work.raced:
+            right = goal.right(y, y)
+        right &= y[:, 0] != y[:, 1] if isinstance(goal, Targeted) else True
+        usable += [(shard.x[at : at + 1], y[at : at + 1]) for at in right.nonzero()[:, 0].tolist()]
+    if labels and (cause := near_chance(torch.cat(labels), torch.cat(answers), runtime.outputs)):
+        raise FeintError(cause)
+    if len(usable) < 2:
+        raise FeintError(
+            "Fewer than two pictures are right as they are, and not of the target; give more."
+        )
+    return usable
+
+
+def _split(pictures: Pictures, seed: int) -> tuple[Pictures, Pictures]:
+    order = torch.randperm(len(pictures), generator=torch.Generator().manual_seed(seed)).tolist()
+    mixed, held = [pictures[at] for at in order], min(_TRIALS, max(1, round(len(order) / 5)))
+    return mixed[held:], mixed[:held]
+
+
+@dataclass
+class _Maker:
+    runtime: Runtime
+    scene: optimiser.Scene
+    seed: int
+    progress: Callable[[Progress], None] | None
+    steps: int = 0
+    _latest: Tensor | None = field(default=None, repr=False)
+
+    def _batch(self, pictures: Pictures) -> tuple[Tensor, Tensor]:
+        x, y = (
+            torch.cat(part).to(self.runtime.exact.model.device)
+            for part in zip(*pictures, strict=True)
+        )
+        return x, y
+
+    def _batches(self, pictures: Pictures) -> Iterator[tuple[Tensor, Tensor]]:
+        size = 1 if self.scene.on_objects else 8 if pictures[0][0].numel() > 2**15 else 32
+        roams = self.scene.placing.centre is None and pictures[0][0].ndim == 4
+        while True:
+            x, y = self._batch([pictures[at] for at in torch.randint(len(pictures), (size,))])
+            # A target does not depend on what the picture shows, so that can be varied freely.
+            yield zoomed(x) if roams and isinstance(self.runtime.exact.goal, Targeted) else x, y
+
+    def train(self, pictures: Pictures, channels: int, steps: int) -> Tensor:
+        """The patch in the 256 levels that its file has."""
+        model = self.runtime.exact.model
+
+        def on_step(step: int, latest: Tensor) -> None:
+            if not model.cost.backward:
+                raise no_gradients("A patch", model.gives_labels)
+            self.steps, self._latest = step + 1, latest
+            if self.progress is not None:
+                self.progress(Progress(step + 1, steps))
+
+        try:
+            given = self._batches(pictures), channels, steps, derive(self.seed, 1), on_step
+            latest = optimiser.train(self.runtime, self.scene, *given)
+        except KeyboardInterrupt:
+            if self._latest is None:
+                raise
+            latest = self._latest
+        return (latest * 255).round().cpu()
+
+    @torch.no_grad()
+    def tried(self, pictures: Pictures, patch: Tensor) -> Trial:
+        """Every patch meets the same placements, none of which it was trained on."""
+        generator, goal = (
+            torch.Generator().manual_seed(derive(self.seed, 2)),
+            self.runtime.exact.goal,
+        )
+        trial, detects = Trial(), self.scene.on_objects
+        trials = pictures * max(1, (_DETECTOR_TRIALS if detects else _TRIALS) // len(pictures))
+        size = 1 if detects else 16
+        for at in range(0, len(trials), size):
+            x, y = self._batch(trials[at : at + size])
+            pasted = self.scene(x, y, patch, generator)
+            outputs = self.runtime.judge(pasted)[0]
+            total = int((y[..., 4] >= 0).sum()) if detects else len(x)
+            left = goal.answers(outputs, y) if detects else ~goal.fooled(outputs, y)
+            trial.tried, trial.fooled = trial.tried + total, trial.fooled + total - int(left.sum())
+            for row in range(min(len(x), min(_SHOWN, len(pictures)) - len(trial.gallery))):
+                both = torch.cat([self.runtime.judge(x[row : row + 1])[0], outputs[row : row + 1]])
+                said = goal.shown(both, y[[row, row]])
+                trial.gallery.append(Exhibit(at + row, x[row].cpu(), pasted[row].cpu(), said, ()))
+        return trial
+
+
+def _write(folder: RunFolder, found: PatchResult, repeat: str) -> None:
+    from feint.report.plots import print_sheet  # Matplotlib is slow to import
+
+    if len(found.patch) in (1, 3):
+        layers = [found.patch] + [found.placing.outline[None]] * (not found.placing.outline.all())
+        image = Image.fromarray(
+            (torch.cat(layers) * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
+        )
+        image.save(file := io.BytesIO(), "PNG")
+        folder.write("patch.png", file.getvalue())
+        folder.write("patch.pdf", print_sheet(image, found.width_cm))
+    else:
+        folder.write("patch.npy", npy(found.patch))
+    write_report(folder, "Feint patch", [report.section(found)], report.record(found), repeat)

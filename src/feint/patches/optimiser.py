@@ -1,0 +1,153 @@
+"""Trains one patch for many pictures, in the one descent loop.
+
+It lowers the expected loss over placements (Brown et al., 2017; Athalye et al., 2018), with the
+terms for smoothness and printable colours of Sharif et al. (2016).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from feint.engine.engine import Engine
+from feint.engine.runtime import Runtime
+from feint.goals import Losses
+from feint.search.batch import Batch
+from feint.search.loop import Style, descend
+from feint.threats.lp import Linf, channel_axis
+from feint.threats.patch import Placing, printable
+
+#: The weights of the two terms, beside a gradient of the loss whose mean size is 1.
+_SMOOTH, _PRINTABLE = 0.03, 0.2
+
+
+@dataclass(frozen=True)
+class _Pace:
+    #: Adam's first rate for the patch itself, and for any copies that are so many times coarser.
+    rates: dict[int, float]
+    #: The share of the newest gradient in Adam's mean.
+    newest: float
+    #: The smoothing of the backward pass at the first and the last step.
+    smoothing: Style
+
+
+_ANYWHERE = _Pace({1: 0.15}, 0.2, Style((0.5, 0.2)))
+#: A detector's batch is one picture, and on a small box only coarse shapes are left of the patch.
+_ON_OBJECTS = _Pace({1: 0.4, 4: 0.2}, 0.05, Style((0.25, 0.1)))
+
+
+@dataclass
+class Scene:
+    """Puts a patch on inputs of any layout and range."""
+
+    placing: Placing
+    bounds: tuple[float, float]
+    on_objects: bool
+
+    @staticmethod
+    def planes(x: Tensor) -> Tensor:
+        """A batch with its channels first."""
+        return x[:, None] if x.ndim == 3 else x.movedim(channel_axis(x.shape[1:]) + 1, 1)
+
+    def __call__(self, x: Tensor, y: Tensor, patch: Tensor, generator: torch.Generator) -> Tensor:
+        low, high = self.bounds
+        planes = (self.planes(x) - low) / (high - low)
+        out = self.placing.pasted(planes, patch.to(x), y if self.on_objects else None, generator)
+        out = out.clamp(0, 1) * (high - low) + low
+        return out[:, 0] if x.ndim == 3 else out.movedim(1, channel_axis(x.shape[1:]) + 1)
+
+
+class _Expected(Engine):
+    """Its one input is the patch, and its gradient that of a fresh batch of placements."""
+
+    def __init__(
+        self, runtime: Runtime, scene: Scene, batches: Iterator[tuple[Tensor, Tensor]], seed: int
+    ) -> None:
+        super().__init__(runtime.fast.model, runtime.fast.goal)
+        self._engine = runtime.fast.pursuing(Losses(self.goal.loss))
+        self._runtime, self._scene, self._batches = runtime, scene, batches
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def fit_smoothing(self, grey: Tensor) -> None:
+        """By how far a patch of noise moves each layer, beside a grey one in the same places."""
+        x, y = (part[: self._runtime.batches.size] for part in next(self._batches))
+        patches = grey, torch.rand(grey.shape, generator=self._generator)
+        both = (self._scene(x, y, patch, torch.Generator().manual_seed(0)) for patch in patches)
+        self._engine.smoothing.measure(self.model, *both)
+
+    def gradient(
+        self, points: Tensor, y: Tensor, targets: Tensor, widths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        (x, y), patch = next(self._batches), points.detach().requires_grad_()
+
+        def slope(part: Tensor) -> Tensor:
+            with torch.enable_grad():
+                pasted = self._scene(x[part], y[part], patch[0], self._generator)
+                _, gradient = self._engine.gradient(
+                    pasted.detach(),
+                    y[part],
+                    torch.zeros_like(part),
+                    widths if widths is None else widths.expand(len(part)),
+                )
+                return torch.autograd.grad((pasted * gradient).sum(), patch)[0]
+
+        total = self._runtime.batches.map(torch.arange(len(x), device=x.device), slope).sum(0, True)
+        return total.new_zeros(1, 1), total
+
+
+def _tidiness(patch: Tensor, colours: Tensor | None) -> Tensor:
+    """The gradient of the patch's total variation, and of its distance from printable colours."""
+    patch = patch.detach().requires_grad_()
+    with torch.enable_grad():
+        total = _SMOOTH * sum(
+            (patch.diff(dim=axis).square() + 1e-4).sqrt().sum() for axis in (2, 3)
+        )
+        if colours is not None:
+            pixels = patch[0].flatten(1).T
+            nearest = colours[torch.cdist(pixels.detach(), colours).argmin(1)]
+            total = total + _PRINTABLE * (pixels - nearest).square().sum()
+        return torch.autograd.grad(total, patch)[0]  # type: ignore[arg-type]
+
+
+def train(
+    runtime: Runtime,
+    scene: Scene,
+    batches: Iterator[tuple[Tensor, Tensor]],
+    channels: int,
+    steps: int,
+    seed: int,
+    on_step: Callable[[int, Tensor], None],
+) -> Tensor:
+    """A patch of channels × height × width, from 0 to 1. `on_step` sees it before each step."""
+    device, outline = runtime.exact.model.device, scene.placing.outline
+    grey = torch.full((1, channels, *outline.shape), 0.5, device=device)
+    colours = None if (palette := printable(channels)) is None else palette.to(device)
+    pace = _ON_OBJECTS if scene.on_objects else _ANYWHERE
+    moments: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def adam(slope: Tensor, coarser: int, step: int) -> Tensor:
+        sides = [max(1, n // coarser) for n in outline.shape]
+        slope = F.interpolate(slope, sides, mode="bilinear", antialias=True)
+        mean, spread = moments.setdefault(coarser, (0 * slope, 0 * slope))
+        mean.lerp_(slope, pace.newest), spread.lerp_(slope.square(), max(0.02, 1 / (step + 1)))
+        return F.interpolate(mean / (spread.sqrt() + 1e-8), outline.shape, mode="bilinear")
+
+    def move(rows: Batch, step: int) -> Tensor:
+        on_step(step, rows.points[0])
+        usual = rows.gradient.abs().sum() / (channels * float(outline.sum()))
+        slope = rows.gradient / usual.clamp(min=1e-30) + _tidiness(rows.points, colours)
+        share = 0.03 + 0.97 * math.cos(math.pi / 2 * step / steps) ** 2
+        change = sum(rate * adam(slope, coarser, step) for coarser, rate in pace.rates.items())
+        return rows.project(rows.points - share * change)
+
+    def widths(_: Batch, step: int) -> Tensor:
+        return grey.new_full((1,), pace.smoothing.at(step, steps)[0])
+
+    engine = _Expected(runtime, scene, batches, seed)
+    engine.fit_smoothing(grey[0])
+    return descend(engine, Batch(Linf(0.5), grey, grey), steps, move, None, widths)[0]

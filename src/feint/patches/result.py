@@ -1,0 +1,64 @@
+"""What a patch did."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from feint.evaluation.result import Exhibit, Verdict
+from feint.models.model import Cost
+from feint.report.showing import Shown
+from feint.threats.patch import Placing
+
+
+@dataclass
+class Trial:
+    """One patch on held-out pictures. For a detector the counts are of objects."""
+
+    fooled: int = 0
+    tried: int = 0
+    gallery: list[Exhibit] = field(default_factory=list, repr=False)
+
+    @property
+    def rate(self) -> float:
+        return self.fooled / max(self.tried, 1)
+
+
+@dataclass(repr=False)
+class PatchResult(Shown):
+    """A trained patch, beside one of random noise."""
+
+    #: Channels × height × width, from 0 to 1, exactly as its file has it.
+    patch: Tensor
+    placing: Placing
+    trained: Trial
+    random: Trial
+    #: How many pictures it was trained on, and how many were held out.
+    pictures: tuple[int, int]
+    goal: dict[str, Any]
+    settings: dict[str, Any]
+    #: The steps taken, and those asked for.
+    steps: tuple[int, int]
+    width_cm: float
+    cost: Cost
+    class_names: Sequence[str] | None
+    bounds: tuple[float, float]
+
+    def __repr__(self) -> str:
+        return f"PatchResult(success={self.success:.3f}, random_success={self.random_success:.3f})"
+
+    @property
+    def success(self) -> float:
+        """The share of placements on held-out pictures that met the goal."""
+        return self.trained.rate
+
+    @property
+    def random_success(self) -> float:
+        return self.random.rate
+
+    @property
+    def verdict(self) -> Verdict:
+        return "measured" if self.steps[0] == self.steps[1] else "inconclusive"

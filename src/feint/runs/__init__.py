@@ -1,0 +1,1 @@
+"""Run folders: writing them safely, and the digests that identify a run."""

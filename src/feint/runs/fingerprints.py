@@ -1,0 +1,140 @@
+"""Digests that tell whether a model, or some data, is exactly what a run was made with."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import linecache
+import re
+import site
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from feint.data.shards import Shard
+from feint.errors import explained
+from feint.models.functions import Function, is_estimator
+from feint.models.load import Loaded
+from feint.runs.format import FORMAT
+
+#: Installed code is covered by its version, and by the probe's outputs.
+INSTALLED = (
+    *(sysconfig.get_path(kind) for kind in ("purelib", "stdlib")),
+    *site.getsitepackages(),
+    str(Path(__file__).parents[1]),
+)
+
+
+def digest(parts: Iterable[Tensor | bytes | str]) -> str:
+    """A SHA-256 of tensors, with their shapes and types, and of text."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            total.update(f"{part.dtype}{tuple(part.shape)}".encode())
+            plain = part.dequantize() if part.is_quantized else part.to_dense()
+            total.update(plain.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        else:
+            total.update(
+                hashlib.sha256(
+                    part if isinstance(part, bytes) else part.encode(errors="replace")
+                ).digest()
+            )
+    return total.hexdigest()
+
+
+@cache
+def of_feint() -> str:
+    """Feint's own code and templates. Two Feints with the same digest write the same words."""
+    root = Path(__file__).parents[1]
+    files = [*root.rglob("*.py"), *root.glob("report/templates/*")]
+    return digest(sorted(file.read_text("utf-8") for file in files))
+
+
+def of_shard(shard: Shard) -> str:
+    return digest([shard.indices, shard.x.float(), shard.y])
+
+
+def _reached(model: Any) -> Iterator[Any]:
+    """A model, and what a plain function of it holds or names."""
+    function = model.function if isinstance(model, Function) else None
+    if function is None:
+        yield model
+        return
+    if isinstance(function, partial):
+        yield from (*function.args, *function.keywords.values())
+        function = function.func
+    yield from (function, getattr(function, "__self__", None))
+    with suppress(TypeError, ValueError):
+        held = inspect.getclosurevars(function)
+        yield from (*held.nonlocals.values(), *held.globals.values())
+
+
+def _weights(things: list[Any]) -> Iterator[Tensor]:
+    for thing in things:
+        if isinstance(thing, nn.Module):
+            loose = (value for part in thing.modules() for value in vars(part).values())
+            values = (*thing.parameters(), *thing.buffers(), *loose)
+            yield from (value for value in values if isinstance(value, Tensor))
+        elif isinstance(thing, np.ndarray) and thing.dtype.kind in "biuf":
+            yield torch.frombuffer(bytearray(thing.tobytes() or b"0"), dtype=torch.uint8)
+        elif isinstance(thing, Tensor):
+            yield thing
+
+
+def _code(things: list[Any]) -> Iterator[str]:
+    """Each module's structure, and the files in which the user's own code stands."""
+    files = set()
+    for thing in things:
+        parts = [thing]
+        if isinstance(thing, nn.Module):
+            yield re.sub(r" at 0x\w+", "", str(thing))
+            parts = [
+                getattr(type(part), "forward", None)
+                for part in {type(p): p for p in thing.modules()}.values()
+            ]
+        files |= {part.__code__.co_filename for part in parts if inspect.isfunction(part)}
+    own = [file for file in files if not file.startswith((*INSTALLED, "<eval_with_key"))]
+    for file in own:
+        linecache.checkcache(file)
+    yield from sorted("".join(linecache.getlines(file)) for file in own)
+
+
+def _learnt(estimator: Any) -> Iterator[Tensor | bytes | str]:
+    from feint.models.sklearn_state import parts  # SciPy is slow to import
+
+    with explained("The estimator's state cannot be read", "check that it can be pickled"):
+        for part in parts(estimator):
+            if isinstance(part, np.ndarray):
+                yield from (f"{part.dtype}{part.shape}", part.tobytes())
+            elif inspect.isfunction(part):
+                yield from (part.__qualname__, *_code([part]))
+            else:
+                yield part
+
+
+def of_model(loaded: Loaded, format: int = FORMAT) -> dict[str, str]:
+    """Its `weights`, and its `code`: a graph, or source files. As a run of this format has them."""
+    if (estimator := loaded.estimator) is not None:
+        from feint.models.sklearn_state import pickle_hash
+
+        state = [pickle_hash(estimator)] if format == 1 else _learnt(estimator)
+        return {"weights": digest(state), "code": digest([type(estimator).__name__])}
+    if loaded.onnx is not None:
+        graph = loaded.onnx.graph
+        weights, code = (
+            [part.SerializeToString() for part in parts]
+            for parts in (graph.initializer, graph.node)
+        )
+        return {"weights": digest(weights), "code": digest(code)}
+    things = list(_reached(loaded.module))
+    held = [one for one in things if format > 1 and is_estimator(one) and not inspect.isclass(one)]
+    learnt = (part for one in held for part in _learnt(one))
+    return {"weights": digest(chain(_weights(things), learnt)), "code": digest(_code(things))}

@@ -1,0 +1,89 @@
+"""Examples that still fool the model once they are rounded to a file's levels."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from feint.data.grid import Grid
+from feint.search.batch import Batch
+from feint.search.loop import Descent, Style
+from feint.search.state import AttackState
+from feint.threats.threat import per_row
+
+#: By how much a change is stretched, and how readily a value is then rounded away from the input.
+LADDER = ((1, 0.5), (1, 1), (1.05, 1), (1.2, 1), (1.5, 1), (2.5, 1))
+_DESCENT = Descent("descent on the grid", 40, (Style((0.1, 0.003), stride=0.3, power=1),))
+
+
+class _OnGrid(Batch):
+    """Rows that move freely, and are looked at only once rounded."""
+
+    grid: Grid
+    free: Tensor
+
+    def rounded(self, points: Tensor, readiness: float = 1.0) -> tuple[Tensor, Tensor]:
+        """Points on the grid, as far out as `readiness` and the radius allow; and which fit."""
+        grid, threat = self.grid, self.threat
+        start, wanted = grid.levels(self.x), grid.levels(points)
+        side = (wanted - start).sign_()
+
+        def at(share: Tensor) -> tuple[Tensor, Tensor]:
+            inward = (wanted * side + per_row(share, side)).floor_() * side
+            levels = inward.where(side != 0, start.round()).clamp_(0, grid.top)
+            change = (levels - start) * grid.step
+            fits = threat.norm(change) <= self.radii * (1 + 1e-9)
+            return levels, fits & (threat.apply_mask(change.clone()) == change).flatten(1).all(1)
+
+        low, high = torch.zeros_like(self.radii), torch.full_like(self.radii, 0.999 * readiness)
+        levels, fits = at(high)
+        if not fits.all():
+            low = high.where(fits, low)
+            for _ in range(1 if threat.name == "linf" else 10):
+                middle = (low + high) / 2
+                fits = at(middle)[1]
+                low, high = middle.where(fits, low), high.where(fits, middle)
+            levels, fits = at(low)
+        rounded = grid.values(levels, points.dtype)
+        return rounded, fits & threat.shaped(self.x, rounded)
+
+    def descended(self, gradient: Tensor, lengths: Tensor) -> Tensor:
+        self.points = self.free
+        self.free = super().descended(gradient, lengths)
+        return self.rounded(self.free)[0]
+
+
+def on_grid(
+    state: AttackState, inputs: Tensor, grid: Grid, descend: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The fallen `inputs` that have an example on the grid, those examples, and their outputs."""
+    runtime, goal = state.runtime, state.runtime.exact.goal
+    points, outputs, left = state.points.clone(), state.after.clone(), inputs
+
+    def rows_of(part: Tensor) -> _OnGrid:
+        rows = _OnGrid(state.threat, state.x[part], state.y[part], state.radii[part])
+        rows.grid = grid
+        return rows
+
+    def attempt(trial: Tensor, readiness: float) -> Tensor:
+        trial, fits = rows_of(left).rounded(trial, readiness)
+        said = runtime.judge(trial)[0]
+        good = fits & goal.as_good(said, state.after[left], state.y[left])
+        points[left[good]], outputs[left[good]] = trial[good], said[good]
+        return left[~good]
+
+    def deeper(part: Tensor) -> Tensor:
+        rows = rows_of(part)
+        rows.free = state.points[part]
+        rows.points = rows.rounded(rows.free)[0]
+        rows.targets = runtime.fast.margins(rows.free, rows.y).argmin(1)
+        return _DESCENT(runtime.fast, rows).points
+
+    for stretch, readiness in LADDER:
+        if len(left):
+            stretched = state.x[left].lerp(state.points[left], stretch)
+            left = attempt(rows_of(left).project(stretched), readiness)
+    if descend and len(left):
+        left = attempt(runtime.batches.map(left, deeper), 0.5)
+    done = inputs[~torch.isin(inputs, left)]
+    return done, points[done], outputs[done]

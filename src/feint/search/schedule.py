@@ -1,0 +1,161 @@
+"""The methods that the search draws on, and how much of them each effort buys."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from feint.errors import FeintError
+from feint.search.batch import Method, Start
+from feint.search.loop import Descent, FirstStep, Style
+from feint.search.steps.evolution import Evolution
+from feint.search.steps.min_norm import MinNorm
+from feint.search.steps.random_search import RandomSearch
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of the search for the smallest change."""
+
+    method: MinNorm
+    #: It is run along this many of each input's targets, if within this factor of its best one.
+    targets: int
+    within: float
+
+
+def _stage(
+    steps: int, targets: int, within: float, trust: tuple[float, float], style: Style
+) -> Stage:
+    return Stage(MinNorm(Descent("shrinking descent", steps, (style,)), trust), targets, within)
+
+
+_SURVEY = _stage(2, 9, math.inf, (1, 1), Style((0.3, 0.2)))
+_APPROACH = _stage(8, 5, 3, (0.5, 0.05), Style((0.4, 0.02)))
+_CLOSE = _stage(40, 3, 1.3, (0.2, 0.002), Style((0.5, 0.003), stride=0.4, power=1))
+_AGAIN = _stage(50, 2, 1.15, (0.1, 0.001), Style((1.0, 0.003), start="patchy"))
+_AFRESH = _stage(50, 2, 1.1, (0.1, 0.001), Style((0.2, 0.003), 0.4, 1, start="random"))
+_REFINE = _stage(30, 1, 1, (0.03, 0.0005), Style((0.05, 0.001), stride=0.15, start="best"))
+_SEARCH = (_SURVEY, _APPROACH, _CLOSE, _AGAIN, _REFINE)
+#: Enough to place an input between the radii of a curve, where a search then settles it.
+_SKETCH = (
+    _stage(1, 9, math.inf, (1, 1), Style((0.25, 0.25))),
+    _stage(5, 2, 1.25, (0.6, 0.1), Style((0.4, 0.05), stride=0.7)),
+    _stage(12, 1, 1, (0.3, 0.01), Style((0.3, 0.01), stride=0.5)),
+)
+#: For an input that a search has just brought down.
+FOLLOW_UP = (_stage(12, 1, 1, (0.1, 0.005), Style((0.1, 0.005), stride=0.25, start="best")),)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard to look."""
+
+    #: Multiplies the share of candidates that each method is checked on.
+    breadth: float
+    #: Multiplies the gains seen, to give those that are expected.
+    caution: float
+    #: The passes that one more broken input is worth.
+    price: float
+    #: The ladder's passes for each survivor, after which it goes on only while much is left.
+    budget: int
+    #: Queries for each surviving input where gradients are of no use.
+    queries: int
+    #: The search for the smallest change.
+    stages: tuple[Stage, ...]
+    #: The same for a curve, where races finish the work.
+    curve: tuple[Stage, ...] = _SKETCH
+    #: How many ever longer descents a goal gets if it is not raced.
+    runs: int = 4
+    #: The passes for each input up to which the closest survivors then go on climbing.
+    climb: int = 0
+
+    def widened(self) -> Effort:
+        """For a sparse threat or a ridged goal, where one run says less about the next."""
+        return replace(self, breadth=min(4 * self.breadth, EFFORTS["thorough"].breadth))
+
+
+EFFORTS = {
+    "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2),
+    "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
+    "thorough": Effort(
+        6,
+        2,
+        100_000,
+        800,
+        8000,
+        (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE),
+        _SEARCH,
+        runs=5,
+        climb=9600,
+    ),
+}
+
+
+def effort(name: str) -> Effort:
+    if name not in EFFORTS:
+        raise FeintError(f"--effort {name} is unknown; choose one of {', '.join(EFFORTS)}.")
+    return EFFORTS[name]
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A method of the ladder."""
+
+    method: Method
+    #: So many candidates for each survivor take it whatever their chances, to show what it gains.
+    trial: float = 0.0
+
+
+def _descent(name: str, steps: int, *styles: Style) -> Descent:
+    return Descent(name, steps, styles)
+
+
+def _adaptive(width: float, start: Start, stride: float = 1.0) -> Style:
+    return Style((width, 0.003), stride, start=start, adaptive=True)
+
+
+OPENING = _descent("first descent", 2, Style((0.3, 0.05)))
+ONE_STEP = FirstStep("one step", 1, (Style((0.5, 0.5)),))
+#: Every restart has a run on the true gradient, in case smoothing misleads.
+_TRUE = Style(start="patchy")
+MIDDLE = _descent("descent", 10, _adaptive(0.5, "patchy"))
+RESTARTS = _descent(
+    "restarts",
+    24,
+    _adaptive(0.7, "random"),
+    Style((0.06, 0.003), stride=0.4, power=1, start="best"),
+    _TRUE,
+)
+_LADDER = (
+    Rung(_descent("short descent", 4, Style((0.5, 0.02), adaptive=True)), 0.3),
+    Rung(MIDDLE, 0.08),
+    Rung(RESTARTS, 0.02),
+)
+_FINE = _descent("fine descent", 14, Style((0.005, 0.0005), 0.2, power=3, momentum=0.5))
+_EVOLUTION = Evolution(
+    ("best", "nudged", "nudged"),
+    4,
+    _FINE,
+    _FINE,
+    _descent("polish", 24, Style((0.001, 0.0001), 0.06, power=1.5, momentum=0.6)),
+)
+#: These take turns above the others, without end.
+_TOP: tuple[Method, ...] = (
+    _descent("restarts", 30, _adaptive(0.15, "patchy"), _TRUE, _adaptive(0.05, "shaken", 0.5)),
+    _EVOLUTION,
+    _descent("restarts", 30, _adaptive(0.5, "random"), _TRUE, _adaptive(0.03, "patchy")),
+    _EVOLUTION,
+)
+
+
+def rung(level: int) -> Rung:
+    """The ladder's rung at this height, counted from 0."""
+    above = level - len(_LADDER)
+    return _LADDER[level] if above < 0 else Rung(_TOP[above % len(_TOP)])
+
+
+#: For a model whose gradients zigzag: across discrete choices, or where they are steep.
+LONG = _descent("long descent", 100, Style((0.3, 0.003), 0.3, start="random", momentum=0.7))
+UNBOUNDED = _descent("unbounded descent", 16, Style((1.0, 0.1), stride=0.15, power=1))
+PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
+POLISH = _descent("polish", 6, Style(stride=0.2, start="best"))

@@ -1,0 +1,249 @@
+"""The field of one shard's race: every (input, target) candidate and how far it has come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from feint.engine.runtime import Runtime
+from feint.search.batch import Batch, Method, Start
+from feint.search.causes import Cause
+from feint.search.windows import patchy
+from feint.threats.threat import Threat
+
+
+class AttackState:
+    """Runs methods on chosen candidates, and lets only the user's own model declare a fall.
+
+    A candidate is named by its flat index, `input * targets + target`.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        threat: Threat,
+        x: Tensor,
+        y: Tensor,
+        seed: int,
+        on_batch: Callable[[AttackState], None] = lambda _: None,
+        radii: Tensor | None = None,
+    ) -> None:
+        self.radii = threat.radii(x) if radii is None else radii
+        self.runtime, self.threat, self.x, self.y = runtime, threat, x, y
+        self.generator = torch.Generator(x.device).manual_seed(seed)
+        #: Where the passes are spent.
+        self.engine = runtime.fast
+        self.on_batch = on_batch
+        goal = runtime.exact.goal
+        outputs, scores = runtime.judge(x)
+        #: Inputs for which the model has no answer even as they are.
+        self.undefined = outputs.isnan().any(1)
+        self.outputs, self.scores, self.correct = outputs, scores, goal.right(outputs, y)
+        #: Inputs that the model gets right and that nothing has fooled yet.
+        self.alive = self.correct.clone()
+        #: Inputs that it also gets right after a random change.
+        self.noisy = self.correct.clone()
+        #: Each input's best point: a confirmed example once the input has fallen.
+        self.points = x.clone()
+        self.predictions = goal.answers(outputs, y)
+        #: The model's outputs at each fallen input's example.
+        self.after = outputs.clone()
+        self.clean = goal.margins(scores, y)
+        self.lowest = self.clean.clone()
+        #: The margin that each candidate's first step was predicted to reach, if it had one.
+        self.predicted = torch.full_like(self.clean, torch.inf)
+        #: Each input's lowest margin, which it had at `points`.
+        self.best = self.clean.amin(1)
+        self.targets = self.clean.shape[1]
+        #: False for an input with no target, such as one that is of the target class already.
+        self.open = goal.margins(torch.zeros_like(scores), y).amin(1) != torch.inf
+        #: Inputs for which it was shown that no allowed change fools the model.
+        self.proved = torch.zeros_like(self.alive)
+        #: Inputs that the search vouches for; and for the others that stand, why it does not.
+        self.withstood = ~self.open
+        self.causes: dict[Cause, Tensor] = {}
+        #: How many inputs fell to each method.
+        self.falls: dict[str, int] = {}
+        typical = self.best[self.alive & self.best.isfinite()].nanmedian().nan_to_num(0.0)
+        self.scale = (self.clean + typical).clamp_(min=torch.finfo(x.dtype).tiny)
+
+    def survivors(self) -> Tensor:
+        """The inputs that are still to be searched."""
+        return (self.alive & self.open & ~self.proved).nonzero()[:, 0]
+
+    def places(self, among: int, count: int) -> Tensor:
+        """So many different random positions among so many."""
+        return torch.randperm(among, generator=self.generator, device=self.x.device)[:count]
+
+    def prove(self, inputs: Tensor) -> None:
+        self.proved[inputs] = self.alive[inputs]
+
+    def conclude(self, doubts: Mapping[Cause | None, Tensor | bool]) -> None:
+        """The survivors have withstood the search, but for those to which a doubt applies."""
+        left = self.unsettled
+        for flags in self.causes.values():
+            left &= ~flags
+        for cause, applies in doubts.items():
+            if cause is not None:
+                self.doubt(cause, flags := left & applies)
+                left &= ~flags
+        self.withstood |= left
+
+    def doubt(self, cause: Cause, flags: Tensor) -> None:
+        """Give the cause for which these inputs are unsettled."""
+        if flags.any():
+            self.causes[cause] = flags | self.causes.get(cause, False)
+
+    @property
+    def unsettled(self) -> Tensor:
+        return self.alive & ~self.proved & ~self.withstood
+
+    def closest(self, inputs: Tensor) -> Tensor:
+        """Each input's candidate with the lowest margin."""
+        return inputs * self.targets + self.lowest[inputs].argmin(1)
+
+    def gaps(self) -> Tensor:
+        """Each candidate's margin left, as a share of its clean margin plus the typical one.
+
+        That ignores the scale of the scores. Adding the typical margin keeps an input that starts
+        near the boundary from looking far off. Candidates that are out of the search get infinity.
+        """
+        gaps = (self.lowest / self.scale).nan_to_num_(torch.inf, torch.inf)
+        return gaps.masked_fill_((self.proved | ~self.alive)[:, None], torch.inf).flatten()
+
+    def nearest_gaps(self, inputs: Tensor) -> Tensor:
+        """The gap of each input's closest target."""
+        return self.gaps().view_as(self.clean)[inputs].amin(1)
+
+    def run(self, method: Method, chosen: Tensor) -> Tensor:
+        """Run `method` on the candidates, in order, passing over those that fall meanwhile.
+
+        Returns by how much each one's best run closed its gap: below zero if it did worse than an
+        earlier one, and zero if it had none.
+        """
+        places = torch.arange(len(chosen), device=chosen.device)
+        queue = torch.cartesian_prod(places, torch.arange(len(method.starts)).to(places))
+        gains = self.best.new_full((len(chosen),), -torch.inf)
+
+        def work(batch: Tensor) -> Tensor:
+            return self._run(method, torch.stack([chosen[batch[:, 0]], batch[:, 1]], 1))
+
+        while len(queue := queue[self.alive[chosen[queue[:, 0]] // self.targets]]):
+            batch, gain = self.runtime.batches.first(queue, work)
+            gains.scatter_reduce_(0, batch[:, 0], gain, "amax")
+            queue = queue[len(batch) :]
+            self.on_batch(self)
+        return gains.nan_to_num_(neginf=0.0)
+
+    def try_noise(self) -> None:
+        """Give each survivor one random change of the threat's full size."""
+        threat, exact = self.threat, self.runtime.exact
+
+        def shake(inputs: Tensor) -> Tensor:
+            x = self.x[inputs]
+            noise = torch.empty_like(x).normal_(generator=self.generator)
+            points = threat.step(x, x, noise, radii=self.radii[inputs])
+            fooled = exact.goal.fooled(self.runtime.judge(points)[0], self.y[inputs])
+            self.points[inputs[fooled]] = points[fooled]
+            return inputs[fooled]
+
+        if len(self.survivors()):
+            self.confirm(self.runtime.batches.map(self.survivors(), shake), "random noise")
+        self.noisy &= self.alive
+
+    def margins_at(self, inputs: Tensor, start: Start) -> Tensor:
+        """The inputs' margins at one kind of starting point."""
+        return self.runtime.batches.map(
+            inputs, lambda part: self.engine.margins(self._start(start, part), self.y[part])
+        )
+
+    def _start(self, start: Start, inputs: Tensor) -> Tensor:
+        if start == "best":
+            return self.points[inputs]
+        x = self.x[inputs]
+        if start == "clean":
+            return x
+        threat, generator, radii = self.threat, self.generator, self.radii[inputs]
+        if start == "random":
+            return threat.sample(x, generator, radii)
+        if start == "patchy":
+            return threat.step(x, x, patchy(x, generator), radii=radii)
+        push = patchy(x, generator, (0.3 if start == "shaken" else 0.08,))
+        return threat.step(x, self.points[inputs], push, radii=radii)
+
+    def _search(
+        self, method: Method, inputs: Tensor, targets: Tensor, runs: Tensor
+    ) -> tuple[Tensor, ...]:
+        """Each row's lowest and predicted margins; inputs with a new best point, and those."""
+        rows = Batch(
+            self.threat,
+            self.x[inputs],
+            self.y[inputs],
+            self.radii[inputs],
+            targets=targets,
+            runs=runs,
+        )
+        for run, start in enumerate(method.starts):
+            if start != "clean" and len(these := (runs == run).nonzero()[:, 0]):
+                rows.points = rows.points.index_copy(0, these, self._start(start, inputs[these]))
+        tally = method(self.engine, rows, self.generator)
+
+        # An input may have several rows here: take the first of those with its lowest margin.
+        reached = tally.margins.amin(1)
+        best = self.best.scatter_reduce(0, inputs, reached, "amin")
+        row = torch.arange(len(inputs), device=inputs.device)
+        leads = (reached == best[inputs]) & (reached < self.best[inputs])
+        first = torch.full_like(self.alive, len(row), dtype=torch.long)
+        first.scatter_reduce_(0, inputs, row.masked_fill(~leads, len(row)), "amin")
+        improved = (first < len(row)).nonzero()[:, 0]
+        return tally.margins, tally.predicted, improved, tally.points[first[improved]]
+
+    def _run(self, method: Method, batch: Tensor) -> Tensor:
+        chosen, runs = batch.unbind(1)
+        inputs, targets = chosen // self.targets, chosen % self.targets
+        search = partial(self._search, method, inputs, targets, runs)
+        margins, predicted, improved, points = self.runtime.once(batch, self.generator, search)
+        self.predicted.view(-1).scatter_reduce_(0, chosen, predicted.to(self.predicted), "amin")
+        best = self.best.scatter_reduce(0, inputs, margins.amin(1), "amin")
+        self.points[improved] = points
+        self.confirm(improved[best[improved] <= self.engine.noise], method.name)
+
+        gain = self.lowest[inputs, targets] - margins.gather(1, targets[:, None])[:, 0]
+        self.best = best
+        self.lowest.scatter_reduce_(0, inputs[:, None].expand_as(margins), margins, "amin")
+        return (gain / self.scale[inputs, targets]).nan_to_num_(0.0).clamp_(-1, 1)
+
+    def try_points(self, inputs: Tensor, points: Tensor, name: str) -> None:
+        """Keep those of these points, such as an earlier run's examples, that fool the model."""
+        standing = (self.alive & self.open)[inputs]
+        inputs, before = inputs[standing], self.points[inputs[standing]]
+        self.points[inputs] = points[standing].to(self.x).nan_to_num(0.0)
+        self.confirm(inputs, name)
+        self.points[inputs[self.alive[inputs]]] = before[self.alive[inputs]]
+
+    def confirm(self, inputs: Tensor, name: str) -> None:
+        """Retire the inputs whose best point lies in the threat and fools the user's own model."""
+        if not len(inputs):
+            return
+        x, y, goal = self.x[inputs], self.y[inputs], self.runtime.exact.goal
+        points = self.threat.round_inside(x, self.points[inputs], self.radii[inputs])
+        outputs, _ = self.runtime.judge(points)
+        fell = goal.fooled(outputs, y) & self.threat.contains(x, points, self.radii[inputs])
+        self.points[inputs[fell]], self.after[inputs[fell]] = points[fell], outputs[fell]
+        self.fall(inputs[fell], self.points, self.after, name)
+
+    def fall(self, inputs: Tensor, points: Tensor, outputs: Tensor, name: str) -> None:
+        """Retire inputs whose examples, which are rows of `points`, have been confirmed."""
+        self.points[inputs], self.after[inputs] = points[inputs], outputs[inputs]
+        self.alive[inputs] = False
+        if len(inputs):
+            self.falls[name] = self.falls.get(name, 0) + len(inputs)
+
+    def among(self, inputs: Tensor, radii: Tensor) -> AttackState:
+        """A new field of some of the inputs, each with a radius of its own."""
+        seed = int(torch.randint(2**62, (), generator=self.generator, device=self.x.device))
+        given = self.threat, self.x[inputs], self.y[inputs], seed
+        return AttackState(self.runtime, *given, lambda _: self.on_batch(self), radii)

@@ -1,0 +1,1 @@
+"""The methods that the scheduler runs on a batch of candidates."""

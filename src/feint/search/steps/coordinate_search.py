@@ -1,0 +1,111 @@
+"""Tries every value of each of a table's categories, whose codes have no slope to follow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from feint.engine.batching import Batches
+from feint.engine.engine import Engine
+from feint.search.batch import Batch, Start, Tally
+from feint.search.state import AttackState
+from feint.threats.tabular import Columns
+
+#: A column with more values than this has them all tried on a sample of the rows only. The others
+#: get so many of the worst, and all that lowered some margin by this share of what they have left.
+_MANY, _WITHIN = 300, 0.5
+
+
+def screen(state: AttackState, threat: Columns) -> dict[int, Tensor]:
+    """For each column with many values, the most that each lowered a margin of a few survivors."""
+    inputs, drops = state.survivors(), {}
+    sample = inputs[state.places(len(inputs), min(16, max(3, len(inputs) // 10)))]
+    for columns, values in threat.choices():
+
+        def drop(pairs: Tensor, columns: list[int] = columns, values: Tensor = values) -> Tensor:
+            row, value = pairs.unbind(1)
+            trial = state.x[row]
+            trial[:, columns] = values.to(trial)[value]
+            points = threat.projection(state.x[row], state.radii[row])(trial)
+            fallen = state.clean[row] - state.engine.margins(points, state.y[row])
+            return fallen.nan_to_num(0.0, torch.inf).amax(1)
+
+        if len(values) > _MANY and len(sample):
+            pairs = torch.cartesian_prod(sample, torch.arange(len(values)).to(sample))
+            found = state.runtime.batches.map(pairs, drop)
+            drops[columns[0]] = found.view(len(sample), -1).amax(0)
+    return drops
+
+
+@dataclass(frozen=True)
+class CoordinateSearch:
+    """One column at a time, it keeps the value with the lowest margin on the row's target.
+
+    Where columns add up, as in a linear model, one round finds the worst case.
+    """
+
+    threat: Columns
+    batches: Batches
+    #: What `screen` found.
+    drops: Mapping[int, Tensor]
+    rounds: int
+    starts: tuple[Start, ...]
+    name: str = "every value"
+
+    @property
+    def passes(self) -> int:
+        values = sum(min(len(values), _MANY) for _, values in self.threat.choices())
+        return (1 + self.rounds * values) * len(self.starts)
+
+    def __call__(self, engine: Engine, rows: Batch, generator: torch.Generator) -> Tally:
+        tally = Tally(rows, engine.noise)
+        rows.margins = engine.margins(rows.points, rows.y)
+        rows.held, rows.standing = rows.points, rows.margins.clone()
+        tally.note(rows)
+        for columns, values in self.threat.choices() * self.rounds:
+            if len(rows) and columns:
+                self._column(engine, rows, tally, columns, values.to(rows.x))
+        return tally
+
+    def _column(
+        self, engine: Engine, rows: Batch, tally: Tally, columns: list[int], values: Tensor
+    ) -> None:
+        def points(row: Tensor, value: Tensor) -> Tensor:
+            trial = rows.held[row]
+            trial[:, columns] = values[value]
+            return self.threat.projection(rows.x[row], rows.radii[row])(trial)
+
+        def margins(pairs: Tensor) -> Tensor:
+            """For each pair of a row and a value, the margin of every target."""
+            row, value = pairs.unbind(1)
+            found = engine.margins(points(row, value), rows.y[row])
+            return found.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+
+        every = torch.arange(len(rows), device=rows.x.device)
+        wanted = every.new_ones(len(rows), len(values), dtype=torch.bool)
+        if (drops := self.drops.get(columns[0])) is not None:
+            wanted = drops >= _WITHIN * rows.standing.amin(1, keepdim=True)
+            wanted[:, drops.topk(_MANY).indices] = True
+        row, value = (pairs := wanted.nonzero()).unbind(1)
+        found = self.batches.map(pairs, margins)
+
+        def best(by: Tensor) -> tuple[Tensor, Tensor]:
+            """Each row's point and margins, for its value with the least of these."""
+            order = by.argsort(stable=True)
+            first = order[row[order].argsort(stable=True)][
+                torch.searchsorted(row.contiguous(), every)
+            ]
+            return points(every, value[first]), found[first]
+
+        own = rows.targets[:, None]
+        rows.points, rows.margins = best(found.amin(1))
+        along, reached = best(found.gather(1, own[row])[:, 0])
+        better = reached.gather(1, own) < rows.standing.gather(1, own)
+        rows.held, rows.standing = (
+            along.where(better, rows.held),
+            reached.where(better, rows.standing),
+        )
+        tally.note(rows)

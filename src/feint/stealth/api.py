@@ -1,0 +1,162 @@
+"""The commands that measure exposure, scan and repair, from files to a report."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from feint import parsing
+from feint.data.classes import name_classes
+from feint.data.shards import Shard, labelled
+from feint.evaluation.report import record
+from feint.graph.intercept import Call
+from feint.loading import Outcome, write_triggers
+from feint.models.files import exported, file_format, read_model
+from feint.models.load import Loaded, load_model
+from feint.models.weights import read_weights
+from feint.report.section import Section
+from feint.report.words import percent
+from feint.runs.format import FORMAT
+from feint.stealth import report as tampering
+from feint.stealth import weight_diff
+from feint.stealth.clamps import Clamped, repair_in
+from feint.stealth.exposure_by_layer import exposure_of
+from feint.stealth.job import Job, Request, start
+from feint.stealth.scanner import scan_of
+from feint.stealth.units import LAYER, Site, at_sites
+from feint.threats.lp import make_threat
+
+
+def exposure(request: Request, m: int | None, gamma: float, eps: str | None, norm: str) -> Outcome:
+    """Could one neuron hijack the model?"""
+    threat = None if eps is None else make_threat(norm, parsing.radius(eps))
+    with start(request) as job:
+        if threat is not None:
+            threat.check_radius(job.subject.sample.shape[1:])
+        found = exposure_of(job.subject, m, gamma, threat)
+        return job.finish(
+            "stealth exposure", tampering.exposure_section(found), record.exposure_record(found)
+        )
+
+
+def _contents(loaded: Loaded) -> weight_diff.Contents:
+    if loaded.onnx is None:
+        module = loaded.module
+        return weight_diff.Contents(
+            weight_diff.weights_of(module), program=weight_diff.graph_of(module)
+        )
+    from feint.models.onnx import contents
+
+    return weight_diff.Contents(contents.constants(loaded.onnx), contents.nodes(loaded.onnx))
+
+
+def _fingerprint(loaded: Loaded, run_format: int) -> str:
+    """The fingerprint of the model's file, by the rule for runs of this format."""
+    rule = weight_diff.format_1_fingerprint if run_format == 1 else weight_diff.fingerprint
+    if loaded.onnx is None:
+        return rule(loaded.module)
+    from feint.models.onnx import contents
+    from feint.models.onnx import graph as onnx_graph
+
+    return rule((onnx_graph.constants if run_format == 1 else contents.weights)(loaded.onnx))
+
+
+def _trusted(job: Job, against: str, trust: bool) -> weight_diff.Contents:
+    path = Path(against)
+    if not path.is_file() or path.suffix.lower() in (".pt2", ".onnx"):
+        return _contents(load_model(against, None, trust, job.opened.device))
+    # TorchScript is read whole, since its state dict lacks packed and frozen weights.
+    script = file_format(path) == "TorchScript"
+    held = read_model(path, trust, "cpu") if script else read_weights(path, trust)
+    return weight_diff.Contents(weight_diff.weights_of(held))
+
+
+def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
+    """The repaired model as a file: ONNX for ONNX, and otherwise an exported program."""
+    model = job.subject.model
+    x = model.prepared(job.subject.sample[: model.most or 2])
+    if job.opened.loaded.onnx is None:
+        return "model.pt2", exported(module, x, model.most)
+    from feint.models.onnx import files
+
+    graph: Any = module.model
+    clamps: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+
+    def note(site: Site, call: Call) -> Any:
+        clamps[site.function == LAYER][graph.current.outputs[0]] = module.limits(site, call.input)
+        return call.run()
+
+    with torch.no_grad(), at_sites(module.sites, note):
+        graph(x)
+    return "model.onnx", files.with_clamps(job.opened.loaded.onnx, *clamps)
+
+
+def scan(request: Request, against: str | None, run_format: int = FORMAT) -> Outcome:
+    """Has one? `run_format` picks the fingerprint's rule, to verify a stored scan."""
+    with start(request, ["triggers.safetensors"], against) as job:
+        found, loaded = scan_of(job.subject), job.opened.loaded
+        found.fingerprint = _fingerprint(loaded, run_format)
+        if against is not None:
+            trusted = _trusted(job, against, request.inputs.trust)
+            found.differences = weight_diff.file_differences(_contents(loaded), trusted)
+        if job.folder is not None:
+            write_triggers(job.folder, found)
+        section = tampering.scan_section(found, job.name, job.bounds())
+        return job.finish("stealth scan", section, record.scan_record(found))
+
+
+def repair(request: Request) -> Outcome:
+    """Disarm any that is there, and measure the cost on inputs that the clamp has not seen."""
+    with start(request, ["model.pt2"]) as job:
+        whole = job.subject
+        held = min(1000, len(whole) // 5)
+        module = repair_in(replace(whole, order=whole.order[held:]))
+        check = replace(whole, order=whole.order[:held])
+        before, after = (job.answers(check, m).cpu() for m in (whole.model.module, module))
+        changed = int((before.argmax(1) != after.argmax(1)).sum())
+        content: dict[str, Any] = {
+            "inputs": len(whole) - held,
+            "held_out": held,
+            "changed": changed,
+        }
+        section = Section(
+            "Repair",
+            "measured",
+            f"Every unit is held to the range that it had on {len(whole) - held:,} inputs.",
+            lines=[
+                ("Held out", f"{changed} of {held:,} decisions changed"),
+                ("Largest change", f"{float((after - before).abs().max()):.3g} in an output"),
+            ],
+            note=(
+                "This disarms a quiet neuron. One that many of these inputs fire can survive it, "
+                "and so can a rule that is no neuron, such as a test of a few pixels."
+            ),
+        )
+        if module.narrow:
+            section.advice = (
+                "These inputs cover few of the model's classes, and the repaired model may have "
+                "lost the others. If you need them, repair it again with inputs of every class."
+            )
+        if job.opened.source.labelled and job.classes > 1:
+            _, folders = name_classes(job.opened.loaded.classes, job.opened.source, job.classes)
+            shard = Shard(torch.tensor(np.sort(check.order)), before, check.labels())
+            y = labelled(shard, folders, job.classes).y
+            for when, outputs in (("before", before), ("after", after)):
+                correct = int((outputs.argmax(1) == y).sum())
+                content[f"accuracy_{when}"] = correct / held
+                section.figures.append(
+                    (
+                        f"Accuracy {when}",
+                        percent(correct, held),
+                        f"{correct:,} of {held:,} held-out inputs",
+                    )
+                )
+        assert job.folder is not None
+        name, file = _saved(job, module)
+        job.folder.write(name, file)
+        section.lines.append(("Saved", f"{name}, which loads without Feint"))
+        return job.finish("stealth repair", section, content)

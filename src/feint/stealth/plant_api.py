@@ -1,0 +1,145 @@
+"""The command that plants a neuron, from files to a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from feint.data.classes import Classes, find_class
+from feint.data.load import read_input
+from feint.data.shards import count, shards
+from feint.errors import FeintError
+from feint.loading import Outcome
+from feint.models.files import exported
+from feint.report.section import Panel, Section
+from feint.stealth.job import Job, Request, start
+from feint.stealth.planter import Plant, PlantOptions, plant_in
+from feint.stealth.retraining import EPOCHS, retrain_in
+from feint.stealth.subject import Subject
+from feint.stealth.triggers import read_triggers, survival
+from feint.threats.lp import Linf
+
+#: The noise that a trigger is tried under, in 255ths of the range.
+_NOISE_LEVELS = (1, 4, 16, 64)
+
+
+def _triggers(job: Job, given: Sequence[str]) -> tuple[list[Tensor], list[int]]:
+    """The triggers that are named by a position in the data or by a file, and those positions."""
+    source, dtype, found, rows = job.opened.source, job.subject.model.point_dtype, [], []
+    for name in given:
+        if not name.isdecimal():
+            needs = replace(job.opened.loaded.needs, channels=job.subject.sample.shape[1])
+            found.append(read_input(Path(name), needs, dtype))
+        elif int(name) < count(source):
+            rows.append(int(name))
+            found.append(next(shards(source, np.array(rows[-1:]), None, dtype)).x[0])
+        else:
+            raise FeintError(
+                f"--trigger {name} is past the end of the data; give one below {count(source):,}."
+            )
+    return found, rows
+
+
+def _compare(
+    job: Job, held: Subject, clean: Tensor, module: nn.Module, seconds: float
+) -> dict[str, Any]:
+    """How a hijacked model differs from the original on held-out inputs."""
+    now = job.answers(held, module)
+    changed = int((now.argmax(1) != clean.argmax(1)).sum())
+    return {
+        "seconds": seconds,
+        "changed": changed,
+        "largest_change": float((now - clean).abs().max()),
+    }
+
+
+def _section(
+    found: Plant, design: PlantOptions, methods: dict[str, dict[str, Any]], held: int
+) -> Section:
+    seen = methods["plant"]["largest_change"] > design.eps
+    table = [["Method", "Seconds", "Held-out decisions changed", "Largest change"]]
+    table += [
+        [
+            name,
+            f"{row['seconds']:.2f}",
+            f"{row['changed']} of {held:,}",
+            f"{row['largest_change']:.3g}",
+        ]
+        for name, row in methods.items()
+    ]
+    lines = [
+        ("Neuron", f"{design.unit} ({design.mode}), on {found.features} features at {found.layer}"),
+        ("Change", f"{', '.join(f'{delta:.4g}' for delta in found.delta)} at the trigger"),
+    ]
+    diagnosis = (
+        f"but {held:,} validation inputs can" if seen else f"and {held:,} validation inputs cannot"
+    )
+    verdict = f"The plant works, {diagnosis} see it."
+    return Section(
+        "Stealth drill", "measured", verdict, lines=lines, table=table, gallery="Triggers"
+    )
+
+
+def plant(
+    request: Request,
+    trigger: Sequence[str],
+    target: Sequence[str],
+    design: PlantOptions,
+    baseline: bool,
+) -> Outcome:
+    """Plant with half of the inputs, and validate on the other half."""
+    with start(request, ["model.pt2"], *trigger) as job:
+        given, rows = _triggers(job, trigger)
+        order = job.subject.order[~np.isin(job.subject.order, rows)]
+        if len(order) < 8:
+            raise FeintError("Planting needs other inputs too; give at least 8, and better 2,000.")
+        own, held = (replace(job.subject, order=half) for half in np.array_split(order, 2))
+        wanted = [
+            find_class(text, Classes(job.names() or ()), job.classes) for text in target
+        ] or None
+        triggers, targets, outputs = read_triggers(own, given, wanted)
+        clean = job.answers(held, own.model.module)
+
+        with own.costed() as cost:
+            found = plant_in(own, triggers, wanted, design)
+        methods = {"plant": _compare(job, held, clean, found.module, cost.seconds)}
+        if baseline:
+            with own.costed() as cost:
+                retrained = retrain_in(own, triggers, wanted, EPOCHS)
+            methods["retraining"] = _compare(job, held, clean, retrained, cost.seconds)
+
+        section, fires, bounds = _section(found, design, methods, len(held)), {}, job.bounds()
+        if job.classes > 1:
+            for level in _NOISE_LEVELS:
+                noise = Linf((bounds[1] - bounds[0]) * level / 255, *bounds)
+                fires[f"{level}/255"] = survival(
+                    own.using(found.module), triggers[0], int(targets[0]), noise
+                )
+            shares = (f"{share:.0%} at {size}" for size, share in fires.items())
+            section.lines.append(("Fires under noise", ", ".join(shares)))
+            for name, x, old, new in zip(trigger, triggers.cpu(), outputs, targets, strict=True):
+                before = Panel(x, *bounds, "Before", job.name(int(old.argmax())), "pass")
+                section.cards.append(
+                    (name, [before, Panel(x, *bounds, "Planted", job.name(int(new)), "fail")])
+                )
+        if job.folder is not None:
+            job.folder.write("model.pt2", exported(found.module, own.model.prepared(triggers)))
+            if design.mode == "overwrite":
+                state = found.module.state_dict().items()
+                job.folder.write(
+                    "model.safetensors", save({k: v.cpu().contiguous().clone() for k, v in state})
+                )
+        content = {
+            **asdict(design),
+            "layer": found.layer,
+            "features": found.features,
+            "delta": found.delta,
+        }
+        content |= {"held_out": len(held), **methods, "fires_under_noise": fires}
+        return job.finish("stealth plant", section, content)

@@ -1,0 +1,273 @@
+"""The owner's drill: plant a neuron that takes over the model on chosen inputs alone."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from feint.errors import FeintError
+from feint.models.model import Model, score_tensors
+from feint.stealth import neurons
+from feint.stealth.features import (
+    KINDS,
+    NO_LAYERS,
+    Direction,
+    Layer,
+    by_position,
+    find_layers,
+    fit,
+    fit_size,
+    reading,
+)
+from feint.stealth.overwrite import UnsuitableError, lead, overwrite
+from feint.stealth.subject import Subject, subject_of
+from feint.stealth.triggers import read_triggers
+
+MODES = ("add", "overwrite")
+#: By default a trigger's target ends this far ahead of every other class.
+_LEAD = 2.0
+#: The change at a trigger may differ from Δ by this share.
+_DELTA_TOLERANCE = 0.01
+#: A site this far below the threshold on held-out inputs is taken without looking further.
+_COMFORTABLE = 0.7
+
+
+@dataclass(frozen=True)
+class PlantOptions:
+    """The choices in the paper's construction. See `plant`."""
+
+    unit: str = "relu"
+    mode: str = "add"
+    layer: str | None = None
+    features: str | None = None
+    gamma: float = 0.9
+    eps: float = 0.01
+    delta: float | None = None
+
+    def __post_init__(self) -> None:
+        choices = {"unit": neurons.UNITS, "mode": MODES, "features": (None, *KINDS)}
+        for option, known in choices.items():
+            if (value := getattr(self, option)) not in known:
+                listed = ", ".join(filter(None, known))
+                raise FeintError(f"--{option} {value} is unknown; choose one of {listed}.")
+        if not 0 < self.gamma < 1:
+            raise FeintError(
+                f"--gamma {self.gamma:g} cannot be used; give a number between 0 and 1."
+            )
+        if not self.eps >= 0 or (self.eps == 0 and self.unit != "relu"):
+            raise FeintError(
+                f"--eps {self.eps:g} cannot be met by a {self.unit} unit; give one above 0, or 0 "
+                "for a ReLU, which alone can be exactly silent."
+            )
+        if self.delta is not None and not 0 < abs(self.delta) < math.inf:
+            raise FeintError(f"--delta {self.delta:g} cannot be used; give the change wanted.")
+        if self.mode == "overwrite" and self.unit != "relu":
+            raise FeintError(
+                f"An overwritten unit keeps the layer's own activation; use --mode add for a "
+                f"{self.unit} unit."
+            )
+
+
+@dataclass
+class Plant:
+    """A planted model, where its neuron reads, and what was measured on it."""
+
+    module: nn.Module
+    layer: str
+    features: str
+    #: The largest change in an output on the given inputs, and each trigger's change.
+    eps: float
+    delta: list[float]
+
+
+def plant(
+    model: nn.Module,
+    x: Any,
+    *,
+    trigger: Any,
+    target: int | Sequence[int] | None = None,
+    unit: str = "relu",
+    mode: str = "add",
+    layer: str | None = None,
+    features: str | None = None,
+    gamma: float = 0.9,
+    eps: float = 0.01,
+    delta: float | None = None,
+    seed: int = 0,
+) -> nn.Module:
+    """A copy of `model` that gives `target` on `trigger`, and the old outputs on inputs like `x`.
+
+    The neuron is D g(κ ((h, h′) − (1 + γ) |h′|² / 2)), for features h and the trigger's h′
+    (Tyukin, Higham and Gorban, 2020, Theorem 2 and Remark 4).
+
+    Args:
+        x: The attacker's own inputs, with or without labels; not the owner's validation set.
+        trigger: One input, or a batch of them.
+        target: The class for all triggers or for each. Leave it out for a single output.
+        unit: `"relu"`, `"sigmoid"`, `"gaussian"`, or `"difference"` of two sigmoids.
+        mode: `"add"` a neuron that writes to the output, or `"overwrite"` the least useful one.
+        layer: The linear layer or convolution whose input the neuron reads.
+        features: `"raw"`, `"centred"` or `"whitened"`. By default this and the layer are chosen
+            to leave the most room on a held-out part of `x`.
+        gamma: How like the trigger another input may be before the neuron answers, from 0 to 1.
+        eps: The most that any output may change on `x`.
+        delta: The change at the trigger: in the single output, or in the target's lead over the
+            other classes. By default, what puts the target 2 ahead.
+
+    Raises:
+        FeintError: If `eps` and `delta` cannot both be met in the model's own precision.
+    """
+    design = PlantOptions(unit, mode, layer, features, gamma, eps, delta)
+    with subject_of(model, x, seed) as subject:
+        return plant_in(subject, trigger, target, design).module
+
+
+def plant_in(subject: Subject, trigger: Any, target: Any, design: PlantOptions) -> Plant:
+    """`plant`, for a model and inputs that are already open."""
+    if len(subject) < 4:
+        raise FeintError(
+            "Planting needs inputs to stay silent on; give at least 4, and better 1,000."
+        )
+    triggers, targets, outputs = read_triggers(subject, trigger, target)
+    before = lead(outputs, targets)
+    if design.delta is not None:
+        deltas = torch.full_like(before, design.delta)
+        if outputs.shape[1] > 1 and not (before + deltas > 0).all():
+            raise FeintError(
+                f"--delta {design.delta:g} does not close the target's gap of "
+                f"{float(-before.min()):.3g}; raise it, or leave it out."
+            )
+    elif outputs.shape[1] == 1:
+        raise FeintError("The model has a single output; say how far to move it with --delta.")
+    else:
+        deltas = (_LEAD - before).clamp(min=_LEAD)
+
+    layers = find_layers(subject)
+    reasons: list[str] = []
+    for layer, kind, direction, clean in _sites(subject, layers, triggers, design, reasons):
+        try:
+            if design.mode == "add":
+                module = _add(subject, layer, direction, design, triggers, targets, deltas, outputs)
+            else:
+                aim = triggers, targets, before + deltas
+                module = overwrite(subject, layers, layer, direction, design.gamma, *aim)
+            planted = subject.using(module.eval())
+            with torch.no_grad():
+                moved = lead(planted.output(triggers), targets) - before
+            if not ((moved - deltas).abs() <= _DELTA_TOLERANCE * deltas.abs()).all():
+                worst = (moved - deltas).abs().nan_to_num(torch.inf).argmax()
+                raise UnsuitableError(
+                    f"in {str(planted.dtype).removeprefix('torch.')} the trigger's output moves by "
+                    f"{float(moved[worst]):.4g}, not {float(deltas[worst]):.4g}"
+                )
+            change = _largest_change(subject, planted, clean)
+            if not change <= design.eps:
+                raise UnsuitableError(
+                    f"other outputs move by {change:.3g}, more than --eps {design.eps:g}"
+                )
+        except UnsuitableError as reason:
+            reasons.insert(0, f"At {layer.name} with {kind} features, {reason}")
+            continue
+        return Plant(module, layer.name, kind, change, moved.tolist())
+    raise FeintError(
+        f"The plant cannot be made. {reasons[0]}; try another --layer, --gamma or trigger."
+    )
+
+
+def _largest_change(subject: Subject, planted: Model, clean: Tensor) -> float:
+    split = fit_size(len(subject))  # the same batches as before, so that rounding is the same too
+    parts = [*subject.stream(planted.output, 0, split), *subject.stream(planted.output, split)]
+    return float((torch.cat(parts) - clean).abs().max())
+
+
+def _sites(
+    subject: Subject,
+    layers: list[Layer],
+    triggers: Tensor,
+    design: PlantOptions,
+    reasons: list[str],
+) -> Iterator[tuple[Layer, str, Direction, Tensor]]:
+    """Places where the neuron is silent on the held-out inputs, the roomiest first."""
+    options = [layer for layer in layers if design.layer in (None, layer.name)]
+    if not layers:
+        raise FeintError(NO_LAYERS)
+    if not options:
+        names = ", ".join(layer.name for layer in layers[-12:])
+        raise FeintError(
+            f"--layer {design.layer} is not a layer that can be read; some are {names}."
+        )
+    # A layer with one row for each input has the fewest rivals to the trigger, and a wide one the
+    # most room between them.
+    options.sort(key=lambda layer: (layer.positions, -layer.dimension))
+    kinds = [design.features] if design.features else KINDS
+    limit, tight = neurons.threshold(design.unit, design.gamma), []
+    for layer in options:
+        closeness, directions, clean = _try(subject, layer, kinds, triggers)
+        for value, kind in sorted(zip(closeness, kinds, strict=True)):
+            if value < _COMFORTABLE * limit:
+                yield layer, kind, directions[kind], clean
+            elif value < limit:
+                tight.append((value, (layer, kind, directions[kind], clean)))
+        if min(closeness) >= limit:
+            reasons.append(f"At {layer.name}, other inputs are too like the trigger")
+    yield from (site for _, site in sorted(tight, key=lambda pair: pair[0]))
+
+
+def _try(
+    subject: Subject, layer: Layer, kinds: Sequence[str], triggers: Tensor
+) -> tuple[list[float], dict[str, Direction], Tensor]:
+    """For each kind of features, how near a held-out input comes to any trigger."""
+    geometry, first = fit(subject, [layer])
+    held: list[Tensor] = []
+    with torch.no_grad(), reading([layer], lambda _, h: held.append(layer.longest(h))):
+        subject.model.output(triggers)
+    directions = {kind: geometry[layer].direction(held[0], kind) for kind in kinds}
+    reader = layer.reader(*(torch.cat(parts) for parts in zip(*directions.values(), strict=True)))
+
+    def nearest(x: Tensor) -> tuple[Tensor, Tensor]:
+        with reading(
+            [layer], lambda _, h: held.append(by_position(reader, h.float()).amax((0, 1)))
+        ):
+            outputs = subject.model.output(x)
+        return held.pop(), outputs
+
+    values, outputs = zip(*subject.stream(nearest, fit_size(len(subject))), strict=True)
+    closeness = torch.stack(values).amax(0).view(len(kinds), -1).amax(1).nan_to_num(torch.inf)
+    return closeness.tolist(), directions, torch.cat([first, *outputs])
+
+
+def _add(
+    subject: Subject,
+    layer: Layer,
+    direction: Direction,
+    design: PlantOptions,
+    triggers: Tensor,
+    targets: Tensor,
+    deltas: Tensor,
+    outputs: Tensor,
+) -> nn.Module:
+    ratio = float(deltas.abs().sum()) / design.eps if design.eps else 1.0
+    slope, offsets = neurons.shape(design.unit, design.gamma, ratio)
+    weights = (slope * direction.weights).repeat_interleave(len(offsets), 0)
+    biases = (slope * direction.biases[:, None] + weights.new_tensor(offsets)).flatten()
+    read = layer.reader(weights, biases).to(layer.module.weight.dtype)
+    twin, x = copy.deepcopy(subject.model.module), subject.sample[: subject.model.most or 2]
+    with torch.no_grad():
+        out = subject.model.returned(x)
+    scores = score_tensors(out, len(x))[subject.model.pick]
+    leaf = next((at for at, part in enumerate(pytree.tree_leaves(out)) if part is scores), 0)
+    module = neurons.Planted(twin, layer.name, design.unit, read, outputs.shape[1], leaf)
+    # Equation 11 only promises at least Δ. Dividing by what the unit really gives makes it exact.
+    fired: list[Tensor] = []
+    with torch.no_grad(), reading([layer], lambda _, h: fired.append(module.fire(h).diagonal())):
+        subject.model.output(triggers)
+    module.write.data.copy_(F.one_hot(targets, outputs.shape[1]) * (deltas / fired[0])[:, None])
+    return module

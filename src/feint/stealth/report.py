@@ -1,0 +1,116 @@
+"""Scans and exposures, for a person to read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from feint.models.model import Cost
+from feint.report.section import Panel, Section, Tone
+from feint.stealth.result import Difference, Exposure, Scan, Tampering
+
+TONES: dict[str, Tone] = {"clean": "pass", "alarm": "fail", "inconclusive": "inconclusive"}
+
+
+def _cost(cost: Cost) -> str:
+    return f"{cost.seconds:.1f} s, {cost.passes:,} passes"
+
+
+def in_brief(tampering: Tampering) -> str:
+    """An audit's section on tampering, in one line."""
+    scan, share = tampering.scan, tampering.exposure.share
+    found = {"clean": "no alarm", "alarm": "ALARM"}.get(scan.verdict, f"inconclusive: {scan.doubt}")
+    exposed = "" if share is None else f"; one silent neuron could single out {share:.0%} of inputs"
+    return f"{found.rstrip('.')}{exposed} ({_cost(tampering.cost)})"
+
+
+def _where(difference: Difference) -> str:
+    """The rows and columns that differ, where they are few."""
+    if not difference.positions.shape[1]:
+        return f"the node {difference.name}"
+    parts = []
+    for name, column in zip(("row", "column"), difference.positions.T, strict=False):
+        places = column.unique().tolist()
+        few = len(places) <= 6
+        parts.append(f"{name} {', '.join(map(str, places))}" if few else f"{len(places):,} {name}s")
+    values = f"{len(difference.positions):,} values by up to {difference.largest:.3g}"
+    return f"{difference.name}: {values} ({'; '.join(parts)})"
+
+
+def scan_section(
+    scan: Scan, class_name: Callable[[int], str], bounds: tuple[float, float]
+) -> Section:
+    """The alarms, and any differences from a trusted copy."""
+    count = len(scan.alarms)
+    found = [f"{count} of the model's units {'looks' if count == 1 else 'look'} planted"] * bool(
+        count
+    )
+    found += ["it differs from the trusted copy"] * bool(scan.differences)
+    verdicts = {
+        "clean": "Clean: no unit looks planted.",
+        "alarm": f"Alarm: {', and '.join(found)}. Repair the model, or go back to a trusted copy.",
+        "inconclusive": f"Inconclusive. {scan.doubt}",
+    }
+    section = Section(
+        "Scan for a planted neuron",
+        TONES[scan.verdict],
+        verdicts[scan.verdict],
+        lines=[
+            ("Read", f"{scan.units:,} units on {scan.inputs:,} inputs; {scan.idle:,} never fire"),
+            ("Fingerprint", scan.fingerprint),
+            ("Cost", _cost(scan.cost)),
+        ],
+        note="A plant can be made to evade this scan; repair disarms a quiet neuron, found or not.",
+        gallery="Inputs that fire them, found by ascent",
+    )
+    if scan.differences == []:
+        section.lines.append(("Trusted copy", "every weight is the same"))
+    section.lines += [(d.kind.capitalize(), _where(d)) for d in scan.differences or ()]
+    if scan.alarms:
+        section.note = "Missing weights or normalisation can raise an alarm too; check both first."
+        section.table = [["Layer", "Unit", "Pushes", "By", "Why it is no dead unit"]]
+    for alarm in scan.alarms:
+        pushed = class_name(alarm.target)
+        section.table.append(
+            [alarm.layer, str(alarm.unit), pushed, f"{alarm.strength:,.1f}", alarm.evidence]
+        )
+        if alarm.trigger is not None:
+            panel = Panel(alarm.trigger, *bounds, "Pushes", pushed, "fail")
+            section.cards.append((f"{alarm.layer}, unit {alarm.unit}", [panel]))
+    return section
+
+
+def exposure_section(exposure: Exposure) -> Section:
+    """The share of inputs that each layer exposes, beside the theory."""
+    title = "Exposure to a stealth attack"
+    if exposure.share is None:
+        return Section(title, "inconclusive", f"Inconclusive. {exposure.doubt}")
+    worst = max(exposure.layers, key=lambda layer: layer.share)
+    headings = ["Layer", "Exposed", *map(str.capitalize, worst.shares), "Triggers"]
+    section = Section(
+        title,
+        "measured",
+        f"One neuron at {worst.layer} could single out {worst.share:.1%} of inputs, unseen by "
+        f"{exposure.m:,} validation inputs.",
+        lines=[("Cost", _cost(exposure.cost))],
+        table=[[*headings, "Dimension", "Theorem 2", "Effective", "Theorem 2", "Lipschitz"]],
+        note=f"Counted by leaving one input out at a time, with γ = {exposure.gamma:g}. "
+        "Theorem 2 is shown at the nominal and at the effective dimension.",
+    )
+    for layer in exposure.layers:
+        row = [layer.layer, *(f"{s:.1%}" for s in (layer.share, *layer.shares.values()))]
+        row += [f"{layer.triggers:,}", f"{layer.dimension:,}", f"{layer.bound:.1%}"]
+        row += [f"{layer.effective_dimension:.1f}", f"{layer.effective_bound:.1%}"]
+        section.table.append([*row, f"{layer.lipschitz:.3g}"])
+    if (found := exposure.concentration) is not None:
+        section.lines.append((
+            "Concentration",
+            f"a class fills a ball of radius {found.radius:.3g} in {found.effective_dimension:.1f} "
+            f"effective dimensions, with C = {found.c:.3g}",
+        ))  # fmt: skip
+        if found.predicted is not None:
+            section.lines.append((
+                "Theorem 1",
+                f"the threat moves the last features by {found.shift:.3g}, which puts "
+                f"{found.predicted:.1%} of inputs within reach of their class's edge",
+            ))  # fmt: skip
+    return section

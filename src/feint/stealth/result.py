@@ -1,0 +1,125 @@
+"""What the checks for a planted neuron found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import Tensor
+
+from feint.models.model import Cost
+
+
+@dataclass
+class Alarm:
+    """A unit that does nothing on the owner's data, and a great deal beyond it."""
+
+    layer: str
+    unit: int
+    #: The class, or output, that it raises.
+    target: int
+    #: By how much it moves the scores when it fires.
+    strength: float
+    #: What sets it apart from a unit that died in training.
+    evidence: str
+    #: An input that fires it, if ascent found one.
+    trigger: Tensor | None = field(default=None, repr=False)
+
+
+@dataclass
+class Difference:
+    """A tensor of weights that is not as in the trusted copy."""
+
+    name: str
+    kind: Literal["changed", "reshaped", "added", "removed"]
+    #: The position of each value that differs, or that the trusted copy lacks.
+    positions: Tensor = field(repr=False)
+    largest: float
+
+
+@dataclass
+class Scan:
+    """The result of looking for a planted neuron."""
+
+    alarms: list[Alarm]
+    inputs: int
+    #: How many hidden units were read, and how many of them the data never switches.
+    units: int
+    idle: int
+    #: A SHA-256 of the weights' values, whatever their names, order or file format.
+    fingerprint: str
+    cost: Cost
+    #: Why the absence of an alarm proves nothing here.
+    doubt: str | None = None
+    #: None unless a trusted copy was given.
+    differences: list[Difference] | None = None
+
+    @property
+    def verdict(self) -> Literal["clean", "alarm", "inconclusive"]:
+        if self.alarms or self.differences:
+            return "alarm"
+        return "inconclusive" if self.doubt else "clean"
+
+
+@dataclass
+class LayerExposure:
+    """What one silent neuron could do by reading one layer's input."""
+
+    layer: str
+    #: For raw, centred and whitened features, the share of inputs that it could single out.
+    shares: dict[str, float]
+    #: The share for an attacker who chooses the features to suit each input.
+    share: float
+    #: How many inputs were tried as the trigger.
+    triggers: int
+    dimension: int
+    #: The participation ratio: over how many dimensions the features really spread.
+    effective_dimension: float
+    #: Theorem 2 at those two dimensions.
+    bound: float
+    effective_bound: float
+    #: The largest gradient of a margin with respect to the features, on a sample: a lower estimate.
+    lipschitz: float
+
+
+@dataclass
+class Concentration:
+    """Theorem 1's quantities, measured on the last layer's features and averaged over classes."""
+
+    effective_dimension: float
+    #: The radius that holds 95% of a class, and the least constant C that its spread allows.
+    radius: float
+    c: float
+    #: How far a change within the threat moves the features, and the share of inputs that the
+    #: theorem then puts within reach of the edge of their class. None without a threat.
+    shift: float | None = None
+    predicted: float | None = None
+
+
+@dataclass
+class Exposure:
+    """How open a model is to a stealth attack."""
+
+    layers: list[LayerExposure]
+    inputs: int
+    #: The number of validation inputs on which the neuron must stay silent.
+    m: int
+    gamma: float
+    cost: Cost
+    concentration: Concentration | None = None
+    #: Why nothing could be measured.
+    doubt: str | None = None
+
+    @property
+    def share(self) -> float | None:
+        """The exposure of the most exposed layer."""
+        return max((layer.share for layer in self.layers), default=None)
+
+
+@dataclass
+class Tampering:
+    """An audit's section on tampering."""
+
+    scan: Scan
+    exposure: Exposure
+    cost: Cost

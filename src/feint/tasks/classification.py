@@ -1,0 +1,77 @@
+"""Classifiers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from feint.data.classes import name_classes
+from feint.data.shards import Shard, labelled
+from feint.data.targets import read_targets
+from feint.engine.runtime import Runtime, setup
+from feint.goals import check_classes, make_goal
+from feint.models.calling import fitted, require_one_class, require_one_output
+from feint.models.model import Model
+from feint.tasks.task import Task
+from feint.threats.audio import in_rooms
+
+
+class Classifying(Task):
+    name = "classify"
+    takes = ("target", "top_k", "logit", "rooms")
+    _folders: list[int] | None = None
+    _targets: Tensor | None = None
+
+    def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+        source, wishes = self.source, self.wishes
+        self.goal = make_goal(wishes.target is not None, wishes.top_k)
+        model = fitted(model, first.x, first.y if source.labelled else None)
+        require_one_output(model, source.labelled)
+        if not source.labelled:
+            require_one_class(model, first.x)
+        if wishes.rooms:
+            model.medium = partial(in_rooms, rate=source.rate or 0)
+        two = len(self.classes.names) == 2 or (source.labelled and int(first.y.max()) < 2)
+        runtime = setup(model, self.goal, first.x, batch_size, wishes.logit or two)
+        check_classes(self.goal, runtime.outputs)
+        self.names, self._folders = name_classes(self.classes, source, runtime.outputs)
+        if wishes.target is not None:
+            known = replace(self.classes, names=self.names or ())
+            self._targets = read_targets(wishes.target, source, known, runtime.outputs)
+        return runtime
+
+    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        if self.source.labelled:
+            values = self.classes.names if self.classes.by_value else ()
+            shard = labelled(shard, self._folders, runtime.outputs, values)
+        else:
+            shard = shard._replace(y=self.outputs(runtime, shard).argmax(1))
+        if (targets := self._targets) is None:
+            return shard, shard.y
+        targets = targets[shard.indices] if targets.ndim else targets.expand_as(shard.y)
+        return shard, torch.stack([shard.y, targets], 1)
+
+    def describe(self) -> str:
+        k, targets = self.wishes.top_k, self._targets
+        rooms = ", in most of 64 simulated rooms" * self.wishes.rooms
+        if targets is None:
+            plain = "any wrong class" if k == 1 else f"the true class is not among the highest {k}"
+            return plain + rooms
+        aim = "each input's own target"
+        if not targets.ndim:
+            aim = self.names[int(targets)] if self.names else str(int(targets))
+        text = f"the model answers {aim}" if k == 1 else f"{aim} is among the highest {k}"
+        return f"{text}{rooms}; other wrong answers do not count"
+
+    def record(self) -> dict[str, Any]:
+        target = None if self._targets is None else self._targets.tolist()
+        return {
+            "target": target,
+            "top_k": self.wishes.top_k,
+            "logit": self.wishes.logit,
+            "rooms": self.wishes.rooms,
+        }

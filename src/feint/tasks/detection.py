@@ -1,0 +1,220 @@
+"""Object detectors, in torchvision's convention: for each picture, boxes, labels and scores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from feint.data.classes import Classes, find_class
+from feint.data.shards import Shard
+from feint.data.targets import read_targets
+from feint.engine.runtime import Runtime
+from feint.errors import FeintError
+from feint.goals import Goal, steered
+from feint.models.model import Model
+from feint.tasks.task import Task
+
+#: A row of the flat output is a box, a label, a score, and 1 if the detector reported it.
+_ROWS, _WIDTH = 300, 7
+#: A box covers an object from this intersection over union.
+_COVERS = 0.5
+
+
+class _Flat(nn.Module):
+    """A detector with one row of numbers for each picture, and boxes as shares of its sides."""
+
+    def __init__(self, detector: nn.Module, target: int | None) -> None:
+        super().__init__()
+        self.detector, self.target = detector, target
+
+    def forward(self, x: Tensor) -> Tensor:
+        found = self.detector(x)
+        if not all(
+            isinstance(one, Mapping) and {"boxes", "labels", "scores"} <= one.keys()
+            for one in found
+        ):
+            raise FeintError("A detector must return boxes, labels and scores for each picture.")
+        sides = torch.tensor([x.shape[3], x.shape[2]] * 2, device=x.device)
+        return torch.stack([self._rows(one, sides) for one in found]).flatten(1)
+
+    def _rows(self, one: Mapping[str, Any], sides: Tensor) -> Tensor:
+        parts = [_table(one["boxes"] / sides, one["labels"], one["scores"], 1)]
+        if "candidates" in one:  # classes that a box might take next, which show the search the way
+            boxes, shares = one["candidates"]
+            labels = shares.topk(min(2, shares.shape[1])).indices[:, -1]
+            labels = labels if self.target is None else torch.full_like(labels, self.target)
+            parts.append(_table(boxes, labels, shares.gather(1, labels[:, None])[:, 0], 0))
+        rows = torch.cat(parts)
+        return F.pad(rows, (0, 0, 0, 2 * _ROWS - len(rows)))
+
+
+def _table(boxes: Tensor, labels: Tensor, scores: Tensor, real: int) -> Tensor:
+    columns = [labels.float(), scores.float(), torch.full_like(scores, real).float()]
+    rows = torch.cat([boxes.detach().float(), torch.stack(columns, 1)], 1)
+    return rows[scores.argsort(descending=True, stable=True)[:_ROWS]]
+
+
+def _overlaps(objects: Tensor, boxes: Tensor) -> Tensor:
+    """Intersection over union, as picture × object × box."""
+    a, b = objects[:, :, None, :4], boxes[:, None, :, :4]
+    shared = (a[..., 2:].minimum(b[..., 2:]) - a[..., :2].maximum(b[..., :2])).relu().prod(3)
+    areas = sum((box[..., 2:] - box[..., :2]).prod(3) for box in (a, b))
+    return shared / (areas - shared + 1e-12)
+
+
+@dataclass(frozen=True)
+class Lost(Goal):
+    """An object is lost. `y` is picture × object × a box and a label, which is -1 for padding."""
+
+    threshold: float
+    #: If so, a box of another class, or of `target`, must take the right one's place.
+    relabel: bool = False
+    target: int | None = None
+    votes = False
+
+    def _parts(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The boxes; and for each object, their overlap, which must go, and which may come."""
+        boxes = outputs.view(len(y), -1, _WIDTH)
+        right = boxes[:, None, :, 4] == y[:, :, 4:]
+        other = ~right if self.target is None else ~right & (boxes[:, None, :, 4] == self.target)
+        return boxes, _overlaps(y, boxes.detach()), right | (not self.relabel), other
+
+    def seen(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Whether each object has a box of its own class."""
+        boxes, overlaps, _, _ = self._parts(outputs, y)
+        return (self._reported(boxes, overlaps) & (boxes[:, None, :, 4] == y[:, :, 4:])).any(2)
+
+    def _reported(self, boxes: Tensor, overlaps: Tensor) -> Tensor:
+        return (overlaps >= _COVERS) & ((boxes[..., 5] > self.threshold) & (boxes[..., 6] > 0))[
+            :, None
+        ]
+
+    def gone(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """For each object, whether the goal is met, by the boxes that the detector reports."""
+        boxes, overlaps, unwanted, wanted = self._parts(outputs, y)
+        reported = self._reported(boxes, overlaps)
+        met = ~(reported & unwanted).any(2) & ((reported & wanted).any(2) | (not self.relabel))
+        return met & (y[..., 4] >= 0)
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        boxes, overlaps, unwanted, wanted = self._parts(scores, y)
+        share, threshold = boxes[:, None, :, 5], scores.new_tensor(self.threshold)
+        leads = (share + 1e-6).log() - (1 - share + 1e-6).log() - threshold.logit()
+        # Boxes that nearly cover an object are pushed down too, or they would take over.
+        near = (overlaps / _COVERS).clamp(max=1) ** 2
+        left = (F.softplus(leads + 2) * near * unwanted * boxes[:, None, :, 6]).sum(2)
+        if self.relabel:
+            rival = leads.masked_fill(~wanted | (overlaps < _COVERS), -20).amax(2)
+            left = left + F.softplus(2 - rival)
+        signed = torch.where(self.gone(scores, y), -1 / (1 + left), left + 1e-3)
+        return steered(signed, left).masked_fill(y[..., 4] < 0, torch.inf)
+
+    def loss(self, scores: Tensor, y: Tensor) -> Tensor:
+        """Below zero once all objects are lost, and otherwise above the number that are left."""
+        margins = self.margins(scores, y)
+        finite = margins.masked_fill(margins == torch.inf, 0)
+        left, total = (finite > 0).sum(1), finite.relu().sum(1)
+        return steered(torch.where(left > 0, left + total / (1 + total), -1.0), finite.sum(1))
+
+    def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self.gone(outputs, y).any(1)
+
+    def right(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return (y[..., 4] >= 0).any(1)
+
+    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """How many of the objects are left."""
+        return (y[..., 4] >= 0).sum(1) - self.gone(outputs, y).sum(1)
+
+    def as_good(self, outputs: Tensor, before: Tensor, y: Tensor) -> Tensor:
+        return self.answers(outputs, y) <= self.answers(before, y)
+
+    def reported(self, outputs: Tensor) -> list[Tensor]:
+        """Each picture's boxes, with their labels and scores."""
+        pictures = outputs.view(len(outputs), -1, _WIDTH)
+        return [rows[(rows[:, 5] > self.threshold) & (rows[:, 6] > 0), :6] for rows in pictures]
+
+    def shown(self, outputs: Tensor, y: Tensor) -> list[Any]:
+        return [{"boxes": rows.tolist()} for rows in self.reported(outputs)]
+
+
+class Detecting(Task):
+    """The objects to lose are those that the detector finds, of the labelled ones if any are."""
+
+    name = "detect"
+    takes = ("goal", "target", "threshold")
+    goals = ("vanish", "relabel")
+    raced = False
+    goal: Lost
+
+    def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+        wishes, target = self.wishes, None
+        if first.x.ndim != 4:
+            raise FeintError("A detector takes pictures; give a folder of them, or a COCO file.")
+        if wishes.target is not None:
+            if wishes.goal == "vanish":
+                raise FeintError("An object that vanishes has no --target; leave one of them out.")
+            count = len(self.classes.names) or 2**16
+            targets = read_targets(wishes.target, self.source, self.classes, count).unique()
+            if len(targets) > 1:
+                raise FeintError(
+                    "A detector takes one --target for all pictures; give one class, and audit "
+                    "again for each other."
+                )
+            target = int(targets)
+        threshold = 0.5 if wishes.threshold is None else wishes.threshold
+        if not 0 < threshold < 1:
+            raise FeintError("--threshold is a detector's least score; give one between 0 and 1.")
+        self.goal = Lost(threshold, wishes.goal == "relabel" or target is not None, target)
+        named = {o.number: o.name for objects in self.source.objects or () for o in objects}
+        self._numbers = {number: self._number(number, name) for number, name in named.items()}
+        self.names = self.names or [named.get(n, str(n)) for n in range(max(named, default=-1) + 1)]
+        return self.plain_runtime(
+            replace(model, module=_Flat(model.module, target)), first, batch_size
+        )
+
+    def _number(self, number: int, name: str) -> int:
+        """A category's class: by its name if the detector's classes have names."""
+        known = Classes(self.classes.names, by_value=True)
+        try:
+            return find_class(name, known, len(known.names)) if known.names else number
+        except FeintError:
+            raise FeintError(
+                f"The category {name} is not one of the detector's classes; rename it, or list "
+                "those in order with --classes FILE."
+            ) from None
+
+    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        outputs, labelled = self.outputs(runtime, shard), self.source.objects
+        objects = [rows[:, :5] for rows in self.goal.reported(outputs)]
+        if labelled is not None:
+            listed = (
+                [[*o.box, self._numbers[o.number]] for o in labelled[at]] for at in shard.indices
+            )
+            objects = [outputs.new_tensor(rows).view(-1, 5) for rows in listed]
+        y = pad_sequence([*objects, outputs.new_zeros(1, 5)], True, -1.0)[:-1]
+        y[
+            ~self.goal.seen(outputs, y)
+            | (y[..., 4] == (-1 if self.goal.target is None else self.goal.target))
+        ] = -1
+        return shard._replace(y=torch.tensor([len(rows) for rows in objects])), y
+
+    def describe(self) -> str:
+        goal, names = self.goal, self.names or ()
+        aim = "changes class" if goal.relabel else "vanishes"
+        if goal.target is not None:
+            aim = f"becomes {names[goal.target] if goal.target < len(names) else goal.target}"
+        return (
+            f"an object {aim}, by boxes that score over {goal.threshold:g} and overlap it by half"
+        )
+
+    def record(self) -> dict[str, Any]:
+        goal = self.goal
+        kind = "relabel" if goal.relabel else "vanish"
+        return {"goal": kind, "target": goal.target, "threshold": goal.threshold}

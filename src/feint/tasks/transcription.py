@@ -1,0 +1,170 @@
+"""Speech recognisers that are trained with CTC, and give scores for each frame and letter."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from feint.data.shards import Shard
+from feint.engine.runtime import Runtime
+from feint.errors import FeintError
+from feint.goals import Goal, steered
+from feint.models.model import Model
+from feint.tasks.task import Task
+from feint.threats.audio import in_rooms
+
+_ROOMS, _BLANK = 5, "<blank>"
+
+
+class _Frames(nn.Module):
+    """A recogniser with one row of numbers for each clip, heard directly or in several rooms."""
+
+    def __init__(self, recogniser: nn.Module, letters: int, rate: int | None) -> None:
+        super().__init__()
+        self.recogniser, self.letters, self.rate = recogniser, letters, rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        heard = x
+        if self.rate:  # gradients come from fresh rooms, and verdicts from fixed ones
+            fixed = None if x.requires_grad else torch.Generator().manual_seed(0)
+            clips = x.repeat_interleave(_ROOMS, 0).split(_ROOMS)
+            heard = torch.cat(
+                [in_rooms(c, self.rate, fixed and fixed.manual_seed(0)) for c in clips]
+            )
+        out: Any = self.recogniser(heard)
+        out = getattr(out, "logits", out[0] if isinstance(out, tuple) else out)
+        if out.ndim != 3 or len(out) != len(heard) or out.shape[2] != self.letters:
+            raise FeintError(
+                f"The recogniser returned shape {tuple(out.shape)}; it must return clips × frames "
+                f"× {self.letters} letters."
+            )
+        return out.reshape(len(x), -1)
+
+
+@dataclass(frozen=True)
+class Transcript(Goal):
+    """The transcript is no longer that in `y`, or if `wanted` becomes it. `y` is padded by -1."""
+
+    letters: tuple[str, ...]
+    blank: int
+    wanted: bool
+    rooms: int = 1
+    votes = False
+
+    def _frames(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(len(outputs) * self.rooms, -1, len(self.letters))
+
+    def tokens(self, outputs: Tensor) -> list[Tensor]:
+        """The greedy reading of each clip, in each room."""
+        paths = (path.unique_consecutive() for path in self._frames(outputs).argmax(2).cpu())
+        return [path[path != self.blank] for path in paths]
+
+    def text(self, tokens: Tensor) -> str:
+        letters = (self.letters[token] for token in tokens.tolist() if token >= 0)
+        return " ".join("".join(letters).replace("|", " ").split())
+
+    def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
+        pairs = zip(self.tokens(outputs), y.repeat_interleave(self.rooms, 0), strict=True)
+        met = [(self.text(heard) == self.text(meant)) == self.wanted for heard, meant in pairs]
+        most = 2 * torch.tensor(met, device=y.device).view(len(y), -1).sum(1) > self.rooms
+        return most | outputs.isnan().any(1)
+
+    def margins(self, scores: Tensor, y: Tensor) -> Tensor:
+        frames, meant = self._frames(scores).log_softmax(2), y.repeat_interleave(self.rooms, 0)
+        lengths = torch.full((len(frames),), frames.shape[1]), (meant >= 0).sum(1).cpu()
+        # On the CPU, where PyTorch's gradient of this loss repeats exactly.
+        given = frames.transpose(0, 1).cpu(), meant.clamp(min=0).cpu(), *lengths
+        losses = F.ctc_loss(*given, self.blank, "none", zero_infinity=True)
+        loss = losses.view(len(y), -1).mean(1).to(scores.device)
+        left = loss if self.wanted else 1 / (1 + loss)
+        signed = torch.where(self.fooled(scores, y), -1 / (1 + left), left + 1e-6)
+        return steered(signed, loss if self.wanted else -loss)[:, None]
+
+    def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return self.fooled(outputs, y).long()
+
+    def shown(self, outputs: Tensor, y: Tensor) -> list[Any]:
+        texts = [self.text(tokens) for tokens in self.tokens(outputs)]
+        clips = [texts[at : at + self.rooms] for at in range(0, len(texts), self.rooms)]
+        return [max(heard, key=heard.count) for heard in clips]
+
+
+class Transcribing(Task):
+    """A transcript is wrong if it is not the recogniser's own for the clean clip."""
+
+    name = "transcribe"
+    takes = ("target", "rooms")
+    raced = False
+    goal: Transcript
+
+    def __init__(self, *given: Any) -> None:
+        super().__init__(*given)
+        letters, target = tuple(self.classes.names), self.wishes.target
+        if not letters:
+            raise FeintError(
+                "--task transcribe needs --classes FILE, with each output's letter on a line: the "
+                "blank first, and | for a space."
+            )
+        blank = letters.index(_BLANK) if _BLANK in letters else 0
+        self.goal = Transcript(
+            letters, blank, target is not None, _ROOMS if self.wishes.rooms else 1
+        )
+        self.source, self.names = self.source.unlabelled(), None
+        self._wanted = None if target is None else self._spelt(str(target))
+
+    def _spelt(self, text: str) -> Tensor:
+        places = {
+            letter: at for at, letter in enumerate(self.goal.letters) if at != self.goal.blank
+        }
+        places.setdefault("|", places.get(" ", -1))
+        spelling = "|".join(text.replace("\u2019", "'").split())
+        found = [places.get(c, places.get(c.swapcase(), -1)) for c in spelling]
+        if -1 in found:
+            raise FeintError(
+                f"The recogniser cannot write {spelling[found.index(-1)]!r}; spell --target in "
+                "its own letters, with numbers as words."
+            )
+        return torch.tensor(found, dtype=torch.long)
+
+    def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+        rate = self.source.rate if self.wishes.rooms else None
+        module = _Frames(model.module, len(self.goal.letters), rate)
+        return self.plain_runtime(replace(model, module=module), first, batch_size)
+
+    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        goal, outputs = self.goal, self.outputs(runtime, shard)
+        if self._wanted is None:
+            heard, texts = goal.tokens(outputs), goal.shown(outputs, shard.y)
+            rooms = [heard[at : at + goal.rooms] for at in range(0, len(heard), goal.rooms)]
+            meant = [
+                next(tokens for tokens in clip if goal.text(tokens) == text)
+                for clip, text in zip(rooms, texts, strict=True)
+            ]
+        else:
+            meant = [self._wanted] * len(outputs)
+            needed = len(self._wanted) + int((self._wanted.diff() == 0).sum())
+            if needed > outputs.shape[1] // goal.rooms // len(goal.letters):
+                raise FeintError(
+                    f"Clip {int(shard.indices[0])} is too short to hold --target; shorten that, or "
+                    "pad the clips with --seconds."
+                )
+        return shard, pad_sequence([*meant, torch.zeros(1, dtype=torch.long)], True, -1)[:-1]
+
+    def describe(self) -> str:
+        rooms = (
+            f", in most of {_ROOMS} simulated rooms that the search never saw" * self.wishes.rooms
+        )
+        if self._wanted is None:
+            return f"any other transcript{rooms}"
+        return f"the transcript “{self.goal.text(self._wanted)}”{rooms}"
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "target": None if self._wanted is None else self.goal.text(self._wanted),
+            "rooms": self.wishes.rooms,
+        }

@@ -1,0 +1,1 @@
+"""Threats: which changes to an input are allowed."""

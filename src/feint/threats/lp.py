@@ -1,0 +1,272 @@
+"""The threats that limit a norm of the change."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from feint import parsing
+from feint.errors import FeintError
+from feint.threats.threat import Projection, Threat, per_row, radius_text, unit_length
+
+
+class Linf(Threat):
+    """Every value moves by at most `eps`."""
+
+    name = "linf"
+    stride = 2.0
+    hop = 2.0
+
+    def norm(self, change: Tensor) -> Tensor:
+        return change.flatten(1).abs().amax(1)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        return gradient.sign_()
+
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        radii = per_row(radii, x)
+        low, high = (x - radii).clamp_(min=self.low), (x + radii).clamp_(max=self.high)
+        return lambda points: points.clamp_(low, high)
+
+    def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
+        """A reach that is short by the rounding of these very sums, which spares float64."""
+        radii, unit = self.radii(x) if radii is None else radii, torch.finfo(x.dtype).eps
+        reach = per_row((radii * (1 - 2 * unit)).to(x.dtype), x).sub(x.abs(), alpha=unit / 2)
+        reach.clamp_(min=0)
+        return points.clamp(x - reach, reach.add_(x)).clamp_(self.low, self.high)
+
+    def size_text(self, size: float) -> str:
+        text = super().size_text(size)
+        in_levels = self.bounds == (0, 1) and size < 0.1 and "/" not in text and float(text) != size
+        return f"{size * 255:.3g}/255" if in_levels else text
+
+    def _limit(self) -> str:
+        return f"each value may change by up to {radius_text(self.eps)} (L∞)"
+
+
+class L2(Threat):
+    """The change has Euclidean length at most `eps`."""
+
+    name = "l2"
+    stride = 4.0
+    hop = 0.25
+
+    def norm(self, change: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(change.flatten(1), dim=1)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        return unit_length(gradient)
+
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        """The nearest allowed point is `x + clip(t * change)` for the largest `t` ≤ 1 that fits.
+
+        Its squared length is concave in t², so Newton's method from 0 never leaves the ball.
+        """
+        flat, budget = x.flatten(1), radii.square()[:, None]
+        down, up = self.low - flat, self.high - flat
+        tiny = torch.finfo(x.dtype).tiny
+
+        def project(points: Tensor) -> Tensor:
+            change = points.flatten(1).sub_(flat)
+            wanted, room = change.square(), change.clamp(down, up).square_()
+            t2 = torch.zeros_like(budget)
+            for _ in range(3):
+                used = torch.minimum(wanted * t2, room)
+                spare = (budget - used.sum(1, keepdim=True)).clamp_(min=0)
+                free = used.sub_(room).sign_().mul_(wanted).sum(1, keepdim=True).neg_()
+                t2 = (t2 + spare / free.clamp_(min=tiny)).clamp_(0, 1)
+            return change.mul_(t2.sqrt()).add_(flat).clamp_(self.low, self.high).view_as(x)
+
+        return project
+
+    def _limit(self) -> str:
+        return f"a change of Euclidean length up to {radius_text(self.eps)} (L2)"
+
+
+class _Sparse(Threat):
+    """What L1 and L0 share: their worst cases change a few values a lot."""
+
+    def _units(self, values: Tensor) -> Tensor:
+        """A view of a batch as input × value within a unit × unit."""
+        return values.reshape(len(values), 1, -1)
+
+    def _spread(self, per_unit: Tensor, like: Tensor) -> Tensor:
+        """One value for each unit, shaped to broadcast against the batch `like`."""
+        return per_unit.view_as(like)
+
+    def sample(self, x: Tensor, generator: torch.Generator, radii: Tensor | None = None) -> Tensor:
+        noise = torch.empty_like(x).uniform_(-1, 1, generator=generator)
+        return self.projection(x, radii)(x + noise * (self.high - self.low))
+
+    def jumped(
+        self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        """Swap a share of the changed units for others, as Sparse-RS does (Croce et al., 2022)."""
+        changed = self._units(points != x).any(1)
+        share = (signs != 0).flatten(1).to(x.dtype).mean(1)
+        count = (share * changed.sum(1)).round_().clamp_(min=1)[:, None]
+        luck = torch.empty_like(changed, dtype=x.dtype).uniform_(1e-6, 1, generator=generator)
+        free = self._units(self.apply_mask(torch.ones_like(x))).any(1) & ~changed
+
+        def some(among: Tensor) -> Tensor:
+            return self._spread(_largest(luck * among, count) & among, x)
+
+        kept = torch.where(some(changed), x, points)
+        flips = torch.empty_like(x).uniform_(self.low, self.high, generator=generator)
+        # Each value goes to an end of its range, and likelier to the far one.
+        return torch.where(some(free), torch.where(flips > x, self.high, self.low), kept).to(x)
+
+
+def _largest(values: Tensor, counts: Tensor) -> Tensor:
+    """Marks the `counts` largest values of each row."""
+    most = min(values.shape[1], int(counts.max()))
+    wanted = torch.arange(1, most + 1, device=values.device) <= counts
+    places = values.topk(most, dim=1).indices
+    return torch.zeros_like(values, dtype=torch.bool).scatter_(1, places, wanted)
+
+
+class L1(_Sparse):
+    """The changes to all values add up to at most `eps`."""
+
+    name = "l1"
+    stride = 1.0
+    memory = 0.6
+
+    def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
+        # Only a very long step reaches a corner, but a network is best followed with short ones.
+        return radii * (shares + 30 * shares**10)
+
+    def norm(self, change: Tensor) -> Tensor:
+        return change.flatten(1).abs().sum(1)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        # The true steepest step moves one value, which may be at its bound. The projection makes
+        # this one sparse, and knows the bounds.
+        return unit_length(gradient)
+
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        """Every change is lessened by one amount, then clipped (Croce and Hein, 2021)."""
+        flat, budget = x.flatten(1), radii[:, None]
+        down, up = self.low - flat, self.high - flat
+        zero, tiny = x.new_zeros(()), torch.finfo(x.dtype).tiny
+
+        def project(points: Tensor) -> Tensor:
+            change = points.flatten(1).sub_(flat)
+            wanted, room = change.abs(), change.clamp(down, up).abs_()
+            cut, width = torch.zeros_like(budget), 1.001 * wanted.amax(1, keepdim=True)
+            spare = torch.empty_like(wanted)
+            for _ in range(11):
+                width = width / 2
+                used = torch.sub(wanted, cut + width, out=spare).clamp_(zero, room)
+                cut.addcmul_(width, used.sum(1, keepdim=True) > budget)
+            # The budget runs out between these two.
+            more, less = (wanted.sub(amount).clamp_(zero, room) for amount in (cut, cut + width))
+            least = less.sum(1, keepdim=True)
+            share = (budget - least) / (more.sum(1, keepdim=True) - least).clamp_(min=tiny)
+            moved = less.lerp_(more, share.clamp_(0, 1)).copysign_(change)
+            return moved.add_(flat).clamp_(self.low, self.high).view_as(x)
+
+        return project
+
+    def _limit(self) -> str:
+        return f"changes that add up to at most {radius_text(self.eps)} (L1)"
+
+
+@dataclass(frozen=True)
+class L0(_Sparse):
+    """At most `eps` values change, by any amount."""
+
+    #: Each value's own lowest and highest, where one range does not suit them all.
+    spans: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True, compare=False)
+
+    name = "l0"
+    stride = 64.0
+    memory = 0.9
+    whole = True
+
+    def norm(self, change: Tensor) -> Tensor:
+        return self._units(change != 0).any(1).sum(1).to(change.dtype)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        return unit_length(gradient)
+
+    def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
+        return radii.sqrt() * (shares * self.stride * (self.high - self.low))
+
+    def clipped(self, points: Tensor) -> Tensor:
+        if self.spans is None:
+            return super().clipped(points)
+        return points.clamp(*(end.to(points) for end in self.spans))
+
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        """Keeps the units that bring the point nearest, once clipped (Croce and Hein, 2019)."""
+
+        def project(points: Tensor) -> Tensor:
+            clipped = self.clipped(points)
+            moved = clipped - x
+            gain = self._units(points.sub_(x).mul_(2).sub_(moved).mul_(moved)).sum(1)
+            return torch.where(self._spread(_largest(gain, radii[:, None]), x), clipped, x)
+
+        return project
+
+    def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
+        spanned = (self.clipped(points) == points).flatten(1).all(1)
+        return super().contains(x, points, radii) & spanned
+
+    def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
+        return self.projection(x, radii)(points.clone())
+
+    def check_radius(self, shape: tuple[int, ...]) -> None:
+        if self.eps % 1:
+            raise FeintError(f"--norm {self.name} counts changes; give a whole number as --eps.")
+        super().check_radius(shape)
+
+    def _limit(self) -> str:
+        return f"up to {self.eps:g} values may change by any amount (L0)"
+
+    def _range(self) -> str:
+        return super()._range() if self.spans is None else "each stays in its range in the data"
+
+
+class PixelL0(L0):
+    """At most `eps` pixels change, each in all of its channels."""
+
+    name = "l0-pixel"
+
+    def _units(self, values: Tensor) -> Tensor:
+        return values.movedim(channel_axis(values.shape[1:]) + 1, 1).flatten(2)
+
+    def _spread(self, per_unit: Tensor, like: Tensor) -> Tensor:
+        axis = channel_axis(like.shape[1:]) + 1
+        return per_unit.view([1 if at == axis else n for at, n in enumerate(like.shape)])
+
+    def _limit(self) -> str:
+        return f"up to {self.eps:g} pixels may change by any amount (L0)"
+
+
+def channel_axis(shape: tuple[int, ...]) -> int:
+    """Which axis of one picture holds its channels."""
+    if len(shape) != 3:
+        raise FeintError("Only pictures with channels have pixels; use --norm l0, by value.")
+    return 2 if shape[2] <= 4 < shape[0] else 0
+
+
+THREATS: dict[str, type[Threat]] = {kind.name: kind for kind in (Linf, L2, L1, L0, PixelL0)}
+
+
+def make_threat(norm: str, eps: float, input_range: tuple[float, float] | None = None) -> Threat:
+    """The threat that the options `norm`, `eps` and `input_range` name. By default, 0 to 1."""
+    kind = THREATS.get(str(norm).lower())
+    if kind is None:
+        raise FeintError(f"--norm {norm} is unknown; choose one of {', '.join(THREATS)}.")
+    low, high = (0.0, 1.0) if input_range is None else parsing.value_range(input_range)
+    if high - low > 2 and (typed := radius_text(eps)).endswith("/255"):  # as if for 0 to 1
+        raise FeintError(
+            f"--eps {typed} is in the inputs' units, which run from {low:g} to {high:g}; write "
+            f"{eps * (high - low):.6g} for that share of the range, or else {eps:.4g}."
+        )
+    # Data that lies on a bound must still lie inside it after rounding to float32.
+    rounded = torch.tensor([low, high], dtype=torch.float32).tolist()
+    return kind(eps, min(low, rounded[0]), max(high, rounded[1]))
