@@ -21,9 +21,9 @@ from feint.evaluation.api import audit
 from feint.evaluation.report import record
 from feint.evaluation.report.summary import sections
 from feint.goals import Untargeted
-from feint.loading import Outcome, write_report
 from feint.models.model import Model
 from feint.randomness import derive, seeded
+from feint.report.output import Outcome, write_report
 from feint.report.section import Panel, Section
 from feint.runs.folder import RunFolder
 from feint.search.batch import Batch

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from safetensors.torch import save
 from torch import nn
 
 from feint import limits, parsing
@@ -24,17 +23,12 @@ from feint.data.readers.tables import Table
 from feint.data.shards import shards
 from feint.data.source import Source
 from feint.errors import FeintError
-from feint.evaluation.report.record import as_json
 from feint.models.calling import normaliser
 from feint.models.functions import Function, as_array, known_words
 from feint.models.load import Loaded, load_model
 from feint.models.model import Model, Prepare, borrow, pick_device
 from feint.randomness import derive, seeded
-from feint.report.invocation import COMMAND
-from feint.report.repeat import shown_repeat, with_project
-from feint.report.section import Section, Tone
 from feint.runs.folder import RunFolder
-from feint.stealth.result import Scan
 from feint.tasks import task_named
 
 PathLike = str | os.PathLike[str]
@@ -185,33 +179,3 @@ def _labels(loaded: Loaded, source: Source) -> list[str]:
         top = max(int(shard.y.max()) for shard in shards(source, None, None, torch.float32))
         return [str(label) for label in range(max(top + 1, len(names), 2))]
     return names
-
-
-class Outcome(NamedTuple):
-    """What a job has to say: to a script, to a person, and as `report.json`."""
-
-    verdict: Tone
-    sections: list[Section]
-    record: dict[str, Any]
-
-
-def write_report(
-    folder: RunFolder,
-    title: str,
-    sections: Sequence[Section],
-    record: dict[str, Any],
-    repeat: str = "",
-) -> None:
-    """Add `report.html` and `report.json` to a run, as its last files."""
-    from feint.report.page import page  # Jinja takes as long to import as a small audit to run
-
-    record = with_project({**record, "repeat": repeat or COMMAND.get()})
-    folder.write("report.html", page(title, sections, shown_repeat(record)))
-    folder.write("report.json", as_json({**record, "files": folder.names()}))
-
-
-def write_triggers(folder: RunFolder, scan: Scan) -> None:
-    """Add the inputs that fire the alarms, each under its alarm's position."""
-    found = {str(at): a.trigger for at, a in enumerate(scan.alarms) if a.trigger is not None}
-    if found:
-        folder.write("triggers.safetensors", save(found))

@@ -162,7 +162,7 @@ def test_smooth_pipelines_are_measured(final, classes):
     assert result.robust.tolist() == truth and result.verdict == "measured"
 
 
-@pytest.mark.parametrize("routes", ["classes", "outputs"])
+@pytest.mark.parametrize("targets", ["classes", "outputs"])
 def test_a_far_route_that_reads_every_value_a_little(targets):
     """Random changes move it less than any other, and an aimed one far more."""
     layer = nn.Linear(600, 150)

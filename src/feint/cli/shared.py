@@ -180,7 +180,7 @@ def finish(
 ) -> NoReturn:
     """Show a job's result, and exit."""
     from feint.cli import display
-    from feint.evaluation.report.record import as_json
+    from feint.report.output import as_json
     from feint.report.repeat import with_project
 
     if json:

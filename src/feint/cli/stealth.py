@@ -30,7 +30,7 @@ from feint.cli.shared import (
 )
 
 if TYPE_CHECKING:
-    from feint.loading import Outcome
+    from feint.report.output import Outcome
     from feint.stealth.job import Request
 
 app = typer.Typer(no_args_is_help=True, help="Could one neuron hijack the model? Has one?")

@@ -26,11 +26,12 @@ from feint.evaluation.accumulator import Progress
 from feint.evaluation.api import audit
 from feint.evaluation.result import Result
 from feint.evaluation.storage import threat_record
-from feint.loading import LoadOptions, Opened, PathLike, write_report
+from feint.loading import LoadOptions, Opened, PathLike
 from feint.models.files import exported
 from feint.models.functions import Function
 from feint.models.model import Model
 from feint.randomness import derive, seeded
+from feint.report.output import write_report
 from feint.report.repeat import repeat_text
 from feint.runs import fingerprints
 from feint.runs.folder import CHECKPOINT, RunFolder

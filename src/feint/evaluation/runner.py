@@ -28,10 +28,12 @@ from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.evaluation.shard_loop import Run
 from feint.evaluation.storage import TABLE, load_result, table_of, threat_record
 from feint.evaluation.strategies import SingleMethod
-from feint.loading import Opened, PathLike, write_report, write_triggers
+from feint.loading import Opened, PathLike
+from feint.report.output import write_report
 from feint.runs import fingerprints
 from feint.runs.folder import RunFolder
 from feint.runs.format import FORMAT
+from feint.stealth.triggers import write_triggers
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,11 @@ from feint.evaluation.accumulator import Progress
 from feint.evaluation.result import Exhibit
 from feint.evaluation.sanity import near_chance
 from feint.goals import Targeted
-from feint.loading import LoadOptions, PathLike, write_report
+from feint.loading import LoadOptions, PathLike
 from feint.patches import optimiser, report
 from feint.patches.result import PatchResult, Trial
 from feint.randomness import derive
+from feint.report.output import write_report
 from feint.report.repeat import repeat_text
 from feint.runs.example_files import npy
 from feint.runs.folder import RunFolder

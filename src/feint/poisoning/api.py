@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from feint.evaluation.accumulator import Progress
-from feint.loading import Outcome
 from feint.models.load import named_function
 from feint.poisoning import report
 from feint.poisoning.ranking import rows_of, screen_of
 from feint.poisoning.simulation import DrillOptions, drill_on
+from feint.report.output import Outcome
 from feint.stealth.job import Request, start
 from feint.training_data import prepared
 

@@ -14,10 +14,10 @@ from feint.data.classes import name_classes
 from feint.data.shards import Shard, labelled
 from feint.evaluation.report import record
 from feint.graph.intercept import Call
-from feint.loading import Outcome, write_triggers
 from feint.models.files import exported, file_format, read_model
 from feint.models.load import Loaded, load_model
 from feint.models.weights import read_weights
+from feint.report.output import Outcome
 from feint.report.section import Section
 from feint.report.words import percent
 from feint.runs.format import FORMAT
@@ -27,6 +27,7 @@ from feint.stealth.clamps import Clamped, repair_in
 from feint.stealth.exposure_by_layer import exposure_of
 from feint.stealth.job import Job, Request, start
 from feint.stealth.scanner import scan_of
+from feint.stealth.triggers import write_triggers
 from feint.stealth.units import LAYER, Site, at_sites
 from feint.threats.lp import make_threat
 

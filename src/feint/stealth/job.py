@@ -15,7 +15,8 @@ from feint import parsing
 from feint.data.classes import name_classes
 from feint.data.shards import shuffled
 from feint.evaluation.report import record
-from feint.loading import LoadOptions, Opened, Outcome, write_report
+from feint.loading import LoadOptions, Opened
+from feint.report.output import Outcome, write_report
 from feint.report.section import Section
 from feint.runs.fingerprints import digest
 from feint.runs.folder import RunFolder

@@ -15,8 +15,8 @@ from feint.data.classes import Classes, find_class
 from feint.data.load import read_input
 from feint.data.shards import count, shards
 from feint.errors import FeintError
-from feint.loading import Outcome
 from feint.models.files import exported
+from feint.report.output import Outcome
 from feint.report.section import Panel, Section
 from feint.stealth.job import Job, Request, start
 from feint.stealth.planter import Plant, PlantOptions, plant_in

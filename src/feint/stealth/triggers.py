@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from feint.data.readers.arrays import from_arrays
@@ -13,6 +14,8 @@ from feint.data.shards import shards
 from feint.errors import FeintError, explained, shape_text
 from feint.models.calling import fitted, require_one_output
 from feint.models.model import Model, borrow, pick_device
+from feint.runs.folder import RunFolder
+from feint.stealth.result import Scan
 from feint.stealth.subject import Subject
 from feint.threats.lp import Linf
 
@@ -75,3 +78,10 @@ def survival(
     noisy = noise.sample(copies, torch.Generator().manual_seed(seed))
     answers = [planted.output(part.to(planted.device)).argmax(1) for part in noisy.split(10)]
     return float((torch.cat(answers) == target).double().mean())
+
+
+def write_triggers(folder: RunFolder, scan: Scan) -> None:
+    """Add the inputs that fire the alarms, each under its alarm's position."""
+    found = {str(at): a.trigger for at, a in enumerate(scan.alarms) if a.trigger is not None}
+    if found:
+        folder.write("triggers.safetensors", save(found))

@@ -19,6 +19,7 @@ from feint.data.readers.tables import Table
 from feint.evaluation.report import classes, states
 from feint.evaluation.result import Result
 from feint.evaluation.storage import threat_record
+from feint.report.output import as_json
 from feint.report.section import Card, Panel
 from feint.runs.fingerprints import of_feint
 from feint.runs.format import FORMAT
@@ -136,10 +137,6 @@ def stamped(command: str, content: dict[str, Any]) -> dict[str, Any]:
         "command": command,
         **content,
     }
-
-
-def as_json(content: dict[str, Any]) -> str:
-    return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
 def as_data(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,41 @@
+"""What a command has to say, and its place in a run folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from feint.report.invocation import COMMAND
+from feint.report.repeat import shown_repeat, with_project
+from feint.report.section import Section, Tone
+
+if TYPE_CHECKING:
+    from feint.runs.folder import RunFolder
+
+
+def as_json(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+
+
+class Outcome(NamedTuple):
+    """What a job has to say: to a script, to a person, and as `report.json`."""
+
+    verdict: Tone
+    sections: list[Section]
+    record: dict[str, Any]
+
+
+def write_report(
+    folder: RunFolder,
+    title: str,
+    sections: Sequence[Section],
+    record: dict[str, Any],
+    repeat: str = "",
+) -> None:
+    """Add `report.html` and `report.json` to a run, as its last files."""
+    from feint.report.page import page  # Jinja takes as long to import as a small audit to run
+
+    record = with_project({**record, "repeat": repeat or COMMAND.get()})
+    folder.write("report.html", page(title, sections, shown_repeat(record)))
+    folder.write("report.json", as_json({**record, "files": folder.names()}))
