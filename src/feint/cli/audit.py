@@ -88,11 +88,9 @@ def run_audit(given: dict[str, Any]) -> None:
             parsing.percent(given["fail_under"])
         from feint.cli import display
         from feint.evaluation.api import audit as run
-        from feint.evaluation.report import record
-        from feint.evaluation.report.summary import sections
 
         with display.progress_bar() as progress:
             result = run(**given, progress=progress)
-        shown = sections(result, brief=True)
+        shown = result.sections(brief=True)
         shared.write_for_ci("feint audit", shown, markdown, junit)
-    shared.finish(result.verdict, shown, record.record(result), json, given["out"])
+    shared.finish(result.verdict, shown, result.record(), json, given["out"])

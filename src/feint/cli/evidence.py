@@ -25,13 +25,12 @@ def verify(
     """Replay a run's examples through the model, and check its counts and alarms."""
     with shared.job():
         shared.begin_for_ci("feint verify", markdown, junit)
-        from feint.evaluation.report import evidence
         from feint.evaluation.verify import verify as check
 
         found = check(run, model, data, weights=weights, label=label, trust=trust, device=device)
-        sections = [evidence.verification_section(found)]
+        sections = found.sections()
         shared.write_for_ci("feint verify", sections, markdown, junit)
-    shared.finish(found.verdict, sections, evidence.verification_record(found), json, None)
+    shared.finish(found.verdict, sections, found.record(), json, None)
 
 
 def compare(
@@ -45,9 +44,8 @@ def compare(
     with shared.job():
         shared.begin_for_ci("feint compare", markdown, junit)
         from feint.evaluation.compare import compare as paired
-        from feint.evaluation.report import evidence
 
         found = paired(old, new)
-        sections = [evidence.comparison_section(found)]
+        sections = found.sections()
         shared.write_for_ci("feint compare", sections, markdown, junit)
-    shared.finish(found.verdict, sections, evidence.comparison_record(found), json, None)
+    shared.finish(found.verdict, sections, found.record(), json, None)

@@ -56,9 +56,8 @@ def harden(
     given["out"] = out or shared.fresh_folder("feint-harden", overwrite)
     with shared.job():
         from feint.cli import display
-        from feint.defences import report
         from feint.defences.api import hardening
 
         with display.progress_bar("Training") as progress:
             found = hardening(**given, progress=progress)
-    shared.finish(found.verdict, report.sections(found), report.record(found), json, given["out"])
+    shared.finish(found.verdict, found.sections(), found.record(), json, given["out"])

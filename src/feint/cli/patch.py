@@ -49,9 +49,8 @@ def patch(
     given["out"] = out or shared.fresh_folder("feint-patch", overwrite)
     with shared.job():
         from feint.cli import display
-        from feint.patches import report
         from feint.patches.api import patch as run
 
         with display.progress_bar("Training") as progress:
             found = run(**given, progress=progress)
-    shared.finish(found.verdict, [report.section(found)], report.record(found), json, given["out"])
+    shared.finish(found.verdict, found.sections(), found.record(), json, given["out"])

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from feint.errors import FeintError, explained
-from feint.report.invocation import FROM_PROJECT, STAGE
+from feint.report.invocation import FROM_PROJECT
+from feint.runs.format import STAGE
 
 if TYPE_CHECKING:
     from feint.report.section import Section

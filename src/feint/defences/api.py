@@ -17,7 +17,7 @@ from feint import parsing
 from feint.data.in_memory import Held
 from feint.data.readers.arrays import from_arrays
 from feint.data.shards import shuffled
-from feint.defences import report, with_bottleneck, with_vone
+from feint.defences import with_bottleneck, with_vone
 from feint.defences.losses import recipe_steps
 from feint.defences.result import Hardened, Trained
 from feint.defences.training import Plan, Trainer
@@ -25,7 +25,6 @@ from feint.errors import FeintError
 from feint.evaluation.accumulator import Progress
 from feint.evaluation.api import audit
 from feint.evaluation.result import Result
-from feint.evaluation.storage import threat_record
 from feint.loading import LoadOptions, Opened, PathLike
 from feint.models.files import exported
 from feint.models.functions import Function
@@ -35,6 +34,7 @@ from feint.report.output import write_report
 from feint.report.repeat import repeat_text
 from feint.runs import fingerprints
 from feint.runs.folder import CHECKPOINT, RunFolder
+from feint.runs.threats import threat_record
 from feint.stealth.exposure_by_layer import exposure_of
 from feint.stealth.subject import Subject
 from feint.threats.lp import make_threat
@@ -176,8 +176,8 @@ def hardening(
             write_report(
                 folder,
                 "Feint harden",
-                report.sections(found),
-                report.record(found) | {"key": key},
+                found.sections(),
+                found.record() | {"key": key},
                 repeat,
             )
     return found

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from feint.defences.result import Hardened, Trained
 from feint.evaluation.report import checks, states
-from feint.evaluation.report.record import exposure_record, stamped
-from feint.evaluation.report.record import record as audit_record
 from feint.evaluation.result import Result
+from feint.report.envelope import stamped
 from feint.report.section import Plot, Section
 from feint.report.words import percent
+from feint.stealth.report import exposure_record
+
+if TYPE_CHECKING:
+    from feint.defences.result import Hardened, Trained
 
 
 def _shares(result: Result) -> tuple[str, str]:
@@ -123,7 +125,7 @@ def _trained(one: Trained) -> dict[str, Any]:
     return {
         "width": one.width,
         "course": one.course,
-        "audit": one.audit and audit_record(one.audit),
+        "audit": one.audit and one.audit.record(),
         "exposure": one.exposure and exposure_record(one.exposure),
     }
 
@@ -134,8 +136,8 @@ def record(found: Hardened) -> dict[str, Any]:
         "verdict": found.verdict,
         "inputs": sum(found.split),
         "split": dict(zip(("training", "choosing", "auditing"), found.split, strict=True)),
-        "before": found.before and audit_record(found.before),
-        "after": found.kept.audit and audit_record(found.kept.audit),
+        "before": found.before and found.before.record(),
+        "after": found.kept.audit and found.kept.audit.record(),
         "kept": found.tried.index(found.kept),
         "tried": [_trained(one) for one in found.tried],
         "settings": found.settings,

@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from feint.defences import report
 from feint.evaluation.result import Result, Verdict
-from feint.report.showing import Shown
+from feint.report.reportable import Reportable
+from feint.report.section import Section
 from feint.stealth.result import Exposure
 
 
@@ -31,7 +33,7 @@ class Trained:
 
 
 @dataclass(repr=False)
-class Hardened(Shown):
+class Hardened(Reportable):
     """The model that was kept, and any others that were tried."""
 
     kept: Trained
@@ -44,3 +46,9 @@ class Hardened(Shown):
     @property
     def verdict(self) -> Verdict:
         return self.kept.audit.verdict if self.kept.audit else "measured"
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return report.sections(self)
+
+    def record(self) -> dict[str, Any]:
+        return report.record(self)

@@ -12,9 +12,10 @@ from feint.errors import FeintError
 from feint.evaluation.evidence import Change, Comparison
 from feint.evaluation.paired_test import real_losses
 from feint.evaluation.result import Result
-from feint.evaluation.storage import load_result, threat_record
+from feint.evaluation.storage import load_result
 from feint.loading import PathLike
 from feint.runs.fingerprints import digest
+from feint.runs.threats import threat_record
 
 _CLEAN = "Clean accuracy"
 

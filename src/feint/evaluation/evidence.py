@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 from feint.evaluation.paired_test import mcnemar
+from feint.evaluation.report import evidence as report
 from feint.evaluation.result import Verdict
-from feint.report.showing import Shown
+from feint.report.reportable import Reportable
+from feint.report.section import Section
 from feint.stats import Z95
 
 
 @dataclass
-class Verification(Shown):
+class Verification(Reportable):
     #: Each claim that was checked, with what was found against it.
     checks: dict[str, list[str]] = field(default_factory=dict)
     #: What the run claims and could not be checked, in sentences.
@@ -30,6 +33,12 @@ class Verification(Shown):
     @property
     def verdict(self) -> Verdict:
         return "pass" if self else "fail"
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return [report.verification_section(self)]
+
+    def record(self) -> dict[str, Any]:
+        return report.verification_record(self)
 
 
 @dataclass
@@ -66,7 +75,7 @@ class Change:
 
 
 @dataclass
-class Comparison(Shown):
+class Comparison(Reportable):
     #: By the name of the measure.
     changes: dict[str, Change]
     #: Whether the new run has an alarm that the old one lacks.
@@ -81,3 +90,9 @@ class Comparison(Shown):
     @property
     def verdict(self) -> Verdict:
         return "fail" if self.regressed else "inconclusive" if self.doubts else "pass"
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return [report.comparison_section(self)]
+
+    def record(self) -> dict[str, Any]:
+        return report.comparison_record(self)

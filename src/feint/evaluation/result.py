@@ -10,8 +10,10 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from feint.evaluation.report import record, summary
 from feint.models.model import Cost
-from feint.report.showing import Shown
+from feint.report.reportable import Reportable
+from feint.report.section import Section
 from feint.runs.format import FORMAT
 from feint.search.causes import UNSETTLED_SHARE
 from feint.stealth.result import Tampering
@@ -37,7 +39,7 @@ class Exhibit(NamedTuple):
 
 
 @dataclass(repr=False)
-class Result(Shown):
+class Result(Reportable):
     """The outcome for each audited input, in the order of the data, and what follows from it."""
 
     #: At the largest radius, if there are several.
@@ -211,3 +213,9 @@ class Result(Shown):
             return names[answer] if isinstance(answer, int) and answer < len(names) else str(answer)
         values = answer if isinstance(answer, list) else [answer]
         return ", ".join(f"{value:.5g}" for value in values[:6]) + ", …" * (len(values) > 6)
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return summary.sections(self, brief)
+
+    def record(self) -> dict[str, Any]:
+        return record.record(self)

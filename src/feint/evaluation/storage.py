@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import load, save
-from torch import Tensor
 
 from feint import limits
 from feint.errors import FeintError, explained
@@ -18,6 +17,8 @@ from feint.evaluation.result import COLUMNS, Result
 from feint.models.model import Cost
 from feint.runs.examples import StoredExamples, own_file
 from feint.runs.folder import FORMATS, newer_format
+from feint.runs.threats import threat_from
+from feint.runs.threats import threat_record as threat_record
 from feint.stealth.result import (
     Alarm,
     Concentration,
@@ -27,20 +28,10 @@ from feint.stealth.result import (
     Scan,
     Tampering,
 )
-from feint.threats.audio import Psychoacoustic, Snr
-from feint.threats.lp import THREATS
-from feint.threats.tabular import Columns
-from feint.threats.threat import Threat
 
 TABLE = "inputs.safetensors"
 #: The columns that format 1 lacks.
 _STATES = ("proved", "unsettled")
-_KINDS: dict[str, type[Threat]] = {
-    **THREATS,
-    "columns": Columns,
-    "snr": Snr,
-    "masked": Psychoacoustic,
-}
 
 
 @dataclass(frozen=True)
@@ -51,33 +42,6 @@ class StoredRun:
     command: str
     #: The content of `report.json`.
     report: dict[str, Any]
-
-
-def threat_record(threat: Threat) -> dict[str, Any]:
-    """A threat as plain data, apart from its tensors."""
-    skipped = ("eps", "low", "high", "mask", "spans")
-    more = {f.name: getattr(threat, f.name) for f in fields(threat) if f.name not in skipped}
-    kind = next(name for name, one in _KINDS.items() if type(threat) is one)
-    return {
-        "norm": threat.name,
-        "eps": threat.eps,
-        "range": list(threat.bounds),
-        "kind": kind,
-        **more,
-    }
-
-
-def _threat(record: dict[str, Any], tensors: dict[str, Tensor]) -> Threat:
-    more = {
-        key: value for key, value in record.items() if key not in ("norm", "eps", "range", "kind")
-    }
-    if "categories" in more:
-        more["categories"] = {int(at): tuple(values) for at, values in more["categories"].items()}
-        more["integers"] = tuple(more["integers"])
-        more["groups"] = tuple(map(tuple, more.get("groups", ())))
-    if "spans" in tensors:
-        more["spans"] = tuple(tensors["spans"])
-    return _KINDS[record["kind"]](record["eps"], *record["range"], mask=tensors.get("mask"), **more)
 
 
 def table_of(result: Result) -> bytes:
@@ -133,7 +97,7 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
         examples = StoredExamples.found_in(folder, report["files"])
         columns: dict[str, Any] = {name: tensors[name] for name in COLUMNS}
         return Result(
-            _threat(report["threat"], tensors),
+            threat_from(report["threat"], tensors),
             report["goal"],
             **columns,
             examples=examples,

@@ -25,7 +25,7 @@ from feint.evaluation.result import Exhibit
 from feint.evaluation.sanity import near_chance
 from feint.goals import Targeted
 from feint.loading import LoadOptions, PathLike
-from feint.patches import optimiser, report
+from feint.patches import optimiser
 from feint.patches.result import PatchResult, Trial
 from feint.randomness import derive
 from feint.report.output import write_report
@@ -247,4 +247,4 @@ def _write(folder: RunFolder, found: PatchResult, repeat: str) -> None:
         folder.write("patch.pdf", print_sheet(image, found.width_cm))
     else:
         folder.write("patch.npy", npy(found.patch))
-    write_report(folder, "Feint patch", [report.section(found)], report.record(found), repeat)
+    write_report(folder, "Feint patch", found.sections(), found.record(), repeat)

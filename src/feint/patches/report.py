@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from feint.evaluation.report.record import stamped
 from feint.evaluation.report.summary import panel
-from feint.patches.result import PatchResult, Trial
+from feint.report.envelope import stamped
 from feint.report.section import Panel, Section
 from feint.report.words import percent
 from feint.threats.patch import TURN, ZOOM
+
+if TYPE_CHECKING:
+    from feint.patches.result import PatchResult, Trial
 
 _SIMULATED = "Success is simulated, not photographed. If this patch fails, another may still work."
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from feint.evaluation.result import Exhibit, Verdict
 from feint.models.model import Cost
-from feint.report.showing import Shown
+from feint.patches import report
+from feint.report.reportable import Reportable
+from feint.report.section import Section
 from feint.threats.patch import Placing
 
 
@@ -28,7 +30,7 @@ class Trial:
 
 
 @dataclass(repr=False)
-class PatchResult(Shown):
+class PatchResult(Reportable):
     """A trained patch, beside one of random noise."""
 
     #: Channels × height × width, from 0 to 1, exactly as its file has it.
@@ -62,3 +64,9 @@ class PatchResult(Shown):
     @property
     def verdict(self) -> Verdict:
         return "measured" if self.steps[0] == self.steps[1] else "inconclusive"
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return [report.section(self)]
+
+    def record(self) -> dict[str, Any]:
+        return report.record(self)

@@ -28,18 +28,17 @@ def drill(
             job.subject.model, opened.source, opened.loaded.classes, None, limit, request.seed
         )
         found = drill_on(given, design, lambda done, total: progress(Progress(done, total)))
-        return job.finish("poison drill", report.drill_section(found), report.drill_record(found))
+        return job.finish("poison drill", found.sections()[0], found.record())
 
 
 def screen(request: Request) -> Outcome:
     """Is there any?"""
     with start(request, ["suspects.csv", "keep.txt"]) as job:
         found, files = screen_of(job.subject, job.opened.loaded.classes), job.opened.source.files
+        found.files = files
         if job.folder is not None:
-            job.folder.write("suspects.csv", report.suspects(found, files))
+            job.folder.write("suspects.csv", report.suspects(found))
             kept = (files[at] if files else str(at) for at in found.keep.tolist())
             job.folder.write("keep.txt", "".join(f"{line}\n" for line in kept))
-        top = rows_of(job.subject, found.ranking[:_SHOWN])
-        return job.finish(
-            "poison screen", report.screen_section(found, top, files), report.screen_record(found)
-        )
+        found.most_suspect = rows_of(job.subject, found.ranking[:_SHOWN])
+        return job.finish("poison screen", found.sections()[0], found.record())

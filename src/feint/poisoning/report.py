@@ -5,13 +5,15 @@ from __future__ import annotations
 import csv
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from feint.evaluation.report.record import as_text
-from feint.poisoning.result import Drill, Screen
 from feint.report.section import Panel, Plot, Section
+from feint.report.words import as_text
+
+if TYPE_CHECKING:
+    from feint.poisoning.result import Drill, Screen
 
 
 def _name(names: Sequence[str] | None, label: Any) -> str:
@@ -93,8 +95,8 @@ def drill_record(drill: Drill) -> dict[str, Any]:
     }
 
 
-def screen_section(screen: Screen, top: Tensor, files: Sequence[str] | None) -> Section:
-    """`top` holds the most suspect inputs, in order."""
+def screen_section(screen: Screen) -> Section:
+    files, top = screen.files, screen.most_suspect
     names, total, flagged = screen.class_names, len(screen.scores), int(screen.flagged.sum())
     verdict = f"No alarm in {total:,} inputs. The ranking still shows the oddest ones."
     if screen.alarms:
@@ -141,9 +143,9 @@ def screen_record(screen: Screen) -> dict[str, Any]:
     }
 
 
-def suspects(screen: Screen, files: Sequence[str] | None) -> str:
+def suspects(screen: Screen) -> str:
     """The content of `suspects.csv`: every input, the most suspect first."""
-    out, names, order = io.StringIO(), screen.class_names, screen.ranking
+    out, names, order, files = io.StringIO(), screen.class_names, screen.ranking, screen.files
     out.write("\ufeff")
     writer = csv.writer(out)
     writer.writerow(["index", "file", "label", "neighbours_label", "suspicion", "flagged"])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from feint.report.showing import Shown
+from feint.poisoning import report
+from feint.report.envelope import stamped
+from feint.report.reportable import Reportable
+from feint.report.section import Section
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Damage:
 
 
 @dataclass
-class Drill(Shown):
+class Drill(Reportable):
     #: The accuracy of the control, which was trained on the data as it is.
     accuracy: float
     runs: list[Damage]
@@ -36,6 +39,12 @@ class Drill(Shown):
     #: How many inputs were trained on, and how many held out.
     split: tuple[int, int]
     class_names: Sequence[str] | None = None
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return [report.drill_section(self)]
+
+    def record(self) -> dict[str, Any]:
+        return stamped("poison drill", report.drill_record(self))
 
 
 @dataclass
@@ -51,7 +60,7 @@ class Finding:
 
 
 @dataclass(repr=False)
-class Screen(Shown):
+class Screen(Reportable):
     #: For each input, in the order of the data: from 0 to 1, and above 1 inside a backdoor.
     scores: Tensor
     labels: Tensor
@@ -61,6 +70,10 @@ class Screen(Shown):
     #: Why the absence of an alarm proves nothing here.
     doubt: str | None = None
     class_names: Sequence[str] | None = None
+    #: Each input's file, if it has one.
+    files: Sequence[str] | None = None
+    #: The first inputs of the `ranking`, for the page to show: count × the shape of an input.
+    most_suspect: Tensor = field(default_factory=lambda: torch.empty(0))
 
     def __repr__(self) -> str:
         return f"Screen(inputs={len(self.scores)}, flagged={int(self.flagged.sum())})"
@@ -86,3 +99,9 @@ class Screen(Shown):
     @property
     def verdict(self) -> Literal["measured", "fail", "inconclusive"]:
         return "fail" if self.alarms else "inconclusive" if self.doubt else "measured"
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return [report.screen_section(self)]
+
+    def record(self) -> dict[str, Any]:
+        return stamped("poison screen", report.screen_record(self))

@@ -6,5 +6,3 @@ from contextvars import ContextVar
 COMMAND: ContextVar[str] = ContextVar("command", default="")
 #: The options of that command that came from a `pyproject.toml`, and that file, in words.
 FROM_PROJECT: ContextVar[str] = ContextVar("from_project", default="")
-#: Inside `--out`, where a run is put together. A finished run has none.
-STAGE = ".feint-partial"

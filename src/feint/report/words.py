@@ -18,3 +18,8 @@ def share(flags: Tensor) -> tuple[str, str]:
     count, total = int(flags.sum()), len(flags)
     low, high = interval(count, total)
     return percent(count, total), f"{count:,} of {total:,}; 95% interval {low:.1%} to {high:.1%}"
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

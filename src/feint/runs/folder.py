@@ -16,9 +16,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from feint.errors import FeintError, explained
-from feint.report.invocation import STAGE
 from feint.runs.examples import EXAMPLE_FILE, StoredExamples, example_files
-from feint.runs.format import FORMAT
+from feint.runs.format import FORMAT, STAGE
 
 #: The formats that this Feint reads.
 FORMATS = range(1, FORMAT + 1)

@@ -2,3 +2,5 @@
 
 #: The one that this Feint writes.
 FORMAT = 2
+#: Inside `--out`, where a run is put together. A finished run has none.
+STAGE = ".feint-partial"

@@ -12,7 +12,6 @@ import torch
 from feint import parsing
 from feint.data.classes import name_classes
 from feint.data.shards import Shard, labelled
-from feint.evaluation.report import record
 from feint.graph.intercept import Call
 from feint.models.files import exported, file_format, read_model
 from feint.models.load import Loaded, load_model
@@ -21,7 +20,6 @@ from feint.report.output import Outcome
 from feint.report.section import Section
 from feint.report.words import percent
 from feint.runs.format import FORMAT
-from feint.stealth import report as tampering
 from feint.stealth import weight_diff
 from feint.stealth.clamps import Clamped, repair_in
 from feint.stealth.exposure_by_layer import exposure_of
@@ -39,9 +37,7 @@ def exposure(request: Request, m: int | None, gamma: float, eps: str | None, nor
         if threat is not None:
             threat.check_radius(job.subject.sample.shape[1:])
         found = exposure_of(job.subject, m, gamma, threat)
-        return job.finish(
-            "stealth exposure", tampering.exposure_section(found), record.exposure_record(found)
-        )
+        return job.finish("stealth exposure", found.sections()[0], found.record())
 
 
 def _contents(loaded: Loaded) -> weight_diff.Contents:
@@ -106,8 +102,8 @@ def scan(request: Request, against: str | None, run_format: int = FORMAT) -> Out
             found.differences = weight_diff.file_differences(_contents(loaded), trusted)
         if job.folder is not None:
             write_triggers(job.folder, found)
-        section = tampering.scan_section(found, job.name, job.bounds())
-        return job.finish("stealth scan", section, record.scan_record(found))
+        [section] = found.sections(class_name=job.name, bounds=job.bounds())
+        return job.finish("stealth scan", section, found.record())
 
 
 def repair(request: Request) -> Outcome:

@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from feint.models.model import Cost
 from feint.report.section import Panel, Section, Tone
-from feint.stealth.result import Difference, Exposure, Scan, Tampering
 
+if TYPE_CHECKING:
+    from feint.stealth.result import Difference, Exposure, Scan, Tampering
+
+#: The most positions listed for one tensor that differs from a trusted copy.
+_LISTED = 10_000
 TONES: dict[str, Tone] = {"clean": "pass", "alarm": "fail", "inconclusive": "inconclusive"}
 
 
@@ -114,3 +120,23 @@ def exposure_section(exposure: Exposure) -> Section:
                 f"{found.predicted:.1%} of inputs within reach of their class's edge",
             ))  # fmt: skip
     return section
+
+
+def scan_record(scan: Scan) -> dict[str, Any]:
+    """A scan as data. An alarm's trigger is stored as an example, under the alarm's position."""
+    alarms = [{**vars(alarm), "trigger": alarm.trigger is not None} for alarm in scan.alarms]
+    differences: Any = scan.differences and [
+        {
+            **vars(found),
+            "count": len(found.positions),
+            "positions": found.positions[:_LISTED].tolist(),
+        }
+        for found in scan.differences
+    ]
+    extra = {"alarms": alarms, "differences": differences, "cost": asdict(scan.cost)}
+    return {"verdict": scan.verdict, **vars(scan), **extra}
+
+
+def exposure_record(exposure: Exposure) -> dict[str, Any]:
+    """An exposure as data."""
+    return {"share": exposure.share, **asdict(exposure)}

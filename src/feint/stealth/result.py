@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
 from feint.models.model import Cost
+from feint.report.envelope import stamped
+from feint.report.reportable import Reportable
+from feint.report.section import Section
+from feint.stealth import report
 
 
 @dataclass
@@ -38,7 +43,7 @@ class Difference:
 
 
 @dataclass
-class Scan:
+class Scan(Reportable):
     """The result of looking for a planted neuron."""
 
     alarms: list[Alarm]
@@ -59,6 +64,18 @@ class Scan:
         if self.alarms or self.differences:
             return "alarm"
         return "inconclusive" if self.doubt else "clean"
+
+    def sections(
+        self,
+        brief: bool = False,
+        class_name: Callable[[int], str] = str,
+        bounds: tuple[float, float] = (0.0, 1.0),
+    ) -> list[Section]:
+        """`bounds` are the values that a trigger's picture shows as black and as white."""
+        return [report.scan_section(self, class_name, bounds)]
+
+    def record(self) -> dict[str, Any]:
+        return stamped("stealth scan", report.scan_record(self))
 
 
 @dataclass
@@ -97,7 +114,7 @@ class Concentration:
 
 
 @dataclass
-class Exposure:
+class Exposure(Reportable):
     """How open a model is to a stealth attack."""
 
     layers: list[LayerExposure]
@@ -114,6 +131,16 @@ class Exposure:
     def share(self) -> float | None:
         """The exposure of the most exposed layer."""
         return max((layer.share for layer in self.layers), default=None)
+
+    @property
+    def verdict(self) -> Literal["measured", "inconclusive"]:
+        return "measured" if self.layers else "inconclusive"
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return [report.exposure_section(self)]
+
+    def record(self) -> dict[str, Any]:
+        return stamped("stealth exposure", report.exposure_record(self))
 
 
 @dataclass

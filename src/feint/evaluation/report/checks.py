@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from feint.evaluation.result import Result
+from typing import TYPE_CHECKING
+
 from feint.report.section import Section
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
 
 _CHECKS = {
     "unbounded_failed": "With no limit on the change, the search succeeds",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from feint.evaluation.result import Result
 from feint.report.section import Section
 from feint.report.words import percent
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
 
 _SHOWN, _CONFUSIONS = 30, 10
 

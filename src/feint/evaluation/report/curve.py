@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 
-from feint.evaluation.result import Result
 from feint.report.section import Plot, Section
 from feint.report.words import share
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
 
 
 def section(result: Result) -> Section:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from feint.evaluation.evidence import Comparison, Verification
-from feint.evaluation.report.record import stamped
+from feint.report.envelope import stamped
 from feint.report.section import Section
 from feint.report.words import percent
+
+if TYPE_CHECKING:
+    from feint.evaluation.evidence import Comparison, Verification
 
 _LISTED = 12
 

@@ -5,28 +5,28 @@ from __future__ import annotations
 import csv
 import io
 import json
-import platform
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from feint import __version__
 from feint.data.readers.tables import Table
 from feint.evaluation.report import classes, states
-from feint.evaluation.result import Result
-from feint.evaluation.storage import threat_record
+from feint.report.envelope import stamped as stamped
 from feint.report.output import as_json
 from feint.report.section import Card, Panel
-from feint.runs.fingerprints import of_feint
-from feint.runs.format import FORMAT
+from feint.report.words import as_text
+from feint.runs.threats import threat_record
 from feint.stats import interval
-from feint.stealth.result import Exposure, Scan
+from feint.stealth.report import exposure_record
+from feint.stealth.report import scan_record as scan_record
 
-#: The most positions listed for one tensor that differs from a trusted copy.
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
+
+#: The most confusions that are listed.
 _LISTED = 10_000
 
 
@@ -102,51 +102,9 @@ def captioned(stored: Iterable[dict[str, Any]]) -> list[Card]:
     return [(card["title"], [Panel(**one) for one in card["panels"]]) for card in stored]
 
 
-def scan_record(scan: Scan) -> dict[str, Any]:
-    """A scan as data. An alarm's trigger is stored as an example, under the alarm's position."""
-    alarms = [{**vars(alarm), "trigger": alarm.trigger is not None} for alarm in scan.alarms]
-    differences: Any = scan.differences and [
-        {
-            **vars(found),
-            "count": len(found.positions),
-            "positions": found.positions[:_LISTED].tolist(),
-        }
-        for found in scan.differences
-    ]
-    extra = {"alarms": alarms, "differences": differences, "cost": asdict(scan.cost)}
-    return {"verdict": scan.verdict, **vars(scan), **extra}
-
-
-def exposure_record(exposure: Exposure) -> dict[str, Any]:
-    """An exposure as data."""
-    return {"share": exposure.share, **asdict(exposure)}
-
-
-def stamped(command: str, content: dict[str, Any]) -> dict[str, Any]:
-    """The content of `report.json`, for any command."""
-    return {
-        "tool": "feint",
-        "format": FORMAT,
-        "version": __version__,
-        "source": of_feint(),
-        "versions": {
-            "python": platform.python_version(),
-            "torch": torch.__version__,
-            "numpy": np.__version__,
-        },
-        "command": command,
-        **content,
-    }
-
-
 def as_data(content: dict[str, Any]) -> dict[str, Any]:
     """The content as it is once written and read back."""
     return json.loads(as_json(content))
-
-
-def as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def table(result: Result) -> str:

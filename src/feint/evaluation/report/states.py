@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from feint.evaluation.result import Result
-from feint.evaluation.storage import threat_record
+from typing import TYPE_CHECKING
+
 from feint.report.words import percent
+from feint.runs.threats import threat_record
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
 
 _ONE_METHOD = "One method can miss a threshold but not pass one; run feint audit."
 

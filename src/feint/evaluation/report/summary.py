@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from feint.evaluation.report import checks, classes, curve, record, states
-from feint.evaluation.result import Exhibit, Result
 from feint.report.section import Card, Panel, Section
 from feint.report.words import percent, share
 from feint.stealth import report as tampering
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Exhibit, Result
 
 _ONE_METHOD = (
     "One method is not an audit: a stronger search may fool many more inputs. Use feint audit to "
