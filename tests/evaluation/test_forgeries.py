@@ -49,7 +49,7 @@ def forge(folder, key=None, **changes):
     (folder / "report.html").write_bytes(page("Feint audit", shown, report["repeat"]).encode())
     (folder / "inputs.csv").write_bytes(record.table(result).encode())
     (folder / "inputs.safetensors").write_bytes(table_of(result))
-    edit(folder, **record.record(result), key=report["key"] | (key or {}))
+    edit(folder, **result.record(), key=report["key"] | (key or {}))
     return result
 
 

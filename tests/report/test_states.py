@@ -38,7 +38,7 @@ def test_an_inconclusive_verdict_gives_both_ends_and_the_cause_everywhere():
         assert "5 proved, 10 withstood, 25 unsettled" in text
         assert "30.0% to 80.0%" in text and "50% is required" in text and CAUSE in text
     expected = {"proved": 5, "withstood": 10, "unsettled": 25}
-    assert expected.items() <= record.record(result).items()
+    assert expected.items() <= result.record().items()
     rows = csv.DictReader(io.StringIO(record.table(result)))
     assert Counter(row["state"] for row in rows) == expected | {"": 10}
 

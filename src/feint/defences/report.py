@@ -4,19 +4,42 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
 from feint.evaluation.report import checks, states
 from feint.evaluation.result import Result
-from feint.report.envelope import stamped
-from feint.report.section import Plot, Section
+from feint.report.section import Plot, Section, Verdict
 from feint.report.words import percent
-from feint.stealth.report import exposure_record
+from feint.stealth.result import ExposureRecord
 
 if TYPE_CHECKING:
     from feint.defences.result import Hardened, Trained
 
 
+class TrainedRecord(Struct):
+    """One trained model: its bottleneck's `width`, its training's log and its audit's report."""
+
+    width: int | None
+    course: dict[str, Any]
+    audit: dict[str, Any] | None
+    exposure: ExposureRecord | None
+
+
+class HardenRecord(Struct):
+    """`before` and `after` are audits' reports, and `kept` is a position in `tried`."""
+
+    verdict: Verdict
+    inputs: int
+    split: dict[str, int]
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+    kept: int
+    tried: list[TrainedRecord]
+    settings: dict[str, Any]
+
+
 def _shares(result: Result) -> tuple[str, str]:
-    """An untrained model is not searched, and is no more robust than it is right."""
+    """Clean and robust accuracy. A model at chance is not searched, so the first bounds both."""
     clean, robust = (
         percent(int(flags.sum()), len(result)) for flags in (result.clean, result.robust)
     )
@@ -30,22 +53,13 @@ def sections(found: Hardened) -> list[Section]:
     epochs, steps = course["seen"] / found.split[0], course["steps"]
     reshaped = bool(found.kept.width or found.settings["front_end"])
     main = Section(found.settings["model"], found.verdict, "Trained, and not audited.")
+    split = "{:,} to train, {:,} to choose weights, {:,} to audit".format(*found.split)
+    training = f"{course['seconds']:.0f} s, {epochs:.1f} epochs, ending on {steps}-step attacks"
     main.lines = [
-        (
-            "Data",
-            "{}: {:,} to train, {:,} to choose weights, {:,} to audit".format(
-                found.settings["data"], *found.split
-            ),
-        ),
-        (
-            "Training",
-            f"{course['seconds']:.0f} s, {epochs:.1f} epochs, ending on {steps}-step attacks",
-        ),
+        ("Data", f"{found.settings['data']}: {split}"),
+        ("Training", training),
         *(("Mended", event) for event in course["events"]),
-        (
-            "Saved",
-            f"model.safetensors{' and model.pt2' * reshaped}, to load without Feint",
-        ),
+        ("Saved", f"model.safetensors{' and model.pt2' * reshaped}, to load without Feint"),
     ]
     shares, clean, attacked = (
         [100 * value for value in column] for column in zip(*course["history"], strict=True)
@@ -69,38 +83,23 @@ def sections(found: Hardened) -> list[Section]:
         main.advice = "Audit the new weights on your own test set. More minutes usually give more."
         main.untested = ["Data from anywhere but the training set.", *checks.untested(after)]
         main.lines += [*states.lines(after), *states.random_model(after)]
-    return [main, *_remedies(found)]
+    return [main, *_exposure_sections(found)]
 
 
-def _remedies(found: Hardened) -> list[Section]:
-    rows = [
-        (one, one.audit, one.exposure.layers)
-        for one in found.tried
-        if one.audit and one.exposure and one.exposure.layers
-    ]
-    if not rows:
+def _exposure_sections(found: Hardened) -> list[Section]:
+    """Accuracy and stealth exposure at each bottleneck width, if they were measured."""
+    values, table = [], []
+    for one in found.tried:
+        if one.audit and one.exposure and one.exposure.layers:
+            *earlier, last = one.exposure.layers
+            shares = [one.audit.clean_accuracy, one.audit.robust_accuracy, last.share, last.bound]
+            shares.append(max((layer.share for layer in earlier), default=0))
+            values.append([last.dimension, *(100 * share for share in shares)])
+            width = f"{last.dimension}{' (kept)' * (one is found.kept)}"
+            table.append([width, *(f"{share:.1%}" for share in shares)])
+    if not table:
         return []
     headings = ["Width", "Clean", "Robust", "Exposure there", "Theorem 2", "In earlier layers"]
-    values = [
-        [
-            layers[-1].dimension,
-            *(
-                100 * v
-                for v in (
-                    result.clean_accuracy,
-                    result.robust_accuracy,
-                    layers[-1].share,
-                    layers[-1].bound,
-                )
-            ),
-            100 * max((layer.share for layer in layers[:-1]), default=0),
-        ]
-        for _, result, layers in rows
-    ]
-    table = [
-        [f"{width}{' (kept)' * (one is found.kept)}", *(f"{v:.1f}%" for v in rest)]
-        for (one, *_), (width, *rest) in zip(rows, values, strict=True)
-    ]
     widths, *columns = zip(*values, strict=True)
     lines = {name: (widths, column) for name, column in zip(headings[1:], columns, strict=True)}
     kept = next(row for row in table if "kept" in row[0])
@@ -116,30 +115,26 @@ def _remedies(found: Hardened) -> list[Section]:
                 "any layer."
             ),
             plots=[Plot("Features that the last layer reads", "%", lines, x_scale="log")]
-            * (len(rows) > 1),
+            * (len(table) > 1),
         )
     ]
 
 
-def _trained(one: Trained) -> dict[str, Any]:
-    return {
-        "width": one.width,
-        "course": one.course,
-        "audit": one.audit and one.audit.record(),
-        "exposure": one.exposure and exposure_record(one.exposure),
-    }
+def _trained(one: Trained) -> TrainedRecord:
+    audit = one.audit.record() if one.audit else None
+    exposure = one.exposure.as_record() if one.exposure else None
+    return TrainedRecord(one.width, one.course, audit, exposure)
 
 
-def record(found: Hardened) -> dict[str, Any]:
-    """The content of `report.json`."""
-    content = {
-        "verdict": found.verdict,
-        "inputs": sum(found.split),
-        "split": dict(zip(("training", "choosing", "auditing"), found.split, strict=True)),
-        "before": found.before and found.before.record(),
-        "after": found.kept.audit and found.kept.audit.record(),
-        "kept": found.tried.index(found.kept),
-        "tried": [_trained(one) for one in found.tried],
-        "settings": found.settings,
-    }
-    return stamped("harden", content)
+def record(found: Hardened) -> HardenRecord:
+    tried, kept = [_trained(one) for one in found.tried], found.tried.index(found.kept)
+    return HardenRecord(
+        found.verdict,
+        inputs=sum(found.split),
+        split=dict(zip(("training", "choosing", "auditing"), found.split, strict=True)),
+        before=found.before.record() if found.before else None,
+        after=tried[kept].audit,
+        kept=kept,
+        tried=tried,
+        settings=found.settings,
+    )

@@ -1,4 +1,4 @@
-"""What hardening did."""
+"""The result of `feint.hardening`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import Any
 from torch import nn
 
 from feint.defences import report
-from feint.evaluation.result import Result, Verdict
+from feint.evaluation.result import Result
+from feint.report.envelope import stamped
 from feint.report.reportable import Reportable
-from feint.report.section import Section
+from feint.report.section import Section, Verdict
 from feint.stealth.result import Exposure
 
 
@@ -21,7 +22,7 @@ class Trained:
     model: nn.Module
     #: Its bottleneck's width, if it has one.
     width: int | None
-    #: The steps, the checks and what was mended on the way.
+    #: The training's log: its steps, validation accuracies, and the problems that it corrected.
     course: dict[str, Any]
     audit: Result | None = None
     exposure: Exposure | None = None
@@ -51,4 +52,4 @@ class Hardened(Reportable):
         return report.sections(self)
 
     def record(self) -> dict[str, Any]:
-        return report.record(self)
+        return stamped("harden", report.record(self))

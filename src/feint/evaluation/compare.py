@@ -1,4 +1,4 @@
-"""Did it get worse?"""
+"""`feint.compare`: whether a model got worse between two audits, input by input."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What came of checking a run again, and of comparing two."""
+"""The results of `feint.verify` and `feint.compare`."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from typing import Any
 
 from feint.evaluation.paired_test import mcnemar
 from feint.evaluation.report import evidence as report
-from feint.evaluation.result import Verdict
+from feint.report.envelope import stamped
 from feint.report.reportable import Reportable
-from feint.report.section import Section
+from feint.report.section import Section, Verdict
+from feint.runs.records import copy_fields
 from feint.stats import Z95
 
 
 @dataclass
 class Verification(Reportable):
+    """The checks of a stored run. It is true if all of them hold."""
+
     #: Each claim that was checked, with what was found against it.
     checks: dict[str, list[str]] = field(default_factory=dict)
     #: What the run claims and could not be checked, in sentences.
@@ -38,7 +41,7 @@ class Verification(Reportable):
         return [report.verification_section(self)]
 
     def record(self) -> dict[str, Any]:
-        return report.verification_record(self)
+        return stamped("verify", copy_fields(report.VerificationRecord, self))
 
 
 @dataclass
@@ -70,12 +73,14 @@ class Change:
 
     @property
     def chance(self) -> float:
-        """Of losing as many or more if each flip were a coin's: McNemar's exact test, one-sided."""
+        """The p-value of McNemar's exact test, one-sided, for a loss."""
         return float(mcnemar(len(self.lost), len(self.gained)))
 
 
 @dataclass
 class Comparison(Reportable):
+    """The paired change between two audits of the same inputs."""
+
     #: By the name of the measure.
     changes: dict[str, Change]
     #: Whether the new run has an alarm that the old one lacks.
@@ -95,4 +100,4 @@ class Comparison(Reportable):
         return [report.comparison_section(self)]
 
     def record(self) -> dict[str, Any]:
-        return report.comparison_record(self)
+        return stamped("compare", report.comparison_record(self))

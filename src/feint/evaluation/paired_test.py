@@ -11,7 +11,7 @@ _SWAPS = 10_000
 
 
 def mcnemar(lost: ArrayLike, gained: ArrayLike) -> NDArray[np.float64]:
-    """The chance of losing as many or more if each flip were a coin's: one-sided and exact."""
+    """McNemar's exact one-sided p-value: the chance of so many losses if flips were random."""
     from scipy.special import bdtr  # slow to import
 
     return np.where(np.greater(lost, 0), bdtr(gained, np.add(lost, gained), 0.5), 1.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from feint.evaluation.evidence import Verification
 from feint.evaluation.report import record
 from feint.evaluation.result import Result
 from feint.evaluation.storage import read_file
+from feint.report.output import as_json
 from feint.report.repeat import shown_repeat
 from feint.report.section import Section
 from feint.runs.examples import own_file
@@ -24,7 +26,7 @@ _STATES = ("proved", "withstood", "unsettled")
 
 def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[str]:
     """Where the verdict, a count or a setting is not what the rest of the folder makes it."""
-    again = record.as_data(record.record(result))
+    again = json.loads(as_json(result.record()))
     names = [*_DERIVED, *_DERIVED_TABLES, *_STATES * (result.format > 1)]
     yield from (f"{name} in report.json" for name in names if again.get(name) != report.get(name))
     if own_file(folder, "inputs.csv").read_bytes() != record.table(result).encode(errors="replace"):
@@ -48,7 +50,7 @@ def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[
 
 
 def written_by_this_feint(report: dict[str, Any]) -> bool:
-    """Whether the run's words, and its scan's rules, are the same as ours."""
+    """Whether this very code wrote the run, so that its page and scan can be repeated exactly."""
     return report.get("source") == of_feint()
 
 

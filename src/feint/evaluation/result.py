@@ -6,20 +6,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from feint.evaluation.report import record, summary
 from feint.models.model import Cost
 from feint.report.reportable import Reportable
-from feint.report.section import Section
+from feint.report.section import Section, Verdict
+from feint.report.words import class_name
 from feint.runs.format import FORMAT
 from feint.search.causes import UNSETTLED_SHARE
 from feint.stealth.result import Tampering
 from feint.threats.threat import Threat
 
-Verdict = Literal["measured", "pass", "fail", "inconclusive"]
 #: The fields of a result that have a row for each input.
 COLUMNS = (
     *("indices", "labels", "predictions", "answers", "sizes"),
@@ -64,7 +64,7 @@ class Result(Reportable):
     #: Whether it is robust only for want of an example: the search cannot vouch for it. A robust
     #: input that is neither proved nor unsettled has withstood the search.
     unsettled: Tensor
-    #: Whether the run was cut short while the input was still standing.
+    #: Whether the run was cut short before the search of the input had ended.
     unfinished: Tensor
     #: Whether the goal leaves the input alone, because it is of the target class already.
     exempt: Tensor
@@ -136,8 +136,8 @@ class Result(Reportable):
     def remaining(self) -> int | None:
         """Up to how many robust inputs a far longer search may break, by the search's estimate.
 
-        None if it has none: for one named method, a goal that is not raced, or a model that it
-        cannot follow.
+        None if it has none: for one named method, a detector or a recogniser, or a model whose
+        gradients say little.
         """
         return self.search.get("remaining")
 
@@ -164,7 +164,7 @@ class Result(Reportable):
 
     @property
     def median_size(self) -> float | None:
-        """The size that half of the correct inputs fell to, if that many fell."""
+        """The size of change that fools half of the correct inputs, if that many were fooled."""
         median = float(self.sizes[self.clean & ~self.exempt].median())
         return median if math.isfinite(median) else None
 
@@ -209,8 +209,7 @@ class Result(Reportable):
     def class_name(self, answer: Any) -> str:
         """A class, or the quantities that a model gave, in words."""
         if isinstance(answer, int | str):
-            names = self.class_names or ()
-            return names[answer] if isinstance(answer, int) and answer < len(names) else str(answer)
+            return answer if isinstance(answer, str) else class_name(self.class_names, answer)
         values = answer if isinstance(answer, list) else [answer]
         return ", ".join(f"{value:.5g}" for value in values[:6]) + ", …" * (len(values) > 6)
 

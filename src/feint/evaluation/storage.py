@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,20 @@ from safetensors.torch import load, save
 
 from feint import limits
 from feint.errors import FeintError, explained
+from feint.evaluation.report.record_types import (
+    AuditRecord,
+    AuditRecordFormat1,
+    TamperingRecord,
+)
 from feint.evaluation.result import COLUMNS, Result
-from feint.models.model import Cost
+from feint.report.envelope import Envelope
 from feint.runs.examples import StoredExamples, own_file
 from feint.runs.folder import FORMATS, newer_format
-from feint.runs.threats import threat_from
+from feint.runs.records import copy_fields, parse
+from feint.runs.threats import threat_from, threat_tensors
 from feint.runs.threats import threat_record as threat_record
-from feint.stealth.result import (
-    Alarm,
-    Concentration,
-    Difference,
-    Exposure,
-    LayerExposure,
-    Scan,
-    Tampering,
-)
+from feint.stealth.report import ScanRecord
+from feint.stealth.result import Alarm, Difference, Exposure, Scan, Tampering
 
 TABLE = "inputs.safetensors"
 #: The columns that format 1 lacks.
@@ -53,10 +52,7 @@ def table_of(result: Result) -> bytes:
     }
     tensors = {name: getattr(result, name) for name in COLUMNS}
     tensors["names"] = torch.frombuffer(bytearray(json.dumps(names).encode()), dtype=torch.uint8)
-    if result.threat.mask is not None:
-        tensors["mask"] = result.threat.mask
-    if spans := getattr(result.threat, "spans", None):
-        tensors["spans"] = torch.stack(spans)
+    tensors |= threat_tensors(result.threat)
     return save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
 
 
@@ -74,8 +70,9 @@ def read_report(folder: Path) -> dict[str, Any]:
         report = json.loads(read_file(folder, "report.json"))
         if report["tool"] != "feint":
             raise ValueError("another program wrote it")
-        if report["format"] not in FORMATS:
+        if isinstance(report["format"], int) and report["format"] not in FORMATS:
             raise newer_format(folder, report["format"])
+    parse(Envelope, report)
     return report
 
 
@@ -86,41 +83,37 @@ def load_run(path: str | os.PathLike[str]) -> Result | StoredRun:
     with explained(f"The run in {folder} is damaged", "restore it, or run it again"):
         if report["command"] not in ("audit", "attack"):
             return StoredRun(folder, report["command"], report)
-        tensors = load(read_file(folder, TABLE))
-        names = json.loads(tensors["names"].numpy().tobytes())
-        if report["format"] == 1:
-            if tensors.keys() & _STATES or report.keys() & {*_STATES, "source", "gallery"}:
-                raise ValueError("it claims format 1, and holds parts of a later one")
-            tensors |= {name: torch.zeros_like(tensors["robust"]) for name in _STATES}
-        if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
-            raise ValueError("its columns differ in length")
-        examples = StoredExamples.found_in(folder, report["files"])
-        columns: dict[str, Any] = {name: tensors[name] for name in COLUMNS}
-        return Result(
-            threat_from(report["threat"], tensors),
-            report["goal"],
-            **columns,
-            examples=examples,
-            cost=Cost(**report["cost"]),
-            settings=report["settings"],
-            search=report["search"],
-            doubts=report["doubts"],
-            cut_short=report["cut_short"],
-            interrupted=report["format"] > 1 and report["interrupted"],
-            constant=report["format"] > 1 and report["constant"],
-            labelled=report["measure"] == "accuracy",
-            fail_under=report["fail_under"],
-            class_names=names["classes"],
-            files=names["files"],
-            tampering=report["tampering"] and _tampering(folder, report["tampering"]),
-            radii=[point["eps"] for point in report["curve"]],
-            radii_given=report["radii_given"],
-            saved=examples.singles,
-            rate=report["rate"],
-            texts=[tuple(pair) for pair in names["texts"]],
-            fingerprints=report["fingerprints"],
-            format=report["format"],
-        )
+        return _result_from(folder, report)
+
+
+def _result_from(folder: Path, report: dict[str, Any]) -> Result:
+    tensors = load(read_file(folder, TABLE))
+    names = json.loads(tensors["names"].numpy().tobytes())
+    if report["format"] == 1:
+        if tensors.keys() & _STATES or report.keys() & {*_STATES, "source", "gallery"}:
+            raise ValueError("it claims format 1, and holds parts of a later one")
+        tensors |= {name: torch.zeros_like(tensors["robust"]) for name in _STATES}
+    if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
+        raise ValueError("its columns differ in length")
+    stored = parse(AuditRecordFormat1 if report["format"] == 1 else AuditRecord, report)
+    examples = StoredExamples.found_in(folder, parse(list[str], report.get("files"), "files"))
+    return copy_fields(
+        Result,
+        stored,
+        **{name: tensors[name] for name in COLUMNS},
+        # Parsing drops keys that it does not know, and a user's own task or norm may add some.
+        **{name: report[name] for name in ("goal", "settings", "search", "format")},
+        threat=threat_from(report["threat"], tensors),
+        examples=examples,
+        saved=examples.singles,
+        labelled=stored.measure == "accuracy",
+        class_names=names["classes"],
+        files=names["files"],
+        texts=[tuple(pair) for pair in names["texts"]],
+        gallery=[],
+        tampering=stored.tampering and _tampering(folder, stored.tampering),
+        radii=[point.eps for point in stored.curve],
+    )
 
 
 def load_result(run: Result | str | os.PathLike[str]) -> Result:
@@ -131,34 +124,21 @@ def load_result(run: Result | str | os.PathLike[str]) -> Result:
     return found
 
 
-def _made(kind: Any, record: dict[str, Any], **parts: Any) -> Any:
-    return kind(**{f.name: record[f.name] for f in fields(kind)} | parts)
-
-
-def scan_from(folder: Path | None, scan: dict[str, Any]) -> Scan:
+def scan_from(folder: Path | None, record: ScanRecord | dict[str, Any]) -> Scan:
     """A scan from its record, with its triggers if it has a folder."""
-    fired = any(alarm["trigger"] for alarm in scan["alarms"])
+    scan = parse(ScanRecord, record)
+    fired = any(alarm.trigger for alarm in scan.alarms)
     triggers = load(read_file(folder, "triggers.safetensors")) if folder and fired else {}
     alarms = [
-        _made(Alarm, one, trigger=triggers.get(str(at))) for at, one in enumerate(scan["alarms"])
+        copy_fields(Alarm, one, trigger=triggers.get(str(at))) for at, one in enumerate(scan.alarms)
     ]
-    differences = scan["differences"] and [
-        _made(Difference, one, positions=torch.tensor(one["positions"] or [[]]))
-        for one in scan["differences"]
+    differences: Any = scan.differences and [
+        copy_fields(Difference, one, positions=torch.tensor(one.positions or [[]]))
+        for one in scan.differences
     ]
-    return _made(Scan, scan, alarms=alarms, differences=differences, cost=Cost(**scan["cost"]))
+    return copy_fields(Scan, scan, alarms=alarms, differences=differences)
 
 
-def _tampering(folder: Path, record: dict[str, Any]) -> Tampering:
-    exposure = record["exposure"]
-    return Tampering(
-        scan_from(folder, record["scan"]),
-        _made(
-            Exposure,
-            exposure,
-            layers=[LayerExposure(**layer) for layer in exposure["layers"]],
-            cost=Cost(**exposure["cost"]),
-            concentration=exposure["concentration"] and Concentration(**exposure["concentration"]),
-        ),
-        Cost(**record["cost"]),
-    )
+def _tampering(folder: Path, record: TamperingRecord) -> Tampering:
+    exposure = copy_fields(Exposure, record.exposure)
+    return Tampering(scan_from(folder, record.scan), exposure, record.cost)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
+
+from feint.evaluation.report.record_types import GoalRecord
 from feint.evaluation.report.summary import panel
-from feint.report.envelope import stamped
-from feint.report.section import Panel, Section
-from feint.report.words import percent
+from feint.models.model import Cost
+from feint.report.section import Panel, Section, Verdict
+from feint.report.words import class_name, cost_text, percent
+from feint.runs.records import copy_fields
 from feint.threats.patch import TURN, ZOOM
 
 if TYPE_CHECKING:
@@ -17,19 +21,37 @@ if TYPE_CHECKING:
 _SIMULATED = "Success is simulated, not photographed. If this patch fails, another may still work."
 
 
-def section(found: PatchResult) -> Section:
-    names, placing, detects = found.class_names or (), found.placing, found.goal["task"] == "detect"
-    unit = "objects" if detects else "placements"
+class TrialRecord(Struct):
+    """One patch on held-out pictures. For a detector the counts are of objects."""
 
-    def name(label: int) -> str:
-        return names[label] if label < len(names) else str(label)
+    fooled: int
+    tried: int
+    success: float
+
+
+class PatchRecord(Struct):
+    """A trained `patch`, beside a `random` one."""
+
+    verdict: Verdict
+    inputs: int
+    held_out: int
+    patch: TrialRecord
+    random: TrialRecord
+    area: float
+    centre: tuple[float, float] | None
+    width_cm: float
+    goal: GoalRecord
+    cost: Cost
+    settings: dict[str, Any]
+
+
+def section(found: PatchResult) -> Section:
+    placing, detects = found.placing, found.goal["task"] == "detect"
+    unit, name = "objects" if detects else "placements", partial(class_name, found.class_names)
 
     def figure(title: str, trial: Trial) -> tuple[str, str, str]:
-        return (
-            title,
-            percent(trial.fooled, trial.tried),
-            f"{trial.fooled:,} of {trial.tried:,} {unit}",
-        )
+        counts = f"{trial.fooled:,} of {trial.tried:,} {unit}"
+        return title, percent(trial.fooled, trial.tried), counts
 
     figures = [figure("Trained patch", found.trained), figure("Random patch", found.random)]
     verdict = (
@@ -46,13 +68,10 @@ def section(found: PatchResult) -> Section:
         if placing.centre
         else f"turned by up to {TURN:g}°, scaled by up to {ZOOM:.0%}, tilted"
     )
-    patch = Panel(
-        (found.patch * placing.outline + 1 - placing.outline)[: 1 + 2 * (len(found.patch) > 2)],
-        0,
-        1,
-        "Patch",
-        "",
-    )
+    threat = f"a patch over {placing.area:.1%} of the area, {where}, {moves}"
+    split = "{:,} pictures to train on, {:,} held out".format(*found.pictures)
+    on_white = found.patch * placing.outline + 1 - placing.outline
+    patch = Panel(on_white[: 3 if len(on_white) > 2 else 1], 0, 1, "Patch", "")
     cards = []
     for exhibit in found.trained.gallery:
         before, after = (
@@ -66,20 +85,11 @@ def section(found: PatchResult) -> Section:
         verdict,
         figures,
         lines=[
-            (
-                "Threat",
-                f"a patch over {placing.area:.1%} of the area, {where}, {moves}, relit, blurred "
-                "and noisy",
-            ),
+            ("Threat", f"{threat}, relit, blurred and noisy"),
             ("Goal", found.goal["text"]),
-            (
-                "Data",
-                "{}: {:,} pictures to train on, {:,} held out".format(
-                    found.settings["data"], *found.pictures
-                ),
-            ),
+            ("Data", f"{found.settings['data']}: {split}"),
             ("Print", f"{found.width_cm:g} cm wide"),
-            ("Cost", f"{found.cost.seconds:.1f} s, {found.cost.passes:,} passes"),
+            ("Cost", cost_text(found.cost)),
         ],
         note=_SIMULATED,
         advice=advice,
@@ -89,22 +99,15 @@ def section(found: PatchResult) -> Section:
     )
 
 
-def record(found: PatchResult) -> dict[str, Any]:
-    """The content of `report.json`."""
-    trials = {"patch": found.trained, "random": found.random}
-    content = {
-        "verdict": found.verdict,
-        "inputs": sum(found.pictures),
-        "held_out": found.pictures[1],
-        **{
-            key: {"fooled": t.fooled, "tried": t.tried, "success": t.rate}
-            for key, t in trials.items()
-        },
-        "area": found.placing.area,
-        "centre": found.placing.centre,
-        "width_cm": found.width_cm,
-        "goal": found.goal,
-        "cost": asdict(found.cost),
-        "settings": {**found.settings, "steps": found.steps[0]},
-    }
-    return stamped("patch", content)
+def record(found: PatchResult) -> PatchRecord:
+    return copy_fields(
+        PatchRecord,
+        found,
+        inputs=sum(found.pictures),
+        held_out=found.pictures[1],
+        patch=copy_fields(TrialRecord, found.trained, success=found.success),
+        random=copy_fields(TrialRecord, found.random, success=found.random_success),
+        area=found.placing.area,
+        centre=found.placing.centre,
+        settings={**found.settings, "steps": found.steps[0]},
+    )

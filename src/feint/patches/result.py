@@ -1,4 +1,4 @@
-"""What a patch did."""
+"""The result of `feint.patch`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from feint.evaluation.result import Exhibit, Verdict
+from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
 from feint.patches import report
+from feint.report.envelope import stamped
 from feint.report.reportable import Reportable
-from feint.report.section import Section
+from feint.report.section import Section, Verdict
 from feint.threats.patch import Placing
 
 
@@ -69,4 +70,4 @@ class PatchResult(Reportable):
         return [report.section(self)]
 
     def record(self) -> dict[str, Any]:
-        return report.record(self)
+        return stamped("patch", report.record(self))

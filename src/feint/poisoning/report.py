@@ -2,32 +2,61 @@
 
 from __future__ import annotations
 
-import csv
-import io
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Literal
 
+from msgspec import Struct
 from torch import Tensor
 
-from feint.report.section import Panel, Plot, Section
-from feint.report.words import as_text
+from feint.report.section import Panel, Plot, Section, Verdict
+from feint.report.spreadsheet import as_text, csv_text
+from feint.report.words import class_name
+from feint.runs.records import copy_fields
 
 if TYPE_CHECKING:
     from feint.poisoning.result import Drill, Screen
 
 
-def _name(names: Sequence[str] | None, label: Any) -> str:
-    return names[int(label)] if names else str(int(label))
+class DamageRecord(Struct):
+    """One model that was trained with this `share` of poison."""
+
+    attack: str
+    share: float
+    accuracy: float
+    success: float | None
+    control_success: float | None
+
+
+class DrillRecord(Struct):
+    verdict: Verdict
+    inputs: int
+    control_accuracy: float
+    target: int
+    runs: list[DamageRecord]
+
+
+class FindingRecord(Struct):
+    kind: Literal["backdoor", "wrong labels"]
+    label: int | None
+    indices: list[int]
+    evidence: str
+
+
+class ScreenRecord(Struct):
+    verdict: Verdict
+    inputs: int
+    flagged: int
+    alarms: list[FindingRecord]
+    doubt: str | None
 
 
 def _panel(values: Tensor, caption: str, label: str) -> Panel:
-    return Panel(
-        values, min(0.0, float(values.min())), max(1.0, float(values.max())), caption, label
-    )
+    low, high = min(0.0, float(values.min())), max(1.0, float(values.max()))
+    return Panel(values, low, high, caption, label)
 
 
 def drill_section(drill: Drill) -> Section:
-    names, runs = drill.class_names, drill.runs
+    name, runs = partial(class_name, drill.class_names), drill.runs
     table = [["Attack", "Poisoned", "Accuracy", "Trigger works", "In the control"]]
     table.append(["none (control)", "0%", f"{drill.accuracy:.1%}", "", ""])
     for run in runs:
@@ -41,20 +70,13 @@ def drill_section(drill: Drill) -> Section:
         shares = [0, *(100 * run.share for run in own)]
         accuracy[attack] = shares, [100 * drill.accuracy, *(100 * run.accuracy for run in own)]
         if own[0].control_success is not None:
-            success[attack] = (
-                shares,
-                [
-                    100 * (rate or 0)
-                    for rate in (own[0].control_success, *(run.success for run in own))
-                ],
-            )
+            works = [own[0].control_success, *(run.success or 0 for run in own)]
+            success[attack] = shares, [100 * rate for rate in works]
         if sample := own[0].sample:
             pairs = zip(sample[:2], ("Clean", "Poisoned"), sample[2:], strict=True)
-            cards.append((attack, [_panel(x, caption, _name(names, y)) for x, caption, y in pairs]))
-    verdict = (
-        f"Accuracy fell from {drill.accuracy:.1%} to {min(run.accuracy for run in runs):.1%} at "
-        "worst."
-    )
+            cards.append((attack, [_panel(x, caption, name(y)) for x, caption, y in pairs]))
+    worst = min(run.accuracy for run in runs)
+    verdict = f"Accuracy fell from {drill.accuracy:.1%} to {worst:.1%} at worst."
     if working := [run for run in runs if (run.success or 0) >= 0.5]:
         least = min(working, key=lambda run: (run.share, -(run.success or 0)))
         verdict = (
@@ -66,7 +88,7 @@ def drill_section(drill: Drill) -> Section:
         "measured",
         verdict,
         lines=[
-            ("Target", _name(names, drill.target)),
+            ("Target", name(drill.target)),
             ("Split", "{:,} to train on, {:,} held out".format(*drill.split)),
         ],
         table=table,
@@ -83,21 +105,14 @@ def drill_section(drill: Drill) -> Section:
     )
 
 
-def drill_record(drill: Drill) -> dict[str, Any]:
-    runs = [
-        {key: value for key, value in vars(run).items() if key != "sample"} for run in drill.runs
-    ]
-    return {
-        "inputs": sum(drill.split),
-        "control_accuracy": drill.accuracy,
-        "target": drill.target,
-        "runs": runs,
-    }
+def drill_record(drill: Drill) -> DrillRecord:
+    runs = [copy_fields(DamageRecord, run) for run in drill.runs]
+    return DrillRecord("measured", sum(drill.split), drill.accuracy, drill.target, runs)
 
 
 def screen_section(screen: Screen) -> Section:
-    files, top = screen.files, screen.most_suspect
-    names, total, flagged = screen.class_names, len(screen.scores), int(screen.flagged.sum())
+    name, files, top = partial(class_name, screen.class_names), screen.files, screen.most_suspect
+    total, flagged = len(screen.scores), int(screen.flagged.sum())
     verdict = f"No alarm in {total:,} inputs. The ranking still shows the oddest ones."
     if screen.alarms:
         verdict = f"Alarm: {flagged:,} of {total:,} inputs look poisoned."
@@ -105,7 +120,7 @@ def screen_section(screen: Screen) -> Section:
         verdict = f"Inconclusive. {screen.doubt}"
     lines = [
         (
-            "Wrong labels" if alarm.label is None else f"Backdoor to {_name(names, alarm.label)}",
+            "Wrong labels" if alarm.label is None else f"Backdoor to {name(alarm.label)}",
             f"{len(alarm.indices):,} inputs: {alarm.evidence}",
         )
         for alarm in screen.alarms
@@ -114,7 +129,7 @@ def screen_section(screen: Screen) -> Section:
         _panel(
             x,
             files[at] if files else f"Input {at}",
-            f"{_name(names, screen.labels[at])}; near {_name(names, screen.likely[at])}",
+            f"{name(int(screen.labels[at]))}; near {name(int(screen.likely[at]))}",
         )
         for at, x in zip(screen.ranking[: len(top)].tolist(), top, strict=True)
     ]
@@ -133,27 +148,18 @@ def screen_section(screen: Screen) -> Section:
     )
 
 
-def screen_record(screen: Screen) -> dict[str, Any]:
-    alarms = [{**vars(alarm), "indices": alarm.indices.tolist()} for alarm in screen.alarms]
-    return {
-        "inputs": len(screen.scores),
-        "flagged": int(screen.flagged.sum()),
-        "alarms": alarms,
-        "doubt": screen.doubt,
-    }
+def screen_record(screen: Screen) -> ScreenRecord:
+    alarms = [copy_fields(FindingRecord, alarm) for alarm in screen.alarms]
+    flagged = int(screen.flagged.sum())
+    return ScreenRecord(screen.verdict, len(screen.scores), flagged, alarms, screen.doubt)
 
 
 def suspects(screen: Screen) -> str:
     """The content of `suspects.csv`: every input, the most suspect first."""
-    out, names, order, files = io.StringIO(), screen.class_names, screen.ranking, screen.files
-    out.write("\ufeff")
-    writer = csv.writer(out)
-    writer.writerow(["index", "file", "label", "neighbours_label", "suspicion", "flagged"])
-    columns = (
-        column[order].tolist()
-        for column in (screen.labels, screen.likely, screen.scores, screen.flagged)
-    )
-    for at, label, likely, score, flag in zip(order.tolist(), *columns, strict=True):
-        texts = files[at] if files else "", _name(names, label), _name(names, likely)
-        writer.writerow([at, *map(as_text, texts), f"{score:.4f}", int(flag)])
-    return out.getvalue()
+    name, order, rows = partial(class_name, screen.class_names), screen.ranking, []
+    columns = (screen.labels, screen.likely, screen.scores, screen.flagged)
+    ranked = (column[order].tolist() for column in columns)
+    for at, label, likely, score, flag in zip(order.tolist(), *ranked, strict=True):
+        texts = screen.files[at] if screen.files else "", name(label), name(likely)
+        rows.append([at, *map(as_text, texts), f"{score:.4f}", int(flag)])
+    return csv_text(["index", "file", "label", "neighbours_label", "suspicion", "flagged"], rows)

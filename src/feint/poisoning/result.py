@@ -32,6 +32,8 @@ class Damage:
 
 @dataclass
 class Drill(Reportable):
+    """Models that were trained on poisoned data, beside one that was trained on clean data."""
+
     #: The accuracy of the control, which was trained on the data as it is.
     accuracy: float
     runs: list[Damage]
@@ -61,6 +63,8 @@ class Finding:
 
 @dataclass(repr=False)
 class Screen(Reportable):
+    """How much each training input looks like poison. Its tensors have one value an input."""
+
     #: For each input, in the order of the data: from 0 to 1, and above 1 inside a backdoor.
     scores: Tensor
     labels: Tensor

@@ -12,11 +12,11 @@ _MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️", "measured": "�
 
 
 def _plain(text: str) -> str:
-    """Text that stays text: a backslash makes any ASCII punctuation literal in CommonMark."""
+    """Escape text, so that nothing in it is read as Markdown, a link or a mention."""
     escaped = re.sub(
         r"[\\`*_\[\]<>|&~$#!]|(?<=\w):(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(text.split())
     )
-    return escaped.replace("@", "@\u200b")  # or a forge would notify whoever has that name
+    return escaped.replace("@", "@\u200b")  # or GitHub would notify whoever has that name
 
 
 def _table(rows: Sequence[Iterable[str]]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What the command line and the jobs both need to know, without importing PyTorch."""
+"""How the running command was invoked, for its report. It does not import PyTorch."""
 
 from contextvars import ContextVar
 

@@ -1,4 +1,4 @@
-"""What a command has to say, and its place in a run folder."""
+"""Writes `report.html` and `report.json` into a run folder."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from feint.report.invocation import COMMAND
 from feint.report.repeat import shown_repeat, with_project
-from feint.report.section import Section, Tone
+from feint.report.section import Section, Verdict
 
 if TYPE_CHECKING:
     from feint.runs.folder import RunFolder
@@ -19,9 +19,9 @@ def as_json(content: dict[str, Any]) -> str:
 
 
 class Outcome(NamedTuple):
-    """What a job has to say: to a script, to a person, and as `report.json`."""
+    """A command's verdict, its report for a person, and the content of `report.json`."""
 
-    verdict: Tone
+    verdict: Verdict
     sections: list[Section]
     record: dict[str, Any]
 

@@ -45,7 +45,7 @@ def against_dimension(
 
 
 def figure(panels: Sequence[Panel]) -> bytes:
-    """The classic figure: the original, plus the change, equals the result."""
+    """A PNG of three pictures: the original, plus the change, equals the adversarial example."""
     sheet = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, panel, sign in zip(sheet.subplots(1, 3), panels, ("+", "=", ""), strict=True):
         pixels = as_picture((panel.values - panel.low) / (panel.high - panel.low))

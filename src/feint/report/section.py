@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
-Tone = Literal["measured", "pass", "fail", "inconclusive"]
+Verdict = Literal["measured", "pass", "fail", "inconclusive"]
 
 
 class Panel(NamedTuple):
@@ -20,7 +20,7 @@ class Panel(NamedTuple):
     high: float
     caption: str
     label: str
-    tone: Tone = "measured"
+    tone: Verdict = "measured"
     #: What the gallery can be filtered by.
     tag: str = ""
     #: For a clip, its rate.
@@ -51,7 +51,7 @@ class Section:
     """Everything in it is plain text, never markup."""
 
     title: str
-    tone: Tone
+    tone: Verdict
     verdict: str
     #: The main numbers: a name, the number and its detail.
     figures: list[tuple[str, str, str]] = field(default_factory=list)

@@ -1,9 +1,12 @@
-"""Numbers as the reports write them."""
+"""Numbers and classes as the reports write them."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
+from feint.models.model import Cost
 from feint.stats import interval
 
 
@@ -20,6 +23,10 @@ def share(flags: Tensor) -> tuple[str, str]:
     return percent(count, total), f"{count:,} of {total:,}; 95% interval {low:.1%} to {high:.1%}"
 
 
-def as_text(cell: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+def class_name(names: Sequence[str] | None, label: int) -> str:
+    """A class's name, or its number if it has none."""
+    return names[label] if names and label < len(names) else str(label)
+
+
+def cost_text(cost: Cost) -> str:
+    return f"{cost.seconds:.1f} s, {cost.passes:,} passes"

@@ -36,7 +36,7 @@ def _names(code: CodeType) -> set[str]:
 
 
 def _held(thing: Any) -> list[Any]:
-    """What a thing is made of."""
+    """The objects that determine this one's behaviour: its code, constants, closure and state."""
     if isinstance(thing, CodeType):
         return [thing.co_code, thing.co_names, thing.co_consts]
     if isinstance(thing, FunctionType):

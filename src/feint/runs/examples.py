@@ -44,14 +44,14 @@ class StoredExamples(Mapping[int, Tensor]):
 
     @classmethod
     def found_in(cls, folder: Path, names: Iterable[str]) -> StoredExamples:
-        """Those among the files that a report lists."""
+        """The examples among the files that a report lists."""
         examples = cls(folder)
         for name in filter(EXAMPLE_FILE.fullmatch, names):
             examples.add(name, own_file(folder, name))
         return examples
 
     def add(self, name: str, content: Path) -> None:
-        """Take in the file that will have this name, and is at `content` for now."""
+        """Index a file of examples that is at `content` now, and will be moved to `name`."""
         if (match := EXAMPLE_FILE.fullmatch(name)) and match["index"]:
             self.singles[int(match["index"])] = name
             return

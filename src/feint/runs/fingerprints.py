@@ -52,7 +52,7 @@ def digest(parts: Iterable[Tensor | bytes | str]) -> str:
 
 @cache
 def of_feint() -> str:
-    """Feint's own code and templates. Two Feints with the same digest write the same words."""
+    """Feint's own code and templates. Equal digests mean equal reports."""
     root = Path(__file__).parents[1]
     files = [*root.rglob("*.py"), *root.glob("report/templates/*")]
     return digest(sorted(file.read_text("utf-8") for file in files))
@@ -63,7 +63,7 @@ def of_shard(shard: Shard) -> str:
 
 
 def _reached(model: Any) -> Iterator[Any]:
-    """A model, and what a plain function of it holds or names."""
+    """The model, or for a plain function, that and the objects that it closes over or names."""
     function = model.function if isinstance(model, Function) else None
     if function is None:
         yield model
@@ -121,7 +121,7 @@ def _learnt(estimator: Any) -> Iterator[Tensor | bytes | str]:
 
 
 def of_model(loaded: Loaded, format: int = FORMAT) -> dict[str, str]:
-    """Its `weights`, and its `code`: a graph, or source files. As a run of this format has them."""
+    """Digests of a model's `weights` and `code` (graph or source files), by this format's rule."""
     if (estimator := loaded.estimator) is not None:
         from feint.models.sklearn_state import pickle_hash
 

@@ -1,4 +1,4 @@
-"""The folder that `--out` names: written aside first, and never over someone else's files."""
+"""The folder that `--out` names: staged first, and never written over someone else's files."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from feint.runs.format import FORMAT, STAGE
 #: The formats that this Feint reads.
 FORMATS = range(1, FORMAT + 1)
 CHECKPOINT = "checkpoint.safetensors"
-#: In the stage: which run it is, and what it has begun to put in place.
+#: In the staging folder: which run it belongs to, and the files already moved out of it.
 _KEY, _PLACED = "key.json", "placed.json"
 #: No other file is ever replaced, whatever a report lists.
 _RUN_FILE = re.compile(
@@ -39,12 +39,7 @@ def newer_format(folder: Path, found: object) -> FeintError:
 
 def alike(one: Any, other: Any) -> bool:
     """Whether two parts of a key are equal, or for a probe's outputs, equal but for rounding."""
-    if not (
-        isinstance(one, dict)
-        and isinstance(other, dict)
-        and "outputs" in one
-        and "outputs" in other
-    ):
+    if not all(isinstance(part, dict) and "outputs" in part for part in (one, other)):
         return bool(one == other)
     ours, theirs = one["outputs"], other["outputs"]
     room = one["rounding"] * max(map(abs, ours), default=0)
@@ -52,7 +47,7 @@ def alike(one: Any, other: Any) -> bool:
     return len(ours) == len(theirs) and all(close)
 
 
-def _said(part: str) -> str:
+def _key_part_name(part: str) -> str:
     """A part of a run's key, in the user's words."""
     words = dict.fromkeys(("weights", "code", "probe"), "model") | {"data": "set of data"}
     words |= {"files": "--png", "seconds": "--minutes", "loading": "way of reading the data"}
@@ -92,12 +87,8 @@ class RunFolder:
         """`plans` are files that the run expects to write, and `inputs` files that it reads."""
         self.path = Path(path).expanduser()
         self.examples = StoredExamples(self.path)
-        self.overwrite, self._plans, self._inputs, self._resumable = (
-            overwrite,
-            plans,
-            inputs,
-            resumable,
-        )
+        self.overwrite, self._resumable = overwrite, resumable
+        self._plans, self._inputs = plans, inputs
         #: Set it to put the files in place and yet keep the work for a later run to go on from.
         self.unfinished = False
         #: The content of the report that was here before.
@@ -171,7 +162,7 @@ class RunFolder:
             raise FeintError(f"{clash} was not written by Feint; move it, or choose another --out.")
 
     def resume(self, key: Mapping[str, Any]) -> bool:
-        """Say which run this is, and go on from its work. Returns whether it is finished."""
+        """Resume any stored run with this key, or else start anew. Returns whether it is done."""
         self._key = key = json.loads(json.dumps(key))
         stored = (_json(self._stage / _KEY) if self._has_progress else self.earlier) or {}
         before = stored.get("key") or {}
@@ -196,12 +187,8 @@ class RunFolder:
                     f"{stored['format']}, which only that Feint can go on with"
                 )
             if differs or self.earlier.get("cut_short"):
-                why = (
-                    f": it holds a different run, with another {_said(differs[0])}"
-                    if before and differs
-                    else ""
-                )
-                raise self.refusal(why)
+                part = _key_part_name(differs[0]) if before and differs else ""
+                raise self.refusal(part and f": it holds a different run, with another {part}")
             return True
         with self._writing():
             self._begin_afresh()
@@ -232,7 +219,7 @@ class RunFolder:
         self._store(self._stage / _PLACED, json.dumps(sorted(listed)).encode())
 
     def keep(self, name: str, content: bytes, shown: bool = False) -> None:
-        """Store work for a later run to go on from; if `shown`, where the user will look."""
+        """Store a checkpoint file: in the staging folder, or if `shown`, in the run folder."""
         with self._writing():
             if not self._has_progress:
                 begun = {"format": FORMAT, "key": self._key}

@@ -1,47 +1,80 @@
-"""A threat, to and from its record in `report.json`."""
+"""A threat, to and from a run folder. Any dataclass in `THREATS` can be stored, a user's too."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, get_args, get_origin, get_type_hints
 
+import msgspec
+import torch
 from torch import Tensor
 
+from feint.errors import FeintError
+from feint.runs.records import parse
 from feint.threats.audio import Psychoacoustic, Snr
 from feint.threats.lp import THREATS
 from feint.threats.tabular import Columns
 from feint.threats.threat import Threat
 
-_KINDS: dict[str, type[Threat]] = {
-    **THREATS,
-    "columns": Columns,
-    "snr": Snr,
-    "masked": Psychoacoustic,
-}
+#: The threats that are chosen by other options than `norm`, and so are not in `THREATS`.
+_UNLISTED: dict[str, type[Threat]] = {"columns": Columns, "snr": Snr, "masked": Psychoacoustic}
+
+
+class ThreatRecord(msgspec.Struct):
+    """What all threats store. Each kind adds its own fields, such as a table's limits."""
+
+    norm: str
+    eps: float
+    range: tuple[float, float]
+    kind: str
+
+
+def _holds(hint: Any, kind: type) -> bool:
+    """Whether a type annotation mentions `kind`."""
+    return kind in (hint, get_origin(hint)) or any(_holds(part, kind) for part in get_args(hint))
+
+
+def _own_fields(kind: type[Threat], tensors: bool) -> dict[str, Any]:
+    """The types of the fields beyond radius and range: those that hold tensors, or the others."""
+    hints = get_type_hints(kind)
+    names = (field.name for field in fields(kind) if field.name not in ("eps", "low", "high"))
+    return {name: hints[name] for name in names if _holds(hints[name], Tensor) == tensors}
 
 
 def threat_record(threat: Threat) -> dict[str, Any]:
     """A threat as plain data, apart from its tensors."""
-    skipped = ("eps", "low", "high", "mask", "spans")
-    more = {f.name: getattr(threat, f.name) for f in fields(threat) if f.name not in skipped}
-    kind = next(name for name, one in _KINDS.items() if type(threat) is one)
+    names = {kind: name for name, kind in (THREATS | _UNLISTED).items()}
+    shared = ThreatRecord(
+        threat.name, threat.eps, threat.bounds, names.get(type(threat), threat.name)
+    )
+    own = {name: getattr(threat, name) for name in _own_fields(type(threat), tensors=False)}
+    return msgspec.structs.asdict(shared) | own
+
+
+def threat_tensors(threat: Threat) -> dict[str, Tensor]:
+    """A threat's tensors, such as its mask, by field. A tuple of them is stacked."""
+    held = {name: getattr(threat, name) for name in _own_fields(type(threat), tensors=True)}
     return {
-        "norm": threat.name,
-        "eps": threat.eps,
-        "range": list(threat.bounds),
-        "kind": kind,
-        **more,
+        name: torch.stack(value) if isinstance(value, tuple) else value
+        for name, value in held.items()
+        if value is not None
     }
 
 
-def threat_from(record: dict[str, Any], tensors: dict[str, Tensor]) -> Threat:
-    more = {
-        key: value for key, value in record.items() if key not in ("norm", "eps", "range", "kind")
-    }
-    if "categories" in more:
-        more["categories"] = {int(at): tuple(values) for at, values in more["categories"].items()}
-        more["integers"] = tuple(more["integers"])
-        more["groups"] = tuple(map(tuple, more.get("groups", ())))
-    if "spans" in tensors:
-        more["spans"] = tuple(tensors["spans"])
-    return _KINDS[record["kind"]](record["eps"], *record["range"], mask=tensors.get("mask"), **more)
+def threat_from(record: dict[str, Any], tensors: Mapping[str, Tensor]) -> Threat:
+    """The threat that `threat_record` and `threat_tensors` stored."""
+    shared = parse(ThreatRecord, record, "threat")
+    if (kind := (THREATS | _UNLISTED).get(shared.kind)) is None:
+        raise FeintError(
+            f"The run's threat.kind, {shared.kind}, is unknown; if it is a norm of your own, add "
+            "it to THREATS first."
+        )
+    hints, names = _own_fields(kind, tensors=False), record.keys() - set(shared.__struct_fields__)
+    if unknown := names - hints.keys():
+        raise ValueError(f"a {shared.kind} threat has no field {min(unknown)}")
+    own = {name: parse(hints[name], record[name], f"threat.{name}") for name in names}
+    for name, hint in _own_fields(kind, tensors=True).items():
+        if name in tensors:
+            own[name] = tuple(tensors[name]) if _holds(hint, tuple) else tensors[name]
+    return kind(shared.eps, *shared.range, **own)

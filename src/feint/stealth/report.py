@@ -1,24 +1,69 @@
-"""Scans and exposures, for a person to read."""
+"""Scans and exposures, for a person and as data."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec import Struct
 
 from feint.models.model import Cost
-from feint.report.section import Panel, Section, Tone
+from feint.report.section import Panel, Section, Verdict
+from feint.report.words import cost_text
+from feint.runs.records import copy_fields
 
 if TYPE_CHECKING:
     from feint.stealth.result import Difference, Exposure, Scan, Tampering
 
 #: The most positions listed for one tensor that differs from a trusted copy.
 _LISTED = 10_000
-TONES: dict[str, Tone] = {"clean": "pass", "alarm": "fail", "inconclusive": "inconclusive"}
+TONES: dict[str, Verdict] = {"clean": "pass", "alarm": "fail", "inconclusive": "inconclusive"}
 
 
-def _cost(cost: Cost) -> str:
-    return f"{cost.seconds:.1f} s, {cost.passes:,} passes"
+class AlarmRecord(Struct):
+    """An alarm. If it has a `trigger`, that is in `triggers.safetensors`, under its position."""
+
+    layer: str
+    unit: int
+    target: int
+    strength: float
+    evidence: str
+    trigger: bool
+
+
+class DifferenceRecord(Struct):
+    """A tensor that differs from the trusted copy at `count` positions. The first are listed."""
+
+    name: str
+    kind: Literal["changed", "reshaped", "added", "removed"]
+    positions: list[list[int]]
+    largest: float
+    count: int
+
+
+class ScanRecord(Struct):
+    """A scan for a planted neuron."""
+
+    verdict: Literal["clean", "alarm", "inconclusive"]
+    alarms: list[AlarmRecord]
+    inputs: int
+    units: int
+    idle: int
+    fingerprint: str
+    cost: Cost
+    doubt: str | None
+    differences: list[DifferenceRecord] | None
+
+
+def scan_record(scan: Scan) -> ScanRecord:
+    alarms = [copy_fields(AlarmRecord, one, trigger=one.trigger is not None) for one in scan.alarms]
+    differences: Any = scan.differences and [
+        copy_fields(
+            DifferenceRecord, one, positions=one.positions[:_LISTED], count=len(one.positions)
+        )
+        for one in scan.differences
+    ]
+    return copy_fields(ScanRecord, scan, alarms=alarms, differences=differences)
 
 
 def in_brief(tampering: Tampering) -> str:
@@ -26,7 +71,7 @@ def in_brief(tampering: Tampering) -> str:
     scan, share = tampering.scan, tampering.exposure.share
     found = {"clean": "no alarm", "alarm": "ALARM"}.get(scan.verdict, f"inconclusive: {scan.doubt}")
     exposed = "" if share is None else f"; one silent neuron could single out {share:.0%} of inputs"
-    return f"{found.rstrip('.')}{exposed} ({_cost(tampering.cost)})"
+    return f"{found.rstrip('.')}{exposed} ({cost_text(tampering.cost)})"
 
 
 def _where(difference: Difference) -> str:
@@ -47,9 +92,8 @@ def scan_section(
 ) -> Section:
     """The alarms, and any differences from a trusted copy."""
     count = len(scan.alarms)
-    found = [f"{count} of the model's units {'looks' if count == 1 else 'look'} planted"] * bool(
-        count
-    )
+    looks = "looks" if count == 1 else "look"
+    found = [f"{count} of the model's units {looks} planted"] * bool(count)
     found += ["it differs from the trusted copy"] * bool(scan.differences)
     verdicts = {
         "clean": "Clean: no unit looks planted.",
@@ -63,7 +107,7 @@ def scan_section(
         lines=[
             ("Read", f"{scan.units:,} units on {scan.inputs:,} inputs; {scan.idle:,} never fire"),
             ("Fingerprint", scan.fingerprint),
-            ("Cost", _cost(scan.cost)),
+            ("Cost", cost_text(scan.cost)),
         ],
         note="A plant can be made to evade this scan; repair disarms a quiet neuron, found or not.",
         gallery="Inputs that fire them, found by ascent",
@@ -97,7 +141,7 @@ def exposure_section(exposure: Exposure) -> Section:
         "measured",
         f"One neuron at {worst.layer} could single out {worst.share:.1%} of inputs, unseen by "
         f"{exposure.m:,} validation inputs.",
-        lines=[("Cost", _cost(exposure.cost))],
+        lines=[("Cost", cost_text(exposure.cost))],
         table=[[*headings, "Dimension", "Theorem 2", "Effective", "Theorem 2", "Lipschitz"]],
         note=f"Counted by leaving one input out at a time, with γ = {exposure.gamma:g}. "
         "Theorem 2 is shown at the nominal and at the effective dimension.",
@@ -120,23 +164,3 @@ def exposure_section(exposure: Exposure) -> Section:
                 f"{found.predicted:.1%} of inputs within reach of their class's edge",
             ))  # fmt: skip
     return section
-
-
-def scan_record(scan: Scan) -> dict[str, Any]:
-    """A scan as data. An alarm's trigger is stored as an example, under the alarm's position."""
-    alarms = [{**vars(alarm), "trigger": alarm.trigger is not None} for alarm in scan.alarms]
-    differences: Any = scan.differences and [
-        {
-            **vars(found),
-            "count": len(found.positions),
-            "positions": found.positions[:_LISTED].tolist(),
-        }
-        for found in scan.differences
-    ]
-    extra = {"alarms": alarms, "differences": differences, "cost": asdict(scan.cost)}
-    return {"verdict": scan.verdict, **vars(scan), **extra}
-
-
-def exposure_record(exposure: Exposure) -> dict[str, Any]:
-    """An exposure as data."""
-    return {"share": exposure.share, **asdict(exposure)}

@@ -6,18 +6,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from msgspec import Struct
 from torch import Tensor
 
 from feint.models.model import Cost
 from feint.report.envelope import stamped
 from feint.report.reportable import Reportable
 from feint.report.section import Section
+from feint.runs.records import copy_fields
 from feint.stealth import report
 
 
 @dataclass
 class Alarm:
-    """A unit that does nothing on the owner's data, and a great deal beyond it."""
+    """A unit that is silent on the owner's data, yet moves the outputs far when it fires."""
 
     layer: str
     unit: int
@@ -27,7 +29,7 @@ class Alarm:
     strength: float
     #: What sets it apart from a unit that died in training.
     evidence: str
-    #: An input that fires it, if ascent found one.
+    #: An input that fires it, if gradient ascent found one.
     trigger: Tensor | None = field(default=None, repr=False)
 
 
@@ -37,7 +39,7 @@ class Difference:
 
     name: str
     kind: Literal["changed", "reshaped", "added", "removed"]
-    #: The position of each value that differs, or that the trusted copy lacks.
+    #: The position of each value that differs, or that the trusted copy lacks: count × axes.
     positions: Tensor = field(repr=False)
     largest: float
 
@@ -140,7 +142,24 @@ class Exposure(Reportable):
         return [report.exposure_section(self)]
 
     def record(self) -> dict[str, Any]:
-        return stamped("stealth exposure", report.exposure_record(self))
+        return stamped("stealth exposure", self.as_record()) | {"verdict": self.verdict}
+
+    def as_record(self) -> ExposureRecord:
+        """The record without an envelope, as part of another report."""
+        return copy_fields(ExposureRecord, self)
+
+
+class ExposureRecord(Struct):
+    """How open a model is to a stealth attack. `share` is that of its most exposed layer."""
+
+    share: float | None
+    layers: list[LayerExposure]
+    inputs: int
+    m: int
+    gamma: float
+    cost: Cost
+    concentration: Concentration | None
+    doubt: str | None
 
 
 @dataclass

@@ -23,10 +23,11 @@ _ANSWERED = {
 
 
 def section(result: Result) -> Section:
+    """The self-checks of the search, such as those for gradient masking."""
     search, table = result.search, [["Check", "Outcome"]]
-    raced = result.goal["task"] not in ("detect", "transcribe")
+    all_checks = result.goal["task"] not in ("detect", "transcribe")
     for key, claim in _CHECKS.items():
-        if raced or key in ("flat", "still_falling"):
+        if all_checks or key in ("flat", "still_falling"):
             failed = f"no, in {search['checks'][key]:,} of {search['shards']:,} shards"
             outcome = ", ".join(filter(None, (failed, _ANSWERED.get(key))))
             table.append([claim, outcome if search["checks"][key] else "no sign otherwise"])
@@ -50,6 +51,7 @@ def section(result: Result) -> Section:
 
 
 def untested(result: Result) -> list[str]:
+    """The risks that this audit says nothing about."""
     settings = result.settings
     gaps = {
         "Larger changes, or other kinds: other norms, patches, rotation, new light.": True,
@@ -67,6 +69,7 @@ def untested(result: Result) -> list[str]:
 
 
 def advice(result: Result) -> str:
+    """What to do next."""
     if result.alarmed:
         return "Do not deploy it. Compare it with a trusted copy, or run feint stealth repair."
     if result.interrupted:

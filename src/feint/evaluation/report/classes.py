@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from feint.evaluation.report.record_types import (
+    ClassCounts,
+    Confusion,
+)
 from feint.report.section import Section
 from feint.report.words import percent
 
@@ -14,48 +18,43 @@ if TYPE_CHECKING:
 _SHOWN, _CONFUSIONS = 30, 10
 
 
-def per_class(result: Result) -> list[dict[str, Any]]:
+def per_class(result: Result) -> list[ClassCounts]:
     """The counts for each class that the data holds."""
-    labels = result.labels
-    flags = {"clean": result.clean, "robust": result.robust, "fooled": result.fooled}
-    totals = labels.bincount().tolist()
-    counts = {key: labels[on].bincount(minlength=len(totals)).tolist() for key, on in flags.items()}
+    totals = result.labels.bincount().tolist()
+    clean, robust, fooled = (
+        result.labels[flags].bincount(minlength=len(totals)).tolist()
+        for flags in (result.clean, result.robust, result.fooled)
+    )
     return [
-        {"label": label, "name": result.class_name(label), "inputs": total}
-        | {key: column[label] for key, column in counts.items()}
-        for label, total in enumerate(totals)
+        ClassCounts(at, result.class_name(at), total, clean[at], robust[at], fooled[at])
+        for at, total in enumerate(totals)
         if total
     ]
 
 
-def confusions(result: Result, most: int) -> list[dict[str, int]]:
+def confusions(result: Result, most: int) -> list[Confusion]:
     """Which class was turned into which, commonest first."""
-    pairs = zip(
-        result.labels[result.fooled].tolist(), result.answers[result.fooled].tolist(), strict=True
-    )
-    return [{"from": a, "into": b, "inputs": n} for (a, b), n in Counter(pairs).most_common(most)]
+    fooled = result.fooled
+    pairs = zip(result.labels[fooled].tolist(), result.answers[fooled].tolist(), strict=True)
+    return [Confusion(*pair, count) for pair, count in Counter(pairs).most_common(most)]
 
 
 def sections(result: Result) -> list[Section]:
-    """The weakest classes first. With one input, or an unsettled run, there is nothing to say."""
-    rows = sorted(per_class(result), key=lambda row: row["robust"] / row["inputs"])
+    """The weakest classes first. None for one class, a run cut short or one without a radius."""
+    rows = sorted(per_class(result), key=lambda row: row.robust / row.inputs)
     if len(rows) < 2 or result.cut_short or not result.radii_given:
         return []
-    name, clean = result.class_name, {row["label"]: row["clean"] for row in rows}
+    name, clean = result.class_name, {row.label: row.clean for row in rows}
     lines = [
         (
-            f"{name(pair['from'])} → {name(pair['into'])}",
-            f"{pair['inputs']:,} of {clean[pair['from']]:,} correct inputs "
-            f"({percent(pair['inputs'], clean[pair['from']])})",
+            f"{name(pair.label)} → {name(pair.into)}",
+            f"{pair.inputs:,} of {clean[pair.label]:,} correct inputs "
+            f"({percent(pair.inputs, clean[pair.label])})",
         )
         for pair in confusions(result, _CONFUSIONS)
     ]
     table = [["Class", "Inputs", "Clean", "Robust"]] + [
-        [
-            row["name"],
-            f"{row['inputs']:,}",
-            *(percent(row[key], row["inputs"]) for key in ("clean", "robust")),
-        ]
+        [row.name, f"{row.inputs:,}", *(percent(n, row.inputs) for n in (row.clean, row.robust))]
         for row in rows[:_SHOWN]
     ]
     note = "The commonest changes of answer come first." * bool(lines)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def section(result: Result) -> Section:
-    """The table holds the radii that were raced; the line also follows the sizes between them."""
+    """The table holds the searched radii; the line also follows the sizes between them."""
     measure, text = "Accuracy" if result.labelled else "Stability", result.threat.size_text
     table = [["Radius", measure, "Inputs"]]
     table += [[text(radius), *share(result.withstood(radius))] for radius in result.radii]

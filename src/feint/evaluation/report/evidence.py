@@ -3,16 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from feint.report.envelope import stamped
-from feint.report.section import Section
+from msgspec import Struct
+
+from feint.report.section import Section, Verdict
 from feint.report.words import percent
+from feint.runs.records import copy_fields
 
 if TYPE_CHECKING:
     from feint.evaluation.evidence import Comparison, Verification
 
 _LISTED = 12
+
+
+class VerificationRecord(Struct):
+    """Each claim that was checked, with what was found against it."""
+
+    verdict: Verdict
+    checks: dict[str, list[str]]
+    unchecked: list[str]
+    summary: str
+
+
+class ChangeRecord(Struct):
+    """One measure in two runs. `chance` is its own p-value, and `worse` the joint decision."""
+
+    inputs: int
+    before: int
+    lost: list[int]
+    gained: list[int]
+    worse: bool
+    after: int
+    difference: float
+    interval: tuple[float, float]
+    chance: float
+
+
+class ComparisonRecord(Struct):
+    verdict: Verdict
+    changes: dict[str, ChangeRecord]
+    new_alarm: bool
+    doubts: list[str]
 
 
 def _some(items: Sequence[object]) -> str:
@@ -30,10 +62,6 @@ def verification_section(found: Verification) -> Section:
     verdict = "The run holds for this model and data." if found else "Fail: the run does not hold."
     note = "See that the threat, the threshold and the data are the ones that you asked for."
     return Section("Verification", found.verdict, verdict, lines=lines, note=note)
-
-
-def verification_record(found: Verification) -> dict[str, Any]:
-    return stamped("verify", {"verdict": found.verdict, **vars(found)})
 
 
 def comparison_section(found: Comparison) -> Section:
@@ -60,26 +88,10 @@ def comparison_section(found: Comparison) -> Section:
         "inconclusive": " ".join(["Inconclusive.", *found.doubts]),
     }.get(found.verdict, "Pass: nothing got worse by more than chance.")
     advice = "Look at the inputs that were lost, in the new run's report." * found.regressed
-    return Section(
-        "Comparison",
-        found.verdict,
-        verdict,
-        lines=lines,
-        table=table if found.changes else [],
-        advice=advice,
-    )
+    table = table if found.changes else []
+    return Section("Comparison", found.verdict, verdict, lines=lines, table=table, advice=advice)
 
 
-def comparison_record(found: Comparison) -> dict[str, Any]:
-    derived = ("after", "difference", "interval", "chance")
-    changes = {
-        name: vars(one) | {key: getattr(one, key) for key in derived}
-        for name, one in found.changes.items()
-    }
-    content = {
-        "verdict": found.verdict,
-        "changes": changes,
-        "new_alarm": found.new_alarm,
-        "doubts": found.doubts,
-    }
-    return stamped("compare", content)
+def comparison_record(found: Comparison) -> ComparisonRecord:
+    changes = {name: copy_fields(ChangeRecord, one) for name, one in found.changes.items()}
+    return copy_fields(ComparisonRecord, found, changes=changes)

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-import csv
-import io
-import json
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
+from msgspec import UNSET
 from torch import Tensor
 
 from feint.data.readers.tables import Table
 from feint.evaluation.report import classes, states
+from feint.evaluation.report.record_types import (
+    AuditRecord,
+    CurvePoint,
+    ObjectCounts,
+    Share,
+    TamperingRecord,
+)
 from feint.report.envelope import stamped as stamped
-from feint.report.output import as_json
 from feint.report.section import Card, Panel
-from feint.report.words import as_text
+from feint.report.spreadsheet import as_text, csv_text
+from feint.runs.records import copy_fields
 from feint.runs.threats import threat_record
 from feint.stats import interval
-from feint.stealth.report import exposure_record
 from feint.stealth.report import scan_record as scan_record
 
 if TYPE_CHECKING:
@@ -30,61 +33,39 @@ if TYPE_CHECKING:
 _LISTED = 10_000
 
 
-def _share(flags: Tensor) -> dict[str, Any]:
+def _share(flags: Tensor) -> Share:
     count, total = int(flags.sum()), len(flags)
-    return {"correct": count, "accuracy": count / max(total, 1), "interval": interval(count, total)}
+    return Share(count, count / max(total, 1), interval(count, total))
 
 
-def objects(result: Result) -> dict[str, int]:
-    """How many objects a detector had to find, found, and lost to the examples."""
+def objects(result: Result) -> ObjectCounts:
     found = int(result.predictions.sum())
-    return {
-        "labelled": int(result.labels.sum()),
-        "found": found,
-        "lost": found - int(result.answers.sum()),
-    }
+    return ObjectCounts(int(result.labels.sum()), found, found - int(result.answers.sum()))
 
 
 def record(result: Result) -> dict[str, Any]:
     """The content of `report.json`."""
-    threat, tampering = result.threat, result.tampering
-    content: dict[str, Any] = {
-        "verdict": result.verdict,
-        "doubts": result.doubts,
-        "fail_under": result.fail_under,
-        "inputs": len(result),
-        "measure": "accuracy" if result.labelled else "stability",
-        "clean": _share(result.clean),
-        "noisy": _share(result.noisy) if result.settings["noise"] else None,
-        "robust": _share(result.robust),
+    checked = result.tampering
+    content = copy_fields(
+        AuditRecord,
+        result,
+        inputs=len(result),
+        measure="accuracy" if result.labelled else "stability",
+        clean=_share(result.clean),
+        noisy=_share(result.noisy) if result.settings["noise"] else None,
+        robust=_share(result.robust),
         **states.counts(result),
-        "fooled": int(result.fooled.sum()),
-        "unfinished": int(result.unfinished.sum()),
-        "cut_short": result.cut_short,
-        "interrupted": result.interrupted,
-        "constant": result.constant,
-        "threat": threat_record(threat),
-        "goal": result.goal,
-        "curve": [{"eps": radius, **_share(result.withstood(radius))} for radius in result.radii],
-        "radii_given": result.radii_given,
-        "rate": result.rate,
-        "fingerprints": dict(result.fingerprints),
-        "median_size": result.median_size,
-        "cost": asdict(result.cost),
-        "settings": result.settings,
-        "search": result.search,
-        "tampering": tampering
-        and {
-            "scan": scan_record(tampering.scan),
-            "exposure": exposure_record(tampering.exposure),
-            "cost": asdict(tampering.cost),
-        },
-    }
-    if result.goal["task"] == "detect":
-        content["objects"] = objects(result)
-    if result.has_classes:
-        content["classes"] = classes.per_class(result)
-        content["confusions"] = classes.confusions(result, _LISTED)
+        fooled=int(result.fooled.sum()),
+        unfinished=int(result.unfinished.sum()),
+        threat=threat_record(result.threat),
+        curve=[copy_fields(CurvePoint, _share(result.withstood(r)), eps=r) for r in result.radii],
+        tampering=checked
+        and TamperingRecord(scan_record(checked.scan), checked.exposure.as_record(), checked.cost),
+        objects=objects(result) if result.goal["task"] == "detect" else UNSET,
+        classes=classes.per_class(result) if result.has_classes else UNSET,
+        confusions=classes.confusions(result, _LISTED) if result.has_classes else UNSET,
+        gallery=UNSET,
+    )
     return stamped(result.settings["command"], content)
 
 
@@ -102,32 +83,15 @@ def captioned(stored: Iterable[dict[str, Any]]) -> list[Card]:
     return [(card["title"], [Panel(**one) for one in card["panels"]]) for card in stored]
 
 
-def as_data(content: dict[str, Any]) -> dict[str, Any]:
-    """The content as it is once written and read back."""
-    return json.loads(as_json(content))
-
-
 def table(result: Result) -> str:
-    """The content of `inputs.csv`. Format 1 has no `state`."""
-    stated = result.format > 1
+    """The content of `inputs.csv`: each input's outcome. Format 1 has no `state`."""
+    headings = ["index", "file", "label", "class", "prediction", "outcome"]
+    headings += ["fooled_into", "size", "saved_as", *["state"] * (result.format > 1)]
+    return csv_text(headings, (row[: len(headings)] for row in _outcomes(result)))
+
+
+def _outcomes(result: Result) -> Iterator[list[object]]:
     proved, unsettled = result.proved.tolist(), result.unsettled.tolist()
-    out = io.StringIO()
-    out.write("\ufeff")  # without it, Excel does not read UTF-8
-    writer = csv.writer(out)
-    writer.writerow(
-        [
-            "index",
-            "file",
-            "label",
-            "class",
-            "prediction",
-            "outcome",
-            "fooled_into",
-            "size",
-            "saved_as",
-            *["state"] * stated,
-        ]
-    )
     columns = (result.indices, result.labels, result.predictions, result.answers)
     flags = (result.clean, result.robust, result.unfinished, result.sizes)
     rows = zip(*(column.tolist() for column in columns + flags), strict=True)
@@ -141,26 +105,21 @@ def table(result: Result) -> str:
             prediction, answer = map(as_text, result.texts[row])
         example = [answer, size, result.saved.get(index, "")] if outcome == "fooled" else [""] * 3
         state = "proved" if proved[row] else "unsettled" if unsettled[row] else "withstood" * robust
-        cells = [index, as_text(file), *truth, prediction, outcome, *example]
-        writer.writerow(cells + [state] * stated)
-    return out.getvalue()
+        yield [index, as_text(file), *truth, prediction, outcome, *example, state]
 
 
 def rows(columns: Table, result: Result, shards: Iterable[Mapping[str, Tensor]]) -> str:
     """The content of `examples.csv`: each example in the table's own units and words."""
-    out = io.StringIO("\ufeff")
-    out.seek(1)
-    writer, answers = (
-        csv.writer(out),
-        dict(zip(result.indices.tolist(), result.answers.tolist(), strict=True)),
-    )
-    writer.writerow(["index", *map(as_text, columns.names), "fooled_into"])
-    for examples in shards:
-        order = sorted(examples, key=int)
-        frame = columns.frame(torch.stack([examples[index] for index in order]).double())
-        for index, row in zip(order, frame.itertuples(index=False), strict=True):
-            cells = [
-                as_text(c) if isinstance(c, str) else repr(float(c)).removesuffix(".0") for c in row
-            ]
-            writer.writerow([index, *cells, as_text(result.class_name(answers[int(index)]))])
-    return out.getvalue()
+    answers = dict(zip(result.indices.tolist(), result.answers.tolist(), strict=True))
+
+    def cell(value: Any) -> str:
+        return as_text(value) if isinstance(value, str) else repr(float(value)).removesuffix(".0")
+
+    def lines() -> Iterator[list[str]]:
+        for examples in shards:
+            order = sorted(examples, key=int)
+            frame = columns.frame(torch.stack([examples[index] for index in order]).double())
+            for index, row in zip(order, frame.itertuples(index=False), strict=True):
+                yield [index, *map(cell, row), as_text(result.class_name(answers[int(index)]))]
+
+    return csv_text(["index", *map(as_text, columns.names), "fooled_into"], lines())

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import astuple
 from torch import Tensor
 
 from feint.evaluation.report import checks, classes, curve, record, states
@@ -28,8 +29,8 @@ _KNOWLEDGE = {
 }
 
 
-def robust_share(result: Result) -> tuple[str, str]:
-    """As `share`, but with no figure for a run that did not finish."""
+def _robust_share(result: Result) -> tuple[str, str]:
+    """The robust share and its detail: a range if inconclusive, and no figure if cut short."""
     if not result.cut_short:
         figure, detail = share(result.robust)
         if result.verdict == "inconclusive" and result.unsettled.any():
@@ -41,7 +42,7 @@ def robust_share(result: Result) -> tuple[str, str]:
     return "not settled", f"{robust:,} survived, {fooled:,} fooled, {unfinished:,} unfinished"
 
 
-def cost(result: Result) -> str:
+def _cost(result: Result) -> str:
     spent = result.cost
     return (
         f"{spent.seconds:.1f} s on {result.settings['device']}, {spent.passes:,} passes "
@@ -67,9 +68,8 @@ def _verdict(result: Result, cards: list[Card]) -> str:
             )
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
     if result.goal["task"] == "detect":
-        return "{lost:,} of the {found:,} objects that it found were lost.".format(
-            **record.objects(result)
-        )
+        counts = record.objects(result)
+        return f"{counts.lost:,} of the {counts.found:,} objects that it found were lost."
     if len(result) == 1 and cards:
         before, _, after = (panel.label for panel in cards[0][1])
         return f"Fooled: {before} became {after}."
@@ -115,12 +115,12 @@ def _goal(result: Result) -> str:
 
 
 def _objects(result: Result) -> list[tuple[str, str, str]]:
-    labelled, found, lost = record.objects(result).values()
+    labelled, found, lost = astuple(record.objects(result))
     figures = [("Objects found", percent(found, labelled), f"{found:,} of {labelled:,} labelled")]
     return [
         *figures * result.labelled,
         ("Objects lost", percent(lost, found), f"{lost:,} of {found:,}, with one change a picture"),
-        ("Pictures that lose none", *robust_share(result)),
+        ("Pictures that lose none", *_robust_share(result)),
     ]
 
 
@@ -147,7 +147,7 @@ def _figures(result: Result) -> list[tuple[str, str, str]]:
     name = "Robust accuracy" if result.labelled else "Stability"
     if result.settings["command"] == "attack":
         name = f"{'Accuracy' if result.labelled else name} under attack"
-    figures.append((name, *robust_share(result)))
+    figures.append((name, *_robust_share(result)))
     if result.goal.get("target") is not None and not result.cut_short:
         figures.append(("Target reached", *share(result.fooled[result.clean & ~result.exempt])))
     return figures
@@ -183,7 +183,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
             ("Goal", _goal(result)),
             ("Attacker", _attacker(result)),
             ("Data", settings["data"]),
-            ("Cost", f"{cost(result)},{effort} with seed {settings['seed']}"),
+            ("Cost", f"{_cost(result)},{effort} with seed {settings['seed']}"),
         ],
         note=states.note(result),
         summary=states.summary(result),
@@ -205,11 +205,8 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
     if result.saved:
         main.lines.append(("Saved", _saved(result)))
     parts = [main]
-    if (
-        (len(result.radii) > 1 or not result.radii_given)
-        and len(result) > 1
-        and not result.cut_short
-    ):
+    has_curve = len(result.radii) > 1 or not result.radii_given
+    if has_curve and len(result) > 1 and not result.cut_short:
         parts.append(curve.section(result))
     if result.has_classes and (not brief or len(result.labels.unique()) == 2):
         parts += classes.sections(result)

@@ -1,0 +1,55 @@
+"""The JSON Schema of `report.json`, generated from the record types.
+
+After changing one, run `python -m feint.schema` to write `runs/report.schema.json` again.
+"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from feint.defences.report import HardenRecord
+from feint.evaluation.report.evidence import ComparisonRecord, VerificationRecord
+from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1
+from feint.patches.report import PatchRecord
+from feint.poisoning.report import DrillRecord, ScreenRecord
+from feint.report.envelope import Envelope
+from feint.stealth.report import ScanRecord
+from feint.stealth.result import ExposureRecord
+
+FILE = Path(__file__).parent / "runs" / "report.schema.json"
+#: Each record type, and the values in the envelope that call for it.
+_CONTENTS: dict[type, dict[str, list[Any]]] = {
+    AuditRecord: {"command": ["audit", "attack"], "format": [2]},
+    AuditRecordFormat1: {"command": ["audit", "attack"], "format": [1]},
+    PatchRecord: {"command": ["patch"]},
+    HardenRecord: {"command": ["harden"]},
+    DrillRecord: {"command": ["poison drill"]},
+    ScreenRecord: {"command": ["poison screen"]},
+    ScanRecord: {"command": ["stealth scan"]},
+    ExposureRecord: {"command": ["stealth exposure"]},
+    VerificationRecord: {"command": ["verify"]},
+    ComparisonRecord: {"command": ["compare"]},
+}
+
+
+def report_schema() -> dict[str, Any]:
+    """The envelope, and for each command, the content that goes with it."""
+    (envelope, *contents), definitions = msgspec.json.schema_components([Envelope, *_CONTENTS])
+    cases = [
+        {"if": {"properties": {key: {"enum": among} for key, among in when.items()}}, "then": then}
+        for when, then in zip(_CONTENTS.values(), contents, strict=True)
+    ]
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "Feint's report.json, formats 1 and 2",
+        "allOf": [envelope, *cases],
+        "$defs": definitions,
+    }
+
+
+if __name__ == "__main__":
+    FILE.write_text(json.dumps(report_schema(), indent=1) + "\n")
