@@ -43,7 +43,7 @@ def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[
         yield "an input is proved or unsettled without being robust, or is both"
     if result.tampering and report["tampering"]["scan"]["verdict"] != result.tampering.scan.verdict:
         yield "the scan's verdict in report.json"
-    asked = {"fail_under": result.fail_under, "format": result.format}
+    asked: dict[str, Any] = {"fail_under": result.fail_under, "format": result.format}
     asked |= {name: result.settings[name] for name in ("command", "knowledge", "method", "effort")}
     key = {"format": 1} | report["key"]
     yield from (f"the run began with another {n}" for n, value in asked.items() if key[n] != value)

@@ -73,8 +73,8 @@ def _verdict(result: Result, cards: list[Card]) -> str:
     if len(result) == 1 and cards:
         before, _, after = (panel.label for panel in cards[0][1])
         return f"Fooled: {before} became {after}."
-    if result.settings["command"] == "attack":
-        tried, name = int((result.clean & ~result.exempt).sum()), result.settings["method"]["name"]
+    if result.settings["command"] == "attack" and (method := result.settings["method"]):
+        tried, name = int((result.clean & ~result.exempt).sum()), method["name"]
         return f"{name} fooled {int(result.fooled.sum()):,} of the {tried:,} inputs that it tried."
     return "Measured; no threshold was set."
 
