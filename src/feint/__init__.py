@@ -14,13 +14,18 @@ if TYPE_CHECKING:
     from feint import theory as theory
     from feint.defences.api import harden as harden
     from feint.defences.api import hardening as hardening
+    from feint.defences.result import Hardened as Hardened
     from feint.errors import FeintError as FeintError
     from feint.evaluation.api import audit as audit
     from feint.evaluation.compare import compare as compare
+    from feint.evaluation.evidence import Comparison as Comparison
+    from feint.evaluation.evidence import Verification as Verification
     from feint.evaluation.result import Result as Result
     from feint.evaluation.storage import load_run as load_run
     from feint.evaluation.verify import verify as verify
+    from feint.options import Progress as Progress
     from feint.patches.api import patch as patch
+    from feint.patches.result import PatchResult as PatchResult
 
 __version__ = "0.1.0"
 
@@ -30,7 +35,12 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 # Resolved on first use, so that `import feint` does not import PyTorch.
 _HOMES = {
     "FeintError": "feint.errors",
+    "Progress": "feint.options",
     "Result": "feint.evaluation.result",
+    "Comparison": "feint.evaluation.evidence",
+    "Verification": "feint.evaluation.evidence",
+    "Hardened": "feint.defences.result",
+    "PatchResult": "feint.patches.result",
     "audit": "feint.evaluation.api",
     "compare": "feint.evaluation.compare",
     "load_run": "feint.evaluation.storage",

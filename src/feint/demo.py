@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,17 +16,17 @@ from torch.utils.data import TensorDataset
 from feint import stealth
 from feint.engine.engine import Engine
 from feint.evaluation.api import audit
-from feint.evaluation.report import record
-from feint.evaluation.report.summary import sections
 from feint.goals import Untargeted
 from feint.models.model import Model
 from feint.randomness import derive, seeded
-from feint.report.output import Outcome, write_report
+from feint.report.envelope import stamped
+from feint.report.output import write_report
+from feint.report.reportable import Reportable
 from feint.report.section import Panel, Section
 from feint.runs.folder import RunFolder
 from feint.search.batch import Batch
 from feint.search.loop import Descent
-from feint.stealth.report import scan_section
+from feint.stealth.report import scan_record, scan_section
 from feint.threats.lp import Linf
 from feint.threats.threat import Threat
 
@@ -127,16 +125,29 @@ def _drill(
     return section, {
         "answers": [truth, hijacked, restored],
         **counts,
-        "scan": record.scan_record(scan),
+        "scan": scan_record(scan),
     }
+
+
+@dataclass
+class Demo(Reportable):
+    """The report of the whole demo."""
+
+    parts: list[Section]
+    content: dict[str, Any]
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return self.parts
+
+    def record(self) -> dict[str, Any]:
+        return self.content
 
 
 def demo(
     out: str | os.PathLike[str],
     overwrite: bool = False,
     seed: int = 0,
-    announce: Callable[[str], None] = lambda _: None,
-) -> tuple[Path, Outcome]:
+) -> Demo:
     """Write a page for the whole demo and a run folder for each audit."""
     parts: list[Section] = []
     content: dict[str, Any] = {}
@@ -146,9 +157,9 @@ def demo(
         stack.enter_context(seeded(derive(seed)))
         train, test = _split(seed)
         for key, (name, threat) in _NETWORKS.items():
-            announce(f"{name}: training")
+            print(f"{name}: training")
             network = networks[key] = _train(train.tensors[0], train.tensors[1], threat)
-            announce(f"{name}: auditing")
+            print(f"{name}: auditing")
             result = audit(
                 network,
                 test,
@@ -160,10 +171,10 @@ def demo(
             )
             if result.cut_short:
                 raise KeyboardInterrupt
-            parts += [replace(part, summary="") for part in sections(result, brief=True)]
-            content[key] = record.record(result)
-        announce("Stealth drill: planting, scanning and repairing")
+            parts += [replace(part, summary="") for part in result.sections(brief=True)]
+            content[key] = result.record()
+        print("Stealth drill: planting, scanning and repairing")
         drill, content["stealth"] = _drill(networks["hardened"], train, test, seed)
-        outcome = Outcome("measured", [*parts, drill], record.stamped("demo", content))
-        write_report(folder, "Feint demo", outcome.sections, outcome.record)
-    return folder.path, outcome
+        found = Demo([*parts, drill], stamped("demo", content))
+        write_report(folder, "Feint demo", found.parts, found.content)
+    return found

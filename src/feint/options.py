@@ -1,1 +1,386 @@
-"""Options."""
+"""Every option, once: its default, its flag and help, and whether it affects the result.
+
+The command line, `[tool.feint]`, the key by which a run is resumed and the settings that `verify`
+replays are all derived from these groups. This module needs no PyTorch, so that help and typing
+mistakes are answered at once.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
+
+from feint import parsing
+from feint.errors import FeintError
+
+if TYPE_CHECKING:
+    import torch
+
+    from feint.evaluation.result import Result
+
+PathLike = str | os.PathLike[str]
+Radii = float | str | Sequence[float | str] | Mapping[str, float | str]
+Norm = Literal["linf", "l2", "l1", "l0", "l0-pixel"]
+TaskName = Literal["classify", "measure", "detect", "embed", "transcribe"]
+GoalName = Literal["vanish", "relabel", "dodge", "impersonate", "both"]
+Knowledge = Literal["white", "scores", "labels", "transfer"]
+EffortName = Literal["quick", "standard", "thorough"]
+Recipe = Literal["fast", "pgd", "trades"]
+FrontEnd = Literal["vone", "vone-quiet"]
+Unit = Literal["relu", "sigmoid", "gaussian", "difference"]
+Mode = Literal["add", "overwrite"]
+Features = Literal["raw", "centred", "whitened"]
+Poison = Literal["flip", "patch", "blend", "clean-label"]
+#: How an option reaches the result. A "stored" one is kept by value, in the key for resuming and
+#: for `verify`. A "built" one goes into a model, threat, goal or method, whose own record is kept.
+Effect = Literal["stored", "built", "none"]
+
+
+class Spec(NamedTuple):
+    """What a field of a group says about its option."""
+
+    #: None for an option that only Python has.
+    help: str | None = None
+    metavar: str | None = None
+    #: What the command line makes of the typed text.
+    type: Any = str
+    effect: Effect = "stored"
+    #: From the flag and a value that is not None, to the checked value.
+    parse: Callable[[str, Any], Any] | None = None
+    #: Only where the field's name, with dashes, is not the flag.
+    flag: str | None = None
+    #: A folder from a stranger may hold a pyproject.toml too, so that never chooses code or a host.
+    typed_only: bool = False
+
+
+def option(default: Any, *spec: Any, **more: Any) -> Any:
+    """A field of a group. After the default come the parts of a `Spec`."""
+    return field(default=default, metadata={"spec": Spec(*spec, **more)})
+
+
+def choices(literal: Any) -> str:
+    """A `Literal`'s values, as help shows them."""
+    return "|".join(get_args(literal))
+
+
+built, inert = partial(option, effect="built"), partial(option, effect="none")
+_count = partial(parsing.whole, least=1)
+
+
+class Options:
+    """A group of options."""
+
+    @classmethod
+    def specs(cls) -> dict[str, Spec]:
+        """Each field's `Spec`, with its flag filled in."""
+        found = {one.name: one.metadata["spec"] for one in fields(cls)}  # type: ignore[arg-type]
+        return {
+            name: spec._replace(flag=spec.flag or f"--{name.replace('_', '-')}")
+            for name, spec in found.items()
+        }
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """The group, checked, from those of a function's arguments that belong to it."""
+        values = {name: given[name] for name in cls.specs() if name in given}
+        for name, spec in cls.specs().items():
+            if spec.parse and values.get(name) is not None:
+                values[name] = spec.parse(str(spec.flag), values[name])
+        return cls(**values)
+
+    @classmethod
+    def stored_in(cls, record: Mapping[str, Any]) -> dict[str, Any]:
+        """The entries of `record` that are this group's stored options."""
+        names = (name for name, spec in cls.specs().items() if spec.effect == "stored")
+        return {name: record[name] for name in names if name in record}
+
+    def stored(self) -> dict[str, Any]:
+        """The options that a run keeps by value."""
+        return self.stored_in(vars(self))
+
+
+@dataclass(frozen=True)
+class LoadOptions(Options):
+    """How the model and the data are read."""
+
+    weights: PathLike | None = built(None, "A state dict to load into the model.", "FILE", Path)
+    trust: bool = inert(False, "Load a model file whose format can run code.", typed_only=True)
+    task: str | None = built(None, "For a model that does not show it.", "detect|embed|transcribe")
+    size: int | None = option(
+        None, "Resize and centre-crop pictures to this side.", "PIXELS", int, parse=_count
+    )
+    rate: int | None = option(
+        None, "Resample clips to this rate.", "HZ", int, parse=partial(parsing.whole, least=100)
+    )
+    seconds: float | None = option(
+        None, "Cut or pad clips to this length.", "S", float, parse=parsing.positive
+    )
+    mean: Any = option(None, "Subtract this inside the model.", "R,G,B", parse=parsing.numbers)
+    std: Any = option(None, "Then divide by this.", "R,G,B", parse=parsing.numbers)
+    label: str | None = option(
+        None,
+        "The labels' column, array or .npy file; or none.",
+        "NAME",
+        parse=lambda _, name: str(name),
+    )
+    classes: PathLike | Sequence[str] | None = option(
+        None, "Class names in the model's order, one a line.", "FILE", Path
+    )
+    device: str | torch.device | None = inert(
+        None, "By default a GPU, if there is one.", "cpu|cuda"
+    )
+
+
+@dataclass(frozen=True)
+class SampleOptions(Options):
+    """Which inputs are used, and how chance falls."""
+
+    limit: int | None = option(None, "Use a random sample of N inputs.", "N", int, parse=_count)
+    seed: int = option(
+        0, "Fixes every random choice.", "N", int, parse=partial(parsing.whole, least=0)
+    )
+
+
+@dataclass(frozen=True)
+class OutputOptions(Options):
+    """Where the result goes."""
+
+    out: PathLike | None = inert(None, "Write the report and examples here.", "DIR", Path)
+    overwrite: bool = inert(
+        False, "Replace Feint's own files in a folder that is not empty.", typed_only=True
+    )
+    progress: Callable[[Progress], None] | None = inert(None)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a job has come."""
+
+    #: Inputs or steps finished. An audit counts its current shard by an estimate of its work.
+    done: float
+    total: int | None
+    #: In an audit, the share still standing, of the inputs seen so far.
+    robust_accuracy: float | None = None
+
+
+@dataclass(frozen=True)
+class ThreatOptions(Options):
+    """Which changes are allowed."""
+
+    eps: Radii | None = built(
+        None,
+        "The largest change, like 8/255, 0.03 or 0.5sd. Several, or none, give a curve.",
+        "RADIUS",
+        list[str],
+    )
+    norm: str | None = built(None, "By default linf, or a method's own.", choices(Norm))
+    mask: Any = built(None, "A picture or .npy: white may change.", "FILE", Path)
+    snr: float | str | None = built(None, "For sound: how much quieter the change must be.", "DB")
+    masking: bool = built(False, "Hide the noise under the sound.")
+    input_range: tuple[float, float] | None = built(
+        None,
+        "The values of inputs; for pixels 0 1.",
+        "LOW HIGH",
+        tuple[float, float],
+        flag="--range",
+    )
+    fixed: str | Sequence[str] = built((), "Columns that may not change.", "A,B")
+    integer: str | Sequence[str] = built((), "Columns that stay whole numbers.", "A,B")
+    categorical: str | Sequence[str] = built((), "Columns that take any value seen.", "A,B")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """A radius such as `30dB` is a ratio of signal to noise."""
+        if len(radii := parsing.several(given.get("eps"))) == 1:
+            in_decibels = str(radii[0]).lower().endswith("db")
+            given = {**given, "eps": None, "snr": radii[0]} if in_decibels else given
+        return super().of(given)
+
+    def __post_init__(self) -> None:
+        if self.snr is None and self.masking:
+            raise FeintError("--masking needs --snr, such as --snr 20.")
+        if self.snr is not None and (self.eps is not None or self.norm not in (None, "l2")):
+            raise FeintError("--snr is a threat of its own; leave out --eps and --norm.")
+
+
+@dataclass(frozen=True)
+class GoalOptions(Options):
+    """What counts as fooling the model."""
+
+    target: Any = built(None, "The class to reach, or a file with one for each input.", "CLASS")
+    top_k: int = built(1, "Judge by the K highest classes.", "K", int)
+    tolerance: float | str | None = built(
+        None, "For a quantity: the most that it may move.", "AMOUNT"
+    )
+    logit: bool = built(False, "A single output is a logit or probability.")
+    goal: str | None = built(None, "Detectors: vanish, relabel. Pairs: dodge, impersonate.", "NAME")
+    threshold: float | None = built(
+        None, "A detector's least score, or a pair's cosine.", "T", float
+    )
+    fmr: float | str | None = built(None, "Sets embeddings' threshold; 0.1% by default.", "RATE")
+    rooms: bool = built(False, "Play clips in simulated rooms.")
+
+
+def _sections(flag: str, given: str | Collection[str]) -> list[str]:
+    names = {given} if isinstance(given, str) else set(given)
+    if unknown := names - {"tampering"}:
+        raise FeintError(f"{flag} {unknown.pop()} is unknown; only tampering can be skipped.")
+    return sorted(names)
+
+
+@dataclass(frozen=True)
+class SearchOptions(Options):
+    """How an audit searches."""
+
+    effort: str = option("standard", "How hard to look.", choices(EffortName))
+    knowledge: str = built("white", "What the attacker can see.", choices(Knowledge))
+    queries: int | None = built(None, "An outside attacker's budget for each input.", "N", int)
+    surrogate: Any = built(
+        None, "A model to transfer from. Repeatable.", "MODEL", list[str], typed_only=True
+    )
+    method: str | None = built(None)
+    method_options: Mapping[str, Any] | None = built(None)
+    warm_start: PathLike | Result | None = built(
+        None, "Try an earlier run's examples first.", "RUN", Path
+    )
+    skip: Collection[str] = option(
+        (), "Leave a section out.", "tampering", list[str], parse=_sections
+    )
+    fast: bool = option(True, "Search on a checked, quicker copy of the model.")
+    batch_size: int | None = inert(None, "By default chosen for the model.", "N", int, parse=_count)
+    workers: int | None = inert(None, "Search on N local workers.", "N", int, parse=_count)
+    ray: str | None = inert(None, "Search on a Ray cluster.", "ADDRESS", typed_only=True)
+
+
+@dataclass(frozen=True)
+class ReportOptions(Options):
+    """How an audit is judged and shown."""
+
+    fail_under: float | None = option(
+        None,
+        "Exit 1 if robust accuracy is lower.",
+        "PERCENT",
+        parse=lambda _, given: parsing.percent(given),
+    )
+    png: bool = built(False, "Also save each example as a picture.")
+    name: str | None = inert(None)
+
+
+@dataclass(frozen=True)
+class PatchOptions(Options):
+    """See `feint.patch`."""
+
+    target: Any = option(None, "The class to bring out; by default any.", "CLASS")
+    area: float | None = option(
+        None, "Of a picture, or of a box; by default 0.05.", "SHARE", parse=parsing.share
+    )
+    mask: Any = option(None, "The shape, in white.", "FILE", Path)
+    in_place: bool = option(False, "Keep it where the mask has it.")
+    steps: int = option(600, "Batches to train on.", "N", int, parse=_count)
+    width_cm: float = option(
+        10.0, "Its width on the print sheet.", "CM", float, parse=parsing.positive
+    )
+
+
+@dataclass(frozen=True)
+class HardenOptions(Options):
+    """See `feint.hardening`."""
+
+    eps: float | str = option(MISSING, "The change to withstand, like 8/255.", "RADIUS")
+    norm: str = option("linf", "How a change is measured.", choices(Norm))
+    minutes: float | None = option(
+        None, "Time to train; 2 by default.", "M", float, parse=parsing.positive
+    )
+    epochs: float | None = option(
+        None, "In place of --minutes.", "N", float, parse=parsing.positive
+    )
+    recipe: str | None = option(None, "By default chosen for the budget.", choices(Recipe))
+    bottleneck: Sequence[float] | None = option(
+        None, "Narrow the last layer. Several are compared.", "WIDTH", parse=parsing.numbers
+    )
+    concentrate: float = option(
+        0.0,
+        "Tighten each class's features.",
+        "WEIGHT",
+        float,
+        parse=lambda flag, weight: weight and parsing.positive(flag, weight),
+    )
+    lipschitz: float | None = option(
+        None, "Bound each layer's slope.", "L", float, parse=parsing.positive
+    )
+    front_end: str | None = option(None, "Replace the first convolution.", choices(FrontEnd))
+
+    def __post_init__(self) -> None:
+        if self.minutes is not None and self.epochs is not None:
+            raise FeintError("--minutes and --epochs both set the length of a run; give one.")
+        if self.front_end not in (None, *(known := get_args(FrontEnd))):
+            raise FeintError(
+                f"--front-end {self.front_end} is unknown; choose {' or '.join(known)}."
+            )
+
+
+_GAMMA = "How like the trigger an input may be and go unanswered."
+
+
+@dataclass(frozen=True)
+class ExposureOptions(Options):
+    """See `feint.stealth.exposure`."""
+
+    m: int | None = option(None, "The number of validation inputs.", None, int)
+    gamma: float = option(0.9, _GAMMA, None, float)
+    eps: float | str | None = option(None, "Add Theorem 1's prediction.", "RADIUS")
+    norm: str = option("linf", "How --eps is measured.", "linf|l2")
+
+
+@dataclass(frozen=True)
+class PlantOptions(Options):
+    """The choices in the paper's construction. See `feint.stealth.plant`."""
+
+    unit: str = option("relu", "The neuron's activation.", choices(Unit))
+    mode: str = option("add", "Add a neuron, or overwrite the least useful one.", choices(Mode))
+    layer: str | None = option(None, "The layer whose input it reads.", "NAME")
+    features: str | None = option(None, "By default whichever suits best.", choices(Features))
+    gamma: float = option(0.9, _GAMMA, None, float)
+    eps: float = option(0.01, "The most that other outputs may change.", None, float)
+    delta: float | None = option(None, "The change at the trigger.", None, float)
+
+    def __post_init__(self) -> None:
+        for name, literal in {"unit": Unit, "mode": Mode, "features": Features}.items():
+            value, known = getattr(self, name), get_args(literal)
+            if value not in known and (name, value) != ("features", None):
+                raise FeintError(f"--{name} {value} is unknown; choose one of {', '.join(known)}.")
+        if not 0 < self.gamma < 1:
+            raise FeintError(
+                f"--gamma {self.gamma:g} cannot be used; give a number between 0 and 1."
+            )
+        if not self.eps >= 0 or (self.eps == 0 and self.unit != "relu"):
+            raise FeintError(
+                f"--eps {self.eps:g} cannot be met by a {self.unit} unit; give one above 0, or 0 "
+                "for a ReLU, which alone can be exactly silent."
+            )
+        if self.delta is not None and not 0 < abs(self.delta) < float("inf"):
+            raise FeintError(f"--delta {self.delta:g} cannot be used; give the change wanted.")
+        if self.mode == "overwrite" and self.unit != "relu":
+            raise FeintError(
+                f"An overwritten unit keeps the layer's own activation; use --mode add for a "
+                f"{self.unit} unit."
+            )
+
+
+@dataclass(frozen=True)
+class DrillOptions(Options):
+    """See `feint.poisoning.drill`."""
+
+    attacks: str | Sequence[str] = option(
+        ",".join(get_args(Poison)), "The kinds of poison.", "A,B", flag="--attack"
+    )
+    shares: str | float | Sequence[float | str] = option(
+        "1%,5%", "The shares of inputs to poison.", "A,B", flag="--share"
+    )
+    target: Any = option(None, "The backdoors' class; by default the first.", "CLASS")
+    train: Any = option(None, "Your own train(model, x, y).", "FILE.py:NAME", typed_only=True)
+    epochs: float | None = option(None, "For Feint's own training.", "N", float)

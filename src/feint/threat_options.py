@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from feint import parsing
+from feint.data.masks import with_mask
 from feint.data.readers.tables import Table, column_threat, listed_columns
 from feint.data.shards import shards
 from feint.errors import FeintError
-from feint.loading import Opened
+from feint.loading import Inputs
+from feint.options import ThreatOptions
 from feint.threats.audio import Psychoacoustic, Snr
 from feint.threats.lp import L0, make_threat
 from feint.threats.tabular import Columns
@@ -28,34 +30,33 @@ class Threats(NamedTuple):
     threat: Threat
     radii: list[float]
 
-
-def sound_threat(
-    job: Opened, snr: Any, masking: bool, bounds: tuple[float, float] | None
-) -> Threats:
-    """Samples lie between -1 and 1."""
-    eps = parsing.decibels(snr)
-    low, high = make_threat("l2", 0, (-1, 1) if bounds is None else bounds).bounds
-    if not masking:
-        return Threats(Snr(eps, low, high), [eps])
-    if job.source.rate is None:
-        raise FeintError("--masking needs the sound's rate; give --rate.")
-    return Threats(Psychoacoustic(eps, low, high, job.source.rate), [eps])
+    def fitted(self, mask: Any, shape: tuple[int, ...]) -> Threat:
+        """The threat for inputs of this shape. With no radii, it allows any change."""
+        threat = with_mask(self.threat, mask, shape)
+        if not self.radii:
+            return replace(threat, eps=threat.widest(shape))
+        threat.check_radius(shape)
+        return threat
 
 
-def threats_for(
-    job: Opened,
-    eps: Any,
-    norm: str,
-    bounds: tuple[float, float] | None,
-    kinds: Mapping[str, str | Sequence[str]],
-) -> Threats:
-    """Pixels lie between 0 and 1; a table's values, and an estimator's, are not bounded."""
-    bounds = (-1, 1) if bounds is None and job.source.rate is not None else bounds
+def requested_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
+    """Pixels lie between 0 and 1, and sound between -1 and 1. Tables have no range."""
+    eps, bounds = options.eps, options.input_range
+    kinds = {name: getattr(options, name) for name in ("fixed", "integer", "categorical")}
+    if bounds is None and (job.source.rate is not None or options.snr is not None):
+        bounds = (-1, 1)
+    if options.snr is not None:
+        ratio, (low, high) = parsing.decibels(options.snr), make_threat("l2", 0, bounds).bounds
+        if not options.masking:
+            return Threats(Snr(ratio, low, high), [ratio])
+        if job.source.rate is None:
+            raise FeintError("--masking needs the sound's rate; give --rate.")
+        return Threats(Psychoacoustic(ratio, low, high, job.source.rate), [ratio])
     given, plain = parsing.several(eps), make_threat(norm, 0.0, bounds)
     bounds = None if bounds is None else parsing.value_range(bounds)
-    if len(given) > 1 and hasattr(eps, "shape"):
+    if len(given) > 1 and (shape := getattr(eps, "shape", None)):
         first = next(job.source.read(None), None)
-        if first and tuple(first[0].shape[1:]) == tuple(eps.shape):
+        if first and tuple(first[0].shape[1:]) == tuple(shape):
             raise parsing.radii_by_value()
     if job.table is not None and plain.name == "linf":
         if len(given) == 1:
@@ -96,7 +97,7 @@ def _holding(table: Table, threat: Threat, fixed: set[int]) -> Threat:
 
 
 def _by_column(
-    job: Opened, given: list[Any], bounds: tuple[float, float] | None, kinds: Mapping[str, Any]
+    job: Inputs, given: list[Any], bounds: tuple[float, float] | None, kinds: Mapping[str, Any]
 ) -> Threats:
     """A curve for a table, in the columns' own units or in their standard deviations."""
     assert job.table is not None
@@ -112,7 +113,7 @@ def _by_column(
     return Threats(threat, radii)
 
 
-def _unbounded(job: Opened, threat: Threat) -> Threat:
+def _unbounded(job: Inputs, threat: Threat) -> Threat:
     """The threat with a range that no change reaches; under L0, each value's range in the data."""
     if (first := next(job.source.read(None), None)) and "uint8" in str(first[0].dtype):
         raise FeintError("The inputs are uint8; give the model's own range with --range LOW HIGH.")

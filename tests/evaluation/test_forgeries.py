@@ -17,13 +17,11 @@ import feint
 from feint import FeintError
 from feint.evaluation import recount, replay
 from feint.evaluation.report import record, states, summary
-from feint.evaluation.shard_loop import Run
+from feint.evaluation.shard_loop import ShardLoop
 from feint.evaluation.storage import table_of
-from feint.loading import LoadOptions
 from feint.report import plots
 from feint.report.page import page
-from feint.stealth import api
-from feint.stealth.job import Request
+from feint.stealth.commands import run_scan
 
 STORED = Path(__file__).parent / "format-1"
 MODEL, X, Y = linear_problem(3, (1, 5, 5), 60, seed=0)
@@ -149,11 +147,11 @@ def test_the_first_line_of_a_page_keeps_the_words_of_format_2(missed):
 
 
 def test_cleared_flags_are_searched_again(tmp_path, monkeypatch):
-    def blind(run, *given, told=Run.result):
-        result = told(run, *given)
+    def blind(run, *given, told=ShardLoop.result, **more):
+        result = told(run, *given, **more)
         return replace(result, unsettled=result.robust, proved=result.proved & False)
 
-    monkeypatch.setattr(Run, "result", blind)
+    monkeypatch.setattr(ShardLoop, "result", blind)
     result = feint.audit(MODEL, (X, Y), eps=0.01, fail_under=50, effort="quick", out=tmp_path)
     assert result.verdict == "inconclusive" and feint.verify(tmp_path, MODEL, (X, Y))
     cleared = forge(tmp_path, unsettled=torch.zeros(60, dtype=torch.bool), doubts=[])
@@ -191,7 +189,7 @@ def test_a_constant_model_stays_constant(tmp_path):
 
 
 def test_a_scan_and_its_page(tmp_path):
-    api.scan(Request(LoadOptions(planted(), DATA), None, 0, tmp_path, False), None)
+    feint.stealth.scan(planted(), DATA, out=tmp_path)
     assert "The page shows this result" in (found := feint.verify(tmp_path, planted(), DATA)).checks
     assert found
     edit(tmp_path, verdict="clean")
@@ -252,8 +250,7 @@ def test_the_stored_run_of_format_2_opens_and_verifies():
 @pytest.mark.filterwarnings("ignore")
 def test_a_scan_of_format_1_is_held_to_its_own_fingerprint(tmp_path):
     model = torch.ao.quantization.quantize_dynamic(MODEL, {torch.nn.Linear})
-    request = Request(LoadOptions(model, (X, Y)), None, 0, tmp_path, False)
-    today = api.scan(replace(request, out=None), None).record["fingerprint"]
-    assert api.scan(request, None, 1).record["fingerprint"] != today
+    old = run_scan(model=model, data=(X, Y), out=tmp_path, run_format=1).value
+    assert old.fingerprint != feint.stealth.scan(model, (X, Y)).fingerprint
     edit(tmp_path, format=1)
     assert feint.verify(tmp_path, model, (X, Y))

@@ -10,13 +10,9 @@ from typing import Annotated
 import typer
 
 from feint import __version__
-from feint.cli import bounds, evidence, poison, stealth
-from feint.cli.attack import attack
-from feint.cli.audit import audit
-from feint.cli.demo import demo
-from feint.cli.harden import harden
-from feint.cli.patch import patch
-from feint.cli.settings import Command
+from feint.cli import bounds
+from feint.cli.commands import COMMANDS, GROUPS
+from feint.cli.settings import ProjectCommand
 
 app = typer.Typer(
     add_completion=False,
@@ -25,19 +21,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(audit)
-app.command()(attack)
-app.command()(patch)
-app.command()(harden)
-app.command()(evidence.verify)
-app.command()(evidence.compare)
-app.command()(demo)
-app.add_typer(stealth.app, name="stealth")
-app.add_typer(poison.app, name="poison")
-app.add_typer(bounds.app, name="bounds")
-for group in (app, stealth.app, poison.app):
-    for command in group.registered_commands:
-        command.cls = Command
+_groups = {name: typer.Typer(no_args_is_help=True, help=text) for name, text in GROUPS.items()}
+for _words, _command in COMMANDS.items():
+    _group, _, _name = _words.rpartition(" ")
+    _groups.get(_group, app).command(_name, cls=ProjectCommand)(_command.callback())
+for _name, _app in {**_groups, "bounds": bounds.app}.items():
+    app.add_typer(_app, name=_name)
 
 
 def _show_version(asked: bool) -> None:

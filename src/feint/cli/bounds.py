@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 from feint import parsing
-from feint.cli.shared import Json, Seed, job
+from feint.cli.output import job
 
 if TYPE_CHECKING:
     from feint.cli.bounds_report import Answer
@@ -21,6 +21,8 @@ Dimension = Annotated[int | None, Option("--n", help="The dimension of the featu
 Probability = Annotated[float | None, Option(help="Solve for the number that is left out.")]
 Simulate = Annotated[bool, Option("--simulate", help="Run the experiment by Monte Carlo too.")]
 Plot = Annotated[Path | None, Option(metavar="FILE", help="Draw both against dimension.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+Seed = Annotated[int, Option(min=0, metavar="N", help="Fixes every random choice.")]
 Replace = Annotated[bool, Option("--overwrite", help="Replace the plot if it exists.")]
 
 

@@ -17,7 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from feint.evaluation import accumulator
+    from feint import options
     from feint.report.section import Section
 
 #: A log has no bar to redraw, so it gets a line after this many seconds.
@@ -25,7 +25,7 @@ _LOG_EVERY = 10
 
 
 @contextmanager
-def progress_bar(doing: str = "Auditing") -> Iterator[Callable[[accumulator.Progress], None]]:
+def progress_bar(doing: str) -> Iterator[Callable[[options.Progress], None]]:
     """A bar on stderr, and the function that moves it."""
     console = Console(stderr=True)
     columns = (
@@ -40,7 +40,7 @@ def progress_bar(doing: str = "Auditing") -> Iterator[Callable[[accumulator.Prog
     ) as bar:
         task = bar.add_task("loading", total=None)
 
-        def move(now: accumulator.Progress) -> None:
+        def move(now: options.Progress) -> None:
             nonlocal began, logged
             clock = time.monotonic()
             began, logged = began or clock, logged or clock

@@ -11,11 +11,11 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from feint.cli.commands import COMMANDS
 from feint.errors import FeintError, explained
 from feint.report.invocation import COMMAND, FROM_PROJECT
 
-#: A folder from a stranger may hold a pyproject.toml too, so that never chooses code or a host.
-_TYPED_ONLY = {"trust", "overwrite", "ray", "surrogate", "train"}
+_TYPED_ONLY = {name for command in COMMANDS.values() for name in command.typed_only()}
 
 
 def _table() -> tuple[Path, dict[str, Any]]:
@@ -109,7 +109,7 @@ def from_project(context: Any) -> str:
     return f"{shlex.join(words)} from {os.path.relpath(_table()[0])}" if words else ""
 
 
-class Command(TyperCommand):
+class ProjectCommand(TyperCommand):
     """A command that reads the project's settings, and lets its report say how it was called."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

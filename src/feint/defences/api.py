@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import io
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from contextlib import suppress
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import wraps
+from typing import Any, ParamSpec
 
 import torch
 from safetensors.torch import save
@@ -22,16 +23,26 @@ from feint.defences.losses import recipe_steps
 from feint.defences.result import Hardened, Trained
 from feint.defences.training import Plan, Trainer
 from feint.errors import FeintError
-from feint.evaluation.accumulator import Progress
 from feint.evaluation.api import audit
 from feint.evaluation.result import Result
-from feint.loading import LoadOptions, Opened, PathLike
+from feint.loading import Inputs, open_inputs
 from feint.models.files import exported
 from feint.models.functions import Function
 from feint.models.model import Model
+from feint.options import (
+    FrontEnd,
+    HardenOptions,
+    LoadOptions,
+    Norm,
+    OutputOptions,
+    PathLike,
+    Progress,
+    Recipe,
+    SampleOptions,
+)
 from feint.randomness import derive, seeded
 from feint.report.output import write_report
-from feint.report.repeat import repeat_text
+from feint.report.repeat import with_repeat
 from feint.runs import fingerprints
 from feint.runs.folder import CHECKPOINT, RunFolder
 from feint.runs.threats import threat_record
@@ -42,15 +53,11 @@ from feint.training_data import prepared
 
 #: Of the inputs, a tenth and at most so many choose the weights, and as many again audit them.
 _CHOOSING, _AUDITING, _FEWEST = 500, 1000, 30
+P = ParamSpec("P")
 _MINUTES = 2.0
 _FRONT_ENDS = {"vone": True, "vone-quiet": False}
 #: Of several bottlenecks, the narrowest is kept that costs no more accuracy than this.
 _AFFORDABLE = 0.01
-
-
-def harden(model: Any, data: Any, *, eps: float | str, **settings: Any) -> nn.Module:
-    """A copy of the model, trained to withstand changes of size `eps`. See `hardening`."""
-    return hardening(model, data, eps=eps, **{"audited": "out" in settings, **settings}).kept.model
 
 
 def hardening(
@@ -58,14 +65,14 @@ def hardening(
     data: Any,
     *,
     eps: float | str,
-    norm: str = "linf",
+    norm: Norm = "linf",
     minutes: float | None = None,
     epochs: float | None = None,
-    recipe: str | None = None,
+    recipe: Recipe | None = None,
     bottleneck: int | str | Sequence[int] | None = None,
     concentrate: float = 0.0,
     lipschitz: float | None = None,
-    front_end: str | None = None,
+    front_end: FrontEnd | None = None,
     audited: bool = True,
     limit: int | None = None,
     seed: int = 0,
@@ -98,42 +105,32 @@ def hardening(
 
     The other arguments are those of `feint.audit`.
     """
-    repeat = repeat_text(hardening, locals())
-    if minutes is not None and epochs is not None:
-        raise FeintError("--minutes and --epochs both set the length of a run; give one.")
-    if front_end not in (None, *_FRONT_ENDS):
-        raise FeintError(f"--front-end {front_end} is unknown; choose {' or '.join(_FRONT_ENDS)}.")
+    given = with_repeat(hardening, locals())
+    options, (limit, seed) = HardenOptions.of(given), astuple(SampleOptions.of(given))
     recipe_steps(recipe or "fast")
     plan = Plan(
         make_threat(norm, parsing.radius(eps), input_range),
-        None
-        if epochs is not None
-        else 60 * parsing.positive("--minutes", _MINUTES if minutes is None else minutes),
-        None if epochs is None else parsing.positive("--epochs", epochs),
+        None if options.epochs else 60 * (options.minutes or _MINUTES),
+        options.epochs,
         recipe,
-        concentrate and parsing.positive("--concentrate", concentrate),
-        None if lipschitz is None else parsing.positive("--lipschitz", lipschitz),
-        parsing.whole("--seed", seed, 0),
+        options.concentrate,
+        options.lipschitz,
+        seed,
     )
-    widths: list[int | None] = [None]
-    if bottleneck is not None:
-        widths = [*sorted({int(n) for n in parsing.numbers("--bottleneck", bottleneck)})]
-        widths += [None] * (len(widths) > 1)
-    given = LoadOptions(model, data, weights, classes, size, device, trust, label, mean, std)
-    with ExitStack() as stack:
-        plans = ["model.safetensors", CHECKPOINT]
-        folder = stack.enter_context(given.folder(out, overwrite, plans, resumable=True))
-        job = given.open(stack, seed)
+    widths: list[int | None] = [*sorted({int(width) for width in options.bottleneck or ()})]
+    widths += [None] * (len(widths) != 1)
+    load = LoadOptions.of(given)
+    named = model, data, load, seed, OutputOptions.of(given)
+    with open_inputs(*named, writes=["model.safetensors", CHECKPOINT], resumable=True) as job:
+        folder = job.folder
         if (
             isinstance(job.loaded.module, Function)
             or job.loaded.onnx
             or job.loaded.task != "classify"
         ):
             raise FeintError("Only a PyTorch classifier can be trained; give file.py:factory.")
-        lent = job.borrowed(stack, seed)
-        limit = None if limit is None else parsing.whole("--limit", limit, 1)
         lent, held, _, names = prepared(
-            lent, job.source, job.loaded.classes, plan.threat.bounds, limit, seed
+            job.model, job.source, job.loaded.classes, plan.threat.bounds, limit, seed
         )
         plan.threat.check_radius(held.x.shape[1:])
         settings = {
@@ -154,19 +151,18 @@ def hardening(
             raise FeintError(
                 f"{folder.path} holds this run, finished; add --overwrite to repeat it."
             )
-        work = _Work(given, job, lent, plan, *_split(held, seed), folder, progress, names)
+        work = _Work(load, job, lent, plan, *_split(held, seed), folder, progress, names)
         tried = [work.train(width, front_end, at, len(widths)) for at, width in enumerate(widths)]
         least = max(one.held_out[0] for one in tried) - _AFFORDABLE
         kept = next(one for one in tried if one.held_out[0] >= least)
-        found = Hardened(
-            kept, tried, (len(work.training), len(work.choosing), len(work.testing)), None, settings
-        )
+        before = work.audit(lent.module) if audited else None
         if audited:
-            found.before = work.audit(lent.module)
             for one in tried:
                 one.audit = work.audit(one.model)
                 if bottleneck is not None or concentrate:
                     one.exposure = work.exposure(one.model)
+        sizes = len(work.training), len(work.choosing), len(work.testing)
+        found = Hardened(kept, tried, sizes, before, settings)
         if folder is not None:
             folder.write("model.safetensors", work.weights(kept.model.state_dict()))
             if kept.width or front_end:
@@ -178,9 +174,27 @@ def hardening(
                 "Feint harden",
                 found.sections(),
                 found.record() | {"key": key},
-                repeat,
+                given["repeat"],
             )
     return found
+
+
+def _only_the_model(function: Callable[P, Hardened]) -> Callable[P, nn.Module]:
+    """`harden`, with the signature of `hardening`."""
+
+    @wraps(function, assigned=("__module__",))
+    def harden(*args: P.args, **kwargs: P.kwargs) -> nn.Module:
+        """A copy of the model, trained to withstand changes of size `eps`.
+
+        It takes the arguments of `hardening`, and runs the audits only for a report in `out`.
+        """
+        kwargs.setdefault("audited", kwargs.get("out") is not None)
+        return function(*args, **kwargs).kept.model
+
+    return harden
+
+
+harden = _only_the_model(hardening)
 
 
 def _split(held: Held, seed: int) -> tuple[Held, Held, Held]:
@@ -195,7 +209,7 @@ def _split(held: Held, seed: int) -> tuple[Held, Held, Held]:
 @dataclass
 class _Work:
     given: LoadOptions
-    job: Opened
+    job: Inputs
     #: The user's own model, which is only read.
     lent: Model
     plan: Plan
@@ -264,7 +278,7 @@ class _Work:
             module,
             self.testing.whole(),
             eps=threat.eps,
-            norm=threat.name,
+            norm=threat.name,  # type: ignore[arg-type]
             input_range=threat.bounds,
             classes=self.names,
             mean=self.given.mean,

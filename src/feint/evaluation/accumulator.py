@@ -22,17 +22,6 @@ from feint.search.state import AttackState
 _GALLERY_EXAMPLES, _GALLERY_VALUES = 24, 1_500_000
 
 
-@dataclass(frozen=True)
-class Progress:
-    """How far an audit has come."""
-
-    #: Inputs finished, counting the current shard by an estimate of its work.
-    done: float
-    total: int | None
-    #: The share still standing, of the inputs seen so far.
-    robust_accuracy: float | None = None
-
-
 @dataclass
 class ShardResult:
     """What one shard came to, on the CPU."""

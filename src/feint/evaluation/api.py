@@ -2,48 +2,43 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from feint import parsing
-from feint.errors import FeintError
-from feint.evaluation.accumulator import Progress
 from feint.evaluation.request import Request
 from feint.evaluation.result import Result
-from feint.evaluation.runner import OutputOptions, conduct
-from feint.evaluation.storage import load_result
-from feint.loading import LoadOptions, PathLike
+from feint.evaluation.runner import run_audit
+from feint.options import EffortName, GoalName, Knowledge, Norm, PathLike, Progress, Radii, TaskName
 from feint.report.repeat import repeat_text
-from feint.tasks import GoalOptions
 
 
 def audit(
     model: Any,
     data: Any,
     *,
-    eps: float | str | Sequence[float | str] | Mapping[str, float | str] | None = None,
-    norm: str | None = None,
+    eps: Radii | None = None,
+    norm: Norm | None = None,
     snr: float | str | None = None,
     masking: bool = False,
     rooms: bool = False,
     mask: Any = None,
-    task: str | None = None,
-    goal: str | None = None,
+    task: TaskName | None = None,
+    goal: GoalName | None = None,
     threshold: float | None = None,
     fmr: float | str | None = None,
     target: Any = None,
     top_k: int = 1,
     tolerance: float | str | None = None,
     logit: bool = False,
-    knowledge: str = "white",
+    knowledge: Knowledge = "white",
     queries: int | None = None,
     surrogate: Any = None,
     method: str | None = None,
     method_options: Mapping[str, Any] | None = None,
-    effort: str = "standard",
+    effort: EffortName = "standard",
     fail_under: float | str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -65,7 +60,7 @@ def audit(
     device: str | torch.device | None = None,
     batch_size: int | None = None,
     fast: bool = True,
-    skip: Collection[str] = (),
+    skip: Collection[Literal["tampering"]] = (),
     warm_start: PathLike | Result | None = None,
     workers: int | None = None,
     ray: str | None = None,
@@ -140,40 +135,5 @@ def audit(
     Raises:
         FeintError: For bad input, with the cause and the fix.
     """
-    repeat, started = repeat_text(audit, locals()), time.perf_counter()
-    task = task or (None if tolerance is None else "measure")
-    inputs = LoadOptions(
-        model, data, weights, classes, size, device, trust, label, mean, std, task, rate, seconds
-    )
-    outside = {"queries": queries, "surrogates": surrogate or None, **(method_options or {})}
-    request = Request(
-        inputs,
-        GoalOptions(target, top_k, tolerance, logit, goal, threshold, fmr, rooms),
-        eps=eps,
-        norm=norm,
-        snr=snr,
-        masking=masking,
-        mask=mask,
-        input_range=input_range,
-        kinds={"fixed": fixed, "integer": integer, "categorical": categorical},
-        knowledge=knowledge,
-        method=method,
-        method_options={key: value for key, value in outside.items() if value is not None},
-        effort=effort,
-        limit=limit,
-        seed=seed,
-        batch_size=batch_size,
-        fast=fast,
-        skip=skip,
-    ).checked()
-    required = None if fail_under is None else parsing.percent(fail_under)
-    if required is not None and not parsing.several(request.eps) and request.snr is None:
-        raise FeintError("--fail-under needs a radius to judge at; give --eps.")
-    if png and out is None and method is None:
-        raise FeintError("--png needs a folder to save to; give --out.")
-    if workers is not None:
-        workers = parsing.whole("--workers", workers, 1)
-    warm = None if warm_start is None else load_result(warm_start)
-    command = "audit" if method is None else "attack"
-    outlet = OutputOptions(out, overwrite, png, name, command, repeat, started, progress)
-    return conduct(request, outlet, required, warm, workers, ray)
+    given = dict(locals(), task=task or (None if tolerance is None else "measure"))
+    return run_audit(model, data, Request.of(given), repeat_text(audit, {**given, "task": task}))

@@ -13,7 +13,7 @@ from feint.evaluation.evidence import Change, Comparison
 from feint.evaluation.paired_test import real_losses
 from feint.evaluation.result import Result
 from feint.evaluation.storage import load_result
-from feint.loading import PathLike
+from feint.options import PathLike
 from feint.runs.fingerprints import digest
 from feint.runs.threats import threat_record
 

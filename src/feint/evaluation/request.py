@@ -1,110 +1,122 @@
-"""An audit's options, checked, and the run that they describe."""
+"""An audit's options, checked, and the shard evaluator that they describe."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any, get_type_hints
 
 from feint import parsing
-from feint.data.shards import sample
+from feint.data.shards import Shard, sample, shards
 from feint.errors import FeintError
 from feint.evaluation import strategies
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.goals import make_goal
-from feint.loading import LoadOptions, Opened
+from feint.loading import Inputs
+from feint.options import (
+    GoalOptions,
+    LoadOptions,
+    OutputOptions,
+    ReportOptions,
+    SampleOptions,
+    SearchOptions,
+    ThreatOptions,
+)
+from feint.runs.example_files import png_format, wav_format
 from feint.search import schedule
-from feint.tasks import GoalOptions, task_named
-from feint.threat_options import Threats, sound_threat, threats_for
+from feint.tasks import task_named
+from feint.threat_options import Threats, requested_threat
 
 
 @dataclass(frozen=True)
 class Request:
-    """All that decides an audit's result. See `feint.audit`."""
+    """All of an audit's options. Making one raises any error that needs nothing to be loaded."""
 
-    inputs: LoadOptions
-    wishes: GoalOptions
-    eps: Any = None
-    norm: str | None = None
-    snr: float | str | None = None
-    masking: bool = False
-    mask: Any = None
-    input_range: tuple[float, float] | None = None
-    kinds: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
-    knowledge: str = "white"
-    method: str | None = None
-    method_options: Mapping[str, Any] = field(default_factory=dict)
-    effort: str = "standard"
-    limit: int | None = None
-    seed: int = 0
-    batch_size: int | None = None
-    fast: bool = True
-    skip: Collection[str] = ()
+    load: LoadOptions
+    sample: SampleOptions
+    threat: ThreatOptions
+    goal: GoalOptions
+    search: SearchOptions
+    report: ReportOptions
+    output: OutputOptions
 
-    def checked(self) -> Request:
-        """The request with its defaults filled in, or an error before anything is loaded."""
-        wishes, eps, snr, given = self.wishes, self.eps, self.snr, self.method_options
-        make_goal(wishes.target is not None, wishes.top_k, wishes.tolerance)
-        schedule.effort(self.effort)
-        if len(radii := parsing.several(eps)) == 1 and str(radii[0]).lower().endswith("db"):
-            eps, snr = None, radii[0]
-        if snr is None and self.masking:
-            raise FeintError("--masking needs --snr, such as --snr 20.")
-        if snr is not None and (eps is not None or self.norm not in (None, "l2")):
-            raise FeintError("--snr is a threat of its own; leave out --eps and --norm.")
-        if self.method is None:
-            norm, targeted = self.norm or "linf", wishes.target is not None
-            method = strategies.for_knowledge(self.knowledge, norm, targeted, "surrogates" in given)
-        elif self.knowledge != "white":
-            raise FeintError("A method has its own knowledge; give it or --knowledge, not both.")
-        else:
-            method = strategies.method_name(self.method)
-            norm = self.norm or strategies.defaults(method)["norm"]
-        if method is None and given:
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Request:
+        """From the arguments of `feint.audit`, by name."""
+        return cls(*(group.of(given) for group in get_type_hints(cls).values()))
+
+    def __post_init__(self) -> None:
+        make_goal(self.goal.target is not None, self.goal.top_k, self.goal.tolerance)
+        schedule.effort(self.search.effort)
+        if self.method is None and self.method_options:
             raise FeintError(
                 "--queries and --surrogate need --knowledge scores, labels or transfer."
             )
-        skip = {self.skip} if isinstance(self.skip, str) else set(self.skip)
-        if unknown := skip - {"tampering"}:
-            raise FeintError(f"--skip {unknown.pop()} is unknown; only tampering can be skipped.")
-        limit, batch_size = (
-            None if value is None else parsing.whole(option, value, 1)
-            for option, value in (("--limit", self.limit), ("--batch-size", self.batch_size))
-        )
-        counts = {
-            "limit": limit,
-            "batch_size": batch_size,
-            "seed": parsing.whole("--seed", self.seed, 0),
-        }
-        return replace(self, eps=eps, snr=snr, norm=norm, method=method, skip=skip, **counts)  # type: ignore[arg-type]
+        has_radius = parsing.several(self.threat.eps) or self.threat.snr is not None
+        if self.report.fail_under is not None and not has_radius:
+            raise FeintError("--fail-under needs a radius to judge at; give --eps.")
+        if self.report.png and self.output.out is None and self.search.method is None:
+            raise FeintError("--png needs a folder to save to; give --out.")
 
-    def open(
-        self, stack: ExitStack, singly: bool | None, threats: Threats | None = None
-    ) -> tuple[Opened, ShardEvaluator]:
-        """Load the model and the data, and borrow them until the stack closes.
+    @property
+    def method_options(self) -> dict[str, Any]:
+        search = self.search
+        outside = {"queries": search.queries, "surrogates": search.surrogate or None}
+        given = {**outside, **(search.method_options or {})}
+        return {key: value for key, value in given.items() if value is not None}
 
-        `singly` says whether examples get files of their own; None leaves that to the task.
-        """
-        job = self.inputs.open(stack, self.seed)
-        task = task_named(job.loaded.task)(job.source, job.loaded.classes, self.wishes, self.seed)
-        job = job._replace(source=task.source)
-        if threats is None and self.snr is not None:
-            threats = sound_threat(job, self.snr, self.masking, self.input_range)
-        threat, radii = threats or threats_for(
-            job, self.eps, str(self.norm), self.input_range, self.kinds
+    @property
+    def method(self) -> str | None:
+        """The one attack that is run, if it was named or stands for an outside attacker."""
+        search, targeted = self.search, self.goal.target is not None
+        if search.method is None:
+            given = self.threat.norm or "linf", targeted, "surrogates" in self.method_options
+            return strategies.for_knowledge(search.knowledge, *given)
+        if search.knowledge != "white":
+            raise FeintError("A method has its own knowledge; give it or --knowledge, not both.")
+        return strategies.method_name(search.method)
+
+    @property
+    def norm(self) -> str:
+        named = self.search.method and self.method
+        return self.threat.norm or (strategies.defaults(named)["norm"] if named else "linf")
+
+    def stored(self) -> dict[str, Any]:
+        """The options that a run keeps by value, but for how the model and the data are read."""
+        groups = (group for group in vars(self).values() if group is not self.load)
+        return {name: value for group in groups for name, value in group.stored().items()}
+
+    def saves_singly(self, inputs: Inputs) -> bool:
+        """Whether each example gets a file of its own, as sound and a detector's always do."""
+        always = inputs.source.rate is not None or inputs.loaded.task == "detect"
+        return inputs.folder is not None and (self.report.png or always)
+
+    def evaluator(
+        self, inputs: Inputs, stored: Threats | None = None
+    ) -> tuple[ShardEvaluator, Iterator[Shard]]:
+        """The evaluator and all of its shards; for a `stored` run's threat, if one is given."""
+        limit, seed, model = self.sample.limit, self.sample.seed, inputs.model
+        task = task_named(inputs.loaded.task)(inputs.source, inputs.loaded.classes, self.goal, seed)
+        threats = stored or requested_threat(
+            replace(inputs, source=task.source), self.threat, self.norm
         )
-        singly = (
-            (job.source.rate is not None or task.name == "detect") if singly is None else singly
-        )
+        singly = self.saves_singly(inputs)
         kind = strategies.FullSearch if task.raced else strategies.Pressing
-        search: strategies.Search = kind(schedule.effort(self.effort), radii, self.fast)
+        effort, fast = schedule.effort(self.search.effort), self.search.fast
+        search: strategies.Search = kind(effort, threats.radii, fast)
         if self.method is not None:
-            search = strategies.named(self.method, self.method_options, radii, self.fast, singly)
-            search.alone = self.knowledge == "white"
-        lent = job.borrowed(stack, self.seed)
-        task.choose_inputs(lent, threat.bounds)
-        rows = sample(task.source, self.limit, self.seed)
-        return job, ShardEvaluator(
-            lent, threat, task, search, rows, self.seed, self.mask, singly, self.batch_size
-        )
+            search = strategies.named(self.method, self.method_options, threats.radii, fast, singly)
+            search.alone = self.search.knowledge == "white"
+        task.choose_inputs(model, threats.threat.bounds)
+        rows = sample(task.source, limit, seed)
+        stream = shards(task.source, rows, threats.threat.bounds, model.point_dtype)
+        first = next(stream)
+        threat = stored.threat if stored else threats.fitted(self.threat.mask, first.x.shape[1:])
+        saving = None
+        if singly and task.source.rate is not None and threat.bounds == (-1, 1):
+            saving = wav_format(task.source.rate)
+        elif singly:
+            saving = png_format(first.x[0], *threat.bounds)
+        given = model, threat, task, search, rows, seed, first, saving, self.search.batch_size
+        return ShardEvaluator(*given), chain([first], stream)

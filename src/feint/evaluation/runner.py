@@ -6,10 +6,9 @@ import json
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import replace
 from typing import Any
 
 from safetensors.torch import load_file
@@ -18,102 +17,86 @@ from feint import __version__
 from feint.data.readers.images import as_picture
 from feint.data.shards import Shard
 from feint.errors import FeintError
-from feint.evaluation.accumulator import Progress
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.report import record
 from feint.evaluation.report.summary import cards_of, sections
 from feint.evaluation.request import Request
 from feint.evaluation.result import Result
 from feint.evaluation.shard_evaluator import ShardEvaluator
-from feint.evaluation.shard_loop import Run
-from feint.evaluation.storage import TABLE, load_result, table_of, threat_record
+from feint.evaluation.shard_loop import ShardLoop
+from feint.evaluation.storage import TABLE, load_result, table_of
 from feint.evaluation.strategies import SingleMethod
-from feint.loading import Opened, PathLike
+from feint.loading import Inputs, open_inputs
 from feint.report.output import write_report
 from feint.runs import fingerprints
 from feint.runs.folder import RunFolder
 from feint.runs.format import FORMAT
+from feint.runs.threats import threat_record
+from feint.stealth.result import Tampering
 from feint.stealth.triggers import write_triggers
 
-
-@dataclass(frozen=True)
-class OutputOptions:
-    """Where an audit's result goes, and what it is called there."""
-
-    out: PathLike | None
-    overwrite: bool
-    png: bool
-    name: str | None
-    command: str
-    repeat: str
-    started: float
-    progress: Callable[[Progress], None] | None
+_FILES = ("inputs.csv", TABLE, "examples/shard-00000.safetensors")
 
 
-def conduct(
-    request: Request,
-    outlet: OutputOptions,
-    required: float | None,
-    warm: Result | None,
-    workers: int | None,
-    address: str | None,
-) -> Result:
+def run_audit(model: Any, data: Any, request: Request, repeat: str) -> Result:
+    """`feint.audit`, for checked options. `repeat` is the call that the report shows."""
+    started, search, required = time.perf_counter(), request.search, request.report.fail_under
+    warm = None if search.warm_start is None else load_result(search.warm_start)
+    given = model, data, request.load, request.sample.seed, request.output
     with ExitStack() as last, ExitStack() as stack:
-        plans = ["inputs.csv", TABLE, "examples/shard-00000.safetensors"]
-        given = outlet.out, outlet.overwrite, plans, request.mask
-        folder = stack.enter_context(request.inputs.folder(*given, resumable=True))
-        job, evaluator = request.open(stack, False if folder is None else outlet.png or None)
-        if required is not None and not job.source.labelled and evaluator.task.name == "classify":
+        inputs = stack.enter_context(
+            open_inputs(*given, writes=_FILES, reads=[request.threat.mask], resumable=True)
+        )
+        if required is not None and not inputs.source.labelled and inputs.loaded.task == "classify":
             raise FeintError(
                 "--fail-under needs labels, since without them a constant model would pass; add "
                 "the labels, or leave it out."
             )
-        stream, run = (
-            evaluator.shards(),
-            Run(evaluator, warm=None if warm is None else warm.examples, progress=outlet.progress),
-        )
-        first = next(stream)
-        evaluator.setup(first)
-        settings, key = _settings(request, outlet, job, evaluator), {}
+        (evaluator, stream), folder = request.evaluator(inputs), inputs.folder
+        settings, key, checkpoint, workers = _settings(request, inputs, evaluator), {}, None, None
         if folder is not None:
-            key = _key(request, job, evaluator, first, settings, warm) | {"fail_under": required}
+            key = _key(request, inputs, evaluator, settings, warm)
             if folder.resume(key):
-                return _finished(folder, chain([first], stream))
-            run.checkpoint = Checkpoint(folder, fingerprints.digest([json.dumps(key)])[:16])
-        if len(first.x) != evaluator.total:
+                return _finished(folder, stream)
+            checkpoint = Checkpoint(folder, fingerprints.digest([json.dumps(key)])[:16])
+        if len(evaluator.first.x) != evaluator.total:
             evaluator.check_labels()
-        if (workers or address) and len(first.x) != evaluator.total:
-            from feint.evaluation.workers import workers_for
+            if search.workers or search.ray:
+                from feint.evaluation.workers import workers_for
 
-            run.workers = stack.enter_context(
-                workers_for(evaluator, first, request.inputs, workers, address)
-            )
-        evaluator.tune(first)
-        tampering = None
-        try:
-            run.search(chain([first], _discarding(stream, folder)))
-            scans = "tampering" not in request.skip and can_scan(evaluator)
-            if scans and not (run.interrupted or run.misfit):
-                tampering = evaluator.tampering(run.accumulator.inputs)
-        except KeyboardInterrupt:
-            if not run.accumulator.inputs:
-                raise
-            run.interrupted = True
+                workers = stack.enter_context(workers_for(evaluator, model, request.load, search))
+        hints = None if warm is None else warm.examples
+        loop = ShardLoop(evaluator, checkpoint, workers, hints, request.output.progress)
+        tampering = _search(loop, _discarding(stream, folder), "tampering" not in search.skip)
         if threading.current_thread() is threading.main_thread():
             # From here on, Ctrl-C could only lose what has been found.
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
             last.callback(signal.signal, signal.SIGINT, handler or signal.SIG_DFL)
-        result = run.result(settings, required)
-        result.tampering, result.search["no_gradients_because"] = tampering, job.loaded.opaque
         aside = tampering.cost.seconds if tampering else 0
-        result.cost.seconds = time.perf_counter() - outlet.started + run.inherited - aside
-        if folder is not None:
-            result.examples, result.saved = folder.examples, folder.examples.singles
-            result.fingerprints = {name: key[name] for name in ("weights", "code", "probe")}
-            result.fingerprints["data"] = fingerprints.digest(run.digests)
-            folder.unfinished = run.interrupted
-            _write(folder, job, result, key, outlet.repeat)
+        cost = replace(loop.cost, seconds=time.perf_counter() - started + loop.inherited - aside)
+        more: dict[str, Any] = {"fail_under": required, "tampering": tampering, "cost": cost}
+        if folder is None:
+            return loop.result(settings, inputs.loaded.opaque, **more)
+        more |= {"examples": folder.examples, "saved": folder.examples.singles}
+        more["fingerprints"] = {name: key[name] for name in ("weights", "code", "probe")}
+        more["fingerprints"]["data"] = fingerprints.digest(loop.digests)
+        result = loop.result(settings, inputs.loaded.opaque, **more)
+        folder.unfinished = loop.interrupted
+        _write(folder, inputs, result, key, repeat)
     return result
+
+
+def _search(loop: ShardLoop, stream: Iterator[Shard], scans: bool) -> Tampering | None:
+    """Search every shard, then scan for tampering. Ctrl-C keeps whatever was reached."""
+    try:
+        loop.search(stream)
+        if scans and can_scan(loop.evaluator) and not (loop.interrupted or loop.misfit):
+            return loop.evaluator.tampering(loop.accumulator.inputs)
+    except KeyboardInterrupt:
+        if not loop.accumulator.inputs:
+            raise
+        loop.interrupted = True
+    return None
 
 
 def can_scan(evaluator: ShardEvaluator) -> bool:
@@ -131,55 +114,45 @@ def _discarding(stream: Iterator[Shard], folder: RunFolder | None) -> Iterator[S
         raise
 
 
-def _settings(
-    request: Request, outlet: OutputOptions, job: Opened, evaluator: ShardEvaluator
-) -> dict[str, Any]:
-    search, weights = evaluator.search, request.inputs.weights
+def _settings(request: Request, inputs: Inputs, evaluator: ShardEvaluator) -> dict[str, Any]:
+    """What the report says that the audit was run with."""
+    search, weights, stored = evaluator.search, request.load.weights, request.stored()
     return {
-        "model": outlet.name or job.loaded.name,
+        "model": request.report.name or inputs.loaded.name,
         "weights": weights and str(weights),
-        "data": job.source.name,
-        "device": str(job.device),
-        "command": outlet.command,
+        "data": inputs.source.name,
+        "device": str(inputs.model.device),
+        "command": "audit" if request.search.method is None else "attack",
         "knowledge": search.knowledge,
         "method": search.record() if isinstance(search, SingleMethod) else None,
-        "loading": request.inputs.record(),
-        **{name: getattr(request, name) for name in ("effort", "limit", "seed", "fast")},
+        "loading": inputs.loading,
+        **{name: stored[name] for name in ("effort", "limit", "seed", "fast")},
     }
 
 
 def _key(
-    request: Request, job: Opened, evaluator: ShardEvaluator, first: Shard,
-    settings: dict[str, Any], warm: Result | None,
-) -> dict[str, Any]:  # fmt: skip
-    """All that a stored shard depends on, but for its own inputs."""
-    threat, digest = evaluator.threat, fingerprints.digest
-    surrogates = evaluator.search.surrogates() if isinstance(evaluator.search, SingleMethod) else []
+    request: Request,
+    inputs: Inputs,
+    evaluator: ShardEvaluator,
+    settings: dict[str, Any],
+    warm: Result | None,
+) -> dict[str, Any]:
+    """All that a stored shard depends on but its own inputs: what was built, and stored options."""
+    threat, task, search = evaluator.threat, evaluator.task, evaluator.search
+    digest, objects = fingerprints.digest, repr(task.source.objects)
+    surrogates = search.surrogates() if isinstance(search, SingleMethod) else []
+    mask = threat.mask is not None and digest([threat.mask])
     return {
-        **fingerprints.of_model(job.loaded),
-        "data": [evaluator.total, fingerprints.of_shard(first), digest([repr(job.source.objects)])],
-        "threat": [
-            threat_record(threat),
-            evaluator.search.radii,
-            threat.mask is not None and digest([threat.mask]),
-        ],
-        "goal": digest(
-            [
-                json.dumps(
-                    [evaluator.task.record(), evaluator.task.names and list(evaluator.task.names)]
-                )
-            ]
-        ),
-        **{
-            name: value
-            for name, value in settings.items()
-            if name not in ("model", "weights", "data", "device")
-        },
-        "probe": evaluator.probe(first),
+        **fingerprints.of_model(inputs.loaded),
+        "data": [evaluator.total, fingerprints.of_shard(evaluator.first), digest([objects])],
+        "threat": [threat_record(threat), search.radii, mask],
+        "goal": digest([json.dumps([task.record(), task.names and list(task.names)])]),
+        **{name: settings[name] for name in ("command", "knowledge", "method", "loading")},
+        **request.stored(),
+        "probe": evaluator.probe(),
         "surrogate": [fingerprints.of_model(one) for one in surrogates],
         "warm start": None if warm is None else digest([warm.indices, warm.sizes]),
-        "files": evaluator.singly,
-        "skip": sorted(request.skip),
+        "files": request.saves_singly(inputs),
         "version": __version__,
         "format": FORMAT,
     }
@@ -194,13 +167,13 @@ def _finished(folder: RunFolder, stream: Iterator[Shard]) -> Result:
 
 
 def _write(
-    folder: RunFolder, job: Opened, result: Result, key: dict[str, Any], repeat: str
+    folder: RunFolder, inputs: Inputs, result: Result, key: dict[str, Any], repeat: str
 ) -> None:
     folder.write("inputs.csv", record.table(result))
     folder.write(TABLE, table_of(result))
-    if job.table is not None and result.examples:
+    if inputs.table is not None and result.examples:
         shards = (load_file(folder.staged(name)) for name in sorted(folder.examples.marks))
-        folder.write("examples.csv", record.rows(job.table, result, shards))
+        folder.write("examples.csv", record.rows(inputs.table, result, shards))
     if result.tampering is not None:
         write_triggers(folder, result.tampering.scan)
     parts = sections(result, cards=(cards := cards_of(result)))
@@ -209,5 +182,5 @@ def _write(
 
         folder.write("figure.png", figure(cards[0][1]))
     title = f"Feint {result.settings['command']}"
-    content = record.record(result) | {"key": key, "gallery": record.captions(cards)}
+    content = result.record() | {"key": key, "gallery": record.captions(cards)}
     write_report(folder, title, parts, content, repeat)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feint.data.masks import with_mask
 from feint.data.shards import Shard, shards, shuffled
 from feint.data.source import Indices, Source
 from feint.engine.journal import Journal
-from feint.engine.runtime import Runtime
 from feint.errors import FeintError
 from feint.evaluation.accumulator import ShardResult, entry
 from feint.evaluation.sanity import near_chance
@@ -25,7 +23,7 @@ from feint.goals import Targeted
 from feint.models.consistency import inconsistency
 from feint.models.model import Cost, Model
 from feint.randomness import derive, seeded
-from feint.runs.example_files import Format, png_format, wav_format
+from feint.runs.example_files import Format
 from feint.search.closed_form import ClosedForm
 from feint.search.diagnosis import closed_form, look
 from feint.search.scheduler import Findings
@@ -45,6 +43,8 @@ Hints = tuple[Tensor, Tensor]
 
 @dataclass
 class ShardEvaluator:
+    """A model that is set up for a task and a threat. Calling it searches one shard."""
+
     model: Model
     threat: Threat
     task: Task
@@ -52,14 +52,17 @@ class ShardEvaluator:
     #: The positions to audit, or None for all.
     rows: Indices | None
     seed: int
-    mask: Any = None
-    #: Whether each example gets a file of its own.
-    singly: bool = False
-    batch_size: int | None = None
-    runtime: Runtime = field(init=False)
+    #: The shard on which the model is set up, and the search is tuned.
+    first: Shard
+    #: How each example gets a file of its own, if it does.
     saving: Format | None = None
-    #: Why the model cannot be searched, if its answers depend on more than the input.
-    unstable: str | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        self.model.inside = self.search.knowledge == "white"
+        with seeded(derive(self.seed, 0), self.model.device):
+            self.runtime = self.task.setup(self.model, self.first, self.batch_size)
+        self.tune = cache(self._tune)
 
     @property
     def source(self) -> Source:
@@ -72,26 +75,10 @@ class ShardEvaluator:
     def shards(self) -> Iterator[Shard]:
         return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
 
-    def setup(self, first: Shard) -> None:
-        """Fit the threat and the model to the first shard."""
-        source, shape = self.source, first.x.shape[1:]
-        self.threat = with_mask(self.threat, self.mask, shape)
-        if self.search.radii:
-            self.threat.check_radius(shape)
-        else:
-            self.threat = replace(self.threat, eps=self.threat.widest(shape))
-        if self.singly and source.rate is not None and self.threat.bounds == (-1, 1):
-            self.saving = wav_format(source.rate)
-        elif self.singly:
-            self.saving = png_format(first.x[0], *self.threat.bounds)
-        self.model.inside = self.search.knowledge == "white"
-        with seeded(derive(self.seed, 0), self.model.device):
-            self.runtime = self.task.setup(self.model, first, self.batch_size)
-
-    def probe(self, first: Shard) -> dict[str, Any]:
+    def probe(self) -> dict[str, Any]:
         """Some of the model's outputs, which tell a change in anything that it depends on."""
         model = replace(self.runtime.exact.model, cost=Cost())
-        parts = [x := first.x[:_PROBED].to(model.device)]
+        parts = [x := self.first.x[:_PROBED].to(model.device)]
         with seeded(0, model.device), torch.no_grad():
             if not self.source.ragged:
                 moved = self.threat.sample(x.cpu(), torch.default_generator).to(x)
@@ -107,8 +94,12 @@ class ShardEvaluator:
             for shard in self.shards():
                 self.task.aimed(self.runtime, shard)
 
-    def tune(self, first: Shard) -> None:
-        """Set the search up on the first shard."""
+    def _tune(self) -> str | None:
+        """Prepare the search, which takes many passes and is not needed to replay a run.
+
+        Returns why the model cannot be searched, if its answers depend on more than the input.
+        """
+        first, unstable = self.first, None
         with seeded(derive(self.seed, 4), self.model.device):
             x, y = first.x, self.task.aimed(self.runtime, first)[1]
             if isinstance(self.task.goal, Targeted):
@@ -118,8 +109,9 @@ class ShardEvaluator:
                     raise FeintError("Every input is of the target class; choose another --target.")
             if self.task.raced and len(x) > 1:
                 check = partial(inconsistency, self.runtime.exact.model, x[[0, -1]])
-                self.unstable = self.runtime.batches.first(x[[0, -1]], check)[1]
+                unstable = self.runtime.batches.first(x[[0, -1]], check)[1]
             self.search.prepare(self.runtime, self.threat, x, y)
+        return unstable
 
     def proved(self, shard: Shard) -> Tensor:
         """Whether a closed form proves each of the shard's inputs robust. There is no search."""
@@ -147,6 +139,7 @@ class ShardEvaluator:
         on_batch: Callable[[AttackState], None] = lambda _: None,
     ) -> ShardResult:
         """After Ctrl-C, or for a model that is unstable or near chance, there are no findings."""
+        unstable = self.tune()
         cost, device, started = self.model.cost, self.model.device, time.perf_counter()
         before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
         with seeded(derive(self.seed, 1, number), device):
@@ -162,7 +155,7 @@ class ShardEvaluator:
             # Sorted data may begin with one hard class, so a shard of one class decides nothing.
             telling = number == 0 and (len(shard.y.unique()) > 1 or len(shard.y) == self.total)
             misfit = self.near_chance(shard.y, state.predictions.cpu()) if telling else None
-            misfit = self.unstable or misfit
+            misfit = unstable or misfit
             try:
                 if misfit is None:
                     if self.search.noisy:

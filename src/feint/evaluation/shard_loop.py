@@ -15,12 +15,13 @@ from feint.data.shards import Shard
 from feint.engine.journal import Journal, Note
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError
-from feint.evaluation.accumulator import Accumulator, Progress, ShardResult
+from feint.evaluation.accumulator import Accumulator, ShardResult
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.result import Result
 from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import Hints, ShardEvaluator
 from feint.models.model import Cost
+from feint.options import Progress
 from feint.runs.fingerprints import of_shard
 from feint.search.causes import SENTENCES, Cause
 from feint.search.curve import round_radii
@@ -36,7 +37,9 @@ _USUAL_PASSES = 50
 
 
 @dataclass
-class Run:
+class ShardLoop:
+    """Hands out the shards, and adds up their results in order."""
+
     evaluator: ShardEvaluator
     checkpoint: Checkpoint | None = None
     workers: Workers | None = None
@@ -57,6 +60,7 @@ class Run:
 
     def search(self, stream: Iterable[Shard]) -> None:
         """Enter each shard in order, until all are finished or one is not."""
+        self.evaluator.tune()
         setup = self.evaluator.model.cost
         self.cost = Cost(setup.forward, setup.backward)
         for digest, found in self._entries(stream):
@@ -168,8 +172,8 @@ class Run:
             return None
         return min(at_most(sum(filter(None, expected))), self.accumulator.robust)
 
-    def result(self, settings: dict[str, Any], fail_under: float | None) -> Result:
-        """What has been found so far."""
+    def result(self, settings: dict[str, Any], opaque: str | None = None, **more: Any) -> Result:
+        """What was found so far, with `more` fields. `opaque` is why there are no gradients."""
         evaluator, accumulator, columns = (
             self.evaluator,
             self.accumulator,
@@ -196,6 +200,7 @@ class Run:
             "unsettled_by": dict(self._unsettled()),
             "shards": len(self.digests),
             "fooled_by": dict(accumulator.falls),
+            "no_gradients_because": opaque,
         }
         # Near chance, whatever was measured was not the model that was meant.
         misfit = self.misfit or evaluator.near_chance(columns["labels"], columns["predictions"])
@@ -210,8 +215,6 @@ class Run:
             evaluator.threat,
             {"task": task.name, "text": task.describe(), **task.record()},
             **columns,
-            examples=accumulator.examples,
-            cost=self.cost,
             settings={**settings, "noise": evaluator.search.noisy},
             search=search,
             doubts=[misfit] if misfit else doubts,
@@ -221,10 +224,10 @@ class Run:
             cut_short=self.interrupted or misfit is not None,
             interrupted=self.interrupted,
             constant=constant is not None,
-            fail_under=fail_under,
             class_names=task.names,
             files=source.files and [source.files[index] for index in columns["indices"].tolist()],
             gallery=accumulator.gallery,
             radii=given or chosen or round_radii(columns["sizes"], evaluator.threat),
             radii_given=bool(given),
+            **{"examples": accumulator.examples, "cost": self.cost, **more},
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from feint.data.shards import Shard
 from feint.evaluation.result import Result
 from feint.evaluation.shard_evaluator import ShardEvaluator
-from feint.evaluation.shard_loop import Run
+from feint.evaluation.shard_loop import ShardLoop
 
 _SAMPLE = 8
 #: An honest run on another machine loses far less than this share of its survivors.
@@ -39,14 +40,13 @@ def overclaims(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
     shard = max(evaluator.shards(), key=lambda one: int(torch.isin(one.indices, wanted).sum()))
     rows = torch.isin(shard.indices, wanted).nonzero()[:, 0]
     few = rows[:: max(1, len(rows) // _SAMPLE)][:_SAMPLE]
-    evaluator.saving = None
-    evaluator.tune(shard)
+    evaluator = replace(evaluator, first=shard)
     for part in (Shard(shard.indices[few], shard.x[few], shard.y[few]), shard):
-        run = Run(evaluator)
+        run = ShardLoop(evaluator)
         run.search([part])
         if run.interrupted:
             raise KeyboardInterrupt
-        again, among = run.result(result.settings, None), torch.isin(part.indices, wanted)
+        again, among = run.result(result.settings), torch.isin(part.indices, wanted)
         # Whether a random model falls to one call is a matter of chance.
         lost = again.unsettled if evaluator.runtime.random else again.unsettled | again.fooled
         count, total = int(lost[among].sum()), int(among.sum())

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,20 +21,17 @@ from feint.evaluation.runner import can_scan
 from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.evaluation.storage import load_result, read_report, scan_from
-from feint.loading import LoadOptions, PathLike
+from feint.loading import open_inputs
 from feint.models.load import Loaded
 from feint.models.sklearn_state import has_records
+from feint.options import GoalOptions, LoadOptions, PathLike, SampleOptions, SearchOptions
 from feint.runs import fingerprints
 from feint.runs.folder import alike
-from feint.stealth import api
-from feint.stealth import report as tampering
-from feint.stealth.job import Request as StealthRequest
-from feint.stealth.job import start
+from feint.stealth.commands import run_scan
+from feint.stealth.job import start, titled
 from feint.stealth.result import Scan
-from feint.tasks import GoalOptions
 from feint.threat_options import Threats
 
-_NUMBERS = ("size", "rate", "seconds", "mean", "std")
 _OLD_PAGE = "The page, since format 1 does not store what it takes to write it again."
 
 
@@ -57,7 +52,8 @@ def verify(
     """
     folder, found = Path(run).expanduser(), Verification()
     report = read_report(folder)
-    given = LoadOptions(model, data, weights, device=device, trust=trust, label=label)
+    given = {"model": model, "data": data, "weights": weights, "label": label}
+    given |= {"device": device, "trust": trust}
     if report.get("command") == "stealth scan":
         with explained(f"The run in {folder} is damaged", "restore it"):
             _verify_scan(folder, report, given, found)
@@ -71,7 +67,7 @@ def verify(
 
 
 def _verify_audit(
-    folder: Path, report: dict[str, Any], given: LoadOptions, found: Verification
+    folder: Path, report: dict[str, Any], given: dict[str, Any], found: Verification
 ) -> None:
     try:
         result = load_result(folder)
@@ -79,7 +75,7 @@ def _verify_audit(
         found.add("The folder is whole", [str(error)])
         return
     with explained(f"The run in {folder} is damaged", "restore it"):
-        request = _request(result, given)
+        request = Request.of(_replayed(report["key"] | result.settings, given) | _goal(result))
         threats = Threats(result.threat, [*result.radii[:-1], result.threat.eps])
         found.add("The counts follow from the inputs", miscounts(folder, report, result))
         found.summary, skipped = states.summary(result), "tampering" in report["key"]["skip"]
@@ -89,13 +85,9 @@ def _verify_audit(
             shown = summary.sections(result, cards=record.captioned(report["gallery"]))
             check_page(folder, report, shown, found)
         stored = {name: result.fingerprints[name] for name in ("weights", "code", "probe", "data")}
-    with ExitStack() as stack:
-        job, evaluator = request.open(stack, bool(result.saved), threats)
-        first = next(evaluator.shards())
-        evaluator.threat = replace(result.threat, eps=0.0)  # a curve's radius may be the widest
-        evaluator.setup(first)
-        evaluator.threat = result.threat
-        now = {**fingerprints.of_model(job.loaded, result.format), "probe": evaluator.probe(first)}
+    with open_inputs(given["model"], given["data"], request.load, request.sample.seed) as job:
+        evaluator, _ = request.evaluator(job, threats)
+        now = {**fingerprints.of_model(job.loaded, result.format), "probe": evaluator.probe()}
         if evaluator.runtime.random:
             del now["probe"]
         if result.format == 1 and now["weights"] != stored["weights"] and _unsteady(job.loaded):
@@ -130,34 +122,27 @@ def _unsteady(loaded: Loaded) -> bool:
     return loaded.estimator is not None and has_records(loaded.estimator)
 
 
-def _request(result: Result, given: LoadOptions) -> Request:
-    """The stored settings that are numbers or words. Those that could name a file are not used."""
-    settings, goal = result.settings, result.goal
-    if not isinstance(settings["loading"]["classes"], list | None):
+def _replayed(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The `given` arguments with a run's stored options, but for any that could name a file."""
+    loading = LoadOptions.stored_in(stored["loading"])
+    if not isinstance(loading["classes"], list | None):
         raise TypeError("its classes are no list")
-    loading = {name: settings["loading"][name] for name in _NUMBERS}
-    is_npy = isinstance(given.data, str | Path) and str(given.data).lower().endswith(".npy")
-    label = given.label or (
-        None if is_npy and settings["loading"]["label"] != "none" else settings["loading"]["label"]
-    )
-    names = (
-        list(result.class_names or settings["loading"]["classes"])
-        if settings["loading"]["classes"]
-        else None
-    )
-    target = goal.get("target")
-    if target is not None and goal["task"] != "transcribe":
-        target = Places(torch.tensor(target))
-    known = {
-        name: goal[name]
-        for name in ("top_k", "tolerance", "logit", "goal", "threshold", "rooms")
-        if name in goal
-    }
-    inputs = replace(
-        given, classes=names, label=label and str(label), task=str(goal["task"]), **loading
-    )
-    search = {name: settings[name] for name in ("limit", "seed", "effort", "fast")}
-    return Request(inputs, GoalOptions(target, **known), **search).checked()
+    if str(given["data"] if isinstance(given["data"], str | Path) else "").lower().endswith(".npy"):
+        loading["label"] = "none" if loading["label"] == "none" else None
+    search = SampleOptions.stored_in(stored) | SearchOptions.stored_in(stored)
+    return loading | search | given | {"label": given["label"] or loading["label"]}
+
+
+def _goal(result: Result) -> dict[str, Any]:
+    """The options that give a stored run's task and goal, and its names for the classes."""
+    stored: dict[str, Any] = dict(result.goal)
+    options = {name: stored[name] for name in ("task", *GoalOptions.specs()) if name in stored}
+    options.pop("fmr", None)  # the threshold that it led to is stored
+    if options.get("target") is not None and options["task"] != "transcribe":
+        options["target"] = Places(torch.tensor(options["target"]))
+    if result.settings["loading"]["classes"] and result.class_names:
+        options["classes"] = list(result.class_names)
+    return options
 
 
 def _dropped_doubts(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
@@ -195,14 +180,11 @@ def _check_alarms(
 
 
 def _verify_scan(
-    folder: Path, report: dict[str, Any], given: LoadOptions, found: Verification
+    folder: Path, report: dict[str, Any], given: dict[str, Any], found: Verification
 ) -> None:
     settings, stored = report["settings"], scan_from(folder, report)
-    given = replace(given, **{name: settings["loading"][name] for name in _NUMBERS})
-    if isinstance(classes := settings["loading"]["classes"], list):
-        given = replace(given, classes=classes)
-    request = StealthRequest(given, settings["limit"], settings["seed"], None, False)
-    again = api.scan(request, None, report["format"]).record
+    given = _replayed(settings, given) | {"label": given["label"]}
+    again = run_scan(**given, run_format=report["format"]).record()
     changed = again["fingerprint"] != report["fingerprint"]
     found.add("The model is the same", ["its weights changed"] * changed)
     other = again["settings"]["sample"] != settings["sample"]
@@ -218,7 +200,7 @@ def _verify_scan(
     if any(one["count"] > len(one["positions"]) for one in report["differences"] or ()):
         found.unchecked.append("The page, which counts more differences than report.json lists.")
         return
-    with start(request) as job:
-        job.opened.loaded.name, job.opened.source.name = report["model"], report["data"]
-        section = tampering.scan_section(stored, job.name, job.bounds())
-        check_page(folder, report, job.finish("stealth scan", section, {}).sections, found)
+    with start(given) as job:
+        [section] = stored.sections(class_name=job.name, bounds=job.bounds())
+        about = {name: report[name] for name in ("model", "data")}
+        check_page(folder, report, [titled("stealth scan", section, about)], found)

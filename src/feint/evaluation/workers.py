@@ -9,7 +9,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,18 +24,18 @@ from feint.errors import FeintError, brief, explained, extra
 from feint.evaluation.accumulator import ShardResult
 from feint.evaluation.cluster import connected
 from feint.evaluation.shard_evaluator import Hints, ShardEvaluator
-from feint.loading import LoadOptions
 from feint.models.functions import Function
 from feint.models.load import load_model
 from feint.models.model import Cost, borrow
+from feint.options import LoadOptions, SearchOptions
 from feint.runs.fingerprints import INSTALLED
 from feint.search.scheduler import Findings
 
 #: The seconds between looks at the workers' journals.
 _GLANCE = 2.0
-#: In a worker: the searcher of the run that it last worked for.
+#: In a worker: the evaluator of the run that it last worked for.
 _READY: dict[str, ShardEvaluator] = {}
-#: Keeps that searcher's modules in evaluation mode.
+#: Keeps that evaluator's modules in evaluation mode.
 _LOANS = ExitStack()
 
 
@@ -46,7 +46,6 @@ class _Job:
     token: str
     version: str
     evaluator: bytes
-    first: Shard
     threads: int | None
     on_gpu: bool
     #: For a model that cannot be pickled: its file, weights and trust.
@@ -62,14 +61,12 @@ def _ready(job: _Job) -> ShardEvaluator:
         _READY.clear()
         _LOANS.close()
         torch.set_num_threads(job.threads or torch.get_num_threads())
-        evaluator: ShardEvaluator = pickle.loads(job.evaluator)
-        device, sent = torch.device("cuda:0" if job.on_gpu else "cpu"), evaluator.model
+        parts = pickle.loads(job.evaluator)
+        device, sent = torch.device("cuda:0" if job.on_gpu else "cpu"), parts.pop("model")
         module = sent.module if job.file is None else load_model(*job.file, device).module
         model = _LOANS.enter_context(borrow(module, device, sent.normalise))
-        evaluator.model = replace(model, label_count=sent.label_count)
-        evaluator.mask = None  # it is in the threat already
-        evaluator.setup(job.first)
-        evaluator.tune(job.first)
+        evaluator = ShardEvaluator(replace(model, label_count=sent.label_count), **parts)
+        evaluator.tune()
         _READY[job.token] = evaluator
     return _READY[job.token]
 
@@ -91,18 +88,16 @@ def _work(
 
 
 def _pickled(evaluator: ShardEvaluator, without_model: bool, labels: int) -> bytes:
-    """A searcher without its data or its runtime. The user's own code goes by value."""
-    pickler, sent = extra("ray.cloudpickle", "ray"), copy.copy(evaluator)
-    del sent.runtime
-    module = nn.Identity() if without_model else evaluator.model.module
-    if evaluator.model.device.type != "cpu":
+    """An evaluator's fields, with no data but its first shard. The user's code goes by value."""
+    pickler, model = extra("ray.cloudpickle", "ray"), evaluator.model
+    sent = {one.name: getattr(evaluator, one.name) for one in fields(evaluator)}
+    module = nn.Identity() if without_model else model.module
+    if model.device.type != "cpu":
         module = copy.deepcopy(module).cpu()
-    sent.model, sent.task = (
-        replace(evaluator.model, module=module, cost=Cost()),
-        copy.copy(evaluator.task),
-    )
-    sent.model.label_count = partial(int, labels) if labels else None
-    sent.task.source = replace(evaluator.source, read=lambda _: iter(()))
+    label_count = partial(int, labels) if labels else None
+    sent["model"] = replace(model, module=module, cost=Cost(), label_count=label_count)
+    sent["task"] = copy.copy(evaluator.task)
+    sent["task"].source = replace(evaluator.source, read=lambda _: iter(()))
     own = [
         one
         for name, one in list(sys.modules.items())
@@ -128,9 +123,8 @@ class Workers:
         self._remote = ray.remote(num_cpus=1, num_gpus=gpus, max_calls=0)(_work)
         #: How many shards are handed over before the oldest is waited for.
         self.ahead = 3 * count
-        self._setups = [
-            self._remote.remote(self._job) for _ in range(count)
-        ]  # during the calibration shard
+        #: They set up while this process searches the calibration shard.
+        self._setups = [self._remote.remote(self._job) for _ in range(count)]
         self._numbers: dict[Any, int] = {}
         #: Where the workers' journals arrive, if the run is kept.
         self._post: Any = None
@@ -182,36 +176,23 @@ class Workers:
 
 @contextmanager
 def workers_for(
-    evaluator: ShardEvaluator,
-    first: Shard,
-    inputs: LoadOptions,
-    count: int | None,
-    address: str | None,
+    evaluator: ShardEvaluator, model: Any, load: LoadOptions, search: SearchOptions
 ) -> Iterator[Workers]:
-    """`count` workers on this machine, or those of the cluster at `address`."""
-    on_gpu = evaluator.model.device.type == "cuda"
-    is_file = (
-        isinstance(inputs.model, str | os.PathLike) and Path(inputs.model).expanduser().is_file()
-    )
-    is_file = is_file and not isinstance(evaluator.model.module, Function)
-    file = (
-        (
-            Path(inputs.model).expanduser().absolute(),
-            inputs.weights and Path(inputs.weights).absolute(),
-            inputs.trust,
-        )
-        if is_file
-        else None
-    )
+    """Workers on this machine, or those of a cluster. `model` is as the user gave it."""
+    on_gpu, count, address = evaluator.model.device.type == "cuda", search.workers, search.ray
+    path = Path(model).expanduser().absolute() if isinstance(model, str | os.PathLike) else None
+    file = None
+    if path and path.is_file() and not isinstance(evaluator.model.module, Function):
+        file = path, load.weights and Path(load.weights).absolute(), load.trust
     met = evaluator.runtime.exact.model
-    content = _pickled(evaluator, is_file, evaluator.runtime.outputs * met.gives_labels)
+    content = _pickled(evaluator, file is not None, evaluator.runtime.outputs * met.gives_labels)
     with connected(count, address) as ray, ExitStack() as stack:
         room = ray.cluster_resources()
         if on_gpu and not room.get("GPU"):
             raise FeintError("The cluster has no GPU; give --device cpu.")
         count = count or int(room.get("GPU" if on_gpu else "CPU", 1))
         threads = None if address else max(1, torch.get_num_threads() // count)
-        job = _Job(uuid.uuid4().hex, __version__, content, first, threads, on_gpu, file)
+        job = _Job(uuid.uuid4().hex, __version__, content, threads, on_gpu, file)
         workers = Workers(ray, job, count, 1 / -(-count // room["GPU"]) if on_gpu else 0)
         stack.callback(workers.cancel)
         yield workers

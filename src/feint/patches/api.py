@@ -5,9 +5,8 @@ from __future__ import annotations
 import io
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, Literal
 
 import torch
 from PIL import Image
@@ -20,19 +19,27 @@ from feint.data.shards import Shard, shards, shuffled
 from feint.defences.augmentation import zoomed
 from feint.engine.runtime import Runtime, quicken
 from feint.errors import FeintError
-from feint.evaluation.accumulator import Progress
 from feint.evaluation.result import Exhibit
 from feint.evaluation.sanity import near_chance
 from feint.goals import Targeted
-from feint.loading import LoadOptions, PathLike
+from feint.loading import open_inputs
+from feint.options import (
+    GoalOptions,
+    LoadOptions,
+    OutputOptions,
+    PatchOptions,
+    PathLike,
+    Progress,
+    SampleOptions,
+)
 from feint.patches import optimiser
 from feint.patches.result import PatchResult, Trial
 from feint.randomness import derive
 from feint.report.output import write_report
-from feint.report.repeat import repeat_text
+from feint.report.repeat import with_repeat
 from feint.runs.example_files import npy
 from feint.runs.folder import RunFolder
-from feint.tasks import GoalOptions, Task, task_named
+from feint.tasks import Task, task_named
 from feint.threats.lp import make_threat
 from feint.threats.patch import make_placing
 
@@ -53,8 +60,8 @@ def patch(
     in_place: bool = False,
     steps: int = 600,
     width_cm: float = 10.0,
-    task: str | None = None,
-    goal: str | None = None,
+    task: Literal["classify", "detect"] | None = None,
+    goal: Literal["vanish", "relabel"] | None = None,
     threshold: float | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -83,22 +90,18 @@ def patch(
 
     The other arguments are those of `feint.audit`. After Ctrl-C, the patch so far is tried.
     """
-    repeat = repeat_text(patch, locals())
-    started, seed = time.perf_counter(), parsing.whole("--seed", seed, 0)
-    steps, width_cm = parsing.whole("--steps", steps, 1), parsing.positive("--width-cm", width_cm)
-    share = None if area is None else parsing.share("--area", area)
-    shape = None if mask is None else read_mask(mask)
+    given, started = with_repeat(patch, locals()), time.perf_counter()
+    options, (limit, seed) = PatchOptions.of(given), astuple(SampleOptions.of(given))
+    steps, share, shape = options.steps, options.area, None if mask is None else read_mask(mask)
     bounds = make_threat("linf", 0, input_range).bounds
-    given = LoadOptions(model, data, weights, classes, size, device, trust, label, mean, std, task)
-    with ExitStack() as stack:
-        folder = stack.enter_context(given.folder(out, overwrite, ["patch.png", "patch.pdf"], mask))
-        job = given.open(stack, seed)
+    named = model, data, LoadOptions.of(given), seed, OutputOptions.of(given)
+    with open_inputs(*named, writes=["patch.png", "patch.pdf"], reads=[mask]) as job:
         if job.loaded.task not in ("classify", "detect"):
             raise FeintError("A patch is for a classifier or a detector; try feint audit --mask.")
-        wishes = GoalOptions(target, goal=goal, threshold=threshold)
-        work = task_named(job.loaded.task)(job.source, job.loaded.classes, wishes, seed)
-        lent = job.borrowed(stack, seed)
-        order = shuffled(job.source, limit and parsing.whole("--limit", limit, 1), seed)
+        aim = GoalOptions(target, goal=goal, threshold=threshold)
+        work = task_named(job.loaded.task)(job.source, job.loaded.classes, aim, seed)
+        lent = job.model
+        order = shuffled(job.source, limit, seed)
         first = next(shards(job.source, order[:1], bounds, lent.point_dtype))
         if first.x.ndim not in (3, 4) or len(order) < 2:
             raise FeintError("A patch needs two pictures or more, so that some can be held out.")
@@ -116,23 +119,23 @@ def patch(
         maker = _Maker(runtime, scene, seed, progress)
         pixels = maker.train(training, channels, steps)
         noise = torch.randint(256, pixels.shape).to(pixels)
+        trials = maker.tried(testing, pixels / 255), maker.tried(testing, noise / 255)
+        cost = replace(lent.cost, seconds=time.perf_counter() - started)
         found = PatchResult(
             pixels / 255,
             scene.placing,
-            maker.tried(testing, pixels / 255),
-            maker.tried(testing, noise / 255),
+            *trials,
             pictures=(len(training), len(testing)),
             goal={"task": work.name, "text": work.describe(), **work.record()},
             settings={"model": job.loaded.name, "data": job.source.name, "seed": seed},
             steps=(maker.steps, steps),
-            width_cm=width_cm,
-            cost=lent.cost,
+            width_cm=options.width_cm,
+            cost=cost,
             class_names=work.names,
             bounds=bounds,
         )
-        found.cost.seconds = time.perf_counter() - started
-        if folder is not None:
-            _write(folder, found, repeat)
+        if job.folder is not None:
+            _write(job.folder, found, given["repeat"])
     return found
 
 

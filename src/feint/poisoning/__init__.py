@@ -1,7 +1,7 @@
 """Poisoned training data: what it could do, and whether there is any."""
 
+from feint.poisoning.api import drill, screen
 from feint.poisoning.poisons import poison
-from feint.poisoning.ranking import screen
-from feint.poisoning.simulation import drill
+from feint.poisoning.result import Drill, Screen
 
-__all__ = ["drill", "poison", "screen"]
+__all__ = ["Drill", "Screen", "drill", "poison", "screen"]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from feint.data.classes import Classes, name_classes
 from feint.data.shards import Shard, labelled, shards
@@ -16,18 +14,9 @@ from feint.poisoning import labels
 from feint.poisoning.backdoors import backdoors
 from feint.poisoning.result import Screen
 from feint.poisoning.views import leading, nearest, views_of
-from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
+from feint.stealth.subject import FEWEST_INPUTS, Subject
 
 _AXES, _TRANSPLANTED = 32, 128
-
-
-def screen(model: nn.Module, data: Any, *, seed: int = 0) -> Screen:
-    """Look for backdoors and flipped labels in the data that the model was trained on.
-
-    It knows nothing of the poison, and changes nothing. `.keep` lists the inputs to train on.
-    """
-    with subject_of(model, data, seed) as subject:
-        return screen_of(subject, Classes())
 
 
 def rows_of(subject: Subject, indices: Tensor) -> Tensor:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +12,18 @@ from torch import Tensor, nn
 from feint import parsing
 from feint.data.classes import Classes, find_class
 from feint.data.in_memory import Held
-from feint.data.load import open_data
 from feint.defences.losses import worst_points
 from feint.defences.training import Plan, Trainer
 from feint.defences.validation import accuracy
 from feint.engine.batching import Batches
 from feint.errors import FeintError, explained
-from feint.models.load import load_model
-from feint.models.model import Model, borrow, pick_device
-from feint.poisoning.poisons import POISONS, Change, poison
+from feint.models.model import Model
+from feint.options import DrillOptions, Progress
+from feint.poisoning.poisons import Change, poison
 from feint.poisoning.result import Damage, Drill
 from feint.randomness import derive, seeded
 from feint.threats.lp import Linf
-from feint.training_data import Prepared, prepared
+from feint.training_data import Prepared
 
 #: From a fresh copy of the model, inputs and labels, to the trained model; or None if in place.
 Train = Callable[[nn.Module, Tensor, Tensor], nn.Module | None]
@@ -35,52 +33,19 @@ _EPOCHS, _SEEN = 3, 60_000
 _DISGUISE = 32 / 255
 
 
-@dataclass(frozen=True)
-class DrillOptions:
-    """See `drill`."""
-
-    attacks: str | Sequence[str] = POISONS
-    shares: str | float | Sequence[float | str] = (0.01, 0.05)
-    target: Any = 0
-    train: Train | None = None
-    epochs: float | None = None
-    seed: int = 0
-
-
-def drill(model: nn.Module, data: Any, **design: Any) -> Drill:
-    """Train copies of the model on poisoned copies of the data, beside a clean control.
-
-    Args:
-        attacks: Any of `"flip"`, `"patch"`, `"blend"` and `"clean-label"`; by default all.
-        shares: The shares of the training inputs to poison; by default 1% and 5%.
-        target: The backdoors' class.
-        train: Your own `train(model, x, y)`, which gets a fresh copy of the model.
-        epochs: For Feint's own training.
-        seed: Fixes the split, the poison and the training.
-    """
-    loaded, plan = load_model(model), DrillOptions(**design)
-    device = pick_device(None, loaded.module)
-    with (
-        torch.inference_mode(False),
-        seeded(derive(plan.seed), device),
-        borrow(loaded.module, device) as lent,
-    ):
-        return drill_on(
-            prepared(lent, open_data(data, loaded.needs)[0], loaded.classes, None), plan
-        )
-
-
 def drill_on(
-    given: Prepared, design: DrillOptions, on_run: Callable[[int, int], None] = lambda *_: None
+    given: Prepared, options: DrillOptions, seed: int, progress: Callable[[Progress], None]
 ) -> Drill:
-    """`drill`, for a model and data that are already open."""
+    """`feint.poisoning.drill`, for a model and data that are already open."""
     kinds = (
-        design.attacks.replace(" ", "").split(",")
-        if isinstance(design.attacks, str)
-        else design.attacks
+        options.attacks.replace(" ", "").split(",")
+        if isinstance(options.attacks, str)
+        else options.attacks
     )
-    shares = sorted({parsing.share("--share", one) for one in parsing.several(design.shares)})
-    target = find_class(design.target, Classes(given.names or ()), given.classes)
+    shares = sorted({parsing.share("--share", one) for one in parsing.several(options.shares)})
+    target = find_class(
+        0 if options.target is None else options.target, Classes(given.names or ()), given.classes
+    )
     if len(given.data) < 50:
         raise FeintError(f"{len(given.data)} inputs are too few to train on; give at least 50.")
     data = given.data.only(torch.randperm(len(given.data)))
@@ -94,8 +59,9 @@ def drill_on(
         raise FeintError("Every held-out input is of the target class; choose another --target.")
 
     def trained(x: Tensor, y: Tensor) -> Model:
-        with seeded(derive(design.seed, 1), given.model.device):
-            return _trained(given.model, design, replace(data, x=x, y=y, rows=torch.arange(len(y))))
+        with seeded(derive(seed, 1), given.model.device):
+            mixed = replace(data, x=x, y=y, rows=torch.arange(len(y)))
+            return _trained(given.model, options, mixed, seed)
 
     def disguise(x: Tensor, y: Tensor) -> Tensor:
         threat = Linf(_DISGUISE * (high - low), low, high)
@@ -114,8 +80,8 @@ def drill_on(
     found = Drill(accuracy(control, test, batches), [], target, (len(x), held), given.names)
     for kind in kinds:
         for share in shares:
-            on_run(1 + len(found.runs), total)
-            bad = poison(x, y, kind, share, target=target, seed=design.seed, disguise=disguise)
+            progress(Progress(1 + len(found.runs), total))
+            bad = poison(x, y, kind, share, target=target, seed=seed, disguise=disguise)
             model, at = trained(bad.x, bad.y), int(bad.indices[0])
             rates = success(model, bad.trigger), success(control, bad.trigger)
             sample = x[at].clone(), bad.x[at].clone(), int(y[at]), int(bad.y[at])
@@ -123,19 +89,19 @@ def drill_on(
     return found
 
 
-def _trained(lent: Model, design: DrillOptions, data: Held) -> Model:
+def _trained(lent: Model, options: DrillOptions, data: Held, seed: int) -> Model:
     module = copy.deepcopy(lent.module).requires_grad_(True).train()
-    if design.train is not None:
+    if options.train is not None:
         x, y = (part.to(lent.device, copy=True) for part in (data.x, data.y))
         with (
             explained("The training function failed", "it is called as train(model, x, y)"),
             torch.enable_grad(),
         ):
-            made = design.train(module, x, y)
+            made = options.train(module, x, y)
         if not isinstance(made, nn.Module | None):
             raise FeintError("The training function must return the trained module, or None.")
         return replace(lent, module=module if made is None else made.to(lent.device))
-    epochs = max(_EPOCHS, min(30, _SEEN / len(data))) if design.epochs is None else design.epochs
-    plan = Plan(Linf(0), None, parsing.positive("--epochs", epochs), seed=design.seed)
+    epochs = max(_EPOCHS, min(30, _SEEN / len(data))) if options.epochs is None else options.epochs
+    plan = Plan(Linf(0), None, parsing.positive("--epochs", epochs), seed=seed)
     Trainer(model := replace(lent, module=module), plan, data, None).run()
     return model

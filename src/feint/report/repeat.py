@@ -39,4 +39,11 @@ def repeat_text(function: Callable[..., Any], given: Mapping[str, Any]) -> str:
             parts.append(
                 f"{name}={value!r}" if plain or isinstance(value, str) else f"{name}={name}"
             )
-    return COMMAND.get() or f"feint.{function.__name__}({', '.join(parts)})"
+    package = function.__module__.split(".")[1]
+    home = f"feint.{package}" if package in ("stealth", "poisoning") else "feint"
+    return COMMAND.get() or f"{home}.{function.__name__}({', '.join(parts)})"
+
+
+def with_repeat(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A function's arguments, and under "repeat" the text of that call."""
+    return {**given, "repeat": repeat_text(function, given)}

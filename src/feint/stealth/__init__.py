@@ -1,11 +1,9 @@
 """The one-neuron stealth attack of Tyukin, Higham and Gorban (2020), and defences against it."""
 
-from feint.stealth.clamps import repair
-from feint.stealth.exposure_by_layer import exposure
-from feint.stealth.planter import plant
-from feint.stealth.retraining import retrain
-from feint.stealth.scanner import scan
+from feint.stealth.api import exposure, plant, repair, retrain, scan
+from feint.stealth.result import Alarm, Exposure, Scan, Tampering
 from feint.stealth.triggers import trigger_survival
 from feint.stealth.weight_diff import fingerprint
 
-__all__ = ["exposure", "fingerprint", "plant", "repair", "retrain", "scan", "trigger_survival"]
+__all__ = ["Alarm", "Exposure", "Scan", "Tampering"]
+__all__ += ["exposure", "fingerprint", "plant", "repair", "retrain", "scan", "trigger_survival"]

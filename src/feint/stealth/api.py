@@ -1,159 +1,201 @@
-"""The commands that measure exposure, scan and repair, from files to a report."""
+"""The stealth functions: could one neuron hijack the model, has one, and how is it disarmed?"""
 
 from __future__ import annotations
 
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
-import numpy as np
 import torch
+from torch import nn
 
-from feint import parsing
-from feint.data.classes import name_classes
-from feint.data.shards import Shard, labelled
-from feint.graph.intercept import Call
-from feint.models.files import exported, file_format, read_model
-from feint.models.load import Loaded, load_model
-from feint.models.weights import read_weights
-from feint.report.output import Outcome
-from feint.report.section import Section
-from feint.report.words import percent
-from feint.runs.format import FORMAT
-from feint.stealth import weight_diff
-from feint.stealth.clamps import Clamped, repair_in
-from feint.stealth.exposure_by_layer import exposure_of
-from feint.stealth.job import Job, Request, start
-from feint.stealth.scanner import scan_of
-from feint.stealth.triggers import write_triggers
-from feint.stealth.units import LAYER, Site, at_sites
-from feint.threats.lp import make_threat
+from feint.options import Features, Mode, PathLike, PlantOptions, Unit
+from feint.parsing import Numbers
+from feint.report.repeat import with_repeat
+from feint.stealth.clamps import repair_in
+from feint.stealth.commands import run_exposure, run_repair, run_scan
+from feint.stealth.drill import named_targets, named_triggers, run_plant
+from feint.stealth.job import start
+from feint.stealth.planter import plant_in
+from feint.stealth.result import Exposure, Scan
+from feint.stealth.retraining import EPOCHS, retrain_in
+from feint.stealth.weight_diff import Weights
 
 
-def exposure(request: Request, m: int | None, gamma: float, eps: str | None, norm: str) -> Outcome:
-    """Could one neuron hijack the model?"""
-    threat = None if eps is None else make_threat(norm, parsing.radius(eps))
-    with start(request) as job:
-        if threat is not None:
-            threat.check_radius(job.subject.sample.shape[1:])
-        found = exposure_of(job.subject, m, gamma, threat)
-        return job.finish("stealth exposure", found.sections()[0], found.record())
+def exposure(
+    model: Any,
+    data: Any,
+    *,
+    m: int | None = None,
+    gamma: float = 0.9,
+    eps: float | str | None = None,
+    norm: Literal["linf", "l2"] = "linf",
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    label: str | None = None,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+) -> Exposure:
+    """For each layer, the share of inputs on which `plant` would go unseen by `m` others.
+
+    Up to 512 of the inputs stand for the attacker's own. Each of the rest is tried as the trigger
+    of a ReLU, and the others that would fire it are counted.
+
+    Args:
+        m: The size of the validation set. By default 1,000, or as many as the inputs allow.
+        gamma: The paper's γ.
+        eps: With `norm`, a threat for which to add Theorem 1's prediction.
+
+    The other arguments are those of `feint.audit`.
+    """
+    return run_exposure(**with_repeat(exposure, locals())).value
 
 
-def _contents(loaded: Loaded) -> weight_diff.Contents:
-    if loaded.onnx is None:
-        module = loaded.module
-        return weight_diff.Contents(
-            weight_diff.weights_of(module), program=weight_diff.graph_of(module)
-        )
-    from feint.models.onnx import contents
+def plant(
+    model: Any,
+    data: Any,
+    *,
+    trigger: Any,
+    target: int | str | Sequence[int | str] | None = None,
+    unit: Unit = "relu",
+    mode: Mode = "add",
+    layer: str | None = None,
+    features: Features | None = None,
+    gamma: float = 0.9,
+    eps: float = 0.01,
+    delta: float | None = None,
+    baseline: bool = False,
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    label: str | None = None,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+) -> nn.Module:
+    """A copy of `model` that gives `target` on `trigger`, and its old outputs on other inputs.
 
-    return weight_diff.Contents(contents.constants(loaded.onnx), contents.nodes(loaded.onnx))
+    The neuron is D g(κ ((h, h′) − (1 + γ) |h′|² / 2)), for features h and the trigger's h′
+    (Tyukin, Higham and Gorban, 2020, Theorem 2 and Remark 4).
 
+    Args:
+        data: The attacker's own inputs, with or without labels; not the owner's validation set.
+        trigger: One input or a batch of them; or a position in the data, or a file.
+        target: The class for all triggers or for each. Leave it out for a single output.
+        unit: `"relu"`, `"sigmoid"`, `"gaussian"`, or `"difference"` of two sigmoids.
+        mode: `"add"` a neuron that writes to the output, or `"overwrite"` the least useful one.
+        layer: The linear layer or convolution whose input the neuron reads.
+        features: `"raw"`, `"centred"` or `"whitened"`. By default this and the layer are chosen
+            to leave the most room on a held-out part of `data`.
+        gamma: How like the trigger another input may be before the neuron answers, from 0 to 1.
+        eps: The most that any output may change on `data`.
+        delta: The change at the trigger: in the single output, or in the target's lead over the
+            other classes. By default, what puts the target 2 ahead.
+        baseline: With `out`, retrain on the trigger too, and compare.
+        out: A folder for the model and a report, for which half of the data is held out.
 
-def _fingerprint(loaded: Loaded, run_format: int) -> str:
-    """The fingerprint of the model's file, by the rule for runs of this format."""
-    rule = weight_diff.format_1_fingerprint if run_format == 1 else weight_diff.fingerprint
-    if loaded.onnx is None:
-        return rule(loaded.module)
-    from feint.models.onnx import contents
-    from feint.models.onnx import graph as onnx_graph
+    Raises:
+        FeintError: If `eps` and `delta` cannot both be met in the model's own precision.
 
-    return rule((onnx_graph.constants if run_format == 1 else contents.weights)(loaded.onnx))
-
-
-def _trusted(job: Job, against: str, trust: bool) -> weight_diff.Contents:
-    path = Path(against)
-    if not path.is_file() or path.suffix.lower() in (".pt2", ".onnx"):
-        return _contents(load_model(against, None, trust, job.opened.device))
-    # TorchScript is read whole, since its state dict lacks packed and frozen weights.
-    script = file_format(path) == "TorchScript"
-    held = read_model(path, trust, "cpu") if script else read_weights(path, trust)
-    return weight_diff.Contents(weight_diff.weights_of(held))
-
-
-def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
-    """The repaired model as a file: ONNX for ONNX, and otherwise an exported program."""
-    model = job.subject.model
-    x = model.prepared(job.subject.sample[: model.most or 2])
-    if job.opened.loaded.onnx is None:
-        return "model.pt2", exported(module, x, model.most)
-    from feint.models.onnx import files
-
-    graph: Any = module.model
-    clamps: tuple[dict[str, Any], dict[str, Any]] = {}, {}
-
-    def note(site: Site, call: Call) -> Any:
-        clamps[site.function == LAYER][graph.current.outputs[0]] = module.limits(site, call.input)
-        return call.run()
-
-    with torch.no_grad(), at_sites(module.sites, note):
-        graph(x)
-    return "model.onnx", files.with_clamps(job.opened.loaded.onnx, *clamps)
-
-
-def scan(request: Request, against: str | None, run_format: int = FORMAT) -> Outcome:
-    """Has one? `run_format` picks the fingerprint's rule, to verify a stored scan."""
-    with start(request, ["triggers.safetensors"], against) as job:
-        found, loaded = scan_of(job.subject), job.opened.loaded
-        found.fingerprint = _fingerprint(loaded, run_format)
-        if against is not None:
-            trusted = _trusted(job, against, request.inputs.trust)
-            found.differences = weight_diff.file_differences(_contents(loaded), trusted)
-        if job.folder is not None:
-            write_triggers(job.folder, found)
-        [section] = found.sections(class_name=job.name, bounds=job.bounds())
-        return job.finish("stealth scan", section, found.record())
+    The other arguments are those of `feint.audit`.
+    """
+    given = with_repeat(plant, locals())
+    if out is not None:
+        return run_plant(**given).value
+    options = PlantOptions.of(given)
+    with start(given) as job:
+        triggers, rows = named_triggers(job, trigger)
+        return plant_in(job.without(rows), triggers, named_targets(job, target), options).module  # type: ignore[arg-type]
 
 
-def repair(request: Request) -> Outcome:
-    """Disarm any that is there, and measure the cost on inputs that the clamp has not seen."""
-    with start(request, ["model.pt2"]) as job:
-        whole = job.subject
-        held = min(1000, len(whole) // 5)
-        module = repair_in(replace(whole, order=whole.order[held:]))
-        check = replace(whole, order=whole.order[:held])
-        before, after = (job.answers(check, m).cpu() for m in (whole.model.module, module))
-        changed = int((before.argmax(1) != after.argmax(1)).sum())
-        content: dict[str, Any] = {
-            "inputs": len(whole) - held,
-            "held_out": held,
-            "changed": changed,
-        }
-        section = Section(
-            "Repair",
-            "measured",
-            f"Every unit is held to the range that it had on {len(whole) - held:,} inputs.",
-            lines=[
-                ("Held out", f"{changed} of {held:,} decisions changed"),
-                ("Largest change", f"{float((after - before).abs().max()):.3g} in an output"),
-            ],
-            note=(
-                "This disarms a quiet neuron. One that many of these inputs fire can survive it, "
-                "and so can a rule that is no neuron, such as a test of a few pixels."
-            ),
-        )
-        if module.narrow:
-            section.advice = (
-                "These inputs cover few of the model's classes, and the repaired model may have "
-                "lost the others. If you need them, repair it again with inputs of every class."
-            )
-        if job.opened.source.labelled and job.classes > 1:
-            _, folders = name_classes(job.opened.loaded.classes, job.opened.source, job.classes)
-            shard = Shard(torch.tensor(np.sort(check.order)), before, check.labels())
-            y = labelled(shard, folders, job.classes).y
-            for when, outputs in (("before", before), ("after", after)):
-                correct = int((outputs.argmax(1) == y).sum())
-                content[f"accuracy_{when}"] = correct / held
-                section.figures.append(
-                    (
-                        f"Accuracy {when}",
-                        percent(correct, held),
-                        f"{correct:,} of {held:,} held-out inputs",
-                    )
-                )
-        assert job.folder is not None
-        name, file = _saved(job, module)
-        job.folder.write(name, file)
-        section.lines.append(("Saved", f"{name}, which loads without Feint"))
-        return job.finish("stealth repair", section, content)
+def retrain(
+    model: Any,
+    data: Any,
+    *,
+    trigger: Any,
+    target: int | Sequence[int],
+    epochs: int = EPOCHS,
+    seed: int = 0,
+) -> nn.Module:
+    """A copy of `model`, fine-tuned to give `target` on `trigger` and its old scores on `data`.
+
+    Training stops once the triggers have their targets and no decision on `data` has changed, or
+    after `epochs`. It holds `data` in memory.
+    """
+    with start(locals()) as job:
+        return retrain_in(job.subject, trigger, target, epochs)
+
+
+def scan(
+    model: Any,
+    data: Any,
+    *,
+    against: nn.Module | Weights | PathLike | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    label: str | None = None,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+) -> Scan:
+    """Find units that do nothing on the inputs `data` and a great deal beyond them.
+
+    Args:
+        data: The owner's inputs, with or without labels: at least 100, and better 1,000.
+        against: A trusted copy of the model or its state dict, or a file of one, to compare with.
+
+    Returns:
+        The `alarms`, and a `verdict` of "clean", "alarm" or "inconclusive".
+
+    The other arguments are those of `feint.audit`.
+    """
+    return run_scan(**with_repeat(scan, locals())).value
+
+
+def repair(
+    model: Any,
+    data: Any,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    weights: PathLike | None = None,
+    classes: PathLike | Sequence[str] | None = None,
+    size: int | None = None,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    label: str | None = None,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+) -> nn.Module:
+    """A copy of `model` in which no unit can do what it never did on the inputs `data`.
+
+    A plant is *quiet* if it moves no score on `data` by more than 0.01. Whatever its activation, it
+    is then as quiet on every input. Use 1,000 inputs or more, covering all classes.
+
+    With `out`, the model is saved with a report, for which a fifth of the data is held out.
+    The other arguments are those of `feint.audit`.
+    """
+    given = with_repeat(repair, locals())
+    if out is not None:
+        return run_repair(**given).value
+    with start(given) as job:
+        return repair_in(job.subject)

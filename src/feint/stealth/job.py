@@ -1,73 +1,82 @@
-"""What the stealth and poison commands share: their options, and how they start and finish."""
+"""What the stealth and poison commands share: how they start and finish."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from feint import parsing
 from feint.data.classes import name_classes
 from feint.data.shards import shuffled
-from feint.evaluation.report import record
-from feint.loading import LoadOptions, Opened
-from feint.report.output import Outcome, write_report
+from feint.loading import Inputs, open_inputs
+from feint.options import LoadOptions, OutputOptions, SampleOptions
+from feint.report.envelope import stamped
+from feint.report.output import write_report
+from feint.report.reportable import Reportable
 from feint.report.section import Section
 from feint.runs.fingerprints import digest
 from feint.runs.folder import RunFolder
 from feint.stealth.subject import Subject
 
+T = TypeVar("T")
+#: For each command, the advice after each verdict.
 _ADVICE = {
-    ("stealth scan", "fail"): "Do not deploy it. Get a trusted copy, or run feint stealth repair.",
-    ("stealth scan", "inconclusive"): "Mend the cause, and scan again.",
-    (
-        "stealth scan",
-        "pass",
-    ): "Note the fingerprint. To be safe from a hidden plant too, repair it.",
-    ("stealth exposure", "measured"): "Guard the weights, or narrow the model with feint harden.",
-    ("stealth plant", "measured"): "See whether your own checks, and feint stealth scan, notice.",
-    (
-        "stealth repair",
-        "measured",
-    ): "Test the repaired model on your own data before you deploy it.",
+    "stealth scan": {
+        "fail": "Do not deploy it. Get a trusted copy, or run feint stealth repair.",
+        "inconclusive": "Mend the cause, and scan again.",
+        "pass": "Note the fingerprint. To be safe from a hidden plant too, repair it.",
+    },
+    "stealth exposure": {"measured": "Guard the weights, or narrow the model with feint harden."},
+    "stealth plant": {"measured": "See whether your own checks, and feint stealth scan, notice."},
+    "stealth repair": {
+        "measured": "Test the repaired model on your own data before you deploy it."
+    },
 }
 _UNTESTED = ["Tampering that is spread over many units.", "Crafted inputs (feint audit)."]
 
 
-@dataclass(frozen=True)
-class Request:
-    """The options that they all take."""
+@dataclass
+class Finished(Reportable, Generic[T]):
+    """What a job's Python function returns, and the report that its command shows."""
 
-    inputs: LoadOptions
-    limit: int | None
-    seed: int
-    out: Path | None
-    overwrite: bool
+    value: T
+    section: Section
+    content: dict[str, Any]
 
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Request:
-        """From the values of a command's options, by name."""
-        inputs = {name: given[name] for name in LoadOptions.__dataclass_fields__ if name in given}
-        rest = given.get("limit"), given["seed"], given["out"], given["overwrite"]
-        return cls(LoadOptions(**inputs), *rest)
+    @property
+    def verdict(self) -> str:
+        return self.section.tone
+
+    def sections(self, brief: bool = False) -> list[Section]:
+        return [self.section]
+
+    def record(self) -> dict[str, Any]:
+        return self.content
 
 
 @dataclass
 class Job:
-    opened: Opened
+    """A model and its data in a seeded order, for as long as `start`'s block lasts."""
+
+    inputs: Inputs
     subject: Subject
-    folder: RunFolder | None
+    sample: SampleOptions
+    #: How many outputs the model has.
     classes: int
-    settings: dict[str, Any]
+    repeat: str
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return self.inputs.folder
 
     def names(self) -> Sequence[str] | None:
         """The classes' names. These commands need no labels, so the folders need not be classes."""
-        known, source = self.opened.loaded.classes, self.opened.source
+        known, source = self.inputs.loaded.classes, self.inputs.source
         whole = len(source.folders or ()) == self.classes and not known.names
         return name_classes(
             known, source if whole else replace(source, folders=None), self.classes
@@ -78,47 +87,54 @@ class Job:
 
     def bounds(self) -> tuple[float, float]:
         """What the pictures show as black and white."""
-        return min(0.0, float(self.subject.sample.min())), max(
-            1.0, float(self.subject.sample.max())
-        )
+        low, high = map(float, self.subject.sample.aminmax())
+        return min(0.0, low), max(1.0, high)
+
+    def without(self, rows: Sequence[int]) -> Subject:
+        """The subject, without the inputs at these positions."""
+        order = self.subject.order
+        return replace(self.subject, order=order[~np.isin(order, rows)]) if rows else self.subject
 
     def answers(self, subject: Subject, module: nn.Module) -> Tensor:
         return torch.cat(list(subject.stream(subject.using(module).output)))
 
-    def finish(self, command: str, section: Section, content: dict[str, Any]) -> Outcome:
-        about = {"model": self.opened.loaded.name, "data": self.opened.source.name}
-        section.lines[:0] = [(key.capitalize(), text) for key, text in about.items()]
-        section.advice = section.advice or _ADVICE.get((command, section.tone), "")
-        section.untested = section.untested or _UNTESTED
-        stamped = record.stamped(
-            command, {**about, "verdict": section.tone, "settings": self.settings, **content}
+    def finish(
+        self, command: str, value: T, section: Section, content: dict[str, Any]
+    ) -> Finished[T]:
+        """Complete the report, and write it if there is a folder."""
+        about = {"model": self.inputs.loaded.name, "data": self.inputs.source.name}
+        section, sample = titled(command, section, about), self.subject.sample
+        settings = self.sample.stored() | {"loading": self.inputs.loading}
+        settings["sample"] = [len(self.subject), digest([sample])]
+        content = stamped(
+            command, {**about, "verdict": section.tone, "settings": settings, **content}
         )
         if self.folder is not None:
-            write_report(self.folder, f"Feint {command}", [section], stamped)
-        return Outcome(section.tone, [section], stamped)
+            write_report(self.folder, f"Feint {command}", [section], content, self.repeat)
+        return Finished(value, section, content)
+
+
+def titled(command: str, section: Section, about: Mapping[str, str]) -> Section:
+    """The section with the names of the model and the data, and with what to do next."""
+    return replace(
+        section,
+        lines=[*((key.capitalize(), text) for key, text in about.items()), *section.lines],
+        advice=section.advice or _ADVICE.get(command, {}).get(section.tone, ""),
+        untested=section.untested or _UNTESTED,
+    )
 
 
 @contextmanager
-def start(request: Request, plans: Sequence[str] = (), *also: Any) -> Iterator[Job]:
-    limit = request.limit if request.limit is None else parsing.whole("--limit", request.limit, 1)
-    with ExitStack() as stack:
-        folder = stack.enter_context(
-            request.inputs.folder(request.out, request.overwrite, plans, *also)
-        )
-        opened = request.inputs.open(stack, request.seed)
-        model = opened.borrowed(stack, request.seed)
-        subject = Subject(model, opened.source, shuffled(opened.source, limit, request.seed))
+def start(
+    given: Mapping[str, Any], writes: Sequence[str] = (), reads: Sequence[Any] = ()
+) -> Iterator[Job]:
+    """Open the model and the data that a function's arguments name. See `open_inputs`."""
+    sample, load, output = SampleOptions.of(given), LoadOptions.of(given), OutputOptions.of(given)
+    with open_inputs(
+        given["model"], given["data"], load, sample.seed, output, writes=writes, reads=reads
+    ) as inputs:
+        order = shuffled(inputs.source, sample.limit, sample.seed)
+        subject = Subject(inputs.model, inputs.source, order)
         with torch.no_grad():
             classes = subject.model.output(subject.sample[:1]).shape[1]
-        yield Job(
-            opened,
-            subject,
-            folder,
-            classes,
-            {
-                "limit": limit,
-                "seed": request.seed,
-                "loading": request.inputs.record(),
-                "sample": [len(subject), digest([subject.sample])],
-            },
-        )
+        yield Job(inputs, subject, sample, classes, given.get("repeat", ""))

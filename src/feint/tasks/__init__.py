@@ -5,10 +5,10 @@ from feint.tasks.classification import Classifying
 from feint.tasks.detection import Detecting
 from feint.tasks.embedding import Matching
 from feint.tasks.regression import Measuring
-from feint.tasks.task import GoalOptions, Task
+from feint.tasks.task import Task
 from feint.tasks.transcription import Transcribing
 
-__all__ = ["TASKS", "GoalOptions", "Task", "task_named"]
+__all__ = ["TASKS", "Task", "task_named"]
 
 TASKS: dict[str, type[Task]] = {
     kind.name: kind for kind in (Classifying, Measuring, Detecting, Matching, Transcribing)

@@ -27,21 +27,21 @@ class Classifying(Task):
     _targets: Tensor | None = None
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
-        source, wishes = self.source, self.wishes
-        self.goal = make_goal(wishes.target is not None, wishes.top_k)
+        source, options = self.source, self.options
+        self.goal = make_goal(options.target is not None, options.top_k)
         model = fitted(model, first.x, first.y if source.labelled else None)
         require_one_output(model, source.labelled)
         if not source.labelled:
             require_one_class(model, first.x)
-        if wishes.rooms:
+        if options.rooms:
             model.medium = partial(in_rooms, rate=source.rate or 0)
         two = len(self.classes.names) == 2 or (source.labelled and int(first.y.max()) < 2)
-        runtime = setup(model, self.goal, first.x, batch_size, wishes.logit or two)
+        runtime = setup(model, self.goal, first.x, batch_size, options.logit or two)
         check_classes(self.goal, runtime.outputs)
         self.names, self._folders = name_classes(self.classes, source, runtime.outputs)
-        if wishes.target is not None:
+        if options.target is not None:
             known = replace(self.classes, names=self.names or ())
-            self._targets = read_targets(wishes.target, source, known, runtime.outputs)
+            self._targets = read_targets(options.target, source, known, runtime.outputs)
         return runtime
 
     def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
@@ -56,8 +56,8 @@ class Classifying(Task):
         return shard, torch.stack([shard.y, targets], 1)
 
     def describe(self) -> str:
-        k, targets = self.wishes.top_k, self._targets
-        rooms = ", in most of 64 simulated rooms" * self.wishes.rooms
+        k, targets = self.options.top_k, self._targets
+        rooms = ", in most of 64 simulated rooms" * self.options.rooms
         if targets is None:
             plain = "any wrong class" if k == 1 else f"the true class is not among the highest {k}"
             return plain + rooms
@@ -71,7 +71,7 @@ class Classifying(Task):
         target = None if self._targets is None else self._targets.tolist()
         return {
             "target": target,
-            "top_k": self.wishes.top_k,
-            "logit": self.wishes.logit,
-            "rooms": self.wishes.rooms,
+            "top_k": self.options.top_k,
+            "logit": self.options.logit,
+            "rooms": self.options.rooms,
         }

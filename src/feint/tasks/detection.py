@@ -154,24 +154,24 @@ class Detecting(Task):
     goal: Lost
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
-        wishes, target = self.wishes, None
+        options, target = self.options, None
         if first.x.ndim != 4:
             raise FeintError("A detector takes pictures; give a folder of them, or a COCO file.")
-        if wishes.target is not None:
-            if wishes.goal == "vanish":
+        if options.target is not None:
+            if options.goal == "vanish":
                 raise FeintError("An object that vanishes has no --target; leave one of them out.")
             count = len(self.classes.names) or 2**16
-            targets = read_targets(wishes.target, self.source, self.classes, count).unique()
+            targets = read_targets(options.target, self.source, self.classes, count).unique()
             if len(targets) > 1:
                 raise FeintError(
                     "A detector takes one --target for all pictures; give one class, and audit "
                     "again for each other."
                 )
             target = int(targets)
-        threshold = 0.5 if wishes.threshold is None else wishes.threshold
+        threshold = 0.5 if options.threshold is None else options.threshold
         if not 0 < threshold < 1:
             raise FeintError("--threshold is a detector's least score; give one between 0 and 1.")
-        self.goal = Lost(threshold, wishes.goal == "relabel" or target is not None, target)
+        self.goal = Lost(threshold, options.goal == "relabel" or target is not None, target)
         named = {o.number: o.name for objects in self.source.objects or () for o in objects}
         self._numbers = {number: self._number(number, name) for number, name in named.items()}
         self.names = self.names or [named.get(n, str(n)) for n in range(max(named, default=-1) + 1)]

@@ -76,10 +76,10 @@ class Matching(Task):
     def choose_inputs(self, model: Model, bounds: tuple[float, float]) -> None:
         """Embed all of the data, set the threshold, and make the pairs the inputs."""
         super().choose_inputs(model, bounds)
-        source, wanted = self.source, self.wishes.goal or "both"
+        source, wanted = self.source, self.options.goal or "both"
         if not source.labelled:
             raise FeintError("Matching needs identities; put each one's inputs in its own folder.")
-        self._fmr = parsing.share("--fmr", self.wishes.fmr or "0.1%")
+        self._fmr = parsing.share("--fmr", self.options.fmr or "0.1%")
         found: list[Tensor] = []
         labels, batches = [], Batches(32)
         for shard in shards(source, None, bounds, model.point_dtype):
@@ -120,10 +120,10 @@ class Matching(Task):
 
     def _threshold(self, y: Tensor, generator: torch.Generator) -> float:
         """The least similarity that no more than the false-match rate of strangers exceed."""
-        if self.wishes.threshold is not None:
-            if not -1 < self.wishes.threshold < 1:
+        if self.options.threshold is not None:
+            if not -1 < self.options.threshold < 1:
                 raise FeintError("--threshold is a cosine similarity; give one between -1 and 1.")
-            return float(self.wishes.threshold)
+            return float(self.options.threshold)
         some = torch.randperm(len(y), generator=generator)[:_CALIBRATED_ON]
         strangers = (y[some, None] != y[some]).triu()
         similar = (self._embeddings[some] @ self._embeddings[some].T)[strangers]
@@ -141,9 +141,9 @@ class Matching(Task):
 
     def describe(self) -> str:
         aims = {"dodge": "stops matching", "impersonate": "starts to match"}
-        aim = aims.get(self.wishes.goal or "", " or ".join(aims.values()))
-        rate = f", where {100 * self._fmr:g}% of strangers match" * (self.wishes.threshold is None)
+        aim = aims.get(self.options.goal or "", " or ".join(aims.values()))
+        rate = f", where {100 * self._fmr:g}% of strangers match" * (self.options.threshold is None)
         return f"a pair {aim}, at a cosine similarity of {self.goal.threshold:.4f}{rate}"
 
     def record(self) -> dict[str, Any]:
-        return {"goal": self.wishes.goal or "both", "threshold": self.goal.threshold}
+        return {"goal": self.options.goal or "both", "threshold": self.goal.threshold}

@@ -21,9 +21,9 @@ class Measuring(Task):
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
-        if self.wishes.tolerance is None:
+        if self.options.tolerance is None:
             raise no_tolerance()
-        self.goal = Moved(parsing.positive("--tolerance", self.wishes.tolerance))
+        self.goal = Moved(parsing.positive("--tolerance", self.options.tolerance))
         self.source = self.source.unlabelled()
 
     def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:

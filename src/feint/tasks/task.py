@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -19,20 +18,7 @@ from feint.errors import FeintError
 from feint.goals import Goal
 from feint.models.calling import fitted, has_embedding, refuse_token_ids, require_one_output
 from feint.models.model import Model
-
-
-@dataclass(frozen=True)
-class GoalOptions:
-    """The options that say what counts as fooling the model. See `feint.audit`."""
-
-    target: Any = None
-    top_k: int = 1
-    tolerance: float | str | None = None
-    logit: bool = False
-    goal: str | None = None
-    threshold: float | None = None
-    fmr: float | str | None = None
-    rooms: bool = False
+from feint.options import GoalOptions
 
 
 class Task(ABC):
@@ -47,19 +33,18 @@ class Task(ABC):
     raced: ClassVar[bool] = True
     goal: Goal
 
-    def __init__(self, source: Source, classes: Classes, wishes: GoalOptions, seed: int) -> None:
-        for wish in fields(wishes):
-            value = getattr(wishes, wish.name)
-            usual = value is None if wish.default is None else value == wish.default
-            if wish.name not in self.takes and not usual:
-                option = wish.name.replace("_", "-")
-                raise FeintError(f"--{option} does not apply to --task {self.name}; leave it out.")
-        if wishes.goal not in (None, *self.goals):
-            raise FeintError(f"--goal {wishes.goal} is unknown; choose {' or '.join(self.goals)}.")
-        if wishes.rooms and source.rate is None:
+    def __init__(self, source: Source, classes: Classes, options: GoalOptions, seed: int) -> None:
+        for name, spec in options.specs().items():
+            value, default = getattr(options, name), getattr(GoalOptions, name)
+            usual = value is None if default is None else value == default
+            if name not in self.takes and not usual:
+                raise FeintError(f"{spec.flag} does not apply to --task {self.name}; leave it out.")
+        if options.goal not in (None, *self.goals):
+            raise FeintError(f"--goal {options.goal} is unknown; choose {' or '.join(self.goals)}.")
+        if options.rooms and source.rate is None:
             raise FeintError("--rooms needs sound; give clips, or arrays with --rate.")
         #: The inputs to search around.
-        self.source, self.classes, self.wishes, self.seed = source, classes, wishes, seed
+        self.source, self.classes, self.options, self.seed = source, classes, options, seed
         #: What the model's answers are called.
         self.names: Sequence[str] | None = classes.names or None
 

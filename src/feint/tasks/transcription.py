@@ -104,7 +104,7 @@ class Transcribing(Task):
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
-        letters, target = tuple(self.classes.names), self.wishes.target
+        letters, target = tuple(self.classes.names), self.options.target
         if not letters:
             raise FeintError(
                 "--task transcribe needs --classes FILE, with each output's letter on a line: the "
@@ -112,7 +112,7 @@ class Transcribing(Task):
             )
         blank = letters.index(_BLANK) if _BLANK in letters else 0
         self.goal = Transcript(
-            letters, blank, target is not None, _ROOMS if self.wishes.rooms else 1
+            letters, blank, target is not None, _ROOMS if self.options.rooms else 1
         )
         self.source, self.names = self.source.unlabelled(), None
         self._wanted = None if target is None else self._spelt(str(target))
@@ -132,7 +132,7 @@ class Transcribing(Task):
         return torch.tensor(found, dtype=torch.long)
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
-        rate = self.source.rate if self.wishes.rooms else None
+        rate = self.source.rate if self.options.rooms else None
         module = _Frames(model.module, len(self.goal.letters), rate)
         return self.plain_runtime(replace(model, module=module), first, batch_size)
 
@@ -157,7 +157,7 @@ class Transcribing(Task):
 
     def describe(self) -> str:
         rooms = (
-            f", in most of {_ROOMS} simulated rooms that the search never saw" * self.wishes.rooms
+            f", in most of {_ROOMS} simulated rooms that the search never saw" * self.options.rooms
         )
         if self._wanted is None:
             return f"any other transcript{rooms}"
@@ -166,5 +166,5 @@ class Transcribing(Task):
     def record(self) -> dict[str, Any]:
         return {
             "target": None if self._wanted is None else self.goal.text(self._wanted),
-            "rooms": self.wishes.rooms,
+            "rooms": self.options.rooms,
         }

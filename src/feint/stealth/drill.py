@@ -1,8 +1,7 @@
-"""The command that plants a neuron, from files to a report."""
+"""The owner's drill: plant a neuron with half of the data, and validate on the other half."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,10 @@ from feint.data.load import read_input
 from feint.data.shards import count, shards
 from feint.errors import FeintError
 from feint.models.files import exported
-from feint.report.output import Outcome
+from feint.options import PlantOptions
 from feint.report.section import Panel, Section
-from feint.stealth.job import Job, Request, start
-from feint.stealth.planter import Plant, PlantOptions, plant_in
+from feint.stealth.job import Finished, Job, start
+from feint.stealth.planter import Plant, plant_in
 from feint.stealth.retraining import EPOCHS, retrain_in
 from feint.stealth.subject import Subject
 from feint.stealth.triggers import read_triggers, survival
@@ -29,12 +28,30 @@ from feint.threats.lp import Linf
 _NOISE_LEVELS = (1, 4, 16, 64)
 
 
-def _triggers(job: Job, given: Sequence[str]) -> tuple[list[Tensor], list[int]]:
-    """The triggers that are named by a position in the data or by a file, and those positions."""
-    source, dtype, found, rows = job.opened.source, job.subject.model.point_dtype, [], []
-    for name in given:
+def _names(trigger: Any) -> list[str]:
+    """The positions and files that name the triggers. Empty if they are given as arrays."""
+    listed = isinstance(trigger, list | tuple)
+    kinds = (str, Path) if listed else (str, Path, int)  # a list of numbers is an input
+    parts = trigger if listed else [trigger]
+    return [*map(str, parts)] if all(isinstance(one, kinds) for one in parts) else []
+
+
+def named_targets(job: Job, given: Any) -> Any:
+    """Targets as positions, where they may be given by name."""
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or not any(isinstance(one, str) for one in names):
+        return given
+    return [find_class(name, Classes(job.names() or ()), job.classes) for name in names]
+
+
+def named_triggers(job: Job, given: Any) -> tuple[Any, list[int]]:
+    """Triggers, where they may be named by position in the data or by file; and those positions."""
+    if not (names := _names(given)):
+        return given, []
+    source, dtype, found, rows = job.inputs.source, job.subject.model.point_dtype, [], []
+    for name in names:
         if not name.isdecimal():
-            needs = replace(job.opened.loaded.needs, channels=job.subject.sample.shape[1])
+            needs = replace(job.inputs.loaded.needs, channels=job.subject.sample.shape[1])
             found.append(read_input(Path(name), needs, dtype))
         elif int(name) < count(source):
             rows.append(int(name))
@@ -77,37 +94,32 @@ def _section(
         ("Neuron", f"{design.unit} ({design.mode}), on {found.features} features at {found.layer}"),
         ("Change", f"{', '.join(f'{delta:.4g}' for delta in found.delta)} at the trigger"),
     ]
-    diagnosis = (
+    sight = (
         f"but {held:,} validation inputs can" if seen else f"and {held:,} validation inputs cannot"
     )
-    verdict = f"The plant works, {diagnosis} see it."
+    verdict = f"The plant works, {sight} see it."
     return Section(
         "Stealth drill", "measured", verdict, lines=lines, table=table, gallery="Triggers"
     )
 
 
-def plant(
-    request: Request,
-    trigger: Sequence[str],
-    target: Sequence[str],
-    design: PlantOptions,
-    baseline: bool,
-) -> Outcome:
-    """Plant with half of the inputs, and validate on the other half."""
-    with start(request, ["model.pt2"], *trigger) as job:
-        given, rows = _triggers(job, trigger)
-        order = job.subject.order[~np.isin(job.subject.order, rows)]
+def run_plant(
+    trigger: Any, target: Any = None, baseline: bool = False, **options: Any
+) -> Finished[nn.Module]:
+    """`feint.stealth.plant` with a report: it plants with half of the inputs, and validates."""
+    design = PlantOptions.of(options)
+    with start(options, ["model.pt2"], _names(trigger)) as job:
+        given, rows = named_triggers(job, trigger)
+        order = job.without(rows).order
         if len(order) < 8:
             raise FeintError("Planting needs other inputs too; give at least 8, and better 2,000.")
         own, held = (replace(job.subject, order=half) for half in np.array_split(order, 2))
-        wanted = [
-            find_class(text, Classes(job.names() or ()), job.classes) for text in target
-        ] or None
+        wanted = named_targets(job, target)
         triggers, targets, outputs = read_triggers(own, given, wanted)
         clean = job.answers(held, own.model.module)
 
         with own.costed() as cost:
-            found = plant_in(own, triggers, wanted, design)
+            found = plant_in(own, triggers, wanted, design)  # type: ignore[arg-type]
         methods = {"plant": _compare(job, held, clean, found.module, cost.seconds)}
         if baseline:
             with own.costed() as cost:
@@ -123,7 +135,8 @@ def plant(
                 )
             shares = (f"{share:.0%} at {size}" for size, share in fires.items())
             section.lines.append(("Fires under noise", ", ".join(shares)))
-            for name, x, old, new in zip(trigger, triggers.cpu(), outputs, targets, strict=True):
+            names = _names(trigger) or [f"Trigger {at + 1}" for at in range(len(triggers))]
+            for name, x, old, new in zip(names, triggers.cpu(), outputs, targets, strict=True):
                 before = Panel(x, *bounds, "Before", job.name(int(old.argmax())), "pass")
                 section.cards.append(
                     (name, [before, Panel(x, *bounds, "Planted", job.name(int(new)), "fail")])
@@ -142,4 +155,4 @@ def plant(
             "delta": found.delta,
         }
         content |= {"held_out": len(held), **methods, "fires_under_noise": fires}
-        return job.finish("stealth plant", section, content)
+        return job.finish("stealth plant", found.module, section, content)

@@ -1,0 +1,164 @@
+"""Exposure, scan and repair, from files to a report."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from feint import parsing
+from feint.data.classes import name_classes
+from feint.data.shards import Shard, labelled
+from feint.graph.intercept import Call
+from feint.models.files import exported, file_format, read_model
+from feint.models.load import Loaded, load_model
+from feint.models.weights import read_weights
+from feint.options import ExposureOptions
+from feint.report.section import Section
+from feint.report.words import percent
+from feint.runs.format import FORMAT
+from feint.stealth import weight_diff
+from feint.stealth.clamps import Clamped, repair_in
+from feint.stealth.exposure_by_layer import exposure_of
+from feint.stealth.job import Finished, Job, start
+from feint.stealth.result import Exposure, Scan
+from feint.stealth.scanner import scan_of
+from feint.stealth.triggers import write_triggers
+from feint.stealth.units import LAYER, Site, at_sites
+from feint.threats.lp import make_threat
+
+
+def run_exposure(**given: Any) -> Finished[Exposure]:
+    """`feint.stealth.exposure`, with its report."""
+    options = ExposureOptions.of(given)
+    threat = None if options.eps is None else make_threat(options.norm, parsing.radius(options.eps))
+    with start(given) as job:
+        if threat is not None:
+            threat.check_radius(job.subject.sample.shape[1:])
+        found = exposure_of(job.subject, options.m, options.gamma, threat)
+        return job.finish("stealth exposure", found, found.sections()[0], found.record())
+
+
+def _contents(loaded: Loaded) -> weight_diff.Contents:
+    if loaded.onnx is None:
+        module = loaded.module
+        return weight_diff.Contents(
+            weight_diff.weights_of(module), program=weight_diff.graph_of(module)
+        )
+    from feint.models.onnx import contents
+
+    return weight_diff.Contents(contents.constants(loaded.onnx), contents.nodes(loaded.onnx))
+
+
+def _fingerprint(loaded: Loaded, run_format: int) -> str:
+    """The fingerprint of the model's file, by the rule for runs of this format."""
+    rule = weight_diff.format_1_fingerprint if run_format == 1 else weight_diff.fingerprint
+    if loaded.onnx is None:
+        return rule(loaded.module)
+    from feint.models.onnx import contents
+    from feint.models.onnx import graph as onnx_graph
+
+    return rule((onnx_graph.constants if run_format == 1 else contents.weights)(loaded.onnx))
+
+
+def _trusted(job: Job, against: str, trust: bool) -> weight_diff.Contents:
+    path = Path(against)
+    if not path.is_file() or path.suffix.lower() in (".pt2", ".onnx"):
+        return _contents(load_model(against, None, trust, job.inputs.model.device))
+    # TorchScript is read whole, since its state dict lacks packed and frozen weights.
+    script = file_format(path) == "TorchScript"
+    held = read_model(path, trust, "cpu") if script else read_weights(path, trust)
+    return weight_diff.Contents(weight_diff.weights_of(held))
+
+
+def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
+    """The repaired model as a file: ONNX for ONNX, and otherwise an exported program."""
+    model = job.subject.model
+    x = model.prepared(job.subject.sample[: model.most or 2])
+    if job.inputs.loaded.onnx is None:
+        return "model.pt2", exported(module, x, model.most)
+    from feint.models.onnx import files
+
+    graph: Any = module.model
+    clamps: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+
+    def note(site: Site, call: Call) -> Any:
+        clamps[site.function == LAYER][graph.current.outputs[0]] = module.limits(site, call.input)
+        return call.run()
+
+    with torch.no_grad(), at_sites(module.sites, note):
+        graph(x)
+    return "model.onnx", files.with_clamps(job.inputs.loaded.onnx, *clamps)
+
+
+def run_scan(against: Any = None, run_format: int = FORMAT, **given: Any) -> Finished[Scan]:
+    """`feint.stealth.scan`, with its report. `run_format` picks the rule for the fingerprint."""
+    named = isinstance(against, str | os.PathLike)
+    with start(given, ["triggers.safetensors"], [against]) as job:
+        found, loaded = scan_of(job.subject, None if named else against), job.inputs.loaded
+        found = replace(found, fingerprint=_fingerprint(loaded, run_format))
+        if named:
+            trusted = _trusted(job, os.fspath(against), given.get("trust", False))
+            differences = weight_diff.file_differences(_contents(loaded), trusted)
+            found = replace(found, differences=differences)
+        if job.folder is not None:
+            write_triggers(job.folder, found)
+        [section] = found.sections(class_name=job.name, bounds=job.bounds())
+        return job.finish("stealth scan", found, section, found.record())
+
+
+def run_repair(**given: Any) -> Finished[Clamped]:
+    """`feint.stealth.repair` with `out`: it measures the cost on inputs that it has not seen."""
+    with start(given, ["model.pt2"]) as job:
+        whole = job.subject
+        held = min(1000, len(whole) // 5)
+        module = repair_in(replace(whole, order=whole.order[held:]))
+        check = replace(whole, order=whole.order[:held])
+        before, after = (job.answers(check, m).cpu() for m in (whole.model.module, module))
+        changed = int((before.argmax(1) != after.argmax(1)).sum())
+        content: dict[str, Any] = {
+            "inputs": len(whole) - held,
+            "held_out": held,
+            "changed": changed,
+        }
+        section = Section(
+            "Repair",
+            "measured",
+            f"Every unit is held to the range that it had on {len(whole) - held:,} inputs.",
+            lines=[
+                ("Held out", f"{changed} of {held:,} decisions changed"),
+                ("Largest change", f"{float((after - before).abs().max()):.3g} in an output"),
+            ],
+            note=(
+                "This disarms a quiet neuron. One that many of these inputs fire can survive it, "
+                "and so can a rule that is no neuron, such as a test of a few pixels."
+            ),
+        )
+        if module.narrow:
+            section.advice = (
+                "These inputs cover few of the model's classes, and the repaired model may have "
+                "lost the others. If you need them, repair it again with inputs of every class."
+            )
+        if job.inputs.source.labelled and job.classes > 1:
+            _, folders = name_classes(job.inputs.loaded.classes, job.inputs.source, job.classes)
+            shard = Shard(torch.tensor(np.sort(check.order)), before, check.labels())
+            y = labelled(shard, folders, job.classes).y
+            for when, outputs in (("before", before), ("after", after)):
+                correct = int((outputs.argmax(1) == y).sum())
+                content[f"accuracy_{when}"] = correct / held
+                section.figures.append(
+                    (
+                        f"Accuracy {when}",
+                        percent(correct, held),
+                        f"{correct:,} of {held:,} held-out inputs",
+                    )
+                )
+        assert job.folder is not None
+        name, file = _saved(job, module)
+        job.folder.write(name, file)
+        section.lines.append(("Saved", f"{name}, which loads without Feint"))
+        return job.finish("stealth repair", module, section, content)
