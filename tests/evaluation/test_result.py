@@ -25,7 +25,13 @@ def result_of(states, command="audit", **more):
     columns |= {"clean": among("pwuf"), "robust": among("pwu")}
     columns |= {"proved": among("p"), "unsettled": among("u")}
     return Result(
-        None, {}, **columns, examples={}, cost=None, settings={"command": command}, **more
+        None,
+        {},
+        **columns,
+        examples={},
+        cost=None,
+        settings={"command": command},
+        **{"search": {}, **more},
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from feint.evaluation.report import record, summary
+from feint.evaluation.report.record_types import GoalRecord, SearchRecord, Settings
 from feint.models.model import Cost
 from feint.report.reportable import Reportable
 from feint.report.section import Section, Verdict
@@ -45,7 +46,7 @@ class Result(Reportable):
     #: At the largest radius, if there are several.
     threat: Threat
     #: The `task`, the goal as `text`, and its settings.
-    goal: dict[str, Any]
+    goal: GoalRecord
     #: Each input's position in the data: 0, 1, 2, ... unless `limit` took a sample.
     indices: Tensor
     labels: Tensor
@@ -74,9 +75,9 @@ class Result(Reportable):
     examples: Mapping[int, Tensor]
     cost: Cost
     #: The names and options that the audit was run with.
-    settings: dict[str, Any]
+    settings: Settings
     #: What the search ran on and found in its first shard, and how many fell to each method.
-    search: dict[str, Any] = field(default_factory=dict)
+    search: SearchRecord
     #: Sentences: why the run was cut short, the model is constant or inputs are unsettled.
     doubts: list[str] = field(default_factory=list)
     cut_short: bool = False

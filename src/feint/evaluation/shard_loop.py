@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from feint.engine.runtime import VOTES
 from feint.errors import FeintError
 from feint.evaluation.accumulator import Accumulator, ShardResult
 from feint.evaluation.checkpoint import Checkpoint
+from feint.evaluation.report.record_types import GoalRecord, SearchRecord, Settings
 from feint.evaluation.result import Result
 from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import Hints, ShardEvaluator
@@ -172,7 +173,7 @@ class ShardLoop:
             return None
         return min(at_most(sum(filter(None, expected))), self.accumulator.robust)
 
-    def result(self, settings: dict[str, Any], opaque: str | None = None, **more: Any) -> Result:
+    def result(self, settings: Mapping[str, Any], opaque: str | None = None, **more: Any) -> Result:
         """What was found so far, with `more` fields. `opaque` is why there are no gradients."""
         evaluator, accumulator, columns = (
             self.evaluator,
@@ -185,7 +186,7 @@ class ShardLoop:
             evaluator.runtime,
             evaluator.search.radii,
         )
-        search = {
+        search: SearchRecord = {
             "ran_on": runtime.path,
             "gradients": runtime.gradients,
             "draws": VOTES if runtime.random else 1,
@@ -197,7 +198,7 @@ class ShardLoop:
                 for name in ("masked", "flat", "still_falling", "unbounded_failed", "copy_strayed")
             },
             "blind": sorted(runtime.diagnosis.blind),
-            "unsettled_by": dict(self._unsettled()),
+            "unsettled_by": {str(cause): count for cause, count in self._unsettled().items()},
             "shards": len(self.digests),
             "fooled_by": dict(accumulator.falls),
             "no_gradients_because": opaque,
@@ -213,9 +214,9 @@ class ShardLoop:
         doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *unsure]
         return Result(
             evaluator.threat,
-            {"task": task.name, "text": task.describe(), **task.record()},
+            cast(GoalRecord, {"task": task.name, "text": task.describe(), **task.record()}),
             **columns,
-            settings={**settings, "noise": evaluator.search.noisy},
+            settings=cast(Settings, {**settings, "noise": evaluator.search.noisy}),
             search=search,
             doubts=[misfit] if misfit else doubts,
             labelled=source.labelled or source.objects is not None,

@@ -24,7 +24,6 @@ from feint.runs.examples import StoredExamples, own_file
 from feint.runs.folder import FORMATS, newer_format
 from feint.runs.records import copy_fields, parse
 from feint.runs.threats import threat_from, threat_tensors
-from feint.runs.threats import threat_record as threat_record
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import Alarm, Difference, Exposure, Scan, Tampering
 

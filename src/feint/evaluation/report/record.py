@@ -18,13 +18,13 @@ from feint.evaluation.report.record_types import (
     Share,
     TamperingRecord,
 )
-from feint.report.envelope import stamped as stamped
+from feint.report.envelope import stamped
 from feint.report.section import Card, Panel
 from feint.report.spreadsheet import as_text, csv_text
 from feint.runs.records import copy_fields
 from feint.runs.threats import threat_record
 from feint.stats import interval
-from feint.stealth.report import scan_record as scan_record
+from feint.stealth.report import scan_record
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Result
