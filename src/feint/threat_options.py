@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from feint import parsing
+from feint.data.column_threat import column_threat, listed_columns
 from feint.data.masks import with_mask
-from feint.data.readers.tables import Table, column_threat, listed_columns
+from feint.data.readers.tables import Table
 from feint.data.shards import shards
 from feint.errors import FeintError
 from feint.loading import Inputs
