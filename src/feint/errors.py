@@ -13,18 +13,18 @@ class FeintError(ValueError):
 
 
 def brief(error: BaseException) -> str:
-    """Someone else's error as a clause that fits inside one of our sentences."""
+    """Another library's error on one line, to quote inside a message."""
     text = " ".join(str(error).split()).rstrip(".")
     return f"{type(error).__name__}: {text[:240]}" if text else type(error).__name__
 
 
 def shape_text(shape: Iterable[int]) -> str:
-    """A shape as people write it."""
+    """A shape as in `3 × 32 × 32`."""
     return " × ".join(map(str, shape))
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """PyTorch's CPU allocator, cuDNN and cuBLAS say so only in the text of a RuntimeError."""
+    """Whether memory ran out. cuDNN, cuBLAS and the CPU allocator say so only in words."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED")
     return isinstance(error, MemoryError) or (
         type(error).__name__ == "OutOfMemoryError"  # by name, so as not to import PyTorch
@@ -34,7 +34,7 @@ def out_of_memory(error: BaseException) -> bool:
 
 @contextmanager
 def explained(what: str, fix: str) -> Iterator[None]:
-    """Turn a failure in the user's code or file into a `FeintError`."""
+    """Turn a failure in the user's code or file into a `FeintError`: `what (cause); fix`."""
     try:
         yield
     except FeintError:

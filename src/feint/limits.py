@@ -32,6 +32,5 @@ def require_file(path: Path, limit: int) -> None:
     require(path, path.stat().st_size, limit)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            require(
-                path, sum(item.file_size for item in archive.infolist()), limit, "bytes unpacked"
-            )
+            unpacked = sum(item.file_size for item in archive.infolist())
+        require(path, unpacked, limit, "bytes unpacked")

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 
-def _switches() -> list[Any]:
-    """All that has an `fp32_precision` of its own, which came with PyTorch 2.9."""
+def _backends() -> list[Any]:
+    """The backends that have an `fp32_precision` setting, which came with PyTorch 2.9."""
     backends: Any = torch.backends
     if not hasattr(backends, "fp32_precision"):
         return []
@@ -22,10 +22,10 @@ def _set(matmul: str, cudnn: bool, precisions: list[str]) -> None:
     """The older flags go first, since setting one overwrites the newer ones."""
     torch.set_float32_matmul_precision(matmul)
     torch.backends.cudnn.allow_tf32 = cudnn
-    for switch, precision in zip(_switches(), precisions, strict=True):
-        switch.fp32_precision = "none"  # it follows its backend's setting, if that is the same
-        if switch.fp32_precision != precision:
-            switch.fp32_precision = precision
+    for backend, precision in zip(_backends(), precisions, strict=True):
+        backend.fp32_precision = "none"  # it inherits its parent's setting, if that is the same
+        if backend.fp32_precision != precision:
+            backend.fp32_precision = precision
 
 
 @contextmanager
@@ -35,9 +35,9 @@ def full_float32() -> Iterator[None]:
     An example that lies just over the boundary in TF32 may not fool the model in float32. Both
     generations of flags are set, because PyTorch raises on reading an older one if they disagree.
     """
-    precisions = [switch.fp32_precision for switch in _switches()]
-    for switch in _switches():
-        switch.fp32_precision = "ieee"
+    precisions = [backend.fp32_precision for backend in _backends()]
+    for backend in _backends():
+        backend.fp32_precision = "ieee"
     matmul = torch.get_float32_matmul_precision()
     try:
         cudnn = torch.backends.cudnn.allow_tf32

@@ -22,7 +22,7 @@ import feint
 from feint import FeintError
 from feint.cli import app
 from feint.defences import VOneBlock, adversarial_loss, training, with_bottleneck, with_vone
-from feint.defences.augmentation import Shuffle
+from feint.defences.augmentation import RandomShift
 from feint.runs import folder
 
 X, Y = digits()
@@ -235,7 +235,7 @@ def test_each_layer_keeps_to_the_lipschitz_bound():
 @given(sides=st.tuples(st.integers(16, 30), st.integers(16, 30)), last=st.booleans())
 def test_a_shuffle_can_be_undone(sides, last):
     x = torch.rand(4, *sides, 3) if last else torch.rand(4, 3, *sides)
-    shuffle = Shuffle(x, True, torch.Generator().manual_seed(0))
+    shuffle = RandomShift(x, True, torch.Generator().manual_seed(0))
     assert torch.equal(shuffle(shuffle(x), undo=True), x) and not torch.equal(shuffle(x), x)
 
 

@@ -137,7 +137,7 @@ def test_only_the_first_pass_is_watched():
     with borrow(Around(Net(), call), CPU) as model:
         for _ in range(3):
             model(torch.rand(2, 6))
-        assert not pickle.loads(pickle.dumps(model.loan)).modules
+        assert not pickle.loads(pickle.dumps(model.eval_mode)).modules
     assert hooks == [1, 0, 0]
 
 

@@ -15,6 +15,8 @@ from feint.data.readers.sheets import read_list
 from feint.data.source import Source
 from feint.errors import FeintError, explained, extra
 
+_IMAGENET_CLASSES = 1000
+
 
 @dataclass(frozen=True)
 class Classes:
@@ -40,7 +42,7 @@ class Classes:
     @cached_property
     def _indexes(self) -> list[tuple[Callable[[str], str], dict[str, list[int]]]]:
         """Ways to find a class by name, strictest first. "tench, Tinca tinca" answers to both."""
-        whole = [[(at, name) for at, name in enumerate(names)] for names in (self.ids, self.names)]
+        whole = [list(enumerate(names)) for names in (self.ids, self.names)]
         parts = [
             (at, place, part.strip())
             for at, name in enumerate(self.names)
@@ -48,7 +50,7 @@ class Classes:
             if "," in name and _whole_number(part.strip()) is None
         ]
         first, later = ([(at, p) for at, n, p in parts if bool(n) == late] for late in (0, 1))
-        ways = [(key, pairs) for key in (_key, _loose_key) for pairs in (*whole, first)]
+        ways = [(key, pairs) for key in (_exact_key, _loose_key) for pairs in (*whole, first)]
         indexes: list[tuple[Callable[[str], str], dict[str, list[int]]]] = []
         for key, pairs in [*ways, (_loose_key, later)]:
             found: dict[str, list[int]] = {}
@@ -74,13 +76,13 @@ def read_classes(given: str | os.PathLike[str] | Sequence[str]) -> Classes:
     return Classes(names)
 
 
-def _key(name: str) -> str:
+def _exact_key(name: str) -> str:
     # macOS stores "é" in file names as two characters.
     return unicodedata.normalize("NFC", name)
 
 
 def _whole_number(text: str) -> int | None:
-    """Whole numbers are also written as 02 and 2.0, and by `np.savetxt` as 2.000e+00."""
+    """The whole number that the text spells, such as 2, 02, 2.0 or 2.000e+00, or else None."""
     if text.isdecimal():
         return int(text)
     numeric = re.fullmatch(r"\d+(\.\d*)?([eE]\+?\d+)?", text)
@@ -112,8 +114,7 @@ def match_folders(folders: Sequence[str], known: Classes, count: int) -> list[in
     if len(folders) != count:
         raise FeintError(
             f"There are {len(folders)} class names in the data but the model has {count} classes, "
-            "so their "
-            f"order does not say which is which; {fix}."
+            f"so their order does not say which is which; {fix}."
         )
     return list(range(count))
 
@@ -156,12 +157,8 @@ def name_classes(
 ) -> tuple[Sequence[str] | None, list[int] | None]:
     """The names of a model's `count` classes, and the class of each folder if there are folders."""
     folders = source.folders
-    if (
-        count == 1000
-        and not known.ids
-        and folders
-        and all(re.fullmatch(r"n\d{8}", f) for f in folders)
-    ):
+    synsets = folders and all(re.fullmatch(r"n\d{8}", folder) for folder in folders)
+    if synsets and count == _IMAGENET_CLASSES and not known.ids:
         imagenet = imagenet_classes()
         known = Classes(known.names or imagenet.names, imagenet.ids)
     names = known.names

@@ -1,4 +1,4 @@
-"""The values that a file of whole numbers can hold."""
+"""Quantisation: the values that a file of integers, such as an 8-bit picture, can hold."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+#: A value within this many levels of the grid is off it only by rounding.
+_ROUNDING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -21,12 +24,12 @@ class Grid:
         return (self.high - self.low) / self.top
 
     def levels(self, values: Tensor) -> Tensor:
-        """In float64, and whole wherever only rounding keeps a value off the grid."""
+        """Values as float64 levels, which are whole for values that lie on the grid."""
         levels = (values.double() - self.low) / self.step
         nearest = levels.round()
-        return nearest.where((levels - nearest).abs() < 1e-4, levels)
+        return nearest.where((levels - nearest).abs() < _ROUNDING, levels)
 
     def values(self, levels: Tensor, dtype: torch.dtype) -> Tensor:
-        """What reading a file of these levels gives."""
+        """Levels as values, exactly as reading them from a file gives them."""
         values = levels.to(dtype, copy=True).div_(self.top / (self.high - self.low))
         return values.add_(self.low).clamp_(max=self.high)

@@ -16,7 +16,7 @@ from feint.errors import FeintError
 
 @dataclass(frozen=True)
 class Held:
-    """Inputs that lie on an 8-bit grid are held as bytes."""
+    """A training set in memory. Inputs that lie on the 8-bit `grid` are stored as uint8."""
 
     x: Tensor
     y: Tensor
@@ -29,11 +29,10 @@ class Held:
         return len(self.rows)
 
     def batch(self, at: Tensor, device: torch.device | str = "cpu") -> tuple[Tensor, Tensor]:
+        """The inputs (batch × ...) and labels (batch) at these positions."""
         rows = self.rows[at]
-        x = self.x[rows].to(device)
-        return self.grid.values(x, self.dtype) if x.dtype == torch.uint8 else x, self.y[rows].to(
-            device
-        )
+        x, y = self.x[rows].to(device), self.y[rows].to(device)
+        return self.grid.values(x, self.dtype) if x.dtype == torch.uint8 else x, y
 
     def whole(self) -> tuple[Tensor, Tensor]:
         return self.batch(torch.arange(len(self)))
@@ -46,6 +45,7 @@ class Held:
 
 
 def hold(shards: Iterable[Shard], bounds: tuple[float, float]) -> Held:
+    """Load all shards into memory."""
     inputs: list[Tensor] = []
     grid, labels, size = Grid(*bounds, 255), [], 0
     for _, x, y in shards:

@@ -20,8 +20,13 @@ def _name(at: int, value: object) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
-def read_labels(y: Any) -> tuple[Any, list[str] | None]:
-    """Labels with names replaced by their positions in a sorted list of names, and that list."""
+def read_labels(y: Any, count: int = 0) -> tuple[Any, list[str] | None]:
+    """Labels with names replaced by their positions in a sorted list of names, and that list.
+
+    If `y` is None, there are `count` placeholders.
+    """
+    if y is None:
+        return np.zeros(count, int), None
     if not hasattr(y, "shape") or hasattr(y, "to_numpy"):
         with explained("The labels are not an array", "give one label for each input"):
             y = np.asarray(y)

@@ -1,4 +1,4 @@
-"""Any supported data, as a source of inputs."""
+"""Opens data of any supported format as a `Source`."""
 
 from __future__ import annotations
 
@@ -16,15 +16,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from feint.data import unsupported
 from feint.data.readers import arrays, coco, datasets, folders, images, listings, sheets, tables
+from feint.data.readers.images import InputSpec
 from feint.data.shards import as_inputs, as_tensor
-from feint.data.source import Chunk, Source
+from feint.data.source import Chunk, Indices, Source
 from feint.errors import FeintError, explained, shape_text
 
 _FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or pictures or clips"
 
 
 def open_data(
-    data: Any, needs: images.InputSpec, label: str | None = None, columns: Sequence[str] = (),
+    data: Any, needs: InputSpec, label: str | None = None, columns: Sequence[str] = (),
     numerals: Sequence[str] = (),
 ) -> tuple[Source, tables.Table | None]:  # fmt: skip
     """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
@@ -38,9 +39,8 @@ def open_data(
         if isinstance(data, Source):
             return data, None
     if hasattr(data, "columns"):
-        return tables.from_frame(
-            name, *tables.split_labels(data, label, columns, numerals), columns
-        )
+        frame, y = tables.split_labels(data, label, columns, numerals)
+        return tables.from_frame(name, frame, y, columns)
     data = (data, None) if hasattr(data, "shape") else data
     sequence = isinstance(data, tuple | list)
     if sequence and len(data) == 2 and hasattr(data[0], "columns"):
@@ -58,10 +58,8 @@ def open_data(
     )
 
 
-def _from_path(
-    path: Path, needs: images.InputSpec, label: str | None, numerals: Sequence[str]
-) -> Any:
-    """A source, or a table that is still to be split."""
+def _from_path(path: Path, needs: InputSpec, label: str | None, numerals: Sequence[str]) -> Any:
+    """A `Source`, or a DataFrame whose labels are still to be split off."""
     suffix = path.suffix.lower()
     if not path.exists():
         raise FeintError(f"{path} does not exist; {_FORMS}.")
@@ -84,7 +82,7 @@ def _from_path(
     return listings.from_paths(path, frame, label, needs, numerals) or frame
 
 
-def read_input(path: Path, needs: images.InputSpec, dtype: torch.dtype) -> Tensor:
+def read_input(path: Path, needs: InputSpec, dtype: torch.dtype) -> Tensor:
     """One input, from an image or an `.npy` file."""
     with explained(f"{path} cannot be read", "give an image, or an .npy file of one input"):
         if path.suffix.lower() == ".npy":
@@ -94,7 +92,7 @@ def read_input(path: Path, needs: images.InputSpec, dtype: torch.dtype) -> Tenso
     return as_inputs(as_tensor(values)[None], torch.tensor([0]), None, dtype)[0]
 
 
-def _resized(source: Source, needs: images.InputSpec) -> Source:
+def _resized(source: Source, needs: InputSpec) -> Source:
     """Arrays of pictures, brought to the size that the model asks for."""
     if needs.channels == 3 and not source.labelled and source.size:
         x = next(source.read(None))[0]
@@ -122,8 +120,7 @@ def _resized(source: Source, needs: images.InputSpec) -> Source:
             image = Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy())
             yield images.to_array(image, wanted)[None], y[at : at + 1]
 
-    return replace(
-        source,
-        read=lambda rows: (part for chunk in source.read(rows) for part in fit(chunk)),
-        cheap=False,
-    )
+    def read(rows: Indices | None) -> Iterator[Chunk]:
+        return (part for chunk in source.read(rows) for part in fit(chunk))
+
+    return replace(source, read=read, cheap=False)

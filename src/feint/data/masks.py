@@ -19,8 +19,8 @@ from feint.threats.lp import channel_axis
 from feint.threats.threat import Threat
 
 
-def _drawn(image: Image.Image) -> Any:
-    """What is opaque, in a drawing on a clear ground; otherwise what is light."""
+def _free_pixels(image: Image.Image) -> Any:
+    """Height × width: what is opaque if the picture has transparency, otherwise what is light."""
     if image.has_transparency_data:
         opaque = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"))[..., 3] > 127
         if not opaque.all():
@@ -35,7 +35,7 @@ def read_mask(given: Any) -> Tensor:
         path = Path(given).expanduser()
         with explained(f"--mask {path} cannot be read", "give a picture or an .npy file"):
             is_array = path.suffix.lower() == ".npy"
-            given = np.load(path) if is_array else images.opened(path, path, _drawn)
+            given = np.load(path) if is_array else images.opened(path, path, _free_pixels)
     values = as_tensor(given).double()
     if not values.any():
         raise FeintError("The mask is empty; make it white, or true, where changes are allowed.")
@@ -45,7 +45,7 @@ def read_mask(given: Any) -> Tensor:
 
 
 def with_mask(threat: Threat, given: Any, shape: tuple[int, ...]) -> Threat:
-    """The threat, held to a mask for inputs of this shape, if one is given."""
+    """The threat, restricted to the mask if one is given. `shape` is that of one input."""
     if given is None:
         return threat
     mask = read_mask(given)

@@ -1,4 +1,4 @@
-"""Inputs as checked shards of a fixed size."""
+"""Checks inputs and labels, and cuts them into shards: the units of work of an audit."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Bounds = tuple[float, float]
 
 
 class Shard(NamedTuple):
-    """Inputs that are searched together, and their positions in the data."""
+    """Inputs `x` (N × ...) that are attacked together, their labels and positions in the data."""
 
     indices: Tensor
     x: Tensor
@@ -92,6 +92,7 @@ def as_tensor(values: Any) -> Tensor:
 
 
 def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dtype) -> Tensor:
+    """`x` (batch × ...) as finite floats within `bounds`. Errors name an input by `indices`."""
     if x.ndim < 2 or not x.numel() or x.is_complex():
         raise FeintError(
             f"The inputs are {x.dtype} of shape {tuple(x.shape)}; give real numbers, with one row "
@@ -155,6 +156,7 @@ def _not_classes(y: Tensor) -> FeintError:
 
 
 def as_labels(y: Tensor, indices: Tensor) -> Tensor:
+    """Class numbers (batch), from numbers, a column of them or one-hot rows (batch × classes)."""
     if is_one_hot(y):
         return y.long().argmax(1)
     if y.numel() != len(y):

@@ -1,4 +1,4 @@
-"""What every kind of data looks like to the rest of Feint."""
+"""`Source`: the one interface that every reader of data returns."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Source:
     objects: Sequence[Sequence[Object]] | None = None
 
     def unlabelled(self) -> Source:
-        """The same inputs, with whatever labels they have put aside."""
+        """The same inputs, with every label replaced by the placeholder 0."""
 
         def read(rows: Indices | None) -> Iterator[Chunk]:
             return ((x, np.zeros(len(x), int)) for x, _ in self.read(rows))

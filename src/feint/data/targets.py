@@ -17,6 +17,8 @@ from feint.data.shards import count
 from feint.data.source import Source
 from feint.errors import FeintError, explained
 
+_FILE_SUFFIXES = (".npy", ".txt", ".csv", ".tsv")
+
 
 class Places(NamedTuple):
     """Targets that are known to be positions among the model's outputs."""
@@ -25,12 +27,10 @@ class Places(NamedTuple):
 
 
 def read_targets(given: Any, source: Source, classes: Classes, total: int) -> Tensor:
-    """One class, or one for each input of the data, from numbers, names or a file of them."""
+    """Target classes, as a scalar or one for each input, from numbers, names or a file of them."""
     if isinstance(given, Places):
         return given.values
-    if isinstance(given, os.PathLike) or str(given).lower().endswith(
-        (".npy", ".txt", ".csv", ".tsv")
-    ):
+    if isinstance(given, os.PathLike) or str(given).lower().endswith(_FILE_SUFFIXES):
         path = Path(given).expanduser()
         if path.suffix.lower() == ".npy":
             with explained(f"--target {path} cannot be read", "save an array of numbers or text"):

@@ -1,4 +1,4 @@
-"""The errors for data and models whose task Feint lacks."""
+"""Errors for tasks that Feint lacks. Each `sign` is a clause that says what shows the task."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from feint.errors import FeintError
 
 
 def segmentation(sign: str) -> FeintError:
-    """`sign` is a clause that says what shows it, as for the others here."""
     return FeintError(
         f"{sign}, and Feint lacks segmentation; give a model and data with one class an input."
     )

@@ -1,4 +1,4 @@
-"""Shifts, crops and mirror images of pictures."""
+"""Data augmentation: shifts, crops and mirror images of a batch of pictures."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def zoomed(x: Tensor) -> Tensor:
     return planes.movedim(1, axis)
 
 
-class Shuffle:
+class RandomShift:
     """Rolls each picture by up to a fourteenth of its side, and if `mirror`, flips every other."""
 
     def __init__(self, x: Tensor, mirror: bool, generator: torch.Generator) -> None:
@@ -42,16 +42,14 @@ class Shuffle:
         )
         if mirror:
             across[::2] = across[::2].flip(1)
-        self._from = (
-            (down[:, :, None] * width + across[:, None]).view(count, 1, -1).expand(-1, channels, -1)
-        )
+        sources = down[:, :, None] * width + across[:, None]
+        self._sources = sources.view(count, 1, -1).expand(-1, channels, -1)
 
     def __call__(self, x: Tensor, undo: bool = False) -> Tensor:
         planes = x.movedim(self._axis, 1)
         flat = planes.flatten(2)
-        moved = (
-            torch.empty_like(flat).scatter_(2, self._from, flat)
-            if undo
-            else flat.gather(2, self._from)
-        )
+        if undo:
+            moved = torch.empty_like(flat).scatter_(2, self._sources, flat)
+        else:
+            moved = flat.gather(2, self._sources)
         return moved.view(planes.shape).movedim(1, self._axis).contiguous()

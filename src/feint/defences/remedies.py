@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -41,9 +41,8 @@ def with_bottleneck(model: nn.Module, width: int) -> nn.Module:
     name, old = last_linear(model)
     if width >= old.in_features:
         raise FeintError(f"--bottleneck {width} is no narrower than {old.in_features}; lower it.")
-    like = {"device": old.weight.device, "dtype": old.weight.dtype}
-    into = nn.Linear(old.in_features, width, **like)  # type: ignore[arg-type]
-    out = nn.Linear(width, old.out_features, **like)  # type: ignore[arg-type]
+    into = nn.Linear(old.in_features, width, device=old.weight.device, dtype=old.weight.dtype)
+    out = nn.Linear(width, old.out_features, device=old.weight.device, dtype=old.weight.dtype)
     with torch.no_grad():
         left, sizes, right = torch.linalg.svd(old.weight.float(), full_matrices=False)
         rank = min(width, len(sizes))
@@ -62,13 +61,12 @@ def features_of(model: nn.Module) -> Iterator[list[Tensor]]:
 
 
 def scatter(features: Tensor, y: Tensor) -> Tensor:
-    """The share of the features' variance that lies within classes. Rescaling cannot lower it."""
+    """The share of the variance of `features` (batch × D) that lies within the classes `y`."""
     features = features[-len(y) :].flatten(1).float()
     members = F.one_hot(y.unique(return_inverse=True)[1]).float()
     centres = members @ (members.T @ features / members.sum(0)[:, None])
-    return (features - centres).square().sum() / (features - features.mean(0)).square().sum().clamp(
-        min=1e-12
-    )
+    total = (features - features.mean(0)).square().sum().clamp(min=1e-12)
+    return (features - centres).square().sum() / total
 
 
 class Lipschitz:
@@ -86,10 +84,10 @@ class Lipschitz:
             self._vectors[part] = torch.randn_like(args[0][:1], dtype=torch.float32)
 
         parts = [part for part in self._model.modules() if isinstance(part, _WEIGHTED)]
-        hooks = [part.register_forward_pre_hook(note) for part in parts]
-        yield
-        for hook in hooks:
-            hook.remove()
+        with ExitStack() as hooks:
+            for part in parts:
+                hooks.enter_context(part.register_forward_pre_hook(note))
+            yield
 
     @torch.no_grad()
     def enforce(self, rounds: int = 1) -> None:
@@ -103,10 +101,8 @@ class Lipschitz:
             self._vectors[part] = vector if vector.any() else torch.randn_like(vector)
             part.weight /= (vector.norm() / self._bound).clamp(min=1)
         for part in self._model.modules():
-            if (
-                isinstance(part, _NORMS)
-                and part.weight is not None
-                and part.running_var is not None
-            ):
+            if not isinstance(part, _NORMS):
+                continue
+            if part.weight is not None and part.running_var is not None:
                 most = self._bound * (part.running_var + part.eps).sqrt()
                 part.weight.clamp_(-most, most)

@@ -1,4 +1,4 @@
-"""Adversarial training that fits a budget, watches itself and keeps its best weights."""
+"""Adversarial training within a budget, with validation checks that keep the best weights."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.data.in_memory import Held
-from feint.defences.augmentation import Shuffle, is_pictures, mirrored
+from feint.defences.augmentation import RandomShift, is_pictures, mirrored
 from feint.defences.losses import evaluating, recipe_steps, training_loss, worst_points
 from feint.defences.remedies import Lipschitz, features_of, scatter
 from feint.defences.validation import accuracy, robust_accuracy
@@ -28,20 +28,22 @@ from feint.models.model import Model
 from feint.randomness import derive
 from feint.threats.threat import Threat, per_row
 
-#: The shares of a run over which the learning rate, and the radius, rise.
-_RATE_WARMS, _RADIUS_WARMS = 0.03, 0.3
+#: The shares of a run over which the learning rate rises, it falls, and the radius rises.
+_RATE_WARMUP, _RATE_DECAY, _RADIUS_WARMUP = 0.03, 0.7, 0.3
 #: Training attacks are weaker than an audit, so their radius ends up larger by this factor.
-_WIDER = 1.1
-_RATE, _DECAY = 3e-3, 0.05
-#: The weights are averaged over about this share of the steps so far.
-_AVERAGED = 0.05
-_CHECKS, _MOST_STEPS, _SAVE_SECONDS = 10, 7, 20
-#: The share of attacks that go on from where the last epoch's ended, and their first step.
-_CARRIED, _STRIDE = 0.9, 0.4
-#: Runs that can see each input so often have time for several steps of attack.
+_RADIUS_FACTOR = 1.1
+_LEARNING_RATE, _WEIGHT_DECAY, _MAX_GRADIENT_NORM = 3e-3, 0.05, 5.0
+#: The weights are averaged over about this share of the steps so far, every so many steps.
+_AVERAGE_WINDOW, _AVERAGE_EVERY = 0.05, 4
+_CHECKS, _MAX_ATTACK_STEPS, _SAVE_SECONDS = 10, 7, 20
+#: The share of attacks that start from the last epoch's perturbation, and their first step size.
+_WARM_STARTS, _STEP_SIZE = 0.9, 0.4
+#: Runs of so many epochs have time for several steps of attack, and gain from augmentation.
 _LONG_EPOCHS = 12
-#: Augmentation pays only in runs of so many epochs, whose training inputs lead by this much.
-_SHIFTED_EPOCHS, _OVERFITTED = 12, 0.03
+#: Augmentation starts once training accuracy leads held-out accuracy by this much.
+_OVERFITTING_GAP = 0.03
+#: A batch's activations fit in so many bytes; bfloat16 pays from so many for each input.
+_BATCH_BYTES, _BFLOAT16_BYTES = 2**31, 2**18
 State = dict[str, Tensor]
 
 
@@ -59,8 +61,8 @@ class Plan:
 
 
 @dataclass
-class Course:
-    """How a run has gone, as plain data."""
+class TrainingLog:
+    """A run's progress and history, as plain data."""
 
     #: Steps of attack for each batch.
     steps: int
@@ -89,37 +91,32 @@ class Trainer:
     def __init__(self, model: Model, plan: Plan, data: Held, held_out: Held | None) -> None:
         self.model, self.module, self.plan = model, model.module, plan
         self.data, self.held_out = data, held_out
-        self.course = Course(recipe_steps(plan.recipe or "fast"))
-        device = model.device
-        #: Each input's last change, scaled to a byte (Zheng et al., 2020).
-        self._changes = torch.zeros(
-            len(data) if plan.threat.eps else 0, *data.x.shape[1:], dtype=torch.int8
-        )
+        self.course = TrainingLog(recipe_steps(plan.recipe or "fast"))
+        device, count = model.device, len(data) if plan.threat.eps else 0
+        #: Each input's last perturbation, scaled to a byte (Zheng et al., 2020).
+        self._perturbations = torch.zeros(count, *data.x.shape[1:], dtype=torch.int8)
         #: The recent accuracy under the training attack.
-        self._fits = torch.zeros((), device=device)
+        self._train_accuracy = torch.zeros((), device=device)
         self.generator = torch.Generator(device).manual_seed(derive(plan.seed, 1))
         self.weights = [p for p in self.module.parameters() if p.requires_grad]
         if not self.weights:
             raise FeintError("The model has no weights to train; give a PyTorch module.")
         groups = [
-            {
-                "params": [p for p in self.weights if (p.ndim > 1) == decays],
-                "weight_decay": _DECAY * decays,
-            }
-            for decays in (True, False)
+            {"params": [p for p in self.weights if p.ndim > 1], "weight_decay": _WEIGHT_DECAY},
+            {"params": [p for p in self.weights if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self.optimiser = torch.optim.AdamW(groups, fused=True)
-        self._rate = _RATE * min(1, (1e6 / sum(p.numel() for p in self.weights)) ** 0.5)
+        self._rate = _LEARNING_RATE * min(1, (1e6 / sum(p.numel() for p in self.weights)) ** 0.5)
         engine, two = Engine(model, Untargeted()), data.first(2).whole()[0]
         fit_range(self.module, model, two, plan.threat.bounds)
         with evaluating(self.module):
             footprint = measure(Runtime(engine, engine, Batches(2)), two)
         on_gpu = device.type == "cuda"
-        self.batches = Batches(min(len(data), 256 if on_gpu else 64, max(8, 2**31 // footprint)))
-        wide = footprint >= 2**18 and (on_gpu or torch.cpu._is_avx512_bf16_supported())
-        self._half = (
-            wide and model.dtype == torch.float32 and (not on_gpu or torch.cuda.is_bf16_supported())
-        )
+        fitting = max(8, _BATCH_BYTES // footprint)
+        self.batches = Batches(min(len(data), 256 if on_gpu else 64, fitting))
+        has_bf16 = torch.cuda.is_bf16_supported if on_gpu else torch.cpu._is_avx512_bf16_supported
+        wide = footprint >= _BFLOAT16_BYTES and model.dtype == torch.float32
+        self._autocast = wide and has_bf16()
         self.lipschitz = None if plan.lipschitz is None else Lipschitz(self.module, plan.lipschitz)
         if self.lipschitz:
             with self.lipschitz.watching(), evaluating(self.module), torch.no_grad():
@@ -127,16 +124,14 @@ class Trainer:
             self.lipschitz.enforce(50)
         self._checking = False
         self.average, self.best = _state(self.module), _state(self.module)
-        self._good, self._order = self._snapshot(), (-1, torch.empty(0))
+        self._last_good, self._order = self._snapshot(), (-1, torch.empty(0))
 
     @property
     def progress(self) -> float:
-        plan, course = self.plan, self.course
-        return (
-            course.seconds / plan.seconds
-            if plan.seconds
-            else course.seen / (plan.epochs or 1) / len(self.data)
-        )
+        """The share of the budget that is spent."""
+        if self.plan.seconds:
+            return self.course.seconds / self.plan.seconds
+        return self.course.seen / (self.plan.epochs or 1) / len(self.data)
 
     def _snapshot(self) -> dict[str, Any]:
         parts = {"weights": self.module.state_dict(), "average": self.average}
@@ -149,18 +144,16 @@ class Trainer:
         self.average = snapshot["average"]
 
     def state(self) -> dict[str, Any]:
-        """All that is needed to go on from here."""
+        """A checkpoint, from which `load` resumes."""
         sound = all(weight.isfinite().all() for weight in self.weights) and not self._checking
-        kept = {
-            "now": self._snapshot() if sound else self._good,
-            "good": self._good,
-            "best": self.best,
-        }
+        now = self._snapshot() if sound else self._last_good
+        kept = {"now": now, "good": self._last_good, "best": self.best}
         return {**kept, "course": asdict(self.course), "generator": self.generator.get_state()}
 
     def load(self, state: dict[str, Any]) -> None:
         self._restore(state["now"])
-        self._good, self.best, self.course = state["good"], state["best"], Course(**state["course"])
+        self._last_good, self.best = state["good"], state["best"]
+        self.course = TrainingLog(**state["course"])
         if len(kept := state["generator"].cpu()) == len(self.generator.get_state()):
             self.generator.set_state(kept)  # else it was another kind of device's
 
@@ -192,10 +185,10 @@ class Trainer:
 
     def _threat(self) -> Threat:
         threat = self.plan.threat
-        eps = threat.eps * _WIDER * min(1, self.progress / _RADIUS_WARMS)
+        eps = threat.eps * _RADIUS_FACTOR * min(1, self.progress / _RADIUS_WARMUP)
         return replace(threat, eps=min(threat.eps, math.ceil(eps)) if threat.whole else eps)
 
-    def _next(self) -> Tensor:
+    def _next_batch(self) -> Tensor:
         """The next inputs of this epoch's order, which depends on the epoch alone."""
         epoch, at = divmod(self.course.seen, len(self.data))
         if self._order[0] != epoch:
@@ -205,12 +198,12 @@ class Trainer:
 
     def _step(self) -> None:
         course, progress = self.course, self.progress
-        rate = min((progress + 0.003) / _RATE_WARMS, 1.0, 0.01 + (1 - progress) / 0.7)
+        rate = min((progress + 0.003) / _RATE_WARMUP, 1.0, 0.01 + (1 - progress) / _RATE_DECAY)
         for group in self.optimiser.param_groups:
             group["lr"] = self._rate * course.rate * rate
-        rows, loss = self.batches.first(self._next(), self._backward)
+        rows, loss = self.batches.first(self._next_batch(), self._backward)
         course.step, course.seen = course.step + 1, course.seen + len(rows)
-        length = nn.utils.clip_grad_norm_(self.weights, 5.0)
+        length = nn.utils.clip_grad_norm_(self.weights, _MAX_GRADIENT_NORM)
         # A GPU is asked only now and then, and the checks catch what slips by.
         if (loss.is_cpu or course.step % 16 == 0) and not (loss + length).isfinite():
             self._recover_from_nan()
@@ -218,42 +211,33 @@ class Trainer:
         self.optimiser.step()
         if self.lipschitz:
             self.lipschitz.enforce()
-        if course.step % 4 == 1 or self.progress >= 1:
-            share = min(1.0, 4 / (_AVERAGED * course.step))
+        if course.step % _AVERAGE_EVERY == 1 or self.progress >= 1:
+            share = min(1.0, _AVERAGE_EVERY / (_AVERAGE_WINDOW * course.step))
             now = self.module.state_dict()
             for name, kept in self.average.items():
                 value = now[name]
                 kept.lerp_(value, share) if value.is_floating_point() else kept.copy_(value)
 
     def _attacked(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """A batch, its labels and its worst points."""
-        (x, y), course, threat = (
-            self.data.batch(rows, self.model.device),
-            self.course,
-            self._threat(),
-        )
-        shuffle = Shuffle(x, course.mirror, self.generator) if course.augment else None
-        x = shuffle(x) if shuffle else x
+        """The inputs at `rows` (batch × ...), their labels, and their adversarial examples."""
+        x, y = self.data.batch(rows, self.model.device)
+        course, threat = self.course, self._threat()
+        shift = RandomShift(x, course.mirror, self.generator) if course.augment else None
+        x = shift(x) if shift else x
         if not threat.eps:
             return x, y, x
-        last = self._changes[rows].to(x)
-        last, luck = (
-            shuffle(last) if shuffle else last,
-            torch.rand(len(x), generator=self.generator, device=x.device),
-        )
-        sizes, span = threat.norm(last), threat.high - threat.low
-        scale = (
-            torch.full_like(sizes, span / 127) if threat.whole else threat.eps / sizes.clamp(min=1)
-        )
-        carried = threat.projection(x)(x.addcmul(last, per_row(scale, x)))
-        start = carried.where(
-            per_row((luck < _CARRIED) & (sizes > 0), x), threat.sample(x, self.generator)
-        )
-        recipe, stride = self.plan.recipe or "pgd", _STRIDE / math.sqrt(course.steps)
+        last = self._perturbations[rows].to(x)
+        last = shift(last) if shift else last
+        warm = torch.rand(len(x), generator=self.generator, device=x.device) < _WARM_STARTS
+        sizes, level = threat.norm(last), (threat.high - threat.low) / 127
+        scale = torch.full_like(sizes, level) if threat.whole else threat.eps / sizes.clamp(min=1)
+        previous = threat.projection(x)(x.addcmul(last, per_row(scale, x)))
+        start = previous.where(per_row(warm & (sizes > 0), x), threat.sample(x, self.generator))
+        recipe, stride = self.plan.recipe or "pgd", _STEP_SIZE / math.sqrt(course.steps)
         worst = worst_points(self.model, recipe, threat, x, y, start, course.steps, stride)
-        change = shuffle(worst - x, undo=True) if shuffle else worst - x
+        change = shift(worst - x, undo=True) if shift else worst - x
         change *= per_row(127 / change.flatten(1).abs().amax(1).clamp(min=1e-30), x)
-        self._changes[rows] = change.round_().to("cpu", torch.int8)
+        self._perturbations[rows] = change.round_().to("cpu", torch.int8)
         return x, y, worst
 
     def _backward(self, rows: Tensor) -> Tensor:
@@ -261,11 +245,11 @@ class Trainer:
         self.optimiser.zero_grad()
         with ExitStack() as stack:
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.autocast(device.type, torch.bfloat16, self._half))
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16, self._autocast))
             x, y, worst = self._attacked(rows)
             seen = stack.enter_context(features_of(self.module)) if plan.concentrate else []
             loss, scores = training_loss(self.model, plan.recipe or "pgd", x, worst, y)
-            self._fits.lerp_((scores.argmax(1) == y).float().mean(), 0.1)
+            self._train_accuracy.lerp_((scores.argmax(1) == y).float().mean(), 0.1)
             if plan.concentrate:
                 loss = loss + plan.concentrate * scatter(seen[-1], y)
             if not loss.requires_grad:
@@ -276,7 +260,7 @@ class Trainer:
 
     def _recover_from_nan(self) -> None:
         course = self.course
-        self._restore(self._good)
+        self._restore(self._last_good)
         if course.rate < 0.1:
             raise FeintError(
                 f"The loss keeps turning NaN, now at step {course.step:,}; look for a division, a "
@@ -288,13 +272,13 @@ class Trainer:
         )
 
     def _check(self, held_out: Held) -> None:
-        """Score the averaged weights, and mend what has gone wrong."""
+        """Validate the averaged weights, and roll back after NaNs or catastrophic overfitting."""
         course, threat, now = self.course, self.plan.threat, _state(self.module)
         if not all(value.isfinite().all() for value in now.values() if value.is_floating_point()):
             self._recover_from_nan()
             now = _state(self.module)
         if self._overfitted_to_its_attack():
-            self._restore(self._good)
+            self._restore(self._last_good)
             course.steps, now = 2 * course.steps + 1, _state(self.module)
             course.events.append(
                 f"at {self.progress:.0%} it had overfitted to its attack, so it went back a check "
@@ -310,13 +294,17 @@ class Trainer:
             course.best, course.chosen, self.best = score, [clean, robust], _state(self.module)
         self._adapt(held_out, clean)
         self.module.load_state_dict(now)
-        self._good, self._checking = self._snapshot(), False
+        self._last_good, self._checking = self._snapshot(), False
 
     def _overfitted_to_its_attack(self) -> bool:
         """Catastrophic overfitting: the training attack fails where a stronger one succeeds."""
-        threat, course, weak = self._threat(), self.course, float(self._fits)
+        threat, course, weak = self._threat(), self.course, float(self._train_accuracy)
         # While the radius still rises, a gap is usual and closes by itself.
-        if not threat.eps or self.progress < _RADIUS_WARMS + 0.05 or course.steps >= _MOST_STEPS:
+        if (
+            not threat.eps
+            or self.progress < _RADIUS_WARMUP + 0.05
+            or course.steps >= _MAX_ATTACK_STEPS
+        ):
             return False
         strong = robust_accuracy(self.model, self.data.first(128), self.batches, threat)
         return weak - strong > max(0.2, 0.4 * weak)
@@ -325,17 +313,15 @@ class Trainer:
         course, progress = self.course, self.progress
         epochs = course.seen / len(self.data)
         long = self.plan.threat.eps and epochs >= progress * _LONG_EPOCHS
-        if self.plan.recipe is None and course.steps == 1 and long and progress >= _RADIUS_WARMS:
+        if self.plan.recipe is None and course.steps == 1 and long and progress >= _RADIUS_WARMUP:
             course.steps = recipe_steps("pgd")
         sample = self.data.first(len(held_out))
         if course.augment or epochs < 2 or not is_pictures(sample.x):
             return
         # Chance alone sets two small samples apart, by less as the error rate falls.
         lead = accuracy(self.model, sample, self.batches) - clean
-        if (
-            lead > max(_OVERFITTED, 1.5 * math.sqrt(clean * (1 - clean) / len(held_out)))
-            and epochs / progress > _SHIFTED_EPOCHS
-        ):
+        noise = 1.5 * math.sqrt(clean * (1 - clean) / len(held_out))
+        if lead > max(_OVERFITTING_GAP, noise) and epochs / progress > _LONG_EPOCHS:
             course.augment = True
             course.mirror = accuracy(self.model, held_out, self.batches, mirrored) > 0.9 * clean
             kinds = "shifts and mirror images" if course.mirror else "shifts"

@@ -23,7 +23,7 @@ _ATTACKS = (
     Descent("smoothed", 5, (Style((0.3, 0.02), stride=0.7, power=1),)),
     Descent("plain", 5, (Style(stride=0.25, power=1),)),
 )
-_MEASURED_ON = 16
+_SMOOTHING_SAMPLE = 16
 
 
 def accuracy(
@@ -38,17 +38,17 @@ def accuracy(
 
 
 def robust_accuracy(model: Model, data: Held, batches: Batches, threat: Threat) -> float:
-    """Under two short descents, from the same random starts each time."""
+    """The accuracy under two 5-step PGD attacks, from the same random starts each time."""
     if not threat.eps:
         return accuracy(model, data, batches)
     engine = Engine(model, Losses(Untargeted().nearest))
     generator = torch.Generator(model.device).manual_seed(0)
 
-    def standing(at: Tensor) -> Tensor:
+    def count_robust(at: Tensor) -> Tensor:
         x, y = data.batch(at, model.device)
         rows = Batch(threat, x, y, points=threat.sample(x, generator))
         if not engine.smoothing:
-            fit_smoothing(engine, threat, *(t[:_MEASURED_ON] for t in (x, y, rows.targets)))
+            fit_smoothing(engine, threat, *(t[:_SMOOTHING_SAMPLE] for t in (x, y, rows.targets)))
         for attack in _ATTACKS:
             tally = attack(engine, rows)
             if not (left := tally.values >= 0).any():
@@ -58,4 +58,4 @@ def robust_accuracy(model: Model, data: Held, batches: Batches, threat: Threat) 
         return at.new_full((1,), len(rows))
 
     with evaluating(model.module):
-        return int(batches.map(torch.arange(len(data)), standing).sum()) / len(data)
+        return int(batches.map(torch.arange(len(data)), count_robust).sum()) / len(data)

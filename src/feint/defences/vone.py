@@ -29,6 +29,8 @@ _FREQUENCIES = (0.5, 0.7, 1.0, 1.4, 2.0, 2.8, 4.0, 5.6), (4, 4, 8, 25, 33, 26, 2
 #: Cells by the envelope's width and length in wavelengths, from 0.1 to 1 in four logarithmic bins
 #: (Ringach, 2002). Width goes with frequency by this correlation.
 _ENVELOPES, _CORRELATION = ((2, 0, 1, 0), (8, 9, 4, 1), (1, 2, 19, 17), (0, 0, 1, 7)), 0.75
+#: In cycles a pixel. Finer filters would alias.
+_MAX_FREQUENCY = 0.4
 #: From a filter's response to an activation; and from that to spikes, with those at rest.
 _GAIN, _SPIKES, _AT_REST = 25.0, 0.35, 0.07
 
@@ -44,24 +46,15 @@ def _gabors(count: int, per_degree: float, side: int, generator: torch.Generator
     tied = torch.special.ndtr(_CORRELATION * first + math.sqrt(1 - _CORRELATION**2) * second)
     turn, phase, extent = torch.rand(3, count, generator=generator, dtype=torch.float64)
     angle = _from_bins(*_ORIENTATIONS, turn).deg2rad()
-    frequency = _from_bins(
-        np.log(_FREQUENCIES[0]).tolist(), _FREQUENCIES[1], torch.special.ndtr(first)
-    ).exp()
-    frequency = (frequency / per_degree).clamp(max=0.4)  # finer ones would alias
+    log_edges, cells = np.log(_FREQUENCIES[0]).tolist(), _FREQUENCIES[1]
+    frequency = _from_bins(log_edges, cells, torch.special.ndtr(first)).exp()
+    frequency = (frequency / per_degree).clamp(max=_MAX_FREQUENCY)
     edges = np.linspace(-1, 0, 5).tolist()
     width = _from_bins(edges, [sum(row) for row in _ENVELOPES], tied)
     lengths = torch.stack([_from_bins(edges, row, extent) for row in _ENVELOPES])
     length = lengths[((width + 1) * 4).long().clamp(max=3), torch.arange(count)]
-    angle, frequency, phase, across, along = (
-        value.view(-1, 1, 1)
-        for value in (
-            angle,
-            frequency,
-            2 * math.pi * phase,
-            10**width / frequency,
-            10**length / frequency,
-        )
-    )
+    each = angle, frequency, 2 * math.pi * phase, 10**width / frequency, 10**length / frequency
+    angle, frequency, phase, across, along = (value.view(-1, 1, 1) for value in each)
     x = torch.arange(side) - side // 2
     u, v = x * angle.cos() + x[:, None] * angle.sin(), x[:, None] * angle.cos() - x * angle.sin()
     envelope = (-((u / across) ** 2 + (v / along) ** 2) / 2).exp() / (2 * math.pi * across * along)
@@ -111,7 +104,7 @@ class VOneBlock(nn.Module):
         #: Whether `fit_range` may still set the ends: not once trained weights depend on them.
         self.fresh = False
         #: Left, right, top and bottom. Negative amounts crop.
-        self.padding = (side // 2,) * 4
+        self.padding: tuple[int, ...] = (side // 2,) * 4
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if f"{prefix}filters" in state:  # weights saved without ends read their inputs as they are
@@ -168,14 +161,10 @@ def with_vone(
         raise FeintError("VOneBlock takes the place of a first nn.Conv2d, and the model has none.")
     name, old = found[0]
     block = VOneBlock(old.in_channels, size, None, old.stride, noise, seed, input_range)
-    more = [
-        block.filters.shape[2] - 1 - d * (k - 1)
-        for k, d in zip(old.kernel_size, old.dilation, strict=True)
-    ]
-    extra = (more[1] // 2, more[1] - more[1] // 2, more[0] // 2, more[0] - more[0] // 2)
-    block.padding = tuple(
-        a + b for a, b in zip(old._reversed_padding_repeated_twice, extra, strict=True)
-    )  # type: ignore[assignment]
+    kernel = zip(old.kernel_size, old.dilation, strict=True)
+    down, across = (block.filters.shape[2] - 1 - dilation * (k - 1) for k, dilation in kernel)
+    extra = (across // 2, across - across // 2, down // 2, down - down // 2)
+    block.padding = tuple(map(sum, zip(old._reversed_padding_repeated_twice, extra, strict=True)))
     mixer = nn.Conv2d(block.cells, old.out_channels, 1, bias=old.bias is not None)
     mixer.weight.data /= 3  # the cells' responses are several times larger than pixels
     model, block.fresh = replaced(model, name, nn.Sequential(block, mixer).to(old.weight)), True

@@ -20,8 +20,11 @@ from feint.models import refusals
 from feint.models.model import Cost, Model, Prepare
 from feint.models.readout import are_shares, find_readout
 
-_FIXED_SIZES = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256)
-_JUDGED_ON = 32
+#: Batch sizes to try on a model that takes only one, after those that its error names.
+_FIXED_SIZES, _MAX_FIXED_SIZE = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256), 1024
+_PROBE_INPUTS = 32
+#: Channels are moved to the other end if that raises the accuracy by this much.
+_LAYOUT_GAIN = 0.3
 #: The last call of a sigmoid, be it PyTorch's or `1 / (1 + exp(-z))`.
 _SIGMOIDS = {"sigmoid", "hardsigmoid", "special_expit", "reciprocal", "rdiv", "rtruediv"}
 
@@ -46,7 +49,7 @@ def normaliser(mean: parsing.Numbers | None, std: parsing.Numbers | None) -> Pre
 
 
 def _layouts(shape: torch.Size) -> Iterator[Prepare]:
-    """Other ways to lay out the same values."""
+    """Other axis orders and shapes for a batch of inputs that each have this `shape`."""
     if len(shape) == 3 and shape[2] in (1, 3, 4):
         yield lambda x: x.permute(0, 3, 1, 2).contiguous()
     if len(shape) == 3 and shape[0] in (1, 3, 4):
@@ -59,7 +62,7 @@ def _layouts(shape: torch.Size) -> Iterator[Prepare]:
         yield partial(torch.reshape, shape=(-1, *other))
 
 
-def _failure(model: Model, x: Tensor, count: int) -> FeintError | None:
+def _call_error(model: Model, x: Tensor, count: int) -> FeintError | None:
     try:
         model.raw(x[torch.arange(count) % len(x)])
     except FeintError as error:
@@ -70,22 +73,27 @@ def _failure(model: Model, x: Tensor, count: int) -> FeintError | None:
     return None
 
 
-def _callable(model: Model, x: Tensor) -> Model:
-    """The first way to call the model that works."""
+def _find_convention(model: Model, x: Tensor) -> Model:
+    """The model with the first layout and batch size at which a call succeeds."""
     ways = [model, *(replace(model, layout=layout) for layout in _layouts(x.shape[1:]))]
     errors = []
     for option in ways:
-        if (error := _failure(option, x, 2) or _failure(option, x, 3)) is None:
-            return replace(option, least=2 if _failure(option, x, 1) else 1)
+        if (error := _call_error(option, x, 2) or _call_error(option, x, 3)) is None:
+            return replace(option, least=2 if _call_error(option, x, 1) else 1)
         if isinstance(error, refusals.WrongTask):
             raise error
         errors.append(error)
-    named = [int(n) for n in re.findall(r"\d+", str(errors[0].__cause__)) if 0 < int(n) <= 1024]
+    numbers = map(int, re.findall(r"\d+", str(errors[0].__cause__)))
+    named = [number for number in numbers if 0 < number <= _MAX_FIXED_SIZE]
     for option in ways[:3]:
         for size in dict.fromkeys([1, *named[:6], *_FIXED_SIZES]):
-            if _failure(option, x, size) is None:
+            if _call_error(option, x, size) is None:
                 return replace(option, least=size, most=size)
     raise errors[0]
+
+
+def _probe_sample(values: Tensor) -> Tensor:
+    return values[:: max(1, len(values) // _PROBE_INPUTS)][:_PROBE_INPUTS]
 
 
 def _accuracy(model: Model, x: Tensor, y: Tensor) -> float:
@@ -95,13 +103,13 @@ def _accuracy(model: Model, x: Tensor, y: Tensor) -> float:
 
 @torch.no_grad()
 def fitted(model: Model, x: Tensor, y: Tensor | None = None, quantities: bool = False) -> Model:
-    """The model, set up for inputs like `x`. Labels settle what the model's code leaves open.
+    """The model with its layout, batch size and readout found by probing on `x` (batch × ...).
 
-    Outputs that are `quantities`, and not class scores, are read as they are.
+    Labels `y` choose between outputs and layouts. If the outputs are `quantities`, as in
+    regression, they are read as they are.
     """
-    step = max(1, len(x) // _JUDGED_ON)
-    x = x[::step][:_JUDGED_ON].to(model.device)
-    model = _callable(model, x)
+    x = _probe_sample(x).to(model.device)
+    model = _find_convention(model, x)
     few = x[torch.arange(max(model.least, min(2, model.most or 2))) % len(x)]
     try:
         model.raw(few)
@@ -110,20 +118,23 @@ def fitted(model: Model, x: Tensor, y: Tensor | None = None, quantities: bool = 
             raise
         return model
     if y is not None:
-        y = y[::step][:_JUDGED_ON].cpu()
+        y = _probe_sample(y).cpu()
         if model.choices > 1:
             picks = (replace(model, pick=pick) for pick in range(model.choices))
             model = max(picks, key=lambda option: _accuracy(option, x, y))
         # A model that flattens its input takes channels in the wrong order without complaint.
         if model.layout is None and x.ndim == 4 and 3 in (x.shape[1], x.shape[3]):
             other = replace(model, layout=next(_layouts(x.shape[1:])))
-            works = _failure(other, x, len(few)) is None
+            works = _call_error(other, x, len(few)) is None
             chance = 1 / max(2, int(y.max()) + 1)
-            if works and _accuracy(other, x, y) > max(chance, _accuracy(model, x, y)) + 0.3:
+            if (
+                works
+                and _accuracy(other, x, y) > max(chance, _accuracy(model, x, y)) + _LAYOUT_GAIN
+            ):
                 model = other
-    return (
-        model if quantities else replace(model, readout=find_readout(model.raw, few, model.inside))
-    )
+    if quantities:
+        return model
+    return replace(model, readout=find_readout(model.raw, few, model.inside))
 
 
 def require_one_output(model: Model, labelled: bool) -> None:
@@ -137,12 +148,12 @@ def require_one_output(model: Model, labelled: bool) -> None:
 
 @torch.no_grad()
 def require_one_class(model: Model, x: Tensor) -> None:
-    """For inputs without labels: refuse to take independent probabilities for a choice of class.
+    """Refuse a multi-label model, for inputs `x` (batch × ...) that have no labels to show it.
 
-    They lie from 0 to 1 and do not add up to 1. So do cosine similarities, so they must also be
-    seen to come from a sigmoid, or range widely.
+    Its outputs lie from 0 to 1 and do not add up to 1. So do cosine similarities, so they must also
+    be seen to come from a sigmoid, or range widely.
     """
-    x = x[:: max(1, len(x) // _JUDGED_ON)][:_JUDGED_ON].to(model.device)
+    x = _probe_sample(x).to(model.device)
     widths: set[int] = set()
 
     def note(call: Call) -> Any:
@@ -166,11 +177,12 @@ def require_one_class(model: Model, x: Tensor) -> None:
 
 
 def has_embedding(model: Model) -> bool:
-    return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in model.loan.modules)
+    modules = model.eval_mode.modules
+    return any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in modules)
 
 
 def refuse_token_ids(model: Model, x: Tensor) -> None:
-    """Refuse whole numbers `x`, as the data has them, that the model looks up in an embedding."""
+    """Refuse integer inputs (batch × length) that the model looks up in an embedding."""
     if x.is_floating_point() or x.dtype in (torch.uint8, torch.bool) or x.ndim != 2:
         return
     found: list[Tensor] = []

@@ -16,70 +16,61 @@ from torch import Tensor, nn
 #: Packages whose code names none of the user's modules.
 _LIBRARIES = {"torch", "numpy", "pandas", "scipy", "sklearn", "feint", *sys.stdlib_module_names}
 _LIBRARIES -= {"__main__"}
-_PLAIN = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic)
+_LEAF_TYPES = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic)
 #: What every module holds, hooks aside. Its children are found as children.
-_USUAL = {
-    name for name in vars(nn.Module()) if name not in ("_forward_hooks", "_forward_pre_hooks")
-}
+_MODULE_INTERNALS = set(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
 #: A model may hold a whole data set, so only so many objects are read, and items of each.
-_MOST_OBJECTS, _MOST_ITEMS = 20_000, 1024
+_MAX_OBJECTS, _MAX_ITEMS = 20_000, 1024
 
 
 def reachable(model: Any) -> list[nn.Module]:
     """Every module behind `model`, nearest first. None of the user's code is run to find them."""
-    seen, waiting, found, left = {id(model)}, deque([model]), [], _MOST_OBJECTS
+    seen, waiting, found, left = {id(model)}, deque([model]), [], _MAX_OBJECTS
     while waiting:
         thing = waiting.popleft()
         if issubclass(type(thing), nn.Module):
             found.append(thing)
         elif (left := left - 1) < 0:
             continue
-        for part in _held(thing):
-            if id(part) not in seen and not issubclass(type(part), _PLAIN):
+        for part in _referents(thing):
+            if id(part) not in seen and not issubclass(type(part), _LEAF_TYPES):
                 seen.add(id(part))
                 waiting.append(part)
     return found
 
 
-def _held(thing: Any) -> Iterable[Any]:
-    """The objects that are one step away."""
+def _referents(thing: Any) -> Iterable[Any]:
+    """The objects that `thing` refers to directly."""
     kind = type(thing)
     if issubclass(kind, nn.Module):
-        own = vars(thing)
-        rest = (own[name] for name in own if name not in _USUAL)
-        return *thing._modules.values(), *(v for v in rest if not _empty(v)), kind
+        rest = (value for name, value in vars(thing).items() if name not in _MODULE_INTERNALS)
+        return *thing._modules.values(), *(v for v in rest if type(v) is not OrderedDict or v), kind
     if issubclass(kind, dict):
-        return islice(dict.values(thing), _MOST_ITEMS)
+        return islice(dict.values(thing), _MAX_ITEMS)
     for container in (list, tuple, set, frozenset, deque):
         if issubclass(kind, container):
-            return islice(container.__iter__(thing), _MOST_ITEMS)
+            return islice(container.__iter__(thing), _MAX_ITEMS)
     if kind is FunctionType:
         return _named_by(thing)
     if issubclass(kind, type):
-        return (*vars(thing).values(), *thing.__bases__) if _users(thing.__module__) else ()
-    if issubclass(kind, ModuleType):
-        return ()  # only what a function names in it is followed
-    if kind in (FrameType, TracebackType):
-        return ()  # these lead to the whole program
+        return (*vars(thing).values(), *thing.__bases__) if _is_user_code(thing.__module__) else ()
+    if issubclass(kind, ModuleType | FrameType | TracebackType):
+        return ()  # these lead to the whole program; `_named_by` follows what a function names
     return *gc.get_referents(thing), kind  # of a bound method, a partial, a cell or any instance
 
 
-def _empty(value: Any) -> bool:
-    return type(value) is OrderedDict and not value
-
-
-def _users(package: object) -> bool:
+def _is_user_code(package: object) -> bool:
     return str(package).partition(".")[0] not in _LIBRARIES
 
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
     """A function's closure and defaults, and the globals that its code names."""
     yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
-    if _users(function.__globals__.get("__name__")):
+    if _is_user_code(function.__globals__.get("__name__")):
         names = list(_names(function.__code__))
         for value in map(function.__globals__.get, names):
             yield value
-            if type(value) is ModuleType and _users(value.__name__):  # as in `serving.model`
+            if type(value) is ModuleType and _is_user_code(value.__name__):  # as in `serving.model`
                 yield from map(vars(value).get, names)
 
 

@@ -25,7 +25,7 @@ class _State:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.training = module, getattr(module, "training", False)
-        self.refusals = allow_modes(module)
+        self.stubs = allow_modes(module)
         self.buffers: list[tuple[str, Any, Tensor | None]] = [
             (name, buffer, None if buffer is None or is_lazy(buffer) else buffer.detach().clone())
             for name, buffer in module._buffers.items()
@@ -33,7 +33,7 @@ class _State:
 
     def restore(self) -> None:
         module = self.module
-        vars(module).update(self.refusals)
+        vars(module).update(self.stubs)
         if getattr(module, "training", False) != self.training:
             module.training = self.training
         for name, buffer, value in self.buffers:
@@ -43,22 +43,22 @@ class _State:
                 buffer.data = value
 
 
-class Loan:
-    """The modules that are in evaluation mode for Feint's sake."""
+class EvalMode:
+    """The modules that Feint has put in evaluation mode, and how to restore them."""
 
     def __init__(self) -> None:
         self._states: dict[int, _State] = {}
         #: Whether a call has still to be watched for modules that were not known beforehand.
-        self.unwatched = False
+        self.needs_watching = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loan, ()  # a copy of a model has nothing to give back
+        return EvalMode, ()  # a copy of a model has nothing to restore
 
     @property
     def modules(self) -> list[nn.Module]:
         return [state.module for state in self._states.values()]
 
-    def take(self, modules: Iterable[nn.Module]) -> None:
+    def add(self, modules: Iterable[nn.Module]) -> None:
         """Note the state of these modules, which include all their children, and call `eval`.
 
         It is called on the outermost alone, whose own `train` may keep some dropout on.
@@ -73,24 +73,24 @@ class Loan:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Take any other module that this thread calls, such as one that is loaded on first use.
+        """Add any other module that this thread calls, such as one that is loaded on first use.
 
         The hook slows every module down, so it serves only until one call has succeeded.
         """
         thread = threading.get_ident()
 
-        def take(module: nn.Module, _: Any) -> None:
+        def hook(module: nn.Module, _: Any) -> None:
             if torch.compiler.is_compiling() or threading.get_ident() != thread:
                 return
             if id(module) not in self._states:
-                self.take(module.modules())
+                self.add(module.modules())
 
-        with warnings.catch_warnings(), register_module_forward_pre_hook(take):
+        with warnings.catch_warnings(), register_module_forward_pre_hook(hook):
             warnings.filterwarnings("ignore", ".*when there are global hooks")  # of torch.compile
             yield
-        self.unwatched = False
+        self.needs_watching = False
 
-    def give_back(self) -> None:
-        self.unwatched = False
+    def restore(self) -> None:
+        self.needs_watching = False
         while self._states:
             self._states.popitem()[1].restore()

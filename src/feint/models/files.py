@@ -35,7 +35,7 @@ _BOOSTERS = {
 
 
 def _refuse_foreign(path: Path) -> None:
-    """Refuse a file that would be taken for a pickle, though --trust would not load it."""
+    """Refuse the files of tree libraries, and JSON, which would be mistaken for pickles."""
     with path.open("rb") as file:
         start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
     for library, (mark, loaded) in _BOOSTERS.items():
@@ -52,7 +52,7 @@ def _refuse_foreign(path: Path) -> None:
 
 
 def file_format(path: Path) -> str:
-    """Which of the formats that can run code this is."""
+    """Whether a model file is a pickle, an exported program or TorchScript, in those words."""
     if not zipfile.is_zipfile(path):
         return "a pickle"
     with zipfile.ZipFile(path) as archive:
@@ -63,10 +63,9 @@ def file_format(path: Path) -> str:
 
 
 def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
-    """A module or an estimator."""
-    with explained(
-        f"{path} cannot be loaded", "check that it is a whole model, saved by its library"
-    ):
+    """The module or estimator in a file, or a dict if it holds weights alone."""
+    fix = "check that it is a whole model, saved by its library"
+    with explained(f"{path} cannot be loaded", fix):
         limits.require_file(path, limits.MODEL_BYTES)
         if path.suffix.lower() == ".safetensors":
             return {}
@@ -107,7 +106,6 @@ def exported(module: nn.Module, x: Tensor, fixed: int | None = None) -> bytes:
     with explained("The model cannot be exported", "use Feint from Python, which returns a module"):
         example = x.new_zeros(fixed or 2, *x.shape[1:], device="cpu")  # stored, so not real data
         batch = None if fixed else ({0: torch.export.Dim.AUTO},)
-        torch.export.save(
-            torch.export.export(module, (example,), dynamic_shapes=batch, strict=False), out
-        )
+        program = torch.export.export(module, (example,), dynamic_shapes=batch, strict=False)
+        torch.export.save(program, out)
     return out.getvalue()

@@ -17,7 +17,7 @@ from feint.models.sklearn_pipelines import continuous_scores, encoded_columns
 
 
 class Function(nn.Module):
-    """A function from a batch of inputs to scores or to labels."""
+    """A module around a function from a batch to scores (batch × classes) or to labels (batch)."""
 
     precision: Tensor
 
@@ -29,7 +29,7 @@ class Function(nn.Module):
         self.convert: Callable[[Tensor], Any] | None = None
         #: The labels that a function of labels may give, as text.
         self.labels: Callable[[], list[str]] = list
-        self._places: dict[str, int] = {}
+        self._positions: dict[str, int] = {}
         self.gives_labels = False
         #: None unless it is a linear estimator; then the columns that it reads as categories.
         self.encoded_columns: set[int] | None = None
@@ -38,7 +38,7 @@ class Function(nn.Module):
         return self  # it has no weights to change, and its function may not be copyable
 
     def _first_call(self, x: Tensor) -> Any:
-        """Try a tensor and then an array. If both fail, raise the error that is not about that."""
+        """Find out whether the function takes tensors or arrays, by trying them in that order."""
         try:
             out, self.convert = self.function(x.clone()), lambda batch: batch
         except Exception as with_tensor:
@@ -61,15 +61,15 @@ class Function(nn.Module):
             values = values.reshape(-1)
         if values.dtype.kind == "f" or values.ndim > 1:
             return torch.tensor(values, dtype=x.dtype, device=x.device)
-        self._places = self._places or {label: at for at, label in enumerate(self.labels())}
-        if not self._places:
+        self._positions = self._positions or {label: at for at, label in enumerate(self.labels())}
+        if not self._positions:
             raise FeintError("The model returns labels; list all that it can give with --classes.")
-        said = (values.astype(int) if values.dtype.kind == "b" else values).astype(str).tolist()
-        if odd := set(said) - self._places.keys():
+        labels = (values.astype(int) if values.dtype.kind == "b" else values).astype(str).tolist()
+        if odd := set(labels) - self._positions.keys():
             raise unknown_label(min(odd))
         self.gives_labels = True
-        places = torch.tensor([self._places[label] for label in said], device=x.device)
-        return x.new_zeros(len(x), len(self._places)).scatter_(1, places[:, None], 1)
+        positions = torch.tensor([self._positions[label] for label in labels])
+        return nn.functional.one_hot(positions, len(self._positions)).to(x)
 
 
 def as_array(x: Tensor) -> Any:
@@ -81,7 +81,7 @@ def is_estimator(model: Any) -> bool:
 
 
 def known_words(part: Any) -> dict[str, list[str]]:
-    """By column, the text that the fitted encoders anywhere in an estimator know."""
+    """The categories that the fitted encoders anywhere in an estimator know, by column name."""
     if hasattr(part, "categories_") and hasattr(part, "feature_names_in_"):
         columns = zip(part.feature_names_in_, part.categories_, strict=False)
         return {name: [str(v) for v in values if isinstance(v, str)] for name, values in columns}
@@ -91,7 +91,7 @@ def known_words(part: Any) -> dict[str, list[str]]:
 
 
 def from_estimator(estimator: Any) -> tuple[Function, Classes]:
-    """A fitted regressor, or a classifier whose largest score is what it predicts."""
+    """A fitted regressor or classifier as a module. A classifier's top score is its prediction."""
     if not hasattr(estimator, "classes_"):
         from sklearn.base import is_regressor
 
@@ -99,17 +99,16 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
             raise FeintError(
                 f"The {type(estimator).__name__} is not a fitted classifier or regressor; fit one."
             )
-        return _on_rows(lambda x: estimator.predict(x).astype(float), estimator), Classes()
+        return _estimator_module(lambda x: estimator.predict(x).astype(float), estimator), Classes()
     final = getattr(estimator, "best_estimator_", estimator)
     final = final.steps[-1][1] if hasattr(final, "steps") else final
     if _has_several_labels(final):
         raise several_labels("audit a classifier for each label in turn")
     names = [f"{c:g}" if isinstance(c, float) else str(c) for c in estimator.classes_.tolist()]
-    rule = next(
-        m for m in ("decision_function", "predict_proba", "predict") if hasattr(estimator, m)
-    )
+    methods = ("decision_function", "predict_proba", "predict")
+    rule = next(method for method in methods if hasattr(estimator, method))
     rank = continuous_scores(estimator) or getattr(estimator, rule)
-    moved = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
+    tuned_threshold = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
 
     def scores(x: Any) -> Any:
         chosen = estimator.predict(x).reshape(-1, 1) == estimator.classes_
@@ -117,12 +116,12 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
             return chosen.astype(float)
         out = rank(x).astype(float)
         out = np.stack([-out, out], 1) if out.ndim == 1 else out
-        if moved:  # the scores still show the way, but not where the answer changes
+        if tuned_threshold:  # the scores still show the way, but not where the answer changes
             return out / (1 + np.abs(out)) + 2 * chosen
         # `predict` has the last word, as where a support vector machine's votes tie.
         return np.where(chosen, np.nextafter(out.max(1, keepdims=True), np.inf), out)
 
-    return _on_rows(scores, estimator), Classes(names, by_value=True)
+    return _estimator_module(scores, estimator), Classes(names, by_value=True)
 
 
 def _has_several_labels(classifier: Any) -> bool:
@@ -135,7 +134,7 @@ def _has_several_labels(classifier: Any) -> bool:
     )
 
 
-def _on_rows(call: Callable[[Any], Any], estimator: Any) -> Function:
+def _estimator_module(call: Callable[[Any], Any], estimator: Any) -> Function:
     function = Function(
         lambda x: call(x if hasattr(x, "columns") else x.reshape(len(x), -1)), torch.float64
     )

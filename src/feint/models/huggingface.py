@@ -23,7 +23,10 @@ _TASKS = {"ForObjectDetection": "detect", "ForCTC": "transcribe", "Classificatio
 
 
 class _Detector(Normalised):
-    """Gives torchvision's convention, through the detector's own post-processing."""
+    """A detector that returns torchvision's dicts, from its own post-processing.
+
+    Each also has `candidates`: all boxes (queries × 4) and their probabilities (queries × classes).
+    """
 
     def __init__(self, network: nn.Module, processor: Any, *scaling: Any) -> None:
         super().__init__(network, *scaling)
@@ -34,15 +37,13 @@ class _Detector(Normalised):
         out.logits, out.pred_boxes = out.logits.float(), out.pred_boxes.float()
         found = self.processor.post_process_object_detection(out, 0.0, [x.shape[2:]] * len(x))
         classes = self.network.config.num_labels  # type: ignore[union-attr]
-        shares = out.logits.softmax(2) if out.logits.shape[2] > classes else out.logits.sigmoid()
+        probabilities = (
+            out.logits.softmax(2) if out.logits.shape[2] > classes else out.logits.sigmoid()
+        )
         centres, sides = out.pred_boxes.split(2, dim=2)
         corners = torch.cat([centres - sides / 2, centres + sides / 2], 2)
-        return [
-            {**one, "candidates": pair}
-            for one, pair in zip(
-                found, zip(corners, shares[..., :classes], strict=True), strict=True
-            )
-        ]
+        pairs = zip(corners, probabilities[..., :classes], strict=True)
+        return [{**one, "candidates": pair} for one, pair in zip(found, pairs, strict=True)]
 
 
 class _Embedder(Normalised):
@@ -55,8 +56,8 @@ class _Embedder(Normalised):
         return states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
 
 
-class _Listener(nn.Module):
-    """A network of raw samples, behind its feature extractor's normalisation."""
+class _AudioModel(nn.Module):
+    """A network of waveforms (batch × samples), behind its feature extractor's normalisation."""
 
     def __init__(self, network: nn.Module, standardise: bool) -> None:
         super().__init__()
@@ -74,7 +75,7 @@ def _task_of(config: Any, architecture: str) -> str:
     return next((task for end, task in _TASKS.items() if end in architecture), "embed")
 
 
-def _check_inputs(name: str, config: Any, network: Any, hears: bool) -> None:
+def _check_inputs(name: str, config: Any, network: Any, is_audio: bool) -> None:
     """Refuse a model, of the class `network`, that takes neither pictures nor raw samples."""
     takes = getattr(network, "main_input_name", "input_ids")
     if takes == "input_features":
@@ -82,7 +83,7 @@ def _check_inputs(name: str, config: Any, network: Any, hears: bool) -> None:
             f"{name} takes spectrograms, as Whisper does, and Feint lacks that task; give a "
             "classifier or a CTC recogniser of raw sound, such as wav2vec 2.0."
         )
-    if takes == "input_ids" and hasattr(config, "vocab_size") and not hears:
+    if takes == "input_ids" and hasattr(config, "vocab_size") and not is_audio:
         raise unsupported.text(f"{name} is a model of text")
 
 
@@ -109,15 +110,15 @@ def from_hugging_face(
     with explained(f"transformers could not load {name}", fix):
         config = library.AutoConfig.from_pretrained(name, **options)
         architecture = (config.architectures or [""])[0]
-        hears = hasattr(config, "conv_stride")
-        _check_inputs(name, config, getattr(library, architecture, None), hears)
+        is_audio = hasattr(config, "conv_stride")
+        _check_inputs(name, config, getattr(library, architecture, None), is_audio)
         if task is None or (task != "embed" and state is None):
             _check_head(name, architecture)
         task = task or _task_of(config, architecture)
         if task == "embed" and hasattr(config, "text_config"):
             raise unsupported.several_inputs(f"{name} takes text beside its pictures or sound")
         kind = {
-            "classify": "ForAudioClassification" if hears else "ForImageClassification",
+            "classify": "ForAudioClassification" if is_audio else "ForImageClassification",
             "detect": "ForObjectDetection",
             "transcribe": "ForCTC",
             "embed": "",
@@ -133,32 +134,30 @@ def from_hugging_face(
             unused.append("pooler.dense")
         if state is not None:
             load_weights(network, state)
-        elif missing := [
-            key for key in loading["missing_keys"] if not any(u in key for u in unused)
-        ]:
+        elif missing := [k for k in loading["missing_keys"] if not any(u in k for u in unused)]:
             raise ValueError(f"it has no weights for {sorted(missing)[0]}")
         labels = config.id2label if task != "embed" else {}
         names = [str(labels.get(at, at)) for at in range(max(labels, default=-1) + 1)]
-        if not hears:
+        if not is_audio:
             processor = library.AutoImageProcessor.from_pretrained(name, **options)
-            return (*_seeing(network, processor, task), Classes(names)), task
+            return (*_image_model(network, processor, task), Classes(names)), task
         if task == "embed":
             raise FeintError(f"{name} has no head for classes or letters; give one that has.")
         extractor = library.AutoFeatureExtractor.from_pretrained(name, **options)
         if task == "transcribe":
-            names = _letters(library.AutoTokenizer.from_pretrained(name, **options), config)
+            names = _ctc_alphabet(library.AutoTokenizer.from_pretrained(name, **options), config)
     needs = InputSpec(sound=SoundNeeds(extractor.sampling_rate))
-    return (_Listener(network, extractor.do_normalize), needs, Classes(names)), task
+    return (_AudioModel(network, extractor.do_normalize), needs, Classes(names)), task
 
 
-def _letters(tokenizer: Any, config: Any) -> list[str]:
-    """What each output stands for. The blank is `<blank>`."""
+def _ctc_alphabet(tokenizer: Any, config: Any) -> list[str]:
+    """The token of each output, with `<blank>` for the blank and `|` between words."""
     tokens = tokenizer.convert_ids_to_tokens(list(range(config.vocab_size)))
     other = {tokenizer.word_delimiter_token: "|", tokenizer.pad_token: "<blank>"}
     return [other.get(token, token) for token in tokens]
 
 
-def _seeing(network: Any, processor: Any, task: str) -> tuple[nn.Module, InputSpec]:
+def _image_model(network: Any, processor: Any, task: str) -> tuple[nn.Module, InputSpec]:
     channels = getattr(network.config, "num_channels", 3)
     mode, plain = "RGB" if channels == 3 else "L", {"do_pad": False} if task == "detect" else {}
 

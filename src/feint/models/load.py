@@ -42,7 +42,7 @@ class Loaded:
     onnx: Any = None
     #: Why an ONNX graph is run by ONNX Runtime, without gradients.
     opaque: str | None = None
-    #: What it is for, as far as it shows.
+    #: The name of its task, as far as the model shows it.
     task: str = "classify"
 
 
@@ -53,11 +53,11 @@ def load_model(
     device: Any = "cpu",
     task: str | None = None,
 ) -> Loaded:
-    """The model that `model` is or names."""
+    """Load a model from an object, a factory, a hub's name or a file."""
     if not isinstance(model, str | os.PathLike):
         if weights is not None:
             raise FeintError("Feint does not change your module; load the weights into it first.")
-        return _adopt(model, getattr(model, "__name__", type(model).__name__))
+        return _from_object(model, getattr(model, "__name__", type(model).__name__))
     spec, path = str(model), Path(model).expanduser()
     source, _, name = spec.rpartition(":")
     state = None if weights is None else read_weights(Path(weights).expanduser(), trust)
@@ -69,7 +69,7 @@ def load_model(
         found, task = from_hugging_face(rest, state, trust, None if task == "measure" else task)
         return Loaded(found[0], spec, *found[1:], pretrained=True, task=task)
     if source and name.isidentifier():
-        loaded = _adopt(_build(source, name), spec)
+        loaded = _from_object(_call_factory(source, name), spec)
     elif path.suffix.lower() in ("", ".py") or path.is_dir():
         raise FeintError(f"{spec} does not say how to build a model; {_FORMS}.")
     elif not path.is_file():
@@ -82,7 +82,7 @@ def load_model(
         module, needs, opaque = files.load(proto, path)
         loaded = Loaded(module, spec, needs, onnx=proto, opaque=opaque)
     else:
-        loaded = _adopt(read_model(path, trust, device), spec)
+        loaded = _from_object(read_model(path, trust, device), spec)
     if state is not None:
         if not isinstance(loaded.module, Stepped):
             load_weights(loaded.module, state)
@@ -92,14 +92,13 @@ def load_model(
     return loaded
 
 
-def _adopt(model: Any, name: str) -> Loaded:
+def _from_object(model: Any, name: str) -> Loaded:
     if isinstance(model, torch.jit.ScriptModule):
         return Loaded(Stepped(model), name)
     if isinstance(model, nn.Module):
         detects = any(".models.detection." in type(part).__module__ for part in model.modules())
-        return Loaded(
-            model, name, InputSpec(_channels(model)), task="detect" if detects else "classify"
-        )
+        task = "detect" if detects else "classify"
+        return Loaded(model, name, InputSpec(_channels(model)), task=task)
     if is_estimator(model):
         function, classes = from_estimator(model)
         task = "classify" if classes.names else "measure"
@@ -148,10 +147,9 @@ def named_function(spec: str) -> Any:
         return getattr(_import(source), name)
 
 
-def _build(source: str, name: str) -> Any:
-    with explained(
-        f"{source} could not be imported", "check that Python can import it without exiting"
-    ):
+def _call_factory(source: str, name: str) -> Any:
+    fix = "check that Python can import it without exiting"
+    with explained(f"{source} could not be imported", fix):
         factory = getattr(_import(source), name, None)
     if factory is None:
         raise FeintError(f"{source} defines no {name}; name a function that returns the model.")

@@ -1,4 +1,4 @@
-"""The Model: inputs in the user's own units to one score for each class."""
+"""`Model`: calls a module on inputs in the user's units, and gives scores (batch × classes)."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feint.errors import FeintError, explained, out_of_memory
 from feint.models import refusals
 from feint.models.discovery import reachable
-from feint.models.eval_mode import Loan
+from feint.models.eval_mode import EvalMode
 from feint.models.readout import Readout
 
 Prepare = Callable[[Tensor], Tensor]
@@ -38,38 +39,44 @@ class Cost:
 
 @dataclass
 class Model:
-    """A module, with what it takes to call it and the count of the calls."""
+    """A module with its preprocessing, its calling convention and a count of its passes."""
 
     module: nn.Module
     #: Where inputs, scores and the search's own tensors are.
     device: torch.device
     #: The precision that the module computes in.
     dtype: torch.dtype
-    readout: Readout = field(default_factory=Readout)
-    #: Steps before the module: another order of axes, then `(x - mean) / std`.
+    _: KW_ONLY
+    # Preprocessing, in this order.
+    #: A random transformation on the way to the model, such as a room's echo.
+    medium: Prepare | None = None
+    #: Another order of axes.
     layout: Prepare | None = None
-    #: What an input passes through before those, such as a room.
-    medium: Prepare | None = field(default=None, kw_only=True)
+    #: `(x - mean) / std`.
     normalise: Prepare | None = None
+
+    # How to call the module and read its output, as found by probing it.
+    readout: Readout = field(default_factory=Readout)
     #: Which of several tensors in the module's output holds the scores, and of how many.
     pick: int = 0
     choices: int = 1
-    #: The fewest and the most inputs that it takes at once.
+    #: The smallest and the largest batch that it takes.
     least: int = 1
     most: int | None = None
-    #: For a random module, the number of calls that scores are averaged over.
+    #: For a random module, the number of calls that scores are averaged over (EOT).
     draws: int = 1
     #: False for a module that fails when gradients are asked for, as one that calls NumPy does.
     differentiable: bool = True
-    #: False if only its outputs may be read, as by an attacker outside it.
-    inside: bool = True
     #: For a module that returns class numbers, how many there are; and whether it is one.
     label_count: Callable[[], int] | None = None
     gives_labels: bool = False
+
+    #: White-box access. If false, only the module's outputs may be read.
+    inside: bool = True
     cost: Cost = field(default_factory=Cost)
     #: Where the module is, if that is not `device`.
     module_device: torch.device | None = None
-    loan: Loan = field(default_factory=Loan)
+    eval_mode: EvalMode = field(default_factory=EvalMode)
 
     @property
     def point_dtype(self) -> torch.dtype:
@@ -83,15 +90,15 @@ class Model:
         return replace(self, module=_moved(self.module, self.device), module_device=None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """The scores that a search follows, from one call."""
+        """The scores that attacks follow, such as logits: batch × classes."""
         return self.read(x)[1]
 
     def output(self, x: Tensor) -> Tensor:
-        """What the module returns, which alone decides whether it is fooled."""
+        """The module's output (batch × classes), which alone decides whether it is fooled."""
         return self.read(x)[0]
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Both, for a batch of any size."""
+        """The output and the scores, each batch × classes. The batch is split or padded to fit."""
         if self.most is not None and len(x) > self.most:
             outputs, scores = zip(*map(self.read, x.split(self.most)), strict=True)
             return torch.cat(outputs), torch.cat(scores)
@@ -110,9 +117,9 @@ class Model:
         return x if self.module_device is None else x.to(self.module_device)
 
     def returned(self, x: Tensor) -> Any:
-        """Whatever the module returns."""
+        """Whatever the module returns for `x` (batch × ...), of any type."""
         try:
-            with self.loan.watching() if self.loan.unwatched else nullcontext():
+            with self.eval_mode.watching() if self.eval_mode.needs_watching else nullcontext():
                 out = self.module(self.prepared(x))
         except (Exception, SystemExit) as error:
             if out_of_memory(error) or isinstance(error, FeintError):
@@ -122,7 +129,7 @@ class Model:
         return out
 
     def raw(self, x: Tensor) -> Tensor:
-        """The module's scores as they are, a row for each input."""
+        """The module's output as batch × classes, before the readout. Labels become one-hot."""
         out = self.returned(x)
         if refusals.lists_boxes(out):
             raise refusals.detector()
@@ -133,9 +140,7 @@ class Model:
             count, self.gives_labels = self.label_count(), True
             if (odd := (scores < 0) | (scores >= count)).any():
                 raise unknown_label(int(scores[odd][0]))
-            scores = torch.zeros(len(x), count, device=x.device).scatter_(
-                1, scores.long().to(x.device), 1
-            )
+            scores = F.one_hot(scores[:, 0].long(), count)
         self.gives_labels |= getattr(self.module, "gives_labels", False)
         return scores.to(x.device).to(self.point_dtype)
 
@@ -148,7 +153,7 @@ def unknown_label(label: object) -> FeintError:
 
 
 def score_tensors(out: Any, rows: int) -> list[Tensor]:
-    """The tensors in a module's output that could be its scores."""
+    """The tensors in a module's output that could be its scores for a batch of `rows` inputs."""
     if isinstance(out, Tensor):
         out = out[None] if rows == 1 and (not out.ndim or len(out) > 1 == out.ndim) else out
         fits = out.ndim and len(out) == rows and out[0].numel() in (1, *out.shape[1:2])
@@ -156,9 +161,8 @@ def score_tensors(out: Any, rows: int) -> list[Tensor]:
     logits = out.get("logits") if isinstance(out, Mapping) else getattr(out, "logits", None)
     if logits is not None:
         return score_tensors(logits, rows)
-    parts = (
-        out.values() if isinstance(out, Mapping) else out if isinstance(out, tuple | list) else []
-    )
+    out = list(out.values()) if isinstance(out, Mapping) else out
+    parts = out if isinstance(out, tuple | list) else []
     found = [tensor for part in parts for tensor in score_tensors(part, rows)]
     return [tensor for tensor in found if tensor.is_floating_point()]
 
@@ -190,17 +194,17 @@ def borrow(
 
     That holds for every module that it calls, be it behind a function or in a plain list.
     """
-    tensors, loan = list(_tensors(module)), Loan()
+    tensors, eval_mode = list(_tensors(module)), EvalMode()
     # Where precisions are mixed, the first weights are the ones that the input meets.
     dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
     try:
-        loan.take(reachable(module))
-        loan.unwatched = True
+        eval_mode.add(reachable(module))
+        eval_mode.needs_watching = True
         if any(t.device != device for t in tensors):
             module = _moved(module, device)
-        model = Model(module, device, dtype, normalise=normalise, loan=loan)
+        model = Model(module, device, dtype, normalise=normalise, eval_mode=eval_mode)
         if device.type in NO_FLOAT64:
             model.device, model.module_device = torch.device("cpu"), device
         yield model
     finally:
-        loan.give_back()
+        eval_mode.restore()

@@ -1,8 +1,7 @@
-"""From what a model returns to scores that a search can follow.
+"""Finds the logits behind a model's output, for attacks to follow.
 
 A softmax or a sigmoid keeps the model's decisions but flattens its margins, down to nothing when it
-saturates, and a mask hides all scores but the top ones. The search therefore reads the values that
-went into them.
+saturates, and a top-k mask hides the other scores. Attacks read the values that went into them.
 """
 
 from __future__ import annotations
@@ -18,15 +17,19 @@ from torch import Tensor
 from feint.graph.intercept import Intercept
 
 Forward = Callable[[Tensor], Tensor]
-_SQUASHES = {"softmax", "sigmoid", "exp", "tanh", "softplus", "relu", "argmax", "round", "clamp"}
-_SQUASHES |= {"log_softmax"}
+_ACTIVATIONS = {"softmax", "sigmoid", "exp", "tanh", "softplus", "relu", "argmax", "round", "clamp"}
+_ACTIVATIONS |= {"log_softmax"}
 _LAYERS = {"linear", "addmm", "matmul"}
+#: Probabilities add up to 1 within this, even in half precision.
+_SUM_TOLERANCE = 0.02
+#: Trial logits all equal this, but for one that leads by each of these margins in turn.
+_TRIAL_LOGIT, _TRIAL_MARGINS = 0.3, (1.0, 0.1, 0.02, 0.02, 0.02, 0.02)
 
 
-def _taps(rows: int, layers: bool, visit: Callable[[int, Tensor], Tensor]) -> Intercept:
-    """Passes what may be scores, counted from 1, through `visit`.
+def _tap_logits(rows: int, layers: bool, visit: Callable[[int, Tensor], Tensor]) -> Intercept:
+    """Passes each tensor that may be the logits through `visit`, with its number from 1.
 
-    Those are the inputs of squashing functions, or else the outputs of `layers` of weights.
+    Those are the inputs of activation functions or, with `layers`, the outputs of linear layers.
     """
     numbers = itertools.count(1)
 
@@ -35,14 +38,14 @@ def _taps(rows: int, layers: bool, visit: Callable[[int, Tensor], Tensor]) -> In
 
     if layers:
         return Intercept(_LAYERS, lambda call: tap(call.run()))
-    return Intercept(_SQUASHES, lambda call: call.run(tap(call.input)))
+    return Intercept(_ACTIVATIONS, lambda call: call.run(tap(call.input)))
 
 
 @dataclass(frozen=True)
 class Readout:
-    """How to get the search's scores."""
+    """Where in a forward pass to read the scores (batch × classes) that attacks follow."""
 
-    #: Which squashing function's input they are, counting from 1; or 0 for the model's output.
+    #: Which activation function's input they are, counting from 1; or 0 for the model's output.
     squash: int = 0
     #: Whether to take logarithms: for probabilities from an ensemble, or from TorchScript.
     log: bool = False
@@ -59,11 +62,11 @@ class Readout:
                 return own
             return scores.detach().requires_grad_(own.requires_grad).clone()
 
-        with _taps(len(x), self.layers, replace):
+        with _tap_logits(len(x), self.layers, replace):
             return call(x)
 
     def __call__(self, call: Forward, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Values whose largest is the model's answer, and the scores."""
+        """The output, whose argmax is the prediction, and the scores: each batch × classes."""
         out, inputs = _record(call, x, self.layers) if self.squash else (call(x), [])
         if self.threshold is not None:
             out = torch.cat([2 * self.threshold - out, out], 1)
@@ -80,13 +83,13 @@ def _record(call: Forward, x: Tensor, layers: bool = False) -> tuple[Tensor, lis
         inputs.append(z.clone())
         return z
 
-    with _taps(len(x), layers, keep):
+    with _tap_logits(len(x), layers, keep):
         return call(x), inputs
 
 
 def are_shares(out: Tensor) -> bool:
-    """Whether these outputs are probabilities."""
-    return bool(out.min() >= 0 and ((out.sum(1) - 1).abs() < 0.02).all())
+    """Whether each row of `out` (batch × classes) is a probability distribution."""
+    return bool(out.min() >= 0 and ((out.sum(1) - 1).abs() < _SUM_TOLERANCE).all())
 
 
 def find_readout(call: Forward, x: Tensor, inside: bool = True) -> Readout:
@@ -94,15 +97,15 @@ def find_readout(call: Forward, x: Tensor, inside: bool = True) -> Readout:
     out, inputs = _record(call, x) if inside else (call(x), [])
     if out.shape[1] == 1:
         return Readout()
-    return _deciding(call, x, out, inputs, False) or Readout(log=are_shares(out))
+    return _first_deciding(call, x, out, inputs, False) or Readout(log=are_shares(out))
 
 
 def layer_readout(call: Forward, x: Tensor) -> Readout | None:
     """The readout from a layer whose largest output is the model's answer, if there is one."""
-    return _deciding(call, x, *_record(call, x, True), True)
+    return _first_deciding(call, x, *_record(call, x, True), True)
 
 
-def _deciding(
+def _first_deciding(
     call: Forward, x: Tensor, out: Tensor, tapped: list[Tensor], layers: bool
 ) -> Readout | None:
     for number, z in enumerate(tapped, 1):
@@ -113,7 +116,7 @@ def _deciding(
 
 
 def two_class_readout(call: Forward, x: Tensor, seen: Tensor, inside: bool = True) -> Readout:
-    """The readout for one logit or one probability, of which `seen` are many examples."""
+    """The readout for a single logit or probability. `seen` (N × 1) are outputs on the data."""
     out, inputs = _record(call, x) if inside else (seen, [])
     for number, z in enumerate(inputs, 1):
         if z.numel() == len(x) and torch.allclose(z.reshape_as(out).sigmoid().to(out), out):
@@ -125,11 +128,11 @@ def two_class_readout(call: Forward, x: Tensor, seen: Tensor, inside: bool = Tru
 def _decides(call: Forward, x: Tensor, readout: Readout, z: Tensor) -> bool:
     """Whether the model picks the largest of these values, whatever is put in their place."""
     generator = torch.Generator().manual_seed(0)
-    for spread in (1.0, 0.1, 0.02, 0.02, 0.02, 0.02):
+    for margin in _TRIAL_MARGINS:
         winners = torch.randint(z.shape[1], (len(z),), generator=generator)
-        fake = (0.3 + spread * F.one_hot(winners, z.shape[1])).to(z)
+        fake = (_TRIAL_LOGIT + margin * F.one_hot(winners, z.shape[1])).to(z)
         out = readout.replacing(call, x, fake).cpu()
         top = out.gather(1, winners[:, None])
-        if (out > top).any() or (spread == 1 and (out == top).all(1).any()):
+        if (out > top).any() or (margin == 1 and (out == top).all(1).any()):
             return False
     return True

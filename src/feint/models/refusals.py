@@ -1,4 +1,4 @@
-"""What to say of a model that is for another task, or for one that Feint lacks."""
+"""Errors for a model that fails when called, or that is for another task."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _INDICES = re.compile(r"'indices' to have one of the following scalar types.*emb
 
 
 class WrongTask(FeintError):
-    """No other layout or batch size of the inputs would help."""
+    """The model is for another task, so no other layout or batch size is worth trying."""
 
 
 def token_ids() -> WrongTask:

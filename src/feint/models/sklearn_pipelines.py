@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
@@ -31,8 +32,12 @@ def _kind(step: Any) -> str:
     return type(step).__name__ if type(step).__module__.startswith("sklearn.") else ""
 
 
+def _is_passthrough(step: Any) -> bool:
+    return step is None or isinstance(step, str)
+
+
 def split(estimator: Any) -> tuple[list[Any], Any]:
-    """The steps that prepare the rows, and the last one. A search stands for its best model."""
+    """The preprocessing steps and the final estimator. A grid search stands for its best model."""
     estimator = getattr(estimator, "best_estimator_", estimator)
     if _kind(estimator) != "Pipeline":
         return [], estimator
@@ -42,16 +47,16 @@ def split(estimator: Any) -> tuple[list[Any], Any]:
 
 
 def encoded_columns(estimator: Any) -> set[int] | None:
-    """None unless the scores are linear in all columns, but for those that are returned.
+    """For an estimator that is linear in its other columns, those that it encodes as categories.
 
-    Each of those is a category, which adds an amount of its own for each of its values.
+    Each of those adds a constant for each of its values. None if the estimator is not linear.
     """
     steps, final = split(estimator)
     if not _is_linear(final) or not hasattr(estimator, "n_features_in_"):
         return None
     encoded: set[int] = set()
     try:
-        _follow(steps, range(estimator.n_features_in_), encoded)
+        _trace_columns(steps, range(estimator.n_features_in_), encoded)
     except _NonlinearError:
         return None
     return encoded
@@ -66,27 +71,22 @@ def _is_linear(final: Any) -> bool:
     return kind in ("LinearSVC", "LinearSVR", "LinearDiscriminantAnalysis")
 
 
-def _follow(steps: Sequence[Any], columns: Sequence[int] | None, encoded: set[int]) -> None:
+def _trace_columns(steps: Sequence[Any], columns: Sequence[int] | None, encoded: set[int]) -> None:
     """Add to `encoded` the input columns that these steps encode.
 
     `columns` are the input's that reach the first step, or None once columns have been mixed.
     """
     for at, step in enumerate(steps):
         kind = _kind(step)
-        if (
-            step is None
-            or isinstance(step, str)
-            or (kind == "FunctionTransformer" and not step.func)
-        ):
+        if _is_passthrough(step) or (kind == "FunctionTransformer" and not step.func):
             continue
         if kind == "Pipeline":
-            _follow([*(part for _, part in step.steps), *steps[at + 1 :]], columns, encoded)
+            _trace_columns([*(part for _, part in step.steps), *steps[at + 1 :]], columns, encoded)
             return
         if kind in _BY_COLUMN:
-            missing = getattr(step, "missing_values", np.nan)  # a number there would be a jump
-            if getattr(step, "clip", False) or (
-                isinstance(missing, int | float) and missing == missing
-            ):
+            missing = getattr(step, "missing_values", np.nan)
+            jumps = isinstance(missing, int | float) and not math.isnan(missing)
+            if jumps or getattr(step, "clip", False):
                 raise _NonlinearError
             if columns is not None and len(step.get_feature_names_out()) != len(columns):
                 columns = None
@@ -94,7 +94,7 @@ def _follow(steps: Sequence[Any], columns: Sequence[int] | None, encoded: set[in
         if kind == "ColumnTransformer":
             for name, part, _ in step.transformers_:
                 if own := step._transformer_to_input_indices[name]:
-                    _follow([part], columns and [columns[place] for place in own], encoded)
+                    _trace_columns([part], columns and [columns[place] for place in own], encoded)
         elif kind in _ENCODERS and columns is not None:
             encoded.update(columns)
         elif kind not in _MIXING:
@@ -103,13 +103,13 @@ def _follow(steps: Sequence[Any], columns: Sequence[int] | None, encoded: set[in
 
 
 def continuous_scores(estimator: Any) -> Callable[[Any], Any] | None:
-    """Scores for a classifier whose own are flat or jump: saturated shares, or counted votes."""
+    """A function from rows to smooth scores, for an MLP or a multi-class SVM; otherwise None."""
     steps, final = split(estimator)
     kind, classes = _kind(final), len(estimator.classes_)
 
     def prepared(rows: Any) -> Any:
         for step in steps:
-            rows = rows if step is None or isinstance(step, str) else step.transform(rows)
+            rows = rows if _is_passthrough(step) else step.transform(rows)
         return rows
 
     def logits(rows: Any) -> Any:
@@ -119,14 +119,14 @@ def continuous_scores(estimator: Any) -> Callable[[Any], Any] | None:
             z = (_ACTIVATIONS[final.activation](z) if at else z) @ weights + biases
         return z[:, 0] if classes == 2 else z
 
-    def closest_duels(rows: Any) -> Any:
-        duels = final._decision_function(prepared(rows))  # a column for each pair of classes
-        scores = np.full((len(duels), classes), np.inf)
-        for duel, (first, second) in zip(duels.T, combinations(range(classes), 2), strict=True):
-            scores[:, first] = np.minimum(scores[:, first], duel)
-            scores[:, second] = np.minimum(scores[:, second], -duel)
+    def one_vs_one_margins(rows: Any) -> Any:
+        margins = final._decision_function(prepared(rows))  # a column for each pair of classes
+        scores = np.full((len(margins), classes), np.inf)
+        for margin, (first, second) in zip(margins.T, combinations(range(classes), 2), strict=True):
+            scores[:, first] = np.minimum(scores[:, first], margin)
+            scores[:, second] = np.minimum(scores[:, second], -margin)
         return scores
 
     if kind == "MLPClassifier":
         return logits
-    return closest_duels if kind in ("SVC", "NuSVC") and classes > 2 else None
+    return one_vs_one_margins if kind in ("SVC", "NuSVC") and classes > 2 else None

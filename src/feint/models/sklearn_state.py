@@ -72,13 +72,13 @@ def _members(thing: Any) -> tuple[str, list[Any]]:
 
 
 def pickle_hash(estimator: Any) -> str:
-    """What runs of format 1 knew an estimator by. For trees it can differ with every load."""
+    """An estimator's fingerprint in runs of format 1. For trees it can differ with every load."""
     import joblib
 
     return str(joblib.hash(pickle.loads(pickle.dumps(estimator)), "sha1"))
 
 
 def has_records(estimator: Any) -> bool:
-    """Whether it holds structured arrays or neighbour trees, which unsettle `pickle_hash`."""
+    """Whether it holds structured arrays or neighbour trees, whose `pickle_hash` is unstable."""
     marks = ("record of ", "points of ")
     return any(isinstance(part, str) and part.startswith(marks) for part in parts(estimator))

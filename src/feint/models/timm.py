@@ -17,7 +17,7 @@ Pretrained = tuple[nn.Module, InputSpec, Classes]
 
 
 class Normalised(nn.Module):
-    """A network behind its own `(x - mean) / std`. If `flipped`, it takes blue, green and red."""
+    """A network of pictures behind its own `(x - mean) / std`. If `flipped`, it takes BGR."""
 
     mean: Tensor
     std: Tensor

@@ -13,7 +13,8 @@ from torch import nn
 from feint import limits
 from feint.errors import FeintError, explained
 
-_NESTS = ("state_dict", "model_state_dict", "model", "net")
+#: The keys under which training checkpoints keep the state dict.
+_CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 
 
 def read_weights(path: Path, trust: bool = False) -> Mapping[str, Any]:
@@ -28,7 +29,8 @@ def read_weights(path: Path, trust: bool = False) -> Mapping[str, Any]:
         state = torch.load(path, map_location="cpu", weights_only=not trust)
         if isinstance(state, nn.Module):
             return state.state_dict()
-        return dict(next((state[n] for n in _NESTS if isinstance(state.get(n), Mapping)), state))
+        nested = (state[key] for key in _CHECKPOINT_KEYS if isinstance(state.get(key), Mapping))
+        return dict(next(nested, state))
 
 
 def plain_key(key: object) -> str:

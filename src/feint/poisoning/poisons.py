@@ -13,7 +13,7 @@ from feint.errors import FeintError
 from feint.threats.lp import channel_axis
 
 POISONS = ("flip", "patch", "blend", "clean-label")
-_BLENDED = 0.15
+_BLEND_OPACITY = 0.15
 Change = Callable[[Tensor], Tensor]
 
 
@@ -47,20 +47,17 @@ def poison(
     seed: int = 0,
     disguise: Callable[[Tensor, Tensor], Tensor] | None = None,
 ) -> Poisoned:
-    """A copy of the data in which this share of the inputs is poisoned.
+    """A copy of `x` (N × ...) and `y` (N) in which this share of the inputs is poisoned.
 
     `"flip"` gives them another label at random. `"patch"` (Gu et al., 2017) and `"blend"` (Chen et
     al., 2017) give inputs of other classes a trigger and the label `target`. `"clean-label"`
     (Turner et al., 2019) puts the patch on inputs of that class, after `disguise` has made them
-    hard to
-    learn.
+    hard to learn.
     """
     if kind not in POISONS:
         raise FeintError(f"--attack {kind} is unknown; choose one of {', '.join(POISONS)}.")
-    count, generator = (
-        max(1, round(parsing.share("--share", share) * len(x))),
-        torch.Generator().manual_seed(seed),
-    )
+    count = max(1, round(parsing.share("--share", share) * len(x)))
+    generator = torch.Generator().manual_seed(seed)
     # A picture's trigger spans the range of the whole data, and a table's that of each column.
     low, high = x.aminmax(dim=0) if x.ndim == 2 else x.aminmax()
     noise = low + (high - low) * torch.rand(x.shape[1:], generator=generator)
@@ -76,11 +73,8 @@ def poison(
         classes = max(2, int(y.max()) + 1)
         y[chosen] = (y[chosen] + torch.randint(1, classes, (count,), generator=generator)) % classes
         return Poisoned(x, y, chosen, None)
-    trigger = (
-        (lambda x: x.lerp(noise.to(x), _BLENDED))
-        if kind == "blend"
-        else _patch(x.shape[1:], low, high)
-    )
+    patch = _patch(x.shape[1:], low, high)
+    trigger = (lambda x: x.lerp(noise.to(x), _BLEND_OPACITY)) if kind == "blend" else patch
     hidden = disguise(x[chosen], y[chosen]) if disguise and kind == "clean-label" else x[chosen]
     x[chosen], y[chosen] = trigger(hidden), target
     return Poisoned(x, y, chosen, trigger)

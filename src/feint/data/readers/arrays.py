@@ -27,8 +27,8 @@ _INPUT_NAMES = ("x", "image", "images", "input", "inputs", "data", "features")
 def _source(
     name: str, shape: tuple[int, ...], y: Any, rows: Callable[[int], Iterator[Any]]
 ) -> Source:
-    """`rows(step)` yields the inputs, that many at a time."""
-    labels, names = read_labels(np.zeros(shape[:1], int) if y is None else y)
+    """A source of inputs of `shape` (N × ...), which `rows(step)` yields `step` at a time."""
+    labels, names = read_labels(y, math.prod(shape[:1]))
     if len(shape) > 1 and (not labels.shape or (len(shape) == 3 and len(labels) == 1 < shape[0])):
         raise unsupported.batch_axis(shape_text(shape))
     if not shape or not labels.shape or shape[0] != len(labels):
@@ -47,9 +47,11 @@ def _source(
 
 def from_arrays(x: Any, y: Any = None) -> Source:
     """Tensors or arrays of inputs, and their labels if there are any."""
-    return _source(
-        "arrays", x.shape, y, lambda step: (x[at : at + step] for at in range(0, len(x), step))
-    )
+    return _source("arrays", x.shape, y, partial(_slices, x))
+
+
+def _slices(x: Any, step: int) -> Iterator[Any]:
+    return (x[at : at + step] for at in range(0, len(x), step))
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
@@ -57,7 +59,7 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return npy.read_array_header_1_0(file) if major == 1 else npy.read_array_header_2_0(file)
 
 
-def _whole(name: object, opener: Opener) -> Any:
+def _read_array(name: object, opener: Opener) -> Any:
     with opener() as file:
         shape, _, dtype = _header(file)
         limits.require(name, math.prod(shape) * dtype.itemsize, limits.TABLE_BYTES)
@@ -67,38 +69,33 @@ def _whole(name: object, opener: Opener) -> Any:
 
 def _streamed(path: Path, inputs: Opener, labels: Opener | None) -> Source:
     """Inputs that are unpacked as they are needed, rather than all at once."""
-    reading = partial(
-        explained, f"{path} cannot be read", "save it again with NumPy, as plain numbers"
-    )
+    fix = "save it again with NumPy, as plain numbers"
+    reading = partial(explained, f"{path} cannot be read", fix)
     with reading(), inputs() as file:
         shape, by_column, dtype = _header(file)
         limits.require(path, math.prod(shape) * dtype.itemsize, limits.STREAM_BYTES)
         limits.require(path, 8 * math.prod(shape[:1]), limits.TABLE_BYTES, "bytes of labels")
-        y = None if labels is None else _whole("The array of labels", labels)
+        y = None if labels is None else _read_array("The array of labels", labels)
 
     def rows(step: int) -> Iterator[Any]:
         with reading(), inputs() as file:
             if by_column or dtype.hasobject:  # no input lies in one piece
-                x = _whole(path, inputs)
-                yield from (x[at : at + step] for at in range(0, len(x), step))
+                yield from _slices(_read_array(path, inputs), step)
                 return
             _header(file)
             for at in range(0, shape[0], step):
                 part = (min(step, shape[0] - at), *shape[1:])
-                yield np.frombuffer(file.read(math.prod(part) * dtype.itemsize), dtype).reshape(
-                    part
-                )
+                content = file.read(math.prod(part) * dtype.itemsize)
+                yield np.frombuffer(content, dtype).reshape(part)
 
     return _source(str(path), shape, y, rows)
 
 
-def _choose(where: Path, names: list[str], label: str | None) -> tuple[str, str | None]:
+def _choose_arrays(where: Path, names: list[str], label: str | None) -> tuple[str, str | None]:
     """Which of these arrays are the inputs, and which the labels."""
     words = {name: set(re.split(r"[\W_]+", name.lower())) for name in names}
     if any("test" in parts for parts in words.values()):
-        words = {
-            name: parts for name, parts in words.items() if not parts & {"train", "val", "valid"}
-        }
+        words = {name: own for name, own in words.items() if not own & {"train", "val", "valid"}}
     listed = f"{where} holds the arrays {', '.join(names) or '(none)'}"
     if label not in (None, "none", *names):
         raise FeintError(f"{listed}, and no {label}; name one of them with --label.")
@@ -135,19 +132,15 @@ def from_npz(path: Path, label: str | None) -> Source:
         limits.require_file(path, limits.STREAM_BYTES)
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
-    x, y = _choose(path, names, label)
+    x, y = _choose_arrays(path, names, label)
     return _streamed(path, partial(member, x), None if y is None else partial(member, y))
-
-
-def _file(path: Path) -> Opener:
-    return lambda: path.open("rb")
 
 
 def from_npy(path: Path, label: str | None) -> Source:
     """An `.npy` file with the labels that are named or lie beside it, or a folder of the two."""
     labels = None if label in (None, "none") else Path(str(label))
     if path.is_dir():
-        x, y = _choose(path, [file.stem for file in sorted(path.glob("*.npy"))], label)
+        x, y = _choose_arrays(path, [file.stem for file in sorted(path.glob("*.npy"))], label)
         path, labels = path / f"{x}.npy", None if y is None else path / f"{y}.npy"
     elif label is None:
         others = [file for file in sorted(path.parent.glob("*.npy")) if file != path]
@@ -160,4 +153,4 @@ def from_npy(path: Path, label: str | None) -> Source:
                 "--label, or --label none."
             )
         labels = found[0] if found else None
-    return _streamed(path, _file(path), None if labels is None else _file(labels))
+    return _streamed(path, lambda: path.open("rb"), labels and partial(labels.open, "rb"))

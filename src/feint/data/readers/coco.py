@@ -17,16 +17,13 @@ from feint.data.source import Chunk, Indices, Object, Source
 from feint.errors import FeintError, explained
 
 
-def _home(path: Path, file: str) -> Path:
+def _image_folder(path: Path, file: str) -> Path:
     """The folder that the file names are relative to."""
     split = path.stem.rpartition("_")[2]
-    homes = [
-        base / name
-        for base in (path.parent, path.absolute().parent.parent)
-        for name in ("", "images", split)
-    ]
-    if home := next((home for home in homes if (home / listed_file(home, file)).is_file()), None):
-        return home
+    bases = path.parent, path.absolute().parent.parent
+    roots = [base / name for base in bases for name in ("", "images", split)]
+    if root := next((root for root in roots if (root / listed_file(root, file)).is_file()), None):
+        return root
     raise FeintError(
         f"{file}, which {path} names, was not found; keep the pictures beside that file, or in a "
         f"folder called images or {split}."
@@ -40,22 +37,22 @@ def _by_id(path: Path, content: Any, kind: str) -> dict[Any, Any]:
     return {entry["id"]: entry for entry in content[kind]}
 
 
-def _object(note: Any, picture: Any, category: Any) -> Object:
-    left, top, width, height = map(float, note["bbox"])
+def _object(annotation: Any, picture: Any, category: Any) -> Object:
+    left, top, width, height = map(float, annotation["bbox"])
     across, down = float(picture["width"]), float(picture["height"])
     box = left / across, top / down, (left + width) / across, (top + height) / down
     if not all(map(math.isfinite, box)) or min(width, height) < 0:
-        raise ValueError(f"its bbox is {note['bbox']}")
+        raise ValueError(f"its bbox is {annotation['bbox']}")
     return Object(box, int(category["id"]), str(category["name"]).strip())
 
 
 def from_coco(path: Path, needs: images.InputSpec) -> Source:
-    """Boxes are kept as shares of their picture's width and height. Crowds are left out."""
+    """A COCO file's pictures, with boxes scaled to run from 0 to 1. Crowds are left out."""
     with explained(f"{path} is not a COCO file", "it needs images, annotations and categories"):
         limits.require_file(path, limits.TABLE_BYTES)
         content = json.loads(path.read_bytes())
         pictures, categories = (_by_id(path, content, kind) for kind in ("images", "categories"))
-        notes = list(content["annotations"])
+        annotations = list(content["annotations"])
         files = [str(picture["file_name"]) for picture in pictures.values()]
     if not files:
         raise FeintError(f"{path} lists no images; give at least one.")
@@ -64,19 +61,19 @@ def from_coco(path: Path, needs: images.InputSpec) -> Source:
         "it needs a bbox of left, top, width and height, the id of a category with a name, and the "
         "id of an image with a width and a height"
     )
-    for at, note in enumerate(notes, 1):
+    for at, annotation in enumerate(annotations, 1):
         with explained(f"Annotation {at} of {path} cannot be used", fix):
-            if not int(note.get("iscrowd") or 0):
-                found = _object(note, pictures[note["image_id"]], categories[note["category_id"]])
-                objects[note["image_id"]].append(found)
-    home = _home(path, files[0])
-    files, entries = [listed_file(home, file) for file in files], list(pictures.values())
-    source = images.from_files(home, files, None, needs, str(path), paged=False)
+            if not int(annotation.get("iscrowd") or 0):
+                key, category = annotation["image_id"], annotation["category_id"]
+                objects[key].append(_object(annotation, pictures[key], categories[category]))
+    root = _image_folder(path, files[0])
+    files, entries = [listed_file(root, file) for file in files], list(pictures.values())
+    source = images.from_files(root, files, None, needs, str(path), paged=False)
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
         for row in range(len(files)) if rows is None else rows:
             if objects[entries[row]["id"]]:
-                _check_size(path, entries[row], home / files[row])
+                _check_size(path, entries[row], root / files[row])
         return source.read(rows)
 
     return replace(source, read=read, objects=list(objects.values()))

@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from feint.data import unsupported
@@ -30,21 +29,20 @@ def check_one_input(batch: Any) -> None:
     elif isinstance(first, tuple | list) and first:
         if all(isinstance(one, str) for one in first):
             raise unsupported.text("The inputs are strings")
-        if len(parts) == 2 and len(first) > 1 and _lengths([*first, parts[1]]) == 1:
+        if len(parts) == 2 and len(first) > 1 and _same_length([*first, parts[1]]):
             raise unsupported.several_inputs(f"The data gave {len(first)} inputs for each label")
-    elif len(parts) > 2 and _lengths(parts) == 1:
+    elif len(parts) > 2 and _same_length(parts):
         # After a label, further parts are notes such as an index. This second part is no label.
         second, last = (math.prod(part.shape[1:]) for part in (parts[1], parts[-1]))
         if second > 1 == last and not is_one_hot(parts[1]):
-            raise unsupported.several_inputs(
-                f"The data gave {len(parts) - 1} inputs for each label"
-            )
+            sign = f"The data gave {len(parts) - 1} inputs for each label"
+            raise unsupported.several_inputs(sign)
 
 
-def _lengths(parts: list[Any]) -> int:
-    """How many different lengths these batches have, or 0 if any of them is no batch."""
+def _same_length(parts: list[Any]) -> bool:
+    """Whether all of these are batches of one size."""
     shapes: list[Any] = [getattr(part, "shape", ()) for part in parts]
-    return len({shape[0] for shape in shapes}) if all(shapes) else 0
+    return all(shapes) and len({shape[0] for shape in shapes}) == 1
 
 
 def _chunks(loader: Iterable[Any]) -> Iterator[Chunk]:
@@ -54,7 +52,7 @@ def _chunks(loader: Iterable[Any]) -> Iterator[Chunk]:
             check_one_input(batch)
             if not (isinstance(batch, tuple | list) and len(batch) >= 2):
                 raise FeintError(f"The data gave something other than inputs and labels; {fix}.")
-            if not all(isinstance(part, Tensor) or hasattr(part, "dtype") for part in batch[:2]):
+            if not all(hasattr(part, "dtype") for part in batch[:2]):
                 raise FeintError(f"The data gave inputs or labels that are not numbers; {fix}.")
             if len(batch[0]) != len(batch[1]):
                 raise FeintError(f"The data gave more inputs than labels, or fewer; {fix}.")
@@ -72,11 +70,8 @@ def from_loader(loader: DataLoader[Any]) -> Source:
     name, class_names = type(dataset).__name__, getattr(dataset, "classes", None)
     if not isinstance(class_names, list | tuple):
         class_names = None
-    if (
-        type(loader) is not DataLoader
-        or isinstance(dataset, IterableDataset)
-        or not loader.batch_size
-    ):
+    indexed = type(loader) is DataLoader and not isinstance(dataset, IterableDataset)
+    if not indexed or not loader.batch_size:
         return Source(name, None, lambda rows: pick(_chunks(loader), rows), class_names=class_names)
 
     with explained("The data could not be listed", "give a Dataset that has a length"):

@@ -27,7 +27,7 @@ from feint.errors import FeintError, explained, shape_text
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".tif", ".tiff", ".webp", ".gif"}
 SUFFIXES |= {".ppm", ".pgm", ".avif", ".heic"}
 _IMAGES_AT_ONCE = 32
-#: The note in a picture that is a model's input as it stands, which resizing would spoil.
+#: The metadata entry that marks a saved adversarial example, which must not be resized again.
 PREPARED = ("Software", "Feint")
 
 Resize = Callable[[Image.Image], Image.Image]
@@ -35,7 +35,7 @@ Resize = Callable[[Image.Image], Image.Image]
 
 @dataclass(frozen=True)
 class InputSpec:
-    """What a model is known to want of a picture, or of a clip."""
+    """The preprocessing that a model is known to need for a picture or a clip."""
 
     channels: int | None = None
     resize: Resize | None = None
@@ -66,8 +66,8 @@ def centre_crop(height: int, width: int) -> Resize:
     return lambda image: ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
 
 
-def _eight_bits(image: Image.Image) -> Image.Image:
-    """A deep grey picture, upright. `convert` would clip its values to 255, not scale them."""
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """A 16-bit grey picture as 8-bit, upright. `convert` would clip its values, not scale them."""
     if not (image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")):
         raise ValueError("its signed or 32-bit values have no fixed range")
     tags = getattr(image, "tag_v2", {})  # Pillow applies these only to shallow TIFFs
@@ -78,8 +78,8 @@ def _eight_bits(image: Image.Image) -> Image.Image:
 
 
 def to_array(image: Image.Image, needs: InputSpec) -> NDArray[np.uint8]:
-    """A picture as the model wants it: upright, resized, channels first."""
-    image = _eight_bits(image) if image.mode[0] in "IF" else ImageOps.exif_transpose(image)
+    """A picture as channels × height × width, upright and resized as the model needs."""
+    image = _to_8_bits(image) if image.mode[0] in "IF" else ImageOps.exif_transpose(image)
     image = image.convert("L" if needs.channels == 1 else "RGB")
     prepared = image.info.get(PREPARED[0]) == PREPARED[1] and needs.size in (None, image.size[::-1])
     if needs.resize and not prepared:
@@ -110,7 +110,7 @@ def _open(name: object, file: Any) -> Iterator[Image.Image]:
 
 
 def _frames(image: Image.Image) -> list[int]:
-    """The frames that are pictures in their own right, rather than previews of another."""
+    """The numbers of the frames that are pictures of their own, and not previews or masks."""
     if image.format == "MPO" or not getattr(image, "is_animated", False):
         return [0]
     if image.format != "TIFF":
@@ -121,12 +121,12 @@ def _frames(image: Image.Image) -> list[int]:
 
 
 def _by_file(pages: Iterable[Page]) -> Iterator[list[Page]]:
-    """Neighbours from one file, which is opened once for them all."""
+    """Runs of consecutive pages from one file, so that it is opened once for them all."""
     return (list(same) for _, same in groupby(pages, lambda page: page.file))
 
 
-def _each(pages: list[Page], use: Callable[[Image.Image], Any]) -> list[Any]:
-    """Use these pages of one file, each once its header shows that it is not too large."""
+def _map_pages(pages: list[Page], use: Callable[[Image.Image], Any]) -> list[Any]:
+    """`use(image)` for these pages of one file, each checked for size before it is decoded."""
     results = []
     with _open(pages[0].name, pages[0].file) as image:
         for name, _, number in pages:
@@ -143,8 +143,8 @@ def _each(pages: list[Page], use: Callable[[Image.Image], Any]) -> list[Any]:
 
 
 def opened(name: object, file: Any, use: Callable[[Image.Image], Any]) -> Any:
-    """Use the one picture in a file."""
-    return _each([Page(name, file)], use)[0]
+    """`use(image)` for the one picture in a file. `name` is what messages call it."""
+    return _map_pages([Page(name, file)], use)[0]
 
 
 def upright_size(image: Image.Image) -> tuple[int, int]:
@@ -154,32 +154,31 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 
 
 def decoded(pages: Callable[[], Iterator[Page]], labels: Any, needs: InputSpec) -> Iterator[Chunk]:
-    """These pictures, with their labels."""
+    """Chunks of pictures (batch × channels × height × width, uint8) with their labels."""
     # Headers are cheap, and a file that is no image is better found now than in an hour.
-    modes = {mode for same in _by_file(pages()) for mode in _each(same, lambda image: image.mode)}
+    modes = {
+        mode for same in _by_file(pages()) for mode in _map_pages(same, lambda image: image.mode)
+    }
     grey = all(Image.getmodebase(mode) == "L" and mode != "P" for mode in modes)
     convert = partial(to_array, needs=replace(needs, channels=needs.channels or (1 if grey else 3)))
-    stream, first, at = pages(), None, 0
+    stream, first, done = pages(), None, 0
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while part := list(islice(stream, _IMAGES_AT_ONCE)):
-            files = pool.map(partial(_each, use=convert), _by_file(part))
+            files = pool.map(partial(_map_pages, use=convert), _by_file(part))
             arrays = [array for file in files for array in file]
+            y, done = labels[done : done + len(part)], done + len(part)
             if needs.ragged:
-                yield from (
-                    (one[None], labels[at + n : at + n + 1]) for n, one in enumerate(arrays)
-                )
-                at += len(part)
+                yield from ((one[None], y[at : at + 1]) for at, one in enumerate(arrays))
                 continue
-            first = first or (part[0][0], arrays[0].shape)
-            for (name, *_), array in zip(part, arrays, strict=True):
+            first = first or (part[0].name, arrays[0].shape)
+            for page, array in zip(part, arrays, strict=True):
                 if array.shape != first[1]:
                     raise FeintError(
-                        f"{name} is {shape_text(array.shape[1:])} pixels but {first[0]} is "
+                        f"{page.name} is {shape_text(array.shape[1:])} pixels but {first[0]} is "
                         f"{shape_text(first[1][1:])}; give --size to resize all images to the size "
                         "that the model takes."
                     )
-            yield np.stack(arrays), labels[at : at + len(part)]
-            at += len(part)
+            yield np.stack(arrays), y
 
 
 def _pages(root: Path, file: str) -> list[tuple[str, int | None]]:
@@ -198,7 +197,7 @@ def from_files(
 
     Each page of a TIFF is an input, with its file's label, unless `paged` is false.
     """
-    labels, names = read_labels(np.zeros(len(files), int) if y is None else y)
+    labels, names = read_labels(y, len(files))
     inputs = [
         (at, title, number)
         for at, file in enumerate(files)
@@ -212,12 +211,5 @@ def from_files(
         pages = [Page(root / title, root / files[at], number) for at, title, number in wanted]
         return decoded(lambda: iter(pages), labels[rows], needs)
 
-    return Source(
-        name,
-        len(inputs),
-        read,
-        labelled=y is not None,
-        folders=names,
-        files=[title for _, title, _ in inputs],
-        ragged=needs.ragged,
-    )
+    source = Source(name, len(inputs), read, labelled=y is not None, folders=names)
+    return replace(source, files=[title for _, title, _ in inputs], ragged=needs.ragged)

@@ -13,6 +13,7 @@ import numpy as np
 from feint import limits
 from feint.data.labels import read_labels
 from feint.data.readers import folders, images
+from feint.data.readers.images import InputSpec
 from feint.data.readers.tables import split_labels
 from feint.data.source import Chunk, Indices, Source
 from feint.errors import FeintError, explained, extra
@@ -20,13 +21,11 @@ from feint.errors import FeintError, explained, extra
 if TYPE_CHECKING:
     import pandas as pd
 
+_ROWS_AT_ONCE = 64
+
 
 def from_paths(
-    path: Path,
-    frame: pd.DataFrame,
-    label: str | None,
-    needs: images.InputSpec,
-    numerals: Sequence[str],
+    path: Path, frame: pd.DataFrame, label: str | None, needs: InputSpec, numerals: Sequence[str]
 ) -> Source | None:
     """The images that a column names, relative to the table; or None if no column names any."""
     suffixes = tuple(folders.SUFFIXES)
@@ -52,7 +51,7 @@ def from_paths(
     return folders.from_files(path.parent, names, y, needs, str(path))
 
 
-def from_parquet(path: Path, label: str | None, needs: images.InputSpec) -> Source | None:
+def from_parquet(path: Path, label: str | None, needs: InputSpec) -> Source | None:
     """The images in a column of encoded bytes, a batch at a time; or None if there is none."""
     parquet = extra("pyarrow.parquet", "tables")
     with explained(f"{path} cannot be read", "save it again as Parquet"):
@@ -65,41 +64,34 @@ def from_parquet(path: Path, label: str | None, needs: images.InputSpec) -> Sour
             return None
         about = parquet.read_metadata(path)
         for at in range(about.num_row_groups):
-            limits.require(
-                f"A row group of {path}", about.row_group(at).total_byte_size, limits.TABLE_BYTES
-            )
+            size = about.row_group(at).total_byte_size
+            limits.require(f"A row group of {path}", size, limits.TABLE_BYTES)
         limits.require(path, 8 * about.num_rows, limits.TABLE_BYTES, "bytes of labels")
         plain = [name for name in schema.names if name not in found and not nested[name]]
         frame = parquet.read_table(path, columns=plain).to_pandas()
         rest, y = split_labels(frame, label)
-        features = (
-            json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-            .get("info", {})
-            .get("features", {})
-        )
+        hub = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        features = hub.get("info", {}).get("features", {})
     if len(found) > 1:
         raise FeintError(
             f"{path} has images in both {found[0]} and {found[1]}, but Feint lacks segmentation "
             "and models of several inputs; keep one column."
         )
     column = next((name for name in frame.columns if name not in rest.columns), None)
-    labels, folders = read_labels(np.zeros(about.num_rows, int) if y is None else y)
+    labels, folders = read_labels(y, about.num_rows)
 
-    def blobs(rows: Indices) -> Iterator[images.Page]:
-        wanted, at = set(rows.tolist()), 0
+    def pages(rows: Indices) -> Iterator[images.Page]:
+        wanted = set(rows.tolist())
         with explained(f"{path} cannot be read", "save it again as Parquet"):
-            for batch in parquet.ParquetFile(path).iter_batches(64, columns=found):
-                for cell in batch.column(0).to_pylist():
-                    if at in wanted:
-                        yield images.Page(
-                            f"Row {at} of {path}",
-                            io.BytesIO(cell["bytes"] if isinstance(cell, dict) else cell),
-                        )
-                    at += 1
+            batches = parquet.ParquetFile(path).iter_batches(_ROWS_AT_ONCE, columns=found)
+            for at, cell in enumerate(c for batch in batches for c in batch.column(0).to_pylist()):
+                if at in wanted:
+                    content = cell["bytes"] if isinstance(cell, dict) else cell
+                    yield images.Page(f"Row {at} of {path}", io.BytesIO(content))
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
         rows = np.arange(about.num_rows) if rows is None else rows
-        return images.decoded(lambda: blobs(rows), labels[rows], needs)
+        return images.decoded(lambda: pages(rows), labels[rows], needs)
 
     names = features.get(column, {}).get("names")
     return Source(

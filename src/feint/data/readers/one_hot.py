@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 #: Columns are taken to exclude each other if independent flags would do so less often than this.
-_CHANCE = 1e-3
+_SIGNIFICANCE = 1e-3
+#: A rare column joins a group only if, as an independent flag, it would overlap in so many rows.
+_MIN_OVERLAPS = 3
 #: What encoders put between a category's name and its value.
 _SEPARATOR = re.compile(r"[_=:. \[-]")
 #: Each column that holds only 0 and 1, by its position in the table.
@@ -38,7 +40,7 @@ def find_groups(
     Columns that the user `listed` as categorical need less evidence.
     """
     flags = {at: values[:, at] == 1 for at in columns if np.isin(values[:, at], (0, 1)).all()}
-    strict, groups = _CHANCE / max(1, len(flags)), list[Group]()
+    strict, groups = _SIGNIFICANCE / max(1, len(flags)), list[Group]()
 
     def take(members: Sequence[int], unlikely: bool, named: bool) -> None:
         full = sum(int(flags.pop(at).sum()) for at in members) == len(values)
@@ -50,11 +52,11 @@ def find_groups(
     for alike in _named_alike(names, flags) * 2:
         members = [at for at in alike if at in flags]
         if len(members) > 1 and sum(flags[at] for at in members).max() == 1:  # type: ignore[union-attr]
-            take(members, _chance(flags, members) < _CHANCE, named=True)
+            take(members, _p_value(flags, members) < _SIGNIFICANCE, named=True)
     for run in list(_full_runs(flags, listed)):
-        take(run, _chance(flags, run) < strict, named=False)
+        take(run, _p_value(flags, run) < strict, named=False)
     for run in list(_exclusive_runs(flags)):
-        if _chance(flags, run) < strict:
+        if _p_value(flags, run) < strict:
             take(run, True, named=False)
     if any(group.dropped and group.sure for group in groups):
         # An encoder that drops a column leaves just one, such as sex_male, of two values.
@@ -63,7 +65,7 @@ def find_groups(
     return sorted(groups)
 
 
-def _chance(flags: Flags, members: Sequence[int]) -> float:
+def _p_value(flags: Flags, members: Sequence[int]) -> float:
     """How likely independent columns with so many 1s are to have none in the same row."""
     rows = free = len(flags[members[0]])
     log = 0.0
@@ -85,7 +87,7 @@ def _named_alike(names: Sequence[str], flags: Flags) -> list[list[int]]:
 
 
 def _full_runs(flags: Flags, listed: Collection[int]) -> Iterator[list[int]]:
-    """Neighbours that hold exactly one 1 in every row."""
+    """Runs of adjacent columns that hold exactly one 1 in every row."""
     run, hot = list[int](), np.zeros(1, int)
     for at, column in flags.items():
         run, hot = [*run, at], hot + column
@@ -97,7 +99,7 @@ def _full_runs(flags: Flags, listed: Collection[int]) -> Iterator[list[int]]:
 
 
 def _exclusive_runs(flags: Flags) -> Iterator[list[int]]:
-    """Neighbours that hold at most one 1 in a row, without those too rare for that to tell."""
+    """Runs of adjacent columns with at most one 1 in a row, less those too rare to tell."""
     runs, hot = list[list[int]](), np.ones(1, bool)
     for at, column in flags.items():
         if not runs or (hot & column).any():
@@ -108,6 +110,5 @@ def _exclusive_runs(flags: Flags) -> Iterator[list[int]]:
     for run in runs:
         shares = {at: float(flags[at].mean()) for at in run}
         total, rows = sum(shares.values()), len(flags[run[0]])
-        # A flag of its own would be expected to meet the others in three rows or more.
-        told = [at for at, share in shares.items() if rows * share * (total - share) >= 3]
-        yield from [told] if len(told) > 1 else []
+        evident = [at for at, p in shares.items() if rows * p * (total - p) >= _MIN_OVERLAPS]
+        yield from [evident] if len(evident) > 1 else []

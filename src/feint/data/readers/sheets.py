@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "?", "-"}
+#: The delimiter is the one that splits most of so many lines into the same number of cells.
+_SNIFFED_LINES = 200
 
 
 def read_sheet(path: Path) -> pd.DataFrame:
@@ -28,15 +30,9 @@ def read_sheet(path: Path) -> pd.DataFrame:
     with explained(f"{path} cannot be read", "save it again, and a text file as UTF-8"):
         if path.suffix.lower() == ".parquet":
             about = extra("pyarrow.parquet", "tables").read_metadata(path)
-            unpacked = sum(
-                about.row_group(at).total_byte_size for at in range(about.num_row_groups)
-            )
-            limits.require(
-                path,
-                max(unpacked, 8 * about.num_rows * about.num_columns),
-                limits.TABLE_BYTES,
-                "bytes unpacked",
-            )
+            stored = sum(about.row_group(at).total_byte_size for at in range(about.num_row_groups))
+            size = max(stored, 8 * about.num_rows * about.num_columns)
+            limits.require(path, size, limits.TABLE_BYTES, "bytes unpacked")
             frame = pandas.read_parquet(path)
             return frame.set_axis(range(1, len(frame) + 1))
         if path.suffix.lower() == ".xlsx":
@@ -50,16 +46,15 @@ def read_sheet(path: Path) -> pd.DataFrame:
             return _frame(path, filled[0].to_numpy().tolist())
         text = path.read_text(encoding="utf-8-sig")
 
-    def parse(delimiter: str) -> list[list[str]]:
-        return list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
-
     def regularity(delimiter: str) -> tuple[int, int]:
-        rows = csv.reader(text.splitlines()[:200], delimiter=delimiter)
+        rows = csv.reader(text.splitlines()[:_SNIFFED_LINES], delimiter=delimiter)
         widths = Counter(len(row) for row in rows if len(row) > 1)
         return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
     with explained(f"{path} cannot be read", "save it again as CSV"):
-        return _frame(path, parse(max("\t;,|", key=regularity)))
+        delimiter = max("\t;,|", key=regularity)
+        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        return _frame(path, list(rows))
 
 
 def read_list(path: Path, option: str) -> list[str]:
@@ -71,9 +66,8 @@ def read_list(path: Path, option: str) -> list[str]:
             return [re.sub(r'^"(.+)"$', r"\1", line) for line in lines if line]
         delimiter = next((d for d in "\t;" if all(d in line for line in lines if line)), ",")
         delimiter = "\t" if path.suffix.lower() == ".tsv" else delimiter
-        rows = [
-            [c.strip() for c in row if c.strip()] for row in csv.reader(lines, delimiter=delimiter)
-        ]
+        cells = csv.reader(lines, delimiter=delimiter)
+        rows = [[cell.strip() for cell in row if cell.strip()] for row in cells]
     for at, row in enumerate(rows, 1):
         if len(row) > 1:
             raise FeintError(
@@ -84,7 +78,7 @@ def read_list(path: Path, option: str) -> list[str]:
 
 
 def _frame(path: Path, rows: list[list[str]]) -> pd.DataFrame:
-    """Skips empty rows and columns, and any title above the header."""
+    """Rows of cells as a DataFrame, without empty rows and columns or a title above the header."""
     lines = {at: [cell.strip() for cell in row] for at, row in enumerate(rows, 1)}
     lines = {at: row for at, row in lines.items() if any(row)}
     filled = {at: sum(map(bool, row)) for at, row in lines.items()}
@@ -93,12 +87,10 @@ def _frame(path: Path, rows: list[list[str]]) -> pd.DataFrame:
     if first is None:
         raise FeintError(f"{path} is empty; give a header, then a row for each input.")
     header = lines[first]
-    if all(re.fullmatch(r"[-+\d.,eE]*", name) for name in header) and header != [
-        *map(str, range(len(header)))
-    ]:
-        raise FeintError(
-            f"Line {first} of {path} holds numbers; put the columns' names above them."
-        )
+    positions = [*map(str, range(len(header)))]  # as pandas names the columns of an array
+    if header != positions and all(re.fullmatch(r"[-+\d.,eE]*", name) for name in header):
+        fix = "put the columns' names above them"
+        raise FeintError(f"Line {first} of {path} holds numbers; {fix}.")
     body = {at: row for at, row in lines.items() if at > first}
     # The first column has no name where it is a saved index.
     keep = [at for at, name in enumerate(header) if name and not name.startswith("Unnamed: ")]
@@ -115,7 +107,7 @@ def _frame(path: Path, rows: list[list[str]]) -> pd.DataFrame:
 
 
 def require_filled(column: pd.Series[Any]) -> None:
-    """Refuse a column with a gap in it."""
+    """Refuse a column with a missing value."""
     missing = column.isna() | column.astype(str).str.lower().isin(_MISSING)
     if missing.any():
         raise FeintError(
@@ -127,7 +119,7 @@ def require_filled(column: pd.Series[Any]) -> None:
 def as_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
     """The column as numbers, or None if it is text. A mixture is an error."""
     require_filled(column)
-    numbers = _parsed(column)
+    numbers = _parse_numbers(column)
     if numbers is not None and (infinite := np.isinf(numbers.to_numpy())).any():
         raise FeintError(
             f"Row {column.index[infinite][0]} has an infinite value for {column.name}; put a "
@@ -136,7 +128,7 @@ def as_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
     return numbers
 
 
-def _parsed(column: pd.Series[Any]) -> pd.Series[float] | None:
+def _parse_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
     if column.dtype.kind in "biuf":
         return column.astype(float)
     text = column.astype(str).str.normalize("NFKC").str.replace("\u2212", "-")
@@ -154,8 +146,8 @@ def _parsed(column: pd.Series[Any]) -> pd.Series[float] | None:
         if text[commas].str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").all():
             raise FeintError(
                 f"{text[commas].iloc[0]} in row {text.index[commas][0]} of {column.name} could "
-                "have "
-                "a decimal comma or a thousands separator; write it with a point, or with neither."
+                "have a decimal comma or a thousands separator; write it with a point, or with "
+                "neither."
             )
         text = text.str.replace(",", ".")
     bad = extra("pandas", "tables").to_numeric(text, errors="coerce").isna()
@@ -164,7 +156,6 @@ def _parsed(column: pd.Series[Any]) -> pd.Series[float] | None:
     if bad.mean() < 0.5 or text.str.fullmatch(r"\W{0,2}\d[\d\W]*").all():
         raise FeintError(
             f"{column[bad].iloc[0]!r} in row {column.index[bad][0]} of {column.name} is not a "
-            "plain "
-            "number; correct it, or remove the row or column."
+            "plain number; correct it, or remove the row or column."
         )
     return None

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,12 @@ from feint.errors import FeintError, explained, extra
 
 SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff"}
 #: Lossy codecs overshoot 1 a little. Far past it, a file of floats is on another scale.
-_LOUDEST = 2
+_MAX_PEAK = 2
 
 
 @dataclass(frozen=True)
 class SoundNeeds:
-    """What a model is known to want of a clip."""
+    """The sample rate in Hz, and the length, that a model is known to need."""
 
     rate: int | None = None
     seconds: float | None = None
@@ -41,16 +40,15 @@ def decoded(path: Path) -> tuple[Any, int]:
         rate = file.samplerate
     if not np.isfinite(samples).all() or not samples.any():
         raise FeintError(f"{path} is empty, silent or holds NaN; replace or remove it.")
-    if (peak := np.abs(samples).max()) > _LOUDEST:
-        raise FeintError(
-            f"{path} has samples as large as {peak:g}; scale them to lie from -1 to 1."
-        )
+    if (peak := np.abs(samples).max()) > _MAX_PEAK:
+        fix = "scale them to lie from -1 to 1"
+        raise FeintError(f"{path} has samples as large as {peak:g}; {fix}.")
     return samples, rate
 
 
 def from_files(root: Path, files: list[str], y: Any, needs: SoundNeeds, name: str) -> Source:
     """The clips at these paths under `root`, each at its own length unless one is asked for."""
-    labels, names = read_labels(np.zeros(len(files), int) if y is None else y)
+    labels, names = read_labels(y, len(files))
     # Decoding is cheap beside a search, and a broken clip is better found now than in an hour.
     rates = {decoded(root / file)[1]: file for file in files}
     if needs.rate is None and len(rates) > 1:
@@ -67,13 +65,11 @@ def from_files(root: Path, files: list[str], y: Any, needs: SoundNeeds, name: st
             if own != rate:
                 from scipy.signal import resample_poly  # slow to import
 
-                samples = resample_poly(
-                    samples, rate // math.gcd(rate, own), own // math.gcd(rate, own)
-                )
+                samples = resample_poly(samples, rate, own)
             if needs.seconds is not None:
                 length = max(1, round(needs.seconds * rate))
                 samples = np.pad(samples[:length], (0, max(0, length - len(samples))))
             yield samples.clip(-1, 1)[None], labels[row : row + 1]
 
-    given = {"labelled": y is not None, "folders": names, "files": files}
-    return Source(name, len(files), read, ragged=True, rate=rate, **given)  # type: ignore[arg-type]
+    source = Source(name, len(files), read, labelled=y is not None, folders=names)
+    return replace(source, files=files, ragged=True, rate=rate)

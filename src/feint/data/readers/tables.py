@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Table:
-    """The inputs' columns. Text is held as positions in a list of the column's values."""
+    """A table's inputs, as rows × columns. A text column holds positions in its `texts` list."""
 
     names: list[str]
     values: NDArray[np.float64]
@@ -45,7 +45,7 @@ class Table:
         return ",".join(self.names[at] for at in columns[:6]) + more
 
     def frame(self, rows: Any) -> pd.DataFrame:
-        """Rows in the user's own units and words."""
+        """`rows` (N × columns) as a DataFrame, with text columns as text again."""
         columns = dict(zip(self.names, np.asarray(rows).T, strict=True))
         for at, words in self.texts.items():
             codes = np.rint(columns[self.names[at]]).astype(int)
@@ -55,9 +55,8 @@ class Table:
 
 def find_column(names: Sequence[str], wanted: str, option: str) -> str:
     """The column with this name, in any letter case if no other fits."""
-    found = [n for n in names if n == wanted] or [
-        n for n in names if n.casefold() == wanted.casefold()
-    ]
+    alike = [name for name in names if name.casefold() == wanted.casefold()]
+    found = [name for name in alike if name == wanted] or alike
     if len(found) != 1:
         raise FeintError(f"{option} {wanted} is not a column; some are {', '.join(names[:20])}.")
     return found[0]
@@ -75,9 +74,8 @@ def split_labels(
     names = [name for name in frame.columns if name not in inputs]
     if label is None:
         usual = [name for name in names if name.lower() in NAMES[1:]]
-        likely = [
-            n for n in names if frame[n].nunique() <= max(2, len(frame) // 2) or n.lower() in NAMES
-        ]
+        few = max(2, len(frame) // 2)
+        likely = [name for name in names if frame[name].nunique() <= few or name.lower() in NAMES]
         if len(usual) != 1 and likely:
             raise FeintError(
                 f"The column {likely[-1]} might hold the labels; name their column with --label, "
@@ -87,12 +85,11 @@ def split_labels(
     if label == "none" and label not in names:
         return frame, None
     label = find_column(list(frame.columns), label, "--label")
-    require_filled(frame[label])
-    numbers = extra("pandas", "tables").to_numeric(
-        frame[label].astype(str).str.replace(",", "."), errors="coerce"
-    )
-    y = frame[label].to_numpy(str) if numbers.isna().any() else np.array(as_numbers(frame[label]))
-    if frame[label].dtype.kind == "O" and numbers.isin([*map(int, numerals)]).all():
+    require_filled(column := frame[label])
+    text = column.astype(str).str.replace(",", ".")
+    numbers = extra("pandas", "tables").to_numeric(text, errors="coerce")
+    y = column.to_numpy(str) if numbers.isna().any() else np.array(as_numbers(column))
+    if column.dtype.kind == "O" and numbers.isin([*map(int, numerals)]).all():
         y = y.astype(int).astype(str)
     return frame.drop(columns=label), y
 
