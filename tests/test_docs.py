@@ -33,6 +33,11 @@ from feint.threats.lp import THREATS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+#: The docs' commands exit with 0, but for those that begin so.
+EXIT_STATUS = {
+    "feint stealth scan planted/": 1,  # an alarm, for the neuron that was just planted
+    "feint audit hf:facebook/dinov2": 3,  # inconclusive, since no two pictures of noise match
+}
 X, Y = digits()
 MODEL = """
 from torch import nn
@@ -101,7 +106,8 @@ def run(line):
     if earlier and not Path("run").exists():
         run("feint audit model.py:build test.npz --weights model.pt --eps 8/255 --out run")
     done = CliRunner().invoke(app, words[1:], catch_exceptions=False)
-    assert done.exit_code in (0, 1, 3), f"{line}\n{done.stderr}"
+    expected = next((code for start, code in EXIT_STATUS.items() if line.startswith(start)), 0)
+    assert done.exit_code == expected, f"{line}\n{done.stdout}{done.stderr}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -113,11 +113,11 @@ def test_a_list_of_paths_and_hugging_face_parquet(tmp_path):
     names = '{"info": {"features": {"label": {"names": ["dark", "light"]}}}}'
     table = arrow.table({"image": cells, "label": [1, 0]}, metadata={"huggingface": names})
     parquet.write_table(table, tmp_path / "test.parquet")
-    for name in ("list.csv", "test.parquet"):
+    for name, kept_as in (("list.csv", "folders"), ("test.parquet", "class_names")):
         source, _ = open_data(tmp_path / name, InputSpec())
         ((x, y),) = source.read(None)
         assert (x[:, 0, 0, 0].tolist(), y.tolist()) == ([230, 20], [1, 0])
-        assert (source.folders or source.class_names) == ["dark", "light"]
+        assert getattr(source, kept_as) == ["dark", "light"]
 
 
 def test_too_many_pixels_are_refused_from_the_header(tmp_path):
