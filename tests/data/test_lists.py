@@ -36,6 +36,7 @@ def home(tmp_path):
         ("c.csv", '"cat"\n""\n"lion, sea"\n', ["cat", "lion, sea"]),
         ("c.csv", "cat,\n,\ndog,\n", ["cat", "dog"]),
         ("c.csv", "cat;\nlion, sea;\n", ["cat", "lion, sea"]),
+        ("c.csv", "sep=,\ncat\ndog\n", ["cat", "dog"]),
         ("c.tsv", "cat\t\nlion, sea\n", ["cat", "lion, sea"]),
         ("c.txt", '"cat"\nlion, sea\n"\n,\n', ["cat", "lion, sea", '"', ","]),
     ],

@@ -1,3 +1,5 @@
+from unicodedata import normalize
+
 import numpy as np
 import pytest
 import torch
@@ -223,3 +225,14 @@ def test_infinity_in_a_frame():
 def test_a_series_gives_each_column_its_radius():
     result = audit(FRAME, eps=pd.Series({"income": 1000, "age": 3}), fixed="town")
     assert result.robust.tolist() == brute_force(3, 1000, [FRAME.town])
+
+
+@pytest.mark.parametrize("fitted", ["Côte", " Côte", normalize("NFD", "Côte")])
+def test_a_category_reaches_the_model_as_its_encoder_spells_it(fitted, tmp_path):
+    towns = pd.DataFrame({"région": ["Ayr", "Ayr", fitted] * 4})
+    model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LogisticRegression(C=100))
+    model.fit(towns, [0, 0, 1] * 4)
+    rows = f"Ayr,0\nCôte,1\n{normalize('NFD', 'Côte')},1\n"
+    (tmp_path / "t.csv").write_text(normalize("NFD", "région,label\n") + rows, "utf-8")
+    result = feint.audit(model, tmp_path / "t.csv", eps=0, fixed="région", effort="quick")
+    assert result.clean_accuracy == 1

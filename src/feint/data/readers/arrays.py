@@ -153,4 +153,4 @@ def from_npy(path: Path, label: str | None) -> Source:
                 "--label, or --label none."
             )
         labels = found[0] if found else None
-    return _streamed(path, lambda: path.open("rb"), labels and partial(labels.open, "rb"))
+    return _streamed(path, lambda: path.open("rb"), (lambda: labels.open("rb")) if labels else None)

@@ -64,6 +64,7 @@ def read_list(path: Path, option: str) -> list[str]:
         lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
         if path.suffix.lower() not in (".csv", ".tsv"):
             return [re.sub(r'^"(.+)"$', r"\1", line) for line in lines if line]
+        lines = ["" if re.fullmatch("sep=.?", line) else line for line in lines]  # Excel's hint
         delimiter = next((d for d in "\t;" if all(d in line for line in lines if line)), ",")
         delimiter = "\t" if path.suffix.lower() == ".tsv" else delimiter
         cells = csv.reader(lines, delimiter=delimiter)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,9 +30,18 @@ class Table:
     texts: dict[int, list[str]]
 
     def knowing(self, categories: Mapping[str, Sequence[str]]) -> Table:
-        """The same table, whose text columns may also take these values."""
-        more = {at: categories.get(self.names[at], ()) for at in self.texts}
-        texts = {at: list(dict.fromkeys([*words, *more[at]])) for at, words in self.texts.items()}
+        """The same table, whose text columns may also take the `categories` of a model's encoder.
+
+        A word that differs from one of those only in Unicode form or in outer spaces becomes it.
+        """
+        texts = {}
+        for at, words in self.texts.items():
+            known = categories.get(self.names[at], ())
+            spelling = {_plain(word): word for word in known}
+            exact = set(known)
+            own = [word if word in exact else spelling.get(_plain(word), word) for word in words]
+            present = set(own)
+            texts[at] = own + [word for word in known if word not in present]
         return replace(self, texts=texts)
 
     def groups(self, listed: Collection[int] = ()) -> list[Group]:
@@ -53,9 +63,13 @@ class Table:
         return extra("pandas", "tables").DataFrame(columns)
 
 
+def _plain(text: str) -> str:
+    return normalize("NFKC", text).strip()
+
+
 def find_column(names: Sequence[str], wanted: str, option: str) -> str:
-    """The column with this name, in any letter case if no other fits."""
-    alike = [name for name in names if name.casefold() == wanted.casefold()]
+    """The column with this name, in any letter case or Unicode form if no other fits."""
+    alike = [name for name in names if _plain(name).casefold() == _plain(wanted).casefold()]
     found = [name for name in alike if name == wanted] or alike
     if len(found) != 1:
         raise FeintError(f"{option} {wanted} is not a column; some are {', '.join(names[:20])}.")
