@@ -29,18 +29,18 @@ class Traps(nn.Module):
 
 @pytest.fixture
 def climbed(monkeypatch):
-    """`climbed(model, passes, **settings)` gives the field after a climb alone, and its cost."""
+    """`climbed(model, passes, **settings)` gives the state after a climb alone, and its cost."""
 
     def run(model, passes, **settings):
         found = []
 
         def only_climb(self):
-            cost, before = self.field.engine.model.cost, self.field.engine.model.cost.passes
-            climb(self.field, 1.0, passes)
-            found.append((self.field, cost.passes - before))
+            cost, before = self.state.engine.model.cost, self.state.engine.model.cost.passes
+            climb(self.state, 1.0, passes)
+            found.append((self.state, cost.passes - before))
             return self.findings
 
-        monkeypatch.setattr(scheduler.Race, "run", only_climb)
+        monkeypatch.setattr(scheduler.Scheduler, "run", only_climb)
         data = torch.full((2, 1, SIDE, SIDE), 0.5), torch.zeros(2, dtype=torch.long)
         feint.audit(model, data, skip=["tampering"], **settings)
         return found[0]
@@ -50,19 +50,19 @@ def climbed(monkeypatch):
 
 def test_one_corner_among_millions_of_local_minima(climbed):
     model = Traps()
-    field, _ = climbed(model, 60_000, eps=EPS)
-    assert field.falls == {"climbing": 2}
-    assert ((field.points - 0.5).sign() == model.better).all()
+    state, _ = climbed(model, 60_000, eps=EPS)
+    assert state.falls == {"climbing": 2}
+    assert ((state.points - 0.5).sign() == model.better).all()
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", EPS), ("l2", 0.5), ("l1", 0.5), ("l0", 1)])
 def test_it_keeps_to_the_threat_the_passes_and_the_seed(climbed, norm, eps):
     model, mask = Traps(), torch.ones(1, SIDE, SIDE, dtype=torch.bool).triu()
     settings = {"eps": eps, "norm": norm, "mask": mask, "batch_size": 3 if norm == "linf" else None}
-    (field, spent), (again, _) = (climbed(model, 5500, **settings) for _ in "ab")
-    change = (field.points - 0.5).flatten(1)
+    (state, spent), (again, _) = (climbed(model, 5500, **settings) for _ in "ab")
+    change = (state.points - 0.5).flatten(1)
     assert 0 < spent <= 5500
-    assert (field.best < field.clean.amin(1)).any()
+    assert (state.best < state.clean.amin(1)).any()
     assert (change.norm(float(norm[1:]), dim=1) <= eps * (1 + 1e-5)).all()
     assert not change[:, ~mask.flatten()].any()
-    assert torch.equal(field.points, again.points)
+    assert torch.equal(state.points, again.points)

@@ -4,44 +4,27 @@ Each takes `(model, x, y)`, its own settings and the shared `Options`. Without `
 answers are the labels. The result has the shape of `x`, and lies inside the threat.
 """
 
-from collections.abc import Callable
+from importlib import import_module
+from pkgutil import iter_modules
 
-from torch import Tensor
-
+# These imports show the names to editors. An attack works without being listed here.
 from feint.attacks.auto_pgd import apgd
 from feint.attacks.decision_based import hop_skip_jump, rays
 from feint.attacks.gradient import bim, fgsm, mifgsm, pgd
 from feint.attacks.min_norm import carlini_wagner, ddn, deepfool, fmn, smallest
-from feint.attacks.problem import Options
+from feint.attacks.problem import Options, Problem
+from feint.attacks.registry import METHODS, attack
 from feint.attacks.score_based import square
 from feint.attacks.sparse import jsma, sigma_zero
 from feint.attacks.transfer_based import surrogate, transfer
 from feint.models.model import Cost
 
 __all__ = [
-    "METHODS",
-    "Cost",
-    "Options",
-    "apgd",
-    "bim",
-    "carlini_wagner",
-    "ddn",
-    "deepfool",
-    "fgsm",
-    "fmn",
-    "hop_skip_jump",
-    "jsma",
-    "mifgsm",
-    "pgd",
-    "rays",
-    "sigma_zero",
-    "smallest",
-    "square",
-    "surrogate",
-    "transfer",
-]
+    "METHODS", "Cost", "Options", "Problem", "apgd", "attack", "bim", "carlini_wagner", "ddn",
+    "deepfool", "fgsm", "fmn", "hop_skip_jump", "jsma", "mifgsm", "pgd", "rays", "sigma_zero",
+    "smallest", "square", "surrogate", "transfer",
+]  # fmt: skip
 
-#: Every method by its name, which is also its `--method`.
-METHODS: dict[str, Callable[..., Tensor]] = {
-    name: globals()[name] for name in __all__ if name.islower()
-}
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
+globals().update(METHODS)

@@ -1,17 +1,19 @@
-"""Auto-PGD, which chooses its own step sizes. The symbols are those of `bounded`."""
+"""Auto-PGD, which chooses its own step sizes. The symbols are those of `gradient.py`."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Unpack
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from feint import parsing as typed
-from feint.attacks.gradient import DENSE, Radius, projected_step
-from feint.attacks.problem import Limits, Options, begin
+from feint.attacks.gradient import DENSE, projected_step
+from feint.attacks.problem import Problem
+from feint.attacks.registry import attack
 from feint.attacks.runner import within_radius
 from feint.engine.engine import Engine
 from feint.errors import FeintError
@@ -43,79 +45,102 @@ def _ratio_of_logits(margin: Loss) -> Loss:
     return loss
 
 
-def _note_peak(rows: Batch, step: int) -> None:
-    """Keep each row's best point of this run, with its gradient and its loss."""
-    now = rows.margins[:, 0]
-    if not step:
-        rows.peak, rows.peak_gradient, rows.lowest = rows.points, rows.gradient, now
-    better = per_row(now < rows.lowest, rows.x)
-    rows.peak = rows.points.where(better, rows.peak)
-    rows.peak_gradient = rows.gradient.where(better, rows.peak_gradient)
-    rows.lowest = torch.fmin(now, rows.lowest)
+@dataclass(init=False)
+class _Best:
+    """Each row's best point of this run, with its gradient and its loss."""
 
+    points: Tensor
+    gradient: Tensor
+    loss: Tensor
 
-def _go_back(rows: Batch, which: Tensor) -> None:
-    rows.points = rows.peak.where(per_row(which, rows.x), rows.points)
-    rows.gradient = rows.peak_gradient.where(per_row(which, rows.x), rows.gradient)
-
-
-def _dense(steps: int) -> Rule:
-    """The step under L∞ and L2."""
-    marks = _checkpoints(steps)
-
-    def move(rows: Batch, step: int) -> Tensor:
-        _note_peak(rows, step)
-        now = rows.margins[:, 0]
+    def update(self, batch: Batch, step: int) -> None:
+        now = batch.margins[:, 0]
         if not step:
-            rows.lengths, rows.halved = -2 * rows.radii.to(now), rows.places >= 0
-            rows.last, rows.marked, rows.gains = now, now, torch.zeros_like(rows.places)
-        rows.gains, rows.last = rows.gains + (now < rows.last), now
+            self.points, self.gradient, self.loss = batch.points, batch.gradient, now
+        better = per_row(now < self.loss, batch.x)
+        self.points = batch.points.where(better, self.points)
+        self.gradient = batch.gradient.where(better, self.gradient)
+        self.loss = torch.fmin(now, self.loss)
+
+    def restore(self, batch: Batch, which: Tensor) -> None:
+        batch.points = self.points.where(per_row(which, batch.x), batch.points)
+        batch.gradient = self.gradient.where(per_row(which, batch.x), batch.gradient)
+
+
+@dataclass(init=False)
+class _DenseState:
+    #: Minus the step size; and the point and the loss of the last step.
+    lengths: Tensor
+    previous: Tensor
+    last: Tensor
+    #: At the last checkpoint, the best loss and whether the step halved; the gaining steps since.
+    marked: Tensor
+    halved: Tensor
+    gains: Tensor
+
+
+@dataclass(init=False)
+class _SparseState:
+    #: The step size, and how many values the best point changed at the last checkpoint.
+    lengths: Tensor
+    changed: Tensor
+
+
+def _dense(batch: Batch, best: _Best, steps: int) -> Rule:
+    """The step under L∞ and L2."""
+    marks, state = _checkpoints(steps), batch.attach(_DenseState())
+
+    def move(step: int) -> Tensor:
+        best.update(batch, step)
+        now = batch.margins[:, 0]
+        if not step:
+            state.lengths, state.halved = -2 * batch.radii.to(now), batch.indices >= 0
+            state.last, state.marked, state.gains = now, now, torch.zeros_like(batch.indices)
+        state.gains, state.last = state.gains + (now < state.last), now
         if step in marks:
-            stuck = ~rows.halved & (rows.lowest >= rows.marked)
-            rows.halved = (rows.gains < 0.75 * marks[step]) | stuck
-            rows.lengths = rows.lengths / (1 + rows.halved)
-            rows.marked, rows.gains = rows.lowest, torch.zeros_like(rows.gains)
-            _go_back(rows, rows.halved)
-        ahead = projected_step(rows, rows.gradient, rows.lengths)
+            stuck = ~state.halved & (best.loss >= state.marked)
+            state.halved = (state.gains < 0.75 * marks[step]) | stuck
+            state.lengths = state.lengths / (1 + state.halved)
+            state.marked, state.gains = best.loss, torch.zeros_like(state.gains)
+            best.restore(batch, state.halved)
+        ahead = projected_step(batch, batch.gradient, state.lengths)
         if step:
-            ahead.mul_(0.75).add_(rows.points, alpha=0.5).sub_(rows.previous, alpha=0.25)
-            ahead = rows.project(ahead)
-        rows.previous = rows.points
+            ahead.mul_(0.75).add_(batch.points, alpha=0.5).sub_(state.previous, alpha=0.25)
+            ahead = batch.project(ahead)
+        state.previous = batch.points
         return ahead
 
     return move
 
 
-def _sparse(steps: int) -> Rule:
+def _sparse(batch: Batch, best: _Best, steps: int) -> Rule:
     """The step under L1."""
-    every = max(1, int(0.04 * steps))
+    every, state = max(1, int(0.04 * steps)), batch.attach(_SparseState())
 
-    def move(rows: Batch, step: int) -> Tensor:
-        _note_peak(rows, step)
-        radii = rows.radii.to(rows.x.dtype)
+    def move(step: int) -> Tensor:
+        best.update(batch, step)
+        radii = batch.radii.to(batch.x.dtype)
         if not step % every:
-            changed = (rows.peak != rows.x).flatten(1).sum(1)
+            changed = (best.points != batch.x).flatten(1).sum(1)
             if step:
-                sparser = changed < 0.95 * rows.changed
-                rows.lengths = radii.where(sparser, torch.maximum(rows.lengths / 1.5, radii / 10))
-                _go_back(rows, sparser)
+                sparser = changed < 0.95 * state.changed
+                state.lengths = radii.where(sparser, torch.maximum(state.lengths / 1.5, radii / 10))
+                best.restore(batch, sparser)
             else:
-                rows.lengths = radii
-            rows.changed = changed
-        gradient = rows.threat.apply_mask(rows.gradient).flatten(1)
-        k, steep = (rows.changed / 1.5).ceil().long().clamp_(min=1), gradient.abs()
+                state.lengths = radii
+            state.changed = changed
+        gradient = batch.threat.apply_mask(batch.gradient).flatten(1)
+        k, steep = (state.changed / 1.5).ceil().long().clamp_(min=1), gradient.abs()
         cut = steep.topk(int(k.max())).values.gather(1, k[:, None] - 1)
         signs = gradient.sign_().mul_(steep >= cut)
-        lengths = rows.lengths / signs.abs().sum(1).clamp_(min=1)
-        return rows.project(rows.points - signs.mul_(lengths[:, None]).view_as(rows.x))
+        lengths = state.lengths / signs.abs().sum(1).clamp_(min=1)
+        return batch.project(batch.points - signs.mul_(lengths[:, None]).view_as(batch.x))
 
     return move
 
 
-def apgd(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", steps: int = 100, loss: str | Loss = "ce", **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+@attack("within_radius", norms=DENSE)
+def apgd(problem: Problem, *, steps: int = 100, loss: Literal["ce", "dlr"] | Loss = "ce") -> Tensor:
     """Auto-PGD: `z ← P(x' + η · unit(∇L))`, then `x' ← P(x' + ¾ (z − x') + ¼ (x' − previous))`.
 
     `η` starts at `2 · eps`. At set checkpoints it halves, and the run goes back to its best point,
@@ -134,24 +159,24 @@ def apgd(
         raise FeintError(f"The loss {loss} is unknown; choose ce or dlr, or give a function.")
     steps = typed.whole("--steps", steps, 1)
 
-    def start(rows: Batch, engine: Engine) -> None:
-        radii = rows.radii
-        if rows.threat.name in ("l2", "l1"):  # normal noise, whose tails reach past flat ground
-            noise = torch.empty_like(rows.x).normal_(generator=problem.generator)
-            rows.radii = radii * (_WIDER[0] if wide else 1)
-            rows.points = rows.project(rows.x + noise * (rows.threat.high - rows.threat.low))
+    def init(batch: Batch, engine: Engine) -> Rule:
+        radii, best = batch.radii, batch.attach(_Best())
+        if batch.threat.name in ("l2", "l1"):  # normal noise, whose tails reach past flat ground
+            noise = torch.empty_like(batch.x).normal_(generator=problem.generator)
+            batch.radii = radii * (_WIDER[0] if wide else 1)
+            batch.points = batch.project(batch.x + noise * (batch.threat.high - batch.threat.low))
         else:
-            rows.points = rows.threat.sample(rows.x, problem.generator)
+            batch.points = batch.threat.sample(batch.x, problem.generator)
         for now, then in pairwise((*_WIDER, 1) if wide else ()):
-            rows.radii = now * radii
-            descend(engine, rows, wide, _sparse(wide))
-            rows.radii = then * radii
-            rows.points = rows.project(rows.peak)
+            batch.radii = now * radii
+            descend(engine, batch, wide, _sparse(batch, best, wide))
+            batch.radii = then * radii
+            batch.points = batch.project(best.points)
+        return (_sparse if sparse else _dense)(batch, best, steps)
 
-    with begin(Limits("apgd", norms=DENSE), model, x, y, eps, norm, options) as problem:
-        sparse = problem.threat.name == "l1"
-        wide = int(_WIDER_SHARE * steps) if sparse and not problem.early_stop else 0
-        steps -= len(_WIDER) * wide
-        move, own = (_sparse if sparse else _dense)(steps), None if isinstance(loss, str) else loss
-        chosen = _ratio_of_logits(problem.goal.nearest) if loss == "dlr" else None
-        return within_radius("apgd", problem, steps, move, own, start, chosen, keep_best=True)
+    sparse = problem.threat.name == "l1"
+    wide = int(_WIDER_SHARE * steps) if sparse and not problem.early_stop else 0
+    steps -= len(_WIDER) * wide
+    own = None if isinstance(loss, str) else loss
+    chosen = _ratio_of_logits(problem.goal.nearest) if loss == "dlr" else None
+    return within_radius(problem, steps, init, own, chosen, keep_best=True)

@@ -10,13 +10,14 @@ each of the two that the linearised model moves furthest.
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from feint import parsing as typed
-from feint.attacks.problem import Limits, Options, begin
+from feint.attacks.problem import Problem
+from feint.attacks.registry import Radius, attack
 from feint.attacks.runner import within_radius
 from feint.engine.engine import Engine
 from feint.goals import Loss
@@ -24,95 +25,100 @@ from feint.search.batch import Batch
 from feint.search.loop import Rule
 from feint.threats.threat import per_row
 
-Radius = float | str
 DENSE = ("linf", "l2", "l1")
+#: By default, the steps of `bim` and `pgd` add up to so many radii.
+_PATH = 2.5
 
 
-def projected_step(rows: Batch, direction: Tensor, lengths: Tensor) -> Tensor:
-    return rows.project(rows.threat.unprojected_step(rows.points, direction, lengths))
+def projected_step(batch: Batch, direction: Tensor, lengths: Tensor) -> Tensor:
+    return batch.project(batch.threat.unprojected_step(batch.points, direction, lengths))
 
 
-def _lengths(rows: Batch, step_size: Radius | None, share: float) -> Tensor:
-    """Minus the given step size, or else minus a share of the radius."""
-    if "lengths" not in vars(rows):
-        given = None if step_size is None else typed.radius(step_size, "--step-size")
-        lengths = rows.radii * share if given is None else torch.full_like(rows.radii, given)
-        rows.lengths = -lengths.to(rows.x.dtype)
-    return rows.lengths
+@dataclass(init=False)
+class Momentum:
+    """The running sum of gradients, each of L1 norm 1, shaped like the inputs."""
+
+    velocity: Tensor
+
+    def direction(self, gradient: Tensor, step: int, decay: float = 1.0) -> Tensor:
+        """The direction of a step. `gradient` is overwritten."""
+        total = gradient.flatten(1).abs().sum(1).clamp_(min=1e-30)
+        share = gradient.div_(per_row(total, gradient))
+        self.velocity = share.add_(self.velocity, alpha=decay) if step else share
+        return self.velocity.clone()
 
 
-def _plain(step_size: Radius | None, share: float) -> Rule:
-    return lambda rows, _: projected_step(rows, rows.gradient, _lengths(rows, step_size, share))
+@dataclass
+class _Step:
+    #: Minus each row's step size.
+    lengths: Tensor
 
 
-def fgsm(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", loss: Loss | None = None, **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+def _fixed_step(
+    batch: Batch, step_size: Radius | None, share: float, decay: float | None = None
+) -> Rule:
+    """Steps of `step_size`, or else of a `share` of the radius; with momentum if it has `decay`."""
+    given = None if step_size is None else typed.radius(step_size, "--step-size")
+    sizes = batch.radii * share if given is None else torch.full_like(batch.radii, given)
+    state, momentum = batch.attach(_Step(-sizes.to(batch.x.dtype))), batch.attach(Momentum())
+
+    def move(step: int) -> Tensor:
+        slope = batch.gradient if decay is None else momentum.direction(batch.gradient, step, decay)
+        return projected_step(batch, slope, state.lengths)
+
+    return move
+
+
+@attack("within_radius", norms=DENSE)
+def fgsm(problem: Problem, *, loss: Loss | None = None) -> Tensor:
     """The fast gradient sign method: `P(x + eps · unit(∇L))`.
 
     Goodfellow, Shlens and Szegedy, "Explaining and harnessing adversarial examples", 2015.
     """
-    with begin(Limits("fgsm", norms=DENSE), model, x, y, eps, norm, options) as problem:
-        return within_radius("fgsm", problem, 1, _plain(None, 1), loss, exact=True)
+    return within_radius(problem, 1, lambda batch, _: _fixed_step(batch, None, 1), loss, exact=True)
 
 
+@attack("within_radius", norms=DENSE)
 def bim(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", steps: int = 10, step_size: Radius | None = None,
-    loss: Loss | None = None, **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+    problem: Problem, *, steps: int = 10, step_size: Radius | None = None, loss: Loss | None = None
+) -> Tensor:
     """The basic iterative method: `x' ← P(x' + step_size · unit(∇L))`, from `x`.
 
     `step_size` is `2.5 · eps / steps` by default.
     Kurakin, Goodfellow and Bengio, "Adversarial examples in the physical world", 2017.
     """
-    with begin(Limits("bim", norms=DENSE), model, x, y, eps, norm, options) as problem:
-        move = _plain(step_size, 2.5 / typed.whole("--steps", steps, 1))
-        return within_radius("bim", problem, steps, move, loss, exact=True)
+    share = _PATH / typed.whole("--steps", steps, 1)
+    return within_radius(
+        problem, steps, lambda batch, _: _fixed_step(batch, step_size, share), loss, exact=True
+    )
 
 
+@attack("within_radius", norms=DENSE)
 def pgd(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", steps: int = 40, step_size: Radius | None = None,
-    loss: Loss | None = None, **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+    problem: Problem, *, steps: int = 40, step_size: Radius | None = None, loss: Loss | None = None
+) -> Tensor:
     """Projected gradient descent: `bim` from a random point of the threat.
 
     Madry et al., "Towards deep learning models resistant to adversarial attacks", 2018.
     """
 
-    def start(rows: Batch, _: Engine) -> None:
-        rows.points = rows.threat.sample(rows.x, problem.generator)
+    def init(batch: Batch, _: Engine) -> Rule:
+        batch.points = batch.threat.sample(batch.x, problem.generator)
+        return _fixed_step(batch, step_size, _PATH / steps)
 
-    with begin(Limits("pgd", norms=DENSE), model, x, y, eps, norm, options) as problem:
-        move = _plain(step_size, 2.5 / typed.whole("--steps", steps, 1))
-        return within_radius("pgd", problem, steps, move, loss, start)
-
-
-def momentum(rows: Batch, step: int, decay: float = 1.0) -> Tensor:
-    """The direction of a step of `mifgsm`."""
-    total = rows.gradient.flatten(1).abs().sum(1).clamp_(min=1e-30)
-    share = rows.gradient.div_(per_row(total, rows.x))
-    rows.velocity = share.add_(rows.velocity, alpha=decay) if step else share
-    return rows.velocity.clone()
+    return within_radius(problem, steps, init, loss)
 
 
+@attack("within_radius", norms=DENSE, aliases=("mi_fgsm", "momentum"))
 def mifgsm(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", steps: int = 10, step_size: Radius | None = None, decay: float = 1.0,
-    loss: Loss | None = None, **options: Unpack[Options],
+    problem: Problem, *, steps: int = 10, step_size: Radius | None = None, decay: float = 1.0,
+    loss: Loss | None = None,
 ) -> Tensor:  # fmt: skip
     """Momentum: `g ← decay · g + ∇L / ‖∇L‖₁`, then `x' ← P(x' + step_size · unit(g))`.
 
     `step_size` is `eps / steps` by default.
     Dong et al., "Boosting adversarial attacks with momentum", 2018.
     """
-
-    def move(rows: Batch, step: int) -> Tensor:
-        return projected_step(
-            rows, momentum(rows, step, decay), _lengths(rows, step_size, 1 / steps)
-        )
-
-    with begin(Limits("mifgsm", norms=DENSE), model, x, y, eps, norm, options) as problem:
-        return within_radius("mifgsm", problem, steps, move, loss)
+    return within_radius(
+        problem, steps, lambda batch, _: _fixed_step(batch, step_size, 1 / steps, decay), loss
+    )

@@ -54,7 +54,7 @@ def pursuing_own(problem: Problem, loss: Loss) -> Engine:
     return engine
 
 
-def along_route(goal: Goal) -> Losses:
+def along_target(goal: Goal) -> Losses:
     """A target's margin and then the nearest, where the last column of `y` is the target."""
     return Losses(
         lambda scores, y: goal.margins(scores, y[:, :-1]).gather(1, y[:, -1:].long())[:, 0],
@@ -62,12 +62,12 @@ def along_route(goal: Goal) -> Losses:
     )
 
 
-def ranked_routes(engine: Engine, rows: Batch, generator: torch.Generator) -> Tensor:
+def ranked_targets(engine: Engine, batch: Batch, generator: torch.Generator) -> Tensor:
     """For quantities, inputs × targets: first the one that the linearised model goes furthest on.
 
     At the input every output is as far from its tolerance, up or down, so the margin cannot choose.
     """
-    x, y, threat, count = rows.x, rows.y, rows.threat, rows.y.shape[1]
+    x, y, threat, count = batch.x, batch.y, batch.threat, batch.y.shape[1]
     start = threat.sample(x, generator)
     ups = engine.margins(start, y)[:, :count]
     moved = (ups - engine.margins(x, y)[:, :count]).abs()
@@ -75,7 +75,7 @@ def ranked_routes(engine: Engine, rows: Batch, generator: torch.Generator) -> Te
     for output in moved.topk(min(count, _MOST_OUTPUTS)).indices.unbind(1):
         slope = engine.gradient(x, y, output)[1]
         for target, gradient in ((output, slope), (output + count, -slope)):
-            change = threat.step(x, x, -gradient, radii=rows.radii) - x
+            change = threat.step(x, x, -gradient, radii=batch.radii) - x
             gain = torch.linalg.vecdot(gradient.flatten(1), change.flatten(1))
             reached.scatter_(1, target[:, None], gain[:, None])
     return reached.argsort(dim=1, stable=True)

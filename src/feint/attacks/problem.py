@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from feint.engine.batching import Batches
 from feint.engine.engine import Engine
 from feint.engine.runtime import Runtime, quicken, read_one_output, size_batches
 from feint.errors import FeintError
-from feint.goals import Goal, Moved, Targeted, check_classes, make_goal
+from feint.goals import Goal, Moved, check_classes, make_goal
 from feint.models.calling import (
     fitted,
     has_embedding,
@@ -33,11 +33,9 @@ from feint.models.readout import Readout, are_shares
 from feint.models.refusals import no_tolerance
 from feint.randomness import seeded
 from feint.search.batch import Batch
-from feint.threats.lp import THREATS, make_threat
+from feint.threats.lp import make_threat
 from feint.threats.threat import Threat, per_row
 
-#: What the attacker gets from the model.
-Knowledge = Literal["white", "scores", "labels", "transfer"]
 #: So few inputs go through at once, without a look at the model's size.
 _FEW = 32
 #: A quicker copy repays its making after so many passes of a small model, or of a large one.
@@ -71,44 +69,12 @@ class Options(TypedDict, total=False):
     cost: Cost
 
 
-@dataclass(frozen=True)
-class Limits:
-    """What a method can work with."""
-
-    name: str
-    knowledge: Knowledge = "white"
-    norms: tuple[str, ...] = tuple(THREATS)
-    #: Whether it works within a radius, rather than looking for the smallest.
-    bounded: bool = True
-    #: The kinds of goal that it can pursue.
-    goals: tuple[type[Goal], ...] = (Goal,)
-    #: What to try when it cannot be used.
-    instead: str = "smallest"
-
-    def check(self, threat: Threat, goal: Goal, has_radius: bool) -> None:
-        if threat.name == "snr" and not self.bounded:
-            raise FeintError(f"{self.name} cannot work with --snr; use the method pgd or square.")
-        if self.bounded and not has_radius:
-            raise FeintError(
-                f"{self.name} works within a radius; give --eps, or use the method smallest."
-            )
-        if threat.name.replace("snr", "l2") not in self.norms:
-            raise FeintError(
-                f"{self.name} is not defined for --norm {threat.name}; choose "
-                f"{' or '.join(self.norms)}, or use the method {self.instead}."
-            )
-        if not isinstance(goal, self.goals):
-            option = {Targeted: "--target", Moved: "--tolerance"}.get(type(goal), "--top-k")
-            raise FeintError(
-                f"{self.name} cannot work with {option}; leave that out, or use the method "
-                f"{self.instead}."
-            )
-
-
 @dataclass
 class Problem:
-    """One attack on some inputs. A method also takes this in place of a model and its options."""
+    """What an attack works on: inputs `x`, batch × input shape, and the goal's labels `y`."""
 
+    #: The attack's name, for messages.
+    name: str
     runtime: Runtime
     #: Without a radius from the user, its `eps` allows every change.
     threat: Threat
@@ -123,13 +89,13 @@ class Problem:
     #: What a method has made once and can use again, on the next inputs.
     kept: dict[str, Any] = field(default_factory=dict)
     #: If true, a method makes what it keeps and attacks nothing.
-    rehearsal: bool = False
+    prepare_only: bool = False
     #: Where the points are handed back, if that is not where `x` is.
     home: torch.device | None = None
 
     @property
     def goal(self) -> Goal:
-        return self.runtime.exact.goal
+        return self.runtime.goal
 
     @property
     def unbounded(self) -> Threat:
@@ -138,7 +104,7 @@ class Problem:
     def engine(self, passes: int, exact: bool = False) -> Engine:
         """Where to spend so many passes on each input. If `exact`, in the model's own precision."""
         passes *= len(self.x) * (self.fast and "copy" not in self.kept)
-        weights = (p.numel() for p in self.runtime.exact.model.module.parameters())
+        weights = (p.numel() for p in self.runtime.model.module.parameters())
         if passes >= _SMALL_PASSES or (passes >= _LARGE_PASSES and sum(weights) >= _LARGE_WEIGHTS):
             half = self.early_stop or (self.x.is_cuda and not exact)
             quicken(self.runtime, self.x, self.y, half)
@@ -148,16 +114,16 @@ class Problem:
     def each_batch(self, work: Callable[[Batch], Tensor], threat: Threat | None = None) -> Tensor:
         """The points that `work` gives, for all of the inputs."""
         x, y = self.x, self.y
-        if self.rehearsal:
+        if self.prepare_only:
             return x
 
-        def batch(part: Tensor) -> Tensor:
+        def attacked(part: Tensor) -> Tensor:
             inputs, aims = (x, y) if len(part) == len(x) else (x[part], y[part])
-            rows = Batch(threat or self.threat, inputs, aims)
-            found = self.runtime.once(part, self.generator, lambda: (work(rows),))
-            return rows.threat.round_inside(inputs, found[0])
+            batch = Batch(threat or self.threat, inputs, aims)
+            found = self.runtime.once(part, self.generator, lambda: (work(batch),))
+            return batch.threat.round_inside(inputs, found[0])
 
-        points = self.runtime.batches.map(torch.arange(len(x), device=x.device), batch)
+        points = self.runtime.batches.map(torch.arange(len(x), device=x.device), attacked)
         return points.to(self.home or x.device)
 
     def within(self, points: Tensor) -> Tensor:
@@ -187,23 +153,16 @@ def no_gradients(name: str, labels_only: bool) -> FeintError:
 
 
 @contextmanager
-def begin(
-    limits: Limits, model: Any, x: Any, y: Any, eps: Any, norm: str, options: Options
-) -> Iterator[Problem]:
-    """Check a request and borrow the model for it."""
-    if isinstance(model, Problem):
-        limits.check(model.threat, model.goal, model.has_radius)
-        yield model
-        return
-    if unknown := options.keys() - Options.__optional_keys__:
-        raise FeintError(
-            f"{limits.name} takes no {min(unknown)}; see help(feint.attacks.{limits.name})."
-        )
+def open_problem(
+    name: str, check: Callable[[str, Threat, Goal, bool], None], white_box: bool,
+    model: Any, x: Any, y: Any, eps: Any, norm: str, options: Options,
+) -> Iterator[Problem]:  # fmt: skip
+    """Read and `check` a user's arguments, and borrow the model for as long as the attack runs."""
     started, target = time.perf_counter(), options.get("target")
     goal = make_goal(target is not None, options.get("top_k", 1), options.get("tolerance"))
     radius = 0.0 if eps is None else typed.radius(eps)
     threat = make_threat(norm, radius, options.get("input_range", (0, 1)))
-    limits.check(threat, goal, eps is not None)
+    check(name, threat, goal, eps is not None)
     seed = typed.whole("seed", options.get("seed", 0), 0)
     loaded = load_model(model)
     if loaded.task == "measure" and not isinstance(goal, Moved):
@@ -224,13 +183,13 @@ def begin(
         else:
             threat.check_radius(x.shape[1:])
         labels = None if y is None or isinstance(goal, Moved) else _labels("y", y, x)
-        lent.inside = limits.knowledge == "white"
-        runtime = _met(lent, goal, x, labels, options)
-        aims = _aims(runtime, x, labels, target)
+        lent.inside = white_box
+        runtime = _runtime(lent, goal, x, labels, options)
+        aims = _goal_labels(runtime, x, labels, target)
         generator = torch.Generator(lent.device).manual_seed(seed)
         switches = options.get("early_stop", False), options.get("fast", True)
         spent = -(-lent.cost.forward // len(x))
-        given = runtime, threat, eps is not None, x, aims, generator
+        given = name, runtime, threat, eps is not None, x, aims, generator
         yield Problem(*given, *switches, spent, home=lent.module_device)
     if (cost := options.get("cost")) is not None:
         cost.forward += lent.cost.forward
@@ -248,8 +207,8 @@ def _labels(name: str, given: Any, x: Tensor) -> Tensor:
     return values.to(x.device, copy=True)
 
 
-def _met(model: Model, goal: Goal, x: Tensor, y: Tensor | None, options: Options) -> Runtime:
-    """A runtime, with one small pass for an ordinary classifier."""
+def _runtime(model: Model, goal: Goal, x: Tensor, y: Tensor | None, options: Options) -> Runtime:
+    """Set the model up. An attack counts queries, so unlike an audit this takes one small pass."""
     model.label_count = lambda: _LABELS
     if isinstance(model.module, Function):
         model.module.labels = lambda: [str(label) for label in range(_LABELS)]
@@ -280,9 +239,9 @@ def _met(model: Model, goal: Goal, x: Tensor, y: Tensor | None, options: Options
     return runtime
 
 
-def _aims(runtime: Runtime, x: Tensor, y: Tensor | None, target: Any) -> Tensor:
-    """What the goal needs to know of each input."""
-    goal, classes = runtime.exact.goal, runtime.outputs
+def _goal_labels(runtime: Runtime, x: Tensor, y: Tensor | None, target: Any) -> Tensor:
+    """The classes; with a target, batch × (class, target); or for quantities the clean outputs."""
+    goal, classes = runtime.goal, runtime.outputs
     if isinstance(goal, Moved):
         return runtime.judge(x)[0]
     check_classes(goal, classes)

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 import random
 from bisect import bisect_left
+from dataclasses import dataclass, field
 from functools import lru_cache, partial, reduce
 from itertools import product
-from typing import Any, Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feint.attacks.gradient import Radius
-from feint.attacks.problem import Limits, Options, begin
+from feint.attacks.problem import Problem
+from feint.attacks.registry import attack
 from feint.engine.engine import Engine
 from feint.errors import FeintError
-from feint.search.batch import Batch, Tally
-from feint.search.steps.random_search import RandomSearch
+from feint.search.batch import Batch, MarginTracker
+from feint.search.steps.random_search import Accepted, RandomSearch
 from feint.search.windows import positions, windows
 from feint.threats.lp import L1, L2, Linf, channel_axis
 from feint.threats.threat import per_row
@@ -35,6 +35,20 @@ _TILES = 5
 _OVERSHOOT = 2
 #: Under L1 a window is filled so many times over, and the projection then keeps only its peaks.
 _OVERFILL = 3
+#: Under L∞, the share of the input in the first and the last window: if guided, and if not.
+_GUIDED_SHARES, _PLAIN_SHARES = (0.05, 0.006), (0.2, 0.002)
+
+
+@dataclass
+class _Corners:
+    """Shaped like the inputs: each value's two ends, the accepted point, the estimated gradient."""
+
+    low: Tensor
+    high: Tensor
+    held: Tensor
+    slope: Tensor
+    #: The margin at the accepted point.
+    before: Tensor = field(init=False)
 
 
 def _shared(change: Tensor) -> Tensor:
@@ -50,49 +64,50 @@ def _shared(change: Tensor) -> Tensor:
 
 
 def _corners(
-    engine: Engine, rows: Batch, queries: int, guided: bool, generator: torch.Generator
+    engine: Engine, batch: Batch, queries: int, guided: bool, generator: torch.Generator
 ) -> Tensor:
     """Square under L∞, where every point is a corner of the threat."""
-    x, threat = rows.x, rows.threat
-    rows.low, rows.high = (rows.project(x + sign * threat.eps) for sign in (-1, 1))
+    x, threat = batch.x, batch.threat
+    low, high = (batch.project(x + sign * threat.eps) for sign in (-1, 1))
     stripes = [1 if x.ndim == 4 and axis == 2 else n for axis, n in enumerate(x.shape)]
     upper = x.new_empty(stripes).uniform_(generator=generator) > 0.5
-    rows.points = rows.held = rows.high.where(upper, rows.low)
-    rows.slope, tally = torch.zeros_like(x), Tally(rows, engine.noise)
-    first, last = (0.05, 0.006) if guided else (0.2, 0.002)
+    batch.points = high.where(upper, low)
+    state = batch.attach(_Corners(low, high, batch.points, torch.zeros_like(x)))
+    tracker = MarginTracker(batch, engine.noise)
+    first, last = _GUIDED_SHARES if guided else _PLAIN_SHARES
     for query in range(queries):
         if query:
-            rows.before, share = rows.best, first * (last / first) ** (query / queries)
-            rows.points = _proposal(rows, share, guided and query % 10 == 9, generator)
-        rows.margins = engine.margins(rows.points, rows.y)
-        if not tally.note(rows):
+            state.before, share = batch.best, first * (last / first) ** (query / queries)
+            batch.points = _proposal(batch, state, share, guided and query % 10 == 9, generator)
+        if not tracker.evaluate(engine, batch):
             break
-        margin = rows.margins.amin(1)
+        margin = batch.margins.amin(1)
         if guided and query:  # Kaczmarz's step: the least change that explains this answer
-            change = rows.points - rows.held
+            change = batch.points - state.held
             spread = _shared(change)
-            surprise = (
-                margin - rows.before - torch.linalg.vecdot(rows.slope.flatten(1), change.flatten(1))
-            )
+            expected = torch.linalg.vecdot(state.slope.flatten(1), change.flatten(1))
+            surprise = margin - state.before - expected
             share_of = surprise / torch.linalg.vecdot(spread.flatten(1), change.flatten(1))
-            rows.slope.addcmul_(spread, per_row(share_of.nan_to_num_(0.0, 0.0, 0.0), x))
-        rows.held = rows.held.lerp(rows.points, per_row(margin <= rows.best, x).to(x.dtype))
-    return tally.points
+            state.slope.addcmul_(spread, per_row(share_of.nan_to_num_(0.0, 0.0, 0.0), x))
+        state.held = state.held.lerp(batch.points, per_row(margin <= batch.best, x).to(x.dtype))
+    return tracker.points
 
 
-def _proposal(rows: Batch, share: float, everywhere: bool, generator: torch.Generator) -> Tensor:
-    held, x = rows.held, rows.x
+def _proposal(
+    batch: Batch, state: _Corners, share: float, everywhere: bool, generator: torch.Generator
+) -> Tensor:
+    held, x = state.held, batch.x
     if everywhere:  # flip the values that the estimate blames most
-        blame = rows.slope * (held - x)
+        blame = state.slope * (held - x)
         cut = blame.flatten(1).amax(1) * x.new_empty(len(x)).uniform_(0, 0.7, generator=generator)
-        return torch.where(blame > per_row(cut, x), rows.low + rows.high - held, held)
+        return torch.where(blame > per_row(cut, x), state.low + state.high - held, held)
     window = windows(x, share, generator)
-    doubt = 1.5 * rows.slope.flatten(1).abs().mean(1) + 1e-30
-    inside, wanted = window.abs(), (window * per_row(doubt, x)).sub_(rows.slope).sign_()
-    trial = held.lerp(rows.low.lerp(rows.high, wanted.relu_()), inside)
+    doubt = 1.5 * state.slope.flatten(1).abs().mean(1) + 1e-30
+    inside, wanted = window.abs(), (window * per_row(doubt, x)).sub_(state.slope).sign_()
+    trial = held.lerp(state.low.lerp(state.high, wanted.relu_()), inside)
     # A move that changes nothing would waste its query, so it is turned round.
     same = ((trial - held).flatten(1).abs_().amax(1) == 0).nonzero()[:, 0]
-    flipped = rows.high[same].lerp(rows.low[same], window[same].relu())
+    flipped = state.high[same].lerp(state.low[same], window[same].relu())
     return trial.index_copy_(0, same, held[same].lerp(flipped, inside[same]))
 
 
@@ -114,14 +129,14 @@ def _unit(values: Tensor, order: int, axes: list[int] | None = None) -> Tensor:
     return values / torch.linalg.vector_norm(values, order, axes, keepdim=True).clamp_(min=1e-30)
 
 
-def _moved_mass(engine: Engine, rows: Batch, queries: int, generator: torch.Generator) -> Tensor:
+def _moved_mass(engine: Engine, batch: Batch, queries: int, generator: torch.Generator) -> Tensor:
     """Square under L2 and L1, where a move takes the change out of one window into another."""
-    threat, shape, order = rows.threat, rows.x.shape, 2 if rows.threat.name == "l2" else 1
+    threat, shape, order = batch.threat, batch.x.shape, 2 if batch.threat.name == "l2" else 1
     axes = [axis + 1 for axis in positions(shape[1:])]
     area = math.prod(shape[axis] for axis in axes)
-    channels, norm = rows.x[0].numel() // area, partial(torch.linalg.vector_norm, ord=order)
+    channels, norm = batch.x[0].numel() // area, partial(torch.linalg.vector_norm, ord=order)
     # Windows are the same for the whole batch, so they are drawn without waiting for a GPU.
-    luck = random.Random(int(torch.randint(2**62, (), generator=generator, device=rows.x.device)))
+    luck = random.Random(int(torch.randint(2**62, (), generator=generator, device=batch.x.device)))
 
     def window(corner: tuple[int, ...], sides: tuple[int, ...]) -> tuple[slice, ...]:
         spans = {a: slice(at, at + n) for a, at, n in zip(axes, corner, sides, strict=True)}
@@ -133,53 +148,50 @@ def _moved_mass(engine: Engine, rows: Batch, queries: int, generator: torch.Gene
 
     def pattern(sides: tuple[int, ...]) -> Tensor:
         """η, with a random sign for each input and channel."""
-        eta = _peaks(sides, luck.randrange(len(sides)), order).to(rows.x)
-        signs = rows.x.new_empty([1 if a in axes else n for a, n in enumerate(rows.x.shape)])
+        eta = _peaks(sides, luck.randrange(len(sides)), order).to(batch.x)
+        signs = batch.x.new_empty([1 if a in axes else n for a, n in enumerate(batch.x.shape)])
         spread = [sides[axes.index(a)] if a in axes else 1 for a in range(len(shape))]
         return eta.view(spread) * signs.uniform_(-1, 1, generator=generator).sign_()
 
     def placed(delta: Tensor) -> Tensor:
         delta = threat.apply_mask(delta)
         if order == 1:
-            return rows.project(delta.add_(rows.x))
-        return rows.project(threat.unprojected_step(rows.x, delta, _OVERSHOOT * rows.radii))
+            return batch.project(delta.add_(batch.x))
+        return batch.project(threat.unprojected_step(batch.x, delta, _OVERSHOOT * batch.radii))
 
-    delta, sides = torch.zeros_like(rows.x), tuple(max(1, shape[a] // _TILES) for a in axes)
+    delta, sides = torch.zeros_like(batch.x), tuple(max(1, shape[a] // _TILES) for a in axes)
     tiles = zip((shape[axis] for axis in axes), sides, strict=True)
     for corner in product(*(range(n % side // 2, n - side + 1, side) for n, side in tiles)):
         delta[window(corner, sides)] = pattern(sides)
-    rows.points = rows.held = placed(delta * (threat.high - threat.low))
-    tally = Tally(rows, engine.noise)
+    batch.points = placed(delta * (threat.high - threat.low))
+    held, tracker = batch.attach(Accepted(batch.points)), MarginTracker(batch, engine.noise)
     for query in range(queries):
         share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
         if query % 2:
-            signs = windows(rows.x, max(share, _LEAST_PUSHED), generator)
-            pushed = threat.jumped(rows.x, rows.held, signs, rows.radii, generator)
-            rows.points = rows.project(pushed)
+            signs = windows(batch.x, max(share, _LEAST_PUSHED), generator)
+            pushed = threat.jumped(batch.x, held.points, signs, batch.radii, generator)
+            batch.points = batch.project(pushed)
         elif query:
             side = max(3, round((share * area) ** (1 / len(axes)))) | 1
             sides = tuple(min(side, shape[axis]) for axis in axes)
-            filled, emptied, delta = anywhere(sides), anywhere(sides), rows.held - rows.x
+            filled, emptied, delta = anywhere(sides), anywhere(sides), held.points - batch.x
             new = _unit(pattern(sides) + _unit(delta[filled], order, axes), order, axes)
             # Each channel gets what both windows held, and its share of what clipping left unused.
-            unused = (rows.radii.to(delta) ** order - threat.norm(delta) ** order).relu_()
+            unused = (batch.radii.to(delta) ** order - threat.norm(delta) ** order).relu_()
             mass = per_row(unused, delta) / channels
             for part in (filled, emptied):
                 mass = mass + norm(delta[part], dim=axes, keepdim=True) ** order
                 delta[part] = 0
             delta[filled] = new * (mass.sqrt() if order == 2 else _OVERFILL * mass)
-            rows.points = placed(delta)
-        rows.margins = engine.margins(rows.points, rows.y)
-        if not tally.note(rows):
+            batch.points = placed(delta)
+        if not tracker.evaluate(engine, batch):
             break
-        rows.held = rows.points.where(per_row(rows.margins.amin(1) <= rows.best, rows.x), rows.held)
-    return tally.points
+        held.update(batch)
+    return tracker.points
 
 
-def square(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", queries: int = 5000, guided: bool = True, **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+@attack("within_radius", "scores")
+def square(problem: Problem, *, queries: int = 5000, guided: bool = True) -> Tensor:
     """Square: push a random window up or down, and keep the move if the margin did not rise.
 
     It asks about each input at most `queries` times. Under L∞ it starts from random stripes, and
@@ -193,21 +205,19 @@ def square(
     adversarial attack via random search", 2020.
     """
 
-    def work(rows: Batch) -> Tensor:
-        if type(rows.threat) is Linf:
-            return _corners(engine, rows, budget, guided, problem.generator)
-        if type(rows.threat) in (L2, L1):
-            return _moved_mass(engine, rows, budget, problem.generator)
-        rows.points = rows.threat.sample(rows.x, problem.generator)
-        return RandomSearch("square", budget - 1, (0.4, 0.005))(
-            engine, rows, problem.generator
-        ).points
+    def work(batch: Batch) -> Tensor:
+        if type(batch.threat) is Linf:
+            return _corners(engine, batch, budget, guided, problem.generator)
+        if type(batch.threat) in (L2, L1):
+            return _moved_mass(engine, batch, budget, problem.generator)
+        batch.points = batch.threat.sample(batch.x, problem.generator)
+        search = RandomSearch("square", budget - 1, (0.4, 0.005))
+        return search(engine, batch, problem.generator).points
 
-    with begin(Limits("square", "scores"), model, x, y, eps, norm, options) as problem:
-        engine, budget = problem.runtime.exact, problem.budget(queries)
-        if engine.model.gives_labels:
-            raise FeintError(
-                "square needs scores, and the model gives only labels; use the method rays, "
-                "hop_skip_jump or surrogate."
-            )
-        return problem.each_batch(work)
+    engine, budget = problem.runtime.exact, problem.budget(queries)
+    if engine.model.gives_labels:
+        raise FeintError(
+            "square needs scores, and the model gives only labels; use the method rays, "
+            "hop_skip_jump or surrogate."
+        )
+    return problem.each_batch(work)

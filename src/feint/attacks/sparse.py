@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from feint import parsing as typed
-from feint.attacks.gradient import Radius
 from feint.attacks.objectives import untracked
-from feint.attacks.problem import Limits, Options, begin
-from feint.attacks.runner import Lowest, adam, checked, cosine, minimise
+from feint.attacks.problem import Problem
+from feint.attacks.registry import attack
+from feint.attacks.runner import Adam, Annealer, EarlyStopper, checked, minimise
 from feint.goals import Loss, Losses, Targeted, Untargeted
 from feint.search.batch import Batch
-from feint.search.loop import descend
+from feint.search.loop import Rule, descend
 from feint.threats.threat import per_row
 
 #: JSMA's pairs are drawn from this many of the most salient values.
 _SALIENT = 64
+#: Without a radius, it changes at most this share of the values, as in its paper.
+_MOST_CHANGED = 0.145
 
 
-class _Fooled(Lowest):
+class _Fooled(EarlyStopper):
     """Keeps a row's first example, even if the row stays in the batch for a few more steps."""
 
-    def value(self, rows: Batch) -> Tensor:
-        return super().value(rows).masked_fill(self.values[rows.places] < -self._noise, torch.inf)
+    def value(self, batch: Batch) -> Tensor:
+        return (
+            super().value(batch).masked_fill(self.values[batch.indices] < -self._noise, torch.inf)
+        )
 
-    def done(self, rows: Batch) -> Tensor:
-        return rows.best < -self._noise
+    def done(self, batch: Batch) -> Tensor:
+        return batch.best < -self._noise
 
 
 def _best_pair(raises: Tensor, others: Tensor, free: Tensor) -> Tensor:
@@ -45,10 +50,8 @@ def _best_pair(raises: Tensor, others: Tensor, free: Tensor) -> Tensor:
     return few.gather(1, torch.stack([pair // few.shape[1], pair % few.shape[1]], 1))
 
 
-def jsma(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "l0", theta: float = 1.0, **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+@attack("min_norm", norms=("l0",), goals=(Untargeted, Targeted))
+def jsma(problem: Problem, *, theta: float = 1.0) -> Tensor:
     """The Jacobian saliency map: add `theta` to the pair of values with the largest `α · |β|`.
 
     `α > 0` is the pair's effect on the target's score and `β < 0` that on the other scores, where
@@ -57,40 +60,45 @@ def jsma(
     64 values with the largest `α − β`. Without a target, the highest wrong class is the target.
     Papernot et al., "The limitations of deep learning in adversarial settings", 2016.
     """
-    limits = Limits("jsma", norms=("l0",), bounded=False, goals=(Untargeted, Targeted))
 
     def raised(scores: Tensor, y: Tensor) -> Tensor:
         target = y[:, 1] if y.ndim > 1 else Untargeted().margins(scores, y).argmin(1)
         return scores.gather(1, target[:, None])[:, 0]
 
-    def move(rows: Batch, step: int) -> Tensor:
-        threat, points = rows.threat, rows.points.flatten(1)
+    def move(batch: Batch, step: int) -> Tensor:
+        threat, points = batch.threat, batch.points.flatten(1)
         pushed = (points + theta * (threat.high - threat.low)).clamp_(*threat.bounds)
-        shift = threat.apply_mask((pushed - points).view_as(rows.x)).flatten(1)
-        raises, all_scores = (rows.gradient.flatten(2) * shift[:, None]).unbind(1)
+        shift = threat.apply_mask((pushed - points).view_as(batch.x)).flatten(1)
+        raises, all_scores = (batch.gradient.flatten(2) * shift[:, None]).unbind(1)
         free = shift != 0
         pair = _best_pair(raises, all_scores - raises, free)[:, : most - 2 * step]
-        return points.scatter(1, pair, pushed.where(free, points).gather(1, pair)).view_as(rows.x)
+        return points.scatter(1, pair, pushed.where(free, points).gather(1, pair)).view_as(batch.x)
 
-    def work(rows: Batch) -> Tensor:
-        rows.targets = torch.arange(2, device=rows.x.device).expand(len(rows), 2)
-        watcher = _Fooled(rows, engine.noise, steps, True)
-        return descend(engine, rows, steps, checked("jsma", engine, move), watcher)
-
-    with begin(limits, model, x, y, eps, norm, options) as problem:
-        most = int(
-            problem.threat.eps if problem.has_radius else max(2, 0.145 * problem.x[0].numel())
+    def work(batch: Batch) -> Tensor:
+        batch.targets = torch.arange(2, device=batch.x.device).expand(len(batch), 2)
+        tracker = _Fooled(batch, engine.noise, steps, True)
+        return descend(
+            engine, batch, steps, checked(problem.name, engine, partial(move, batch)), tracker
         )
-        steps = (most + 1) // 2
-        losses = Losses(raised, lambda z, _: z.sum(1), untracked(problem.goal.nearest))
-        engine = problem.engine(3 * min(steps, 10)).pursuing(losses)
-        return problem.each_batch(work)
+
+    usual = max(2, _MOST_CHANGED * problem.x[0].numel())
+    most = int(problem.threat.eps if problem.has_radius else usual)
+    steps = (most + 1) // 2
+    losses = Losses(raised, lambda z, _: z.sum(1), untracked(problem.goal.nearest))
+    engine = problem.engine(3 * min(steps, 10)).pursuing(losses)
+    return problem.each_batch(work)
 
 
+@dataclass(init=False)
+class _SigmaState(Adam):
+    #: Each row's `τ`.
+    threshold: Tensor
+
+
+@attack("min_norm", norms=("l0",), aliases=("σ_zero",), instead="fmn")
 def sigma_zero(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "l0", steps: int = 1000, step_size: float = 1.0, sigma: float = 1e-3,
-    threshold: float = 0.3, loss: Loss | None = None, **options: Unpack[Options],
+    problem: Problem, *, steps: int = 1000, step_size: float = 1.0, sigma: float = 1e-3,
+    threshold: float = 0.3, loss: Loss | None = None,
 ) -> Tensor:  # fmt: skip
     """σ-zero: descend on `max(m, 0) + mean(δ² / (δ² + sigma))`, then zero every `|δ| < τ`.
 
@@ -101,23 +109,22 @@ def sigma_zero(
     """
     longest = typed.radius(step_size, "--step-size")
 
-    def start(rows: Batch) -> None:
-        rows.threshold = rows.x.new_full((len(rows),), threshold)
+    def init(batch: Batch, run: Annealer) -> Rule:
+        state = batch.attach(_SigmaState())
+        state.threshold = batch.x.new_full((len(batch),), threshold)
+        return partial(move, batch, run, state)
 
-    def move(rows: Batch, step: int) -> Tensor:
-        threat, x = rows.threat, rows.x
-        span, rate = threat.high - threat.low, cosine(longest, longest / 10, rows.clock)
-        change = (rows.points - x).div_(span)
-        slope = rows.gradient.mul_(per_row(~rows.fooled * span, x))
-        slope.addcdiv_(
-            change, change.square().add_(sigma).square_(), value=2 * sigma / x[0].numel()
-        )
+    def move(batch: Batch, run: Annealer, state: _SigmaState, step: int) -> Tensor:
+        threat, x, fooled = batch.threat, batch.x, run.last.fooled
+        span, rate = threat.high - threat.low, run.cosine(longest, longest / 10)
+        change = (batch.points - x).div_(span)
+        slope = batch.gradient.mul_(per_row(~fooled * span, x))
+        denominator = change.square().add_(sigma).square_()
+        slope.addcdiv_(change, denominator, value=2 * sigma / x[0].numel())
         top = threat.apply_mask(slope).flatten(1).abs().amax(1).clamp_(min=1e-30)
-        direction = adam(rows, slope.div_(per_row(top, x)), step)
-        points = threat.clipped(rows.points.addcmul(direction, per_row(-span * rate, x)))
-        rows.threshold = (rows.threshold + torch.where(rows.fooled, rate, -rate) / 100).clamp_(0, 1)
-        return points.where((points - x).abs_() >= per_row(rows.threshold * span, x), x)
+        direction = state.direction(slope.div_(per_row(top, x)), step)
+        points = threat.clipped(batch.points.addcmul(direction, per_row(-span * rate, x)))
+        state.threshold = (state.threshold + torch.where(fooled, rate, -rate) / 100).clamp_(0, 1)
+        return points.where((points - x).abs_() >= per_row(state.threshold * span, x), x)
 
-    limits = Limits("sigma_zero", norms=("l0",), bounded=False, instead="fmn")
-    with begin(limits, model, x, y, eps, norm, options) as problem:
-        return minimise(limits.name, problem, steps, move, loss, start)
+    return minimise(problem, steps, init, loss)

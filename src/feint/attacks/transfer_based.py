@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, Unpack
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feint import parsing as typed
-from feint.attacks.gradient import Radius, momentum
-from feint.attacks.problem import Limits, Options, Problem, begin
+from feint.attacks.gradient import Momentum
+from feint.attacks.problem import Problem
+from feint.attacks.registry import attack
 from feint.attacks.runner import checked
 from feint.data.shards import as_inputs, as_tensor
 from feint.engine.engine import Engine
@@ -25,6 +26,7 @@ from feint.search.batch import Batch
 from feint.search.loop import descend
 from feint.threats.lp import channel_axis
 
+#: A substitute starts from so many inputs, and is trained on so many at once for so many steps.
 _SEEDS, _BATCH, _STEPS_A_ROUND = 150, 64, 150
 
 
@@ -42,23 +44,24 @@ class _Ensemble(nn.Module):
         return torch.stack(scores).mean(0)
 
 
-def _carried(problem: Problem, stand_in: nn.Module, steps: int) -> Tensor:
-    """Momentum descent on the stand-in, for every step, since deep examples transfer best."""
+def _transferred(problem: Problem, guide: nn.Module, steps: int) -> Tensor:
+    """Momentum descent on the model `guide`, for every step, since deep examples transfer best."""
     x, steps = problem.x, typed.whole("--steps", steps, 1)
-    engine = Engine(Model(stand_in, x.device, x.dtype), Losses(problem.goal.loss))
+    engine = Engine(Model(guide, x.device, x.dtype), Losses(problem.goal.loss))
 
-    def move(rows: Batch, step: int) -> Tensor:
-        return rows.descended(momentum(rows, step), rows.threat.strides(rows.radii, 1 / steps))
+    def work(batch: Batch) -> Tensor:
+        momentum, lengths = batch.attach(Momentum()), batch.threat.strides(batch.radii, 1 / steps)
 
-    return problem.each_batch(
-        lambda rows: descend(engine, rows, steps, checked("A surrogate", engine, move))
-    )
+        def move(step: int) -> Tensor:
+            return batch.descended(momentum.direction(batch.gradient, step), lengths)
+
+        return descend(engine, batch, steps, checked("A surrogate", engine, move))
+
+    return problem.each_batch(work)
 
 
-def transfer(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", surrogates: Any = None, steps: int = 20, **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+@attack("within_radius", "transfer")
+def transfer(problem: Problem, *, surrogates: Any = None, steps: int = 20) -> Tensor:
     """Attack the mean of the `surrogates`' scores with momentum, and never query the model.
 
     `surrogates` is one model or several, with the model's inputs and classes.
@@ -68,9 +71,8 @@ def transfer(
     given = surrogates if isinstance(surrogates, list | tuple) else [surrogates]
     if not given or given[0] is None:
         raise FeintError("transfer needs --surrogate MODEL; the method surrogate trains its own.")
-    limits = Limits("transfer", "transfer")
-    with begin(limits, model, x, y, eps, norm, options) as problem, ExitStack() as stack:
-        own, quantities = problem.runtime.exact.model, isinstance(problem.goal, Moved)
+    with ExitStack() as stack:
+        own, quantities = problem.runtime.model, isinstance(problem.goal, Moved)
         if "surrogates" not in problem.kept:
             problem.kept["surrogates"] = [load_model(one, device=own.device) for one in given]
         members = []
@@ -85,7 +87,7 @@ def transfer(
                 f"The surrogate has {width} outputs and the model {problem.runtime.outputs}; give "
                 "one with the model's classes."
             )
-        return _carried(problem, _Ensemble(members), steps)
+        return _transferred(problem, _Ensemble(members), steps)
 
 
 class _Substitute(nn.Module):
@@ -118,7 +120,7 @@ class _Substitute(nn.Module):
 
 
 def _substitute(problem: Problem, seeds: Tensor, queries: int) -> nn.Module:
-    threat, oracle = problem.threat, problem.runtime.exact.model
+    threat, oracle = problem.threat, problem.runtime.model
 
     @torch.no_grad()
     def ask(points: Tensor) -> Tensor:
@@ -134,48 +136,43 @@ def _substitute(problem: Problem, seeds: Tensor, queries: int) -> nn.Module:
     while True:
         with torch.enable_grad():
             for _ in range(_STEPS_A_ROUND):
-                batch = torch.randint(len(points), (_BATCH,))
+                drawn = torch.randint(len(points), (_BATCH,))
                 optimiser.zero_grad()
-                F.cross_entropy(network(points[batch]), labels[batch]).backward()
+                F.cross_entropy(network(points[drawn]), labels[drawn]).backward()
                 optimiser.step()
         if len(points) >= queries:
             return network.requires_grad_(False)
         chosen = torch.randperm(len(points), device=points.device)[: queries - len(points)]
 
         def across(part: Tensor, x: Tensor = points, y: Tensor = labels) -> Tensor:
-            rows = Batch(threat, x[part], y[part])
-            _, gradient = engine.gradient(rows.x, rows.y, rows.targets)
-            shares = torch.rand_like(rows.radii) / 2
-            return rows.descended(gradient, threat.strides(rows.radii, shares))
+            batch = Batch(threat, x[part], y[part])
+            _, gradient = engine.gradient(batch.x, batch.y, batch.targets)
+            shares = torch.rand_like(batch.radii) / 2
+            return batch.descended(gradient, threat.strides(batch.radii, shares))
 
         more = problem.runtime.batches.map(chosen, across)
-        points, labels = (
-            torch.cat([points, more]),
-            torch.cat([labels, ask(more).clamp(max=classes - 1)]),
-        )
+        points = torch.cat([points, more])
+        labels = torch.cat([labels, ask(more).clamp(max=classes - 1)])
 
 
+@attack("within_radius", "transfer", goals=(Untargeted, Targeted), instead="transfer")
 def surrogate(
-    model: Any, x: Any, y: Any = None, eps: Radius | None = None, *,
-    norm: str = "linf", queries: int = 10_000, seeds: Any = None, steps: int = 20,
-    **options: Unpack[Options],
-) -> Tensor:  # fmt: skip
+    problem: Problem, *, queries: int = 10_000, seeds: Any = None, steps: int = 20
+) -> Tensor:
     """Train a substitute on the model's labels, attack that, and carry the examples over.
 
     The attacker holds `seeds`, by default 150 of the inputs. Each round doubles the set, with
     `x + λ · unit(∇L)` on the substitute for a random `λ ≤ eps`, until `queries` are spent in all.
     Papernot et al., "Practical black-box attacks against machine learning", 2017.
     """
-    limits = Limits("surrogate", "transfer", goals=(Untargeted, Targeted), instead="transfer")
-    with begin(limits, model, x, y, eps, norm, options) as problem:
-        x, threat = problem.x, problem.threat
-        if "substitute" not in problem.kept:
-            held = x[torch.randperm(len(x))[:_SEEDS]]
-            if seeds is not None:
-                given = as_tensor(seeds)
-                held = as_inputs(given, torch.arange(len(given)), threat.bounds, x.dtype).to(x)
-            left = typed.whole("--queries", queries, 1) - problem.runtime.exact.model.cost.forward
-            if left < 1:
-                raise FeintError(f"--queries {queries} leaves none to learn from; give thousands.")
-            problem.kept["substitute"] = _substitute(problem, held, left)
-        return _carried(problem, problem.kept["substitute"], steps)
+    x, threat = problem.x, problem.threat
+    if "substitute" not in problem.kept:
+        held = x[torch.randperm(len(x))[:_SEEDS]]
+        if seeds is not None:
+            given = as_tensor(seeds)
+            held = as_inputs(given, torch.arange(len(given)), threat.bounds, x.dtype).to(x)
+        left = typed.whole("--queries", queries, 1) - problem.runtime.model.cost.forward
+        if left < 1:
+            raise FeintError(f"--queries {queries} leaves none to learn from; give thousands.")
+        problem.kept["substitute"] = _substitute(problem, held, left)
+    return _transferred(problem, problem.kept["substitute"], steps)

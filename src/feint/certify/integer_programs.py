@@ -64,10 +64,7 @@ def lowest_together(
     if found.x is None:
         return None
     best = torch.tensor(found.x)
-    chosen = (
-        [int(part.argmax()) for part in best[values : values + choices].split(sizes)]
-        if sizes
-        else []
-    )
+    tables = best[values : values + choices].split(sizes) if sizes else ()
+    chosen = [int(table.argmax()) for table in tables]
     bound = found.fun if found.mip_dual_bound is None else found.mip_dual_bound
     return Solution(best[:values] * unit, chosen, (bound - 1e-5) * scale)

@@ -34,9 +34,8 @@ class Category(NamedTuple):
         if len(self.columns) > 1:
             return torch.cdist(x[:, self.columns], self.values).argmin(1)
         values, order = self.values[:, 0].sort()
-        return order[
-            torch.bucketize(x[:, self.columns[0]].contiguous(), values[:-1] + values.diff() / 2)
-        ]
+        middles = values[:-1] + values.diff() / 2
+        return order[torch.bucketize(x[:, self.columns[0]].contiguous(), middles)]
 
 
 @dataclass
@@ -158,10 +157,7 @@ def longest_moves(threat: Threat, slopes: Tensor) -> Tensor:
     if isinstance(threat, Columns):
         return torch.full_like(slopes[:, 0], torch.inf)
     if isinstance(threat, L0):
-        return (
-            slopes.abs().amax(1)
-            * (threat.high - threat.low)
-            * len(slopes[0]) ** isinstance(threat, PixelL0)
-        )
+        moved = len(slopes[0]) if isinstance(threat, PixelL0) else 1
+        return slopes.abs().amax(1) * (threat.high - threat.low) * moved
     dual = 1 if isinstance(threat, Linf) else 2 if isinstance(threat, L2) else torch.inf
     return torch.linalg.vector_norm(slopes, dual, dim=1)

@@ -46,7 +46,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = True
 
 
-def _drift(scores: Tensor, clean: Tensor) -> Tensor:
+def _divergence(scores: Tensor, clean: Tensor) -> Tensor:
     """Each input's divergence from the log-probabilities `clean`."""
     return F.kl_div(scores.log_softmax(1), clean, reduction="none", log_target=True).sum(1)
 
@@ -63,11 +63,11 @@ def worst_points(
         loss: Loss = Untargeted().loss
         if recipe == "trades":
             with torch.no_grad():
-                y, loss = model(x).log_softmax(1), lambda scores, clean: -_drift(scores, clean)
+                y, loss = model(x).log_softmax(1), lambda scores, clean: -_divergence(scores, clean)
             torch.clear_autocast_cache()  # older versions keep weights there with no gradient
-        rows = Batch(threat, x, y, points=start)
-        move, _ = Descent("training", steps, (Style(stride=stride, power=0.5),)).rules(rows)
-        return descend(Engine(model, Losses(loss)), rows, steps, move)
+        batch = Batch(threat, x, y, points=start)
+        move, _ = Descent("training", steps, (Style(stride=stride, power=0.5),)).rules(batch)
+        return descend(Engine(model, Losses(loss)), batch, steps, move)
 
 
 def training_loss(
@@ -78,7 +78,9 @@ def training_loss(
         scores = model(worst)
         return F.cross_entropy(scores, y), scores
     clean, scores = model(torch.cat([x, worst])).chunk(2)
-    return F.cross_entropy(clean, y) + beta * _drift(scores, clean.log_softmax(1)).mean(), scores
+    return F.cross_entropy(clean, y) + beta * _divergence(
+        scores, clean.log_softmax(1)
+    ).mean(), scores
 
 
 def adversarial_loss(

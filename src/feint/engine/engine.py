@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -20,6 +20,11 @@ def _mean(draws: list[Tensor]) -> Tensor:
 
 class Engine:
     """Runs a model for a goal. A random model's margins and gradients are means over draws."""
+
+    #: Whether gradients come from a backward pass through `model`, so that a copy gives the same.
+    backpropagates: ClassVar[bool] = True
+    #: Whether gradients come from the model with its discrete choices made soft.
+    softens: ClassVar[bool] = False
 
     def __init__(self, model: Model, goal: Goal) -> None:
         self.model = model
@@ -39,17 +44,16 @@ class Engine:
         return engine
 
     def margins(self, points: Tensor, y: Tensor) -> Tensor:
-        """The margin of every target at each point."""
+        """The margins at each point, batch × targets. Below zero, the model is fooled."""
         with torch.no_grad():
-            draws = (self._margins(points, y) for _ in range(self.model.draws))
-            return _mean(list(draws))
+            return _mean([self._margins(points, y) for _ in range(self.model.draws)])
 
     def gradient(
         self, points: Tensor, y: Tensor, targets: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """All margins, and the gradient of each point's own target, smoothed by its width.
 
-        With a row of several targets for each point, there is a row of gradients too.
+        The gradient is shaped like `points`; for `targets` of batch × k, it is batch × k × ….
         """
         smoothed = [] if widths is None or not self.smoothing else [widths]
         draws = [self._gradient(points, y, targets, *smoothed) for _ in range(self.model.draws)]

@@ -1,4 +1,4 @@
-"""A record of a search's dear steps, so that one that was cut short can be replayed for free.
+"""Records the outcomes of a search's costly steps, so that an interrupted one can resume.
 
 The search is the same each time from the same seed. Only the outcomes of its runs need be kept.
 """
@@ -44,21 +44,14 @@ class Journal:
         """
         if self._save is None:
             return work()
-        device = tag.device
-        shared = (
-            torch.cuda.default_generators[device.index] if tag.is_cuda else torch.default_generator
-        )
-        if (
-            self._old
-            and self._old[0]["on"] == device.type
-            and torch.equal(self._old[0]["tag"], tag.cpu())
-        ):
-            note, self._saved = self._old.popleft(), self._saved + 1
+        device, old, shared = tag.device, self._old, torch.default_generator
+        if tag.is_cuda:
+            shared = torch.cuda.default_generators[device.index]
+        if old and old[0]["on"] == device.type and torch.equal(old[0]["tag"], tag.cpu()):
+            note, self._saved = old.popleft(), self._saved + 1
             generator.set_state(note["own"]), shared.set_state(note["shared"])
-            cost.forward, cost.backward = (
-                cost.forward + note["forward"],
-                cost.backward + note["backward"],
-            )
+            cost.forward += note["forward"]
+            cost.backward += note["backward"]
             return tuple(part.to(device) for part in note["outcome"])
         self._old.clear()
         forward, backward, outcome = cost.forward, cost.backward, work()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -22,7 +22,6 @@ from feint.errors import FeintError
 from feint.goals import Goal, Moved
 from feint.models.model import Model
 from feint.models.readout import two_class_readout
-from feint.search.causes import Cause
 from feint.threats.threat import Threat
 
 #: Inputs on which the smoothing is measured and a copy is compared with the model.
@@ -32,10 +31,13 @@ _CPU_BYTES, _GPU_BYTES = 2**23, 2**31
 _CPU_ROWS, _GPU_ROWS = 256, 512
 #: A copy's margins may differ by this share of their size, and its gradients by this cosine.
 _MARGIN_TOLERANCE, _LEAST_COSINE = 0.03, 0.9
+#: With fewer bytes of activations than this, a call costs more than its inputs do.
 _TINY_BYTES = 2**11
 #: A random model's gradients are means over this many draws, and its answer a vote of this many.
 _DRAWS, VOTES = 8, 64
 T = TypeVar("T")
+#: Why gradients cannot be relied on. `search/causes.py` puts each in words.
+GradientFault = Literal["blind", "jumps", "closed", "labels"]
 
 
 @dataclass
@@ -43,7 +45,7 @@ class Diagnosis:
     """How well the search sees what the model does, and what more it needs to."""
 
     #: Why no input can be said to have withstood it. Until the model is examined, none can.
-    cause: Cause | None = "blind"
+    cause: GradientFault | None = "blind"
     #: The operators between input and scores that it does not follow by itself.
     blind: frozenset[str] = frozenset()
     #: Other gradients to try besides the runtime's own.
@@ -51,15 +53,20 @@ class Diagnosis:
     #: The engine that shows the model's discrete choices, and how many each input has.
     gated: Engine | None = None
     gates: int = 0
-    #: True finite differences, where they are too dear for more than a few steps.
+    #: True finite differences, where they are too costly for more than a few steps.
     differences: Engine | None = None
 
 
 @dataclass
 class Runtime:
-    """The engines that one audit runs on."""
+    """The engines that one audit runs on, and what has been measured of the model.
 
-    #: The user's own module. Only this one can declare an input fooled.
+    It can run the model as soon as it is made. `setup` measures the model; `search/diagnosis.py`
+    chooses gradients; `tune` finds `fast`. Until then each field's default is the safe one.
+    """
+
+    #: Its outputs are those of the user's own module, so only it can declare an input fooled.
+    #: After `use_gradients` its module may be a wrapper, which changes the gradients alone.
     exact: Engine
     #: Where the search spends its passes: a checked copy, or `exact` itself.
     fast: Engine
@@ -78,39 +85,46 @@ class Runtime:
     #: Whether a random model is searched by its mean outputs, as votes rank only the winner.
     averaged: bool = False
 
-    def adopt(self, name: str, engine: Engine) -> None:
+    @property
+    def model(self) -> Model:
+        return self.exact.model
+
+    @property
+    def goal(self) -> Goal:
+        return self.exact.goal
+
+    def use_gradients(self, name: str, engine: Engine) -> None:
         """Take all gradients from this engine, whose margins are the model's own."""
         self.gradients, self.exact, self.fast = name, engine, engine
 
     def once(
         self, rows: Tensor, generator: torch.Generator, work: Callable[[], tuple[Tensor, ...]]
     ) -> tuple[Tensor, ...]:
-        """Do some dear `work` on these rows, unless a run that was cut short has done it."""
-        return self.journal.once(rows, generator, self.exact.model.cost, work)
+        """The result of `work` on these rows; from the journal, if an interrupted run has it."""
+        return self.journal.once(rows, generator, self.model.cost, work)
 
     @property
     def random(self) -> bool:
-        return self.exact.model.draws > 1
+        return self.model.draws > 1
 
     @property
     def by_single_calls(self) -> bool:
         """Whether it is random, and not by rooms, for which the goal itself is a vote."""
-        return self.random and self.exact.model.medium is None
+        return self.random and self.model.medium is None
 
     def judge(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """The user's own model's outputs, and its scores.
+        """The user's own model's outputs, and its scores, each batch × outputs.
 
         A random model's outputs are its votes over fresh draws, and its scores their mean.
         """
-        model, rows = self.exact.model, torch.arange(len(points), device=points.device)
+        model, rows = self.model, torch.arange(len(points), device=points.device)
 
         def read(part: Tensor) -> Tensor:
             if not self.random:
                 return torch.stack(model.read(points[part]), 1)
-            outputs, scores = map(
-                torch.stack, zip(*(model.read(points[part]) for _ in range(VOTES)), strict=True)
-            )
-            if self.averaged or not self.exact.goal.votes:
+            draws = [model.read(points[part]) for _ in range(VOTES)]
+            outputs, scores = map(torch.stack, zip(*draws, strict=True))
+            if self.averaged or not self.goal.votes:
                 return torch.stack([outputs.mean(0), scores.mean(0)], 1)
             votes = F.one_hot(outputs.argmax(2), outputs.shape[2]).to(scores)
             return torch.stack([votes.mean(0), scores.mean(0)], 1)
@@ -128,7 +142,7 @@ class Runtime:
         """
 
         def calls(part: Tensor) -> Tensor:
-            outputs = torch.stack([self.exact.model.output(points[part]) for _ in range(VOTES)])
+            outputs = torch.stack([self.model.output(points[part]) for _ in range(VOTES)])
             flags = torch.stack([wrong(one, y[part]) for one in outputs]).to(outputs)
             rows = torch.arange(len(part), device=part.device)
             some = outputs[flags.argmin(0), rows], outputs[flags.argmax(0), rows]
@@ -140,19 +154,14 @@ class Runtime:
 
     def error_rates(self, points: Tensor, y: Tensor) -> Tensor:
         """For each point, the share of a random model's fresh calls that it fools."""
-        return self.single_calls(points, y, self.exact.goal.fooled)[0]
+        return self.single_calls(points, y, self.goal.fooled)[0]
 
     def on_sample(
         self, x: Tensor, y: Tensor, work: Callable[[Tensor, Tensor], T], count: int = _SAMPLE
     ) -> T:
         """Do `work` on a few of the inputs and their labels, spread over the whole."""
-        rows, device = (
-            torch.arange(0, len(x), max(1, len(x) // count))[:count],
-            self.exact.model.device,
-        )
-        return self.batches.first(rows, lambda part: work(x[part].to(device), y[part].to(device)))[
-            1
-        ]
+        rows, to = torch.arange(0, len(x), max(1, len(x) // count))[:count], self.model.device
+        return self.batches.first(rows, lambda part: work(x[part].to(to), y[part].to(to)))[1]
 
 
 def setup(
@@ -177,7 +186,7 @@ def setup(
 
 def read_one_output(runtime: Runtime, x: Tensor, two_classes: bool) -> None:
     """Make a single output two scores, or ask what it means."""
-    model = runtime.exact.model
+    model = runtime.model
     seen = runtime.judge(x[:: max(1, len(x) // 128)].to(model.device))[0]
     if not two_classes:
         raise FeintError(
@@ -194,7 +203,7 @@ def read_one_output(runtime: Runtime, x: Tensor, two_classes: bool) -> None:
 
 def measure(runtime: Runtime, x: Tensor) -> int:
     """The runtime's `footprint`, which is guessed for a model that may not be looked into."""
-    model = runtime.exact.model
+    model = runtime.model
     if not runtime.footprint:
         work = partial(_activation_bytes, model) if model.inside else lambda x: 32 * x[0].nbytes
         runtime.footprint = runtime.batches.first(x[:2].to(model.device), work)[1]
@@ -203,12 +212,12 @@ def measure(runtime: Runtime, x: Tensor) -> int:
 
 def size_batches(runtime: Runtime, x: Tensor, least: int = 8) -> None:
     """Choose the batch size from the model's size."""
-    model, size = runtime.exact.model, measure(runtime, x)
+    model, size = runtime.model, measure(runtime, x)
     if model.most is None:
         on_cpu = model.device.type == "cpu"
         room, most = (_CPU_BYTES, _CPU_ROWS) if on_cpu else (_GPU_BYTES, _GPU_ROWS)
         runtime.batches.size = min(most, max(least, 2 ** (room // size).bit_length()))
-        if size < _TINY_BYTES:  # where each call costs more than its inputs, as for an estimator
+        if size < _TINY_BYTES:
             runtime.batches.size *= 8
 
 
@@ -230,18 +239,24 @@ def _activation_bytes(model: Model, x: Tensor) -> int:
     return sum(size for address, size in kept.items() if address not in weights) // len(x)
 
 
-def tune(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) -> None:
-    """Measure the smoothing on a sample of the inputs, and look for a copy that agrees there."""
+def tune(
+    runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool, any_radius: bool
+) -> None:
+    """Measure the smoothing on a sample of the inputs, and look for a copy that agrees there.
+
+    For a search at `any_radius`, the smoothing is scaled from this threat's radius to each row's.
+    """
     exact = runtime.exact
     sample = runtime.on_sample(x, y, partial(_attack, exact, threat))
     exact.noise = 4 * torch.finfo(exact.model.dtype).eps * sample.size
     if runtime.random:
         again = exact.margins(sample.points, sample.y) - sample.margins
-        exact.noise += float(
-            again.gather(1, sample.targets[:, None]).nan_to_num(0, 0, 0).std(correction=0)
-        )
+        own = again.gather(1, sample.targets[:, None]).nan_to_num(0, 0, 0)
+        exact.noise += float(own.std(correction=0))
     if fast:
         _find_copy(runtime, sample, half=True)
+    if any_radius:
+        exact.smoothing.radius = None if threat.whole else threat.eps
 
 
 def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool, count: int = 2) -> None:
@@ -260,7 +275,7 @@ def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool, count: int = 2) 
 
 def _find_copy(runtime: Runtime, sample: _Sample, half: bool) -> None:
     exact = runtime.exact
-    if runtime.random or type(exact) is not Engine or not exact.model.differentiable:
+    if runtime.random or not exact.backpropagates or not exact.model.differentiable:
         return
     for recipe in fast_copy.recipes(exact.model, half and measure(runtime, sample.points)):
         try:
@@ -306,12 +321,10 @@ def _attack(exact: Engine, threat: Threat, x: Tensor, y: Tensor) -> _Sample:
 
 
 def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -> Engine | None:
-    exact = runtime.exact
+    exact, goal = runtime.exact, runtime.goal
     model = fast_copy.make(exact.model, recipe, sample.points)
     on_gpu = model.device.type == "cuda" and model.most is None
-    engine = (
-        GraphEngine(model, exact.goal, runtime.batches) if on_gpu else Engine(model, exact.goal)
-    )
+    engine = GraphEngine(model, goal, runtime.batches) if on_gpu else Engine(model, goal)
     engine.smoothing, engine.interior = exact.smoothing, exact.interior
     if recipe.dtype == torch.float16:
         engine.gain = min(2.0**10, 2.0**-4 / max(float(sample.gradient.abs().max()), 1e-30))

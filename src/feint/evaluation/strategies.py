@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from feint.attacks import METHODS
-from feint.attacks.problem import Knowledge, Problem
+from feint.attacks.problem import Problem
+from feint.attacks.registry import Knowledge
 from feint.data.shards import as_tensor
 from feint.engine.runtime import Runtime, quicken, tune
 from feint.errors import FeintError
@@ -19,8 +20,9 @@ from feint.models.load import Loaded, load_model
 from feint.runs.callables import of_callable
 from feint.runs.fingerprints import digest
 from feint.search import typical_radius
-from feint.search.curve import search_radius, trace
+from feint.search.curve import search_curve
 from feint.search.diagnosis import examine, examine_steps
+from feint.search.one_radius import search_radius
 from feint.search.rounding import LADDER
 from feint.search.schedule import Effort
 from feint.search.scheduler import Findings
@@ -29,17 +31,6 @@ from feint.search.state import AttackState
 from feint.search.steps.adam_pgd import adam_search
 from feint.threats.threat import Threat
 
-_KNOWLEDGE: dict[str, Knowledge] = {
-    "square": "scores",
-    **dict.fromkeys(("rays", "hop_skip_jump"), "labels"),
-    **dict.fromkeys(("surrogate", "transfer"), "transfer"),
-}
-_OTHER_NAMES = {
-    **dict.fromkeys(("cw", "c&w", "cw_l2"), "carlini_wagner"),
-    **dict.fromkeys(("mi_fgsm", "momentum"), "mifgsm"),
-    **dict.fromkeys(("hopskipjump", "hsja"), "hop_skip_jump"),
-    "σ_zero": "sigma_zero",
-}
 _FLAGS = {"surrogates": "surrogate"}
 
 
@@ -60,21 +51,19 @@ class FullSearch:
         return bool(self.radii)
 
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
-        runtime.averaged = getattr(runtime.exact.goal, "k", 1) > 1
+        runtime.averaged = getattr(runtime.goal, "k", 1) > 1
         if not self.radii:
             self._typical = typical_radius.prepare(runtime, threat, x, y, self.fast)
             return
         examine(runtime, threat, x, y)
-        tune(runtime, threat, x, y, self.fast)
-        if len(self.radii) > 1:
-            self._typical = self.radii[len(self.radii) // 2]
-            runtime.exact.smoothing.radius = None if threat.whole else threat.eps
+        tune(runtime, threat, x, y, self.fast, any_radius=len(self.radii) > 1)
+        self._typical = self.radii[len(self.radii) // 2]
 
     def __call__(self, state: AttackState, calibration: Findings) -> Findings:
         if len(self.radii) == 1:
             findings = search_radius(state, self.effort, calibration)
         else:
-            findings = trace(state, self.radii, self._typical, self.effort, calibration)
+            findings = search_curve(state, self.radii, self._typical, self.effort, calibration)
         if state.runtime.by_single_calls:
             count_single_calls(state, sorted({*findings.radii, state.threat.eps}), deepen=True)
             state.conclude({state.runtime.diagnosis.cause: True, "gaining": findings.still_falling})
@@ -106,7 +95,7 @@ class SingleMethod:
 
     @property
     def knowledge(self) -> Knowledge:
-        return _KNOWLEDGE.get(self.name, "white")
+        return METHODS[self.name].info.knowledge
 
     def surrogates(self) -> list[Loaded]:
         given = self.settings.get("surrogates") or []
@@ -126,28 +115,31 @@ class SingleMethod:
         return {"name": self.name, **shown, "early_stop": self.early_stop}
 
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
-        self.reserved += -(-runtime.exact.model.cost.forward // len(x))
-        if len(self.radii) > 1 and not finds_smallest(self.name):
+        self.reserved += -(-runtime.model.cost.forward // len(x))
+        if len(self.radii) > 1 and METHODS[self.name].info.kind != "min_norm":
             raise FeintError(
                 f"{self.name} works within one radius; give one --eps, or audit with --knowledge "
                 "white or labels for a curve."
             )
         # What a method keeps is made from the first shard, wherever the others are searched.
-        device = runtime.exact.model.device
+        device = runtime.model.device
         generator = torch.Generator(device).manual_seed(0)
-        self._attack(runtime, threat, x.to(device), y.to(device), generator, rehearsal=True)
+        self._attack(runtime, threat, x.to(device), y.to(device), generator, prepare_only=True)
 
     def _attack(
         self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator,
-        rehearsal: bool = False,
+        prepare_only: bool = False,
     ) -> Tensor:  # fmt: skip
         if self.knowledge != "white" and runtime.random:  # a query is one draw
-            once = runtime.exact.pursuing(runtime.exact.goal)
+            once = runtime.exact.pursuing(runtime.goal)
             once.model = replace(once.model, draws=1)
             runtime = replace(runtime, exact=once, fast=once)
-        switches = self.early_stop, self.fast, self.reserved, self._kept, rehearsal
-        problem = Problem(runtime, threat, len(self.radii) == 1, x, y, generator, *switches)
-        return METHODS[self.name](problem, None, **self.settings)
+        switches = self.early_stop, self.fast, self.reserved, self._kept, prepare_only
+        problem = Problem(
+            self.name, runtime, threat, len(self.radii) == 1, x, y, generator, *switches
+        )
+        METHODS[self.name].info.check(self.name, threat, problem.goal, problem.has_radius)
+        return METHODS[self.name].run(problem, **self.settings)
 
     def __call__(self, state: AttackState, calibration: Findings) -> Findings:
         if len(inputs := state.survivors()):
@@ -157,7 +149,7 @@ class SingleMethod:
         if state.runtime.by_single_calls:
             count_single_calls(state, [state.threat.eps], deepen=False)
         # Scores that are only labels, or are infinite, give a score-based attack nothing to go by.
-        unranked = state.runtime.exact.model.gives_labels | ~state.clean.isfinite().any(1)
+        unranked = state.runtime.model.gives_labels | ~state.clean.isfinite().any(1)
         unranked |= ((state.outputs == 0) | (state.outputs == 1)).all(1)
         state.conclude({"method": self.alone, "flat": unranked & (self.knowledge == "scores")})
         return Findings()
@@ -165,7 +157,7 @@ class SingleMethod:
 
 @dataclass
 class Pressing:
-    """The search for tasks that are not raced."""
+    """Ever longer descents with Adam, for tasks whose margins do not suit the full search."""
 
     effort: Effort
     radii: Sequence[float]
@@ -191,20 +183,16 @@ Search = FullSearch | SingleMethod | Pressing
 def method_name(given: str) -> str:
     """The key in `METHODS` that this stands for."""
     name = str(given).lower().replace("-", "_")
-    name = _OTHER_NAMES.get(name, name)
-    if name not in METHODS:
-        raise FeintError(f"--method {given} is unknown; choose one of {', '.join(METHODS)}.")
-    return name
+    for key, method in METHODS.items():
+        if name == key or name in method.info.aliases:
+            return key
+    raise FeintError(f"--method {given} is unknown; choose one of {', '.join(sorted(METHODS))}.")
 
 
 def defaults(name: str) -> dict[str, Any]:
     """A method's own settings, with their defaults."""
     parameters = inspect.signature(METHODS[name]).parameters.values()
     return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-
-
-def finds_smallest(name: str) -> bool:
-    return METHODS[name].__module__.rpartition(".")[2] in ("min_norm", "sparse", "decision_based")
 
 
 def for_knowledge(knowledge: str, norm: str, targeted: bool, has_surrogates: bool) -> str | None:

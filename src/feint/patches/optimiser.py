@@ -27,7 +27,7 @@ _SMOOTH, _PRINTABLE = 0.03, 0.2
 
 
 @dataclass(frozen=True)
-class _Pace:
+class _Schedule:
     #: Adam's first rate for the patch itself, and for any copies that are so many times coarser.
     rates: dict[int, float]
     #: The share of the newest gradient in Adam's mean.
@@ -36,9 +36,9 @@ class _Pace:
     smoothing: Style
 
 
-_ANYWHERE = _Pace({1: 0.15}, 0.2, Style((0.5, 0.2)))
+_ANYWHERE = _Schedule({1: 0.15}, 0.2, Style((0.5, 0.2)))
 #: A detector's batch is one picture, and on a small box only coarse shapes are left of the patch.
-_ON_OBJECTS = _Pace({1: 0.4, 4: 0.2}, 0.05, Style((0.25, 0.1)))
+_ON_OBJECTS = _Schedule({1: 0.4, 4: 0.2}, 0.05, Style((0.25, 0.1)))
 
 
 @dataclass
@@ -88,25 +88,20 @@ class _Expected(Engine):
         def slope(part: Tensor) -> Tensor:
             with torch.enable_grad():
                 pasted = self._scene(x[part], y[part], patch[0], self._generator)
-                _, gradient = self._engine.gradient(
-                    pasted.detach(),
-                    y[part],
-                    torch.zeros_like(part),
-                    widths if widths is None else widths.expand(len(part)),
-                )
+                each = None if widths is None else widths.expand(len(part))
+                _, gradient = self._engine.gradient(pasted.detach(), y[part], 0 * part, each)
                 return torch.autograd.grad((pasted * gradient).sum(), patch)[0]
 
         total = self._runtime.batches.map(torch.arange(len(x), device=x.device), slope).sum(0, True)
         return total.new_zeros(1, 1), total
 
 
-def _tidiness(patch: Tensor, colours: Tensor | None) -> Tensor:
+def _regulariser_gradient(patch: Tensor, colours: Tensor | None) -> Tensor:
     """The gradient of the patch's total variation, and of its distance from printable colours."""
     patch = patch.detach().requires_grad_()
     with torch.enable_grad():
-        total = _SMOOTH * sum(
-            (patch.diff(dim=axis).square() + 1e-4).sqrt().sum() for axis in (2, 3)
-        )
+        steps = (patch.diff(dim=axis) for axis in (2, 3))
+        total = _SMOOTH * sum((step.square() + 1e-4).sqrt().sum() for step in steps)
         if colours is not None:
             pixels = patch[0].flatten(1).T
             nearest = colours[torch.cdist(pixels.detach(), colours).argmin(1)]
@@ -124,30 +119,33 @@ def train(
     on_step: Callable[[int, Tensor], None],
 ) -> Tensor:
     """A patch of channels × height × width, from 0 to 1. `on_step` sees it before each step."""
-    device, outline = runtime.exact.model.device, scene.placing.outline
+    device, outline = runtime.model.device, scene.placing.outline
     grey = torch.full((1, channels, *outline.shape), 0.5, device=device)
     colours = None if (palette := printable(channels)) is None else palette.to(device)
-    pace = _ON_OBJECTS if scene.on_objects else _ANYWHERE
+    plan = _ON_OBJECTS if scene.on_objects else _ANYWHERE
+    batch = Batch(Linf(0.5), grey, grey)
     moments: dict[int, tuple[Tensor, Tensor]] = {}
 
     def adam(slope: Tensor, coarser: int, step: int) -> Tensor:
         sides = [max(1, n // coarser) for n in outline.shape]
         slope = F.interpolate(slope, sides, mode="bilinear", antialias=True)
         mean, spread = moments.setdefault(coarser, (0 * slope, 0 * slope))
-        mean.lerp_(slope, pace.newest), spread.lerp_(slope.square(), max(0.02, 1 / (step + 1)))
+        mean.lerp_(slope, plan.newest), spread.lerp_(slope.square(), max(0.02, 1 / (step + 1)))
         return F.interpolate(mean / (spread.sqrt() + 1e-8), outline.shape, mode="bilinear")
 
-    def move(rows: Batch, step: int) -> Tensor:
-        on_step(step, rows.points[0])
-        usual = rows.gradient.abs().sum() / (channels * float(outline.sum()))
-        slope = rows.gradient / usual.clamp(min=1e-30) + _tidiness(rows.points, colours)
+    def move(step: int) -> Tensor:
+        on_step(step, batch.points[0])
+        usual = batch.gradient.abs().sum() / (channels * float(outline.sum()))
+        slope = batch.gradient / usual.clamp(min=1e-30) + _regulariser_gradient(
+            batch.points, colours
+        )
         share = 0.03 + 0.97 * math.cos(math.pi / 2 * step / steps) ** 2
-        change = sum(rate * adam(slope, coarser, step) for coarser, rate in pace.rates.items())
-        return rows.project(rows.points - share * change)
+        change = sum(rate * adam(slope, coarser, step) for coarser, rate in plan.rates.items())
+        return batch.project(batch.points - share * change)
 
-    def widths(_: Batch, step: int) -> Tensor:
-        return grey.new_full((1,), pace.smoothing.at(step, steps)[0])
+    def widths(step: int) -> Tensor:
+        return grey.new_full((1,), plan.smoothing.at(step, steps)[0])
 
     engine = _Expected(runtime, scene, batches, seed)
     engine.fit_smoothing(grey[0])
-    return descend(engine, Batch(Linf(0.5), grey, grey), steps, move, None, widths)[0]
+    return descend(engine, batch, steps, move, None, widths)[0]

@@ -1,1 +1,1 @@
-"""The search for fooling inputs, and the machinery that makes its passes cheap."""
+"""The audit's search for adversarial examples. Start at `one_radius.py` or `curve.py`."""

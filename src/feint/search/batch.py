@@ -1,8 +1,9 @@
-"""What the search hands to a search method, and what it gets back."""
+"""The batch that a search method works on, and the trackers that keep its best points."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,40 +15,63 @@ from feint.threats.threat import Projection, Threat, per_row
 #: pushed up or down; at the input's best point; or there with a large or a small region pushed.
 Start = Literal["clean", "random", "patchy", "best", "shaken", "nudged"]
 
-#: Asking a GPU which inputs fell stalls it, so it is asked only after this many steps.
+#: Asking a GPU which rows are done stalls it, so it is asked only after this many steps.
 _GPU_PATIENCE = 16
+#: Finished rows are dropped once at most this share is left. Fewer would not repay the copying.
+_COMPACT_AT = 15 / 16
+S = TypeVar("S")
 
 
+@dataclass(init=False, eq=False, slots=True)
 class Batch:
-    """A batch in the course of a search. Any tensor set on it has a row for each that is left."""
+    """What all methods share. Every tensor has one row for each attack that is still running."""
+
+    threat: Threat
+    #: The clean inputs, batch × input shape; their labels; and the radius of each.
+    x: Tensor
+    y: Tensor
+    radii: Tensor
+    #: Each row's position in the batch as it began, and which of the method's `starts` it has.
+    indices: Tensor
+    runs: Tensor
+    #: The current points, shaped like `x`, and the target whose margin each row lowers.
+    points: Tensor
+    targets: Tensor
+    #: From the last pass: the margins, batch × targets, and the gradient of each row's target.
+    margins: Tensor
+    gradient: Tensor
+    #: From the tracker: each row's lowest value so far.
+    best: Tensor
+    _unprojected: Tensor | None
+    _projection: tuple[Tensor, Projection] | None
+    _states: list[Any]
 
     def __init__(
-        self, threat: Threat, x: Tensor, y: Tensor, radii: Tensor | None = None, **more: Tensor
-    ) -> None:
+        self, threat: Threat, x: Tensor, y: Tensor, radii: Tensor | None = None, *,
+        points: Tensor | None = None, targets: Tensor | None = None,
+    ) -> None:  # fmt: skip
         self.threat, self.x, self.y = threat, x, y
         self.radii = threat.radii(x) if radii is None else radii
-        #: Each row's position in the batch as it began.
-        self.places = torch.arange(len(x), device=x.device)
-        #: Where each row is now, and the target that it is pushed along.
-        self.points, self.targets = x, torch.zeros_like(self.places)
-        self._projection: tuple[Tensor, Projection] | None = None
-        vars(self).update(more)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Tensor: ...
-
-        def __setattr__(self, name: str, value: Any) -> None: ...
+        self.indices = torch.arange(len(x), device=x.device)
+        self.runs = torch.zeros_like(self.indices)
+        self.points = x if points is None else points
+        self.targets = self.runs if targets is None else targets
+        self._unprojected, self._projection, self._states = None, None, []
 
     def __len__(self) -> int:
         return len(self.x)
 
-    def keep(self, rows: Tensor) -> None:
-        """Drop all rows but these."""
-        state = vars(self)
-        state.update(
-            {name: v.index_select(0, rows) for name, v in state.items() if isinstance(v, Tensor)}
-        )
+    def attach(self, state: S) -> S:
+        """Register a method's own state: a dataclass of tensors that lose rows with the batch."""
+        self._states.append(state)
+        return state
+
+    def keep(self, kept: Tensor) -> None:
+        """Drop all rows but those at these positions, here and in every attached state."""
+        for record in (self, *self._states):
+            for field in fields(record):
+                if isinstance(value := getattr(record, field.name, None), Tensor):
+                    setattr(record, field.name, value.index_select(0, kept))
 
     def project(self, points: Tensor) -> Tensor:
         """The nearest allowed points. Those that are given may be overwritten."""
@@ -61,70 +85,76 @@ class Batch:
         if not threat.memory:
             return self.project(threat.unprojected_step(self.points, gradient, -lengths))
         # A value that is not yet among the few that change builds up its claim over the steps.
-        start = self.points.lerp(vars(self).get("wanted", self.points), threat.memory)
-        self.wanted = threat.unprojected_step(start, gradient, -lengths)
-        return self.project(self.wanted.clone())
+        last = self.points if self._unprojected is None else self._unprojected
+        start = self.points.lerp(last, threat.memory)
+        self._unprojected = threat.unprojected_step(start, gradient, -lengths)
+        return self.project(self._unprojected.clone())
 
 
-class Watcher:
+class Tracker:
     """Sees every point of a run, keeps each row's best, and drops the rows that are done."""
 
-    def __init__(self, rows: Batch) -> None:
+    def __init__(self, batch: Batch) -> None:
         #: For each row that began, its best point and that point's value. Lower is better.
-        self.points = rows.points.clone()
-        self.values = torch.full_like(rows.places, torch.inf, dtype=rows.x.dtype)
+        self.points = batch.points.clone()
+        self.values = torch.full_like(batch.indices, torch.inf, dtype=batch.x.dtype)
         self.steps = 0
 
-    def value(self, rows: Batch) -> Tensor:
-        """How good each row's point is, given `rows.margins`."""
+    def value(self, batch: Batch) -> Tensor:
+        """How good each row's point is, given `batch.margins`."""
         raise NotImplementedError
 
-    def done(self, rows: Batch) -> Tensor | None:
-        """Which rows may stop, given `rows.best`."""
+    def done(self, batch: Batch) -> Tensor | None:
+        """Which rows may stop, given `batch.best`."""
         return None
 
-    def note(self, rows: Batch) -> bool:
+    def update(self, batch: Batch) -> bool:
         """Record a step. Returns whether any row goes on."""
-        value, points, places = self.value(rows), rows.points, rows.places
+        value, points, places = self.value(batch), batch.points, batch.indices
         before = self.values[places]
         better = value < before
-        self.values[places] = rows.best = torch.where(better, value, before)
+        self.values[places] = batch.best = torch.where(better, value, before)
         self.steps += 1
         if points.is_cpu:
             if len(moved := better.nonzero()[:, 0]):
                 self.points.index_copy_(0, places[moved], points.index_select(0, moved))
         else:
             self.points[places] = torch.where(per_row(better, points), points, self.points[places])
-        done = self.done(rows)
+        done = self.done(batch)
         if done is not None and (points.is_cpu or self.steps % _GPU_PATIENCE == 0):
             keep = (~done).nonzero()[:, 0]
-            if 16 * len(keep) <= 15 * len(rows):  # fewer would not repay the copying
-                rows.keep(keep)
-        return len(rows) > 0
+            if len(keep) <= _COMPACT_AT * len(batch):
+                batch.keep(keep)
+        return len(batch) > 0
 
 
-class Tally(Watcher):
+class MarginTracker(Tracker):
     """Looks for the lowest margin on any target. A row is done once it is fooled."""
 
     #: Per row and target, the lowest margin at any point of the run.
     margins: Tensor
 
-    def __init__(self, rows: Batch, noise: float) -> None:
-        super().__init__(rows)
+    def __init__(self, batch: Batch, noise: float) -> None:
+        super().__init__(batch)
         self._noise = noise
         #: Per row, the margin that a first step from the input was predicted to reach, if known.
         self.predicted = self.values.clone()
 
-    def value(self, rows: Batch) -> Tensor:
-        margins = rows.margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+    def value(self, batch: Batch) -> Tensor:
+        margins = batch.margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
         if self.steps == 0:
             self.margins = margins
         else:
-            self.margins[rows.places] = torch.minimum(self.margins[rows.places], margins)
+            self.margins[batch.indices] = torch.minimum(self.margins[batch.indices], margins)
         return margins.amin(1)
 
-    def done(self, rows: Batch) -> Tensor:
-        return rows.best < -self._noise
+    def done(self, batch: Batch) -> Tensor:
+        return batch.best < -self._noise
+
+    def evaluate(self, engine: Engine, batch: Batch) -> bool:
+        """Compute the margins at the current points, and `update` with them."""
+        batch.margins = engine.margins(batch.points, batch.y)
+        return self.update(batch)
 
 
 class Method(Protocol):
@@ -135,11 +165,11 @@ class Method(Protocol):
 
     @property
     def starts(self) -> tuple[Start, ...]:
-        """Each candidate gets one run from each of these. `rows.runs` says which a row is."""
+        """Each candidate gets one run from each of these. `batch.runs` says which a row is."""
 
     @property
     def passes(self) -> int:
-        """The cost for a candidate that does not fall."""
+        """The cost for a candidate that is not fooled."""
 
-    def __call__(self, engine: Engine, rows: Batch, generator: torch.Generator) -> Tally:
+    def __call__(self, engine: Engine, batch: Batch, generator: torch.Generator) -> MarginTracker:
         """Lower each row's margin along its target, starting at its point."""

@@ -5,12 +5,12 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import Literal
 
+from feint.engine.runtime import GradientFault
+
 #: The largest share of unsettled inputs with which a run that has no threshold is "measured".
 UNSETTLED_SHARE = Fraction(5, 1000)
 
-Cause = Literal[
-    "blind", "jumps", "closed", "labels", "flat", "masked", "unbounded", "gaining", "method"
-]
+Cause = Literal[GradientFault, "flat", "masked", "unbounded", "gaining", "method"]
 
 #: Each follows "For 12 inputs, ". `{blind}` stands for the operators that were not followed.
 SENTENCES: dict[Cause, str] = {

@@ -13,6 +13,7 @@ from feint.search.state import AttackState
 from feint.threats.lp import Linf
 from feint.threats.threat import Threat
 
+#: The unbounded attack is tried on so many survivors.
 _TRIED = 4
 
 
@@ -34,8 +35,8 @@ def unbounded_attack_fails(state: AttackState, method: Method) -> bool:
 
     def attack(threat: Threat, factor: float, part: Tensor) -> Tensor:
         x, targets = state.x[part], state.lowest[part].argmin(1)
-        rows = Batch(threat, x, state.y[part], threat.radii(x) * factor, targets=targets)
-        return method(state.engine, rows, state.generator).margins.amin(1)
+        batch = Batch(threat, x, state.y[part], threat.radii(x) * factor, targets=targets)
+        return method(state.engine, batch, state.generator).margins.amin(1)
 
     # Steps across the whole range may land where every score is flat, as a kernel machine's are.
     tries = (Linf(high - low, low, high), 1), (state.threat, 8), (state.threat, 64)
@@ -50,7 +51,7 @@ def flat(state: AttackState) -> Tensor:
     """
     clean, found = state.clean, torch.zeros_like(state.alive)
     sizes = state.scores.abs().nan_to_num(0.0, 0.0).amax(1, keepdim=True)
-    rounding = 4 * torch.finfo(state.runtime.exact.model.dtype).eps * sizes
+    rounding = 4 * torch.finfo(state.runtime.model.dtype).eps * sizes
     unmoved = ~(clean - state.lowest > state.runtime.fast.noise).any(1)
     if not len(inputs := state.survivors()[unmoved[state.survivors()]]):
         return found

@@ -10,7 +10,7 @@ from feint.search.steps.evolution import Evolution
 
 _NAME = "climbing"
 #: A candidate's distance is its gap plus the first, times the second for each turn it has had.
-_LEAST_GAP, _WEARINESS = 0.002, 1.5
+_LEAST_GAP, _PENALTY = 0.002, 1.5
 _POLISH = Descent(_NAME, 100, (Style((0.001, 0.00001), 0.04, power=1.5, momentum=0.7),))
 _WIDE = Descent(_NAME, 30, (Style((0.3, 0.01), 0.6, power=1, momentum=0.6),))
 _COARSE = Descent(_NAME, 8, (Style((0.02, 0.001), 0.2, power=1, momentum=0.6),))
@@ -23,18 +23,18 @@ _TURNS = (
 )
 
 
-def climb(state: AttackState, reach: float, passes: int) -> None:
-    """Spend at most about `passes` on candidates whose gap is under `reach`, the closest first.
+def climb(state: AttackState, max_gap: float, passes: int) -> None:
+    """Spend at most about `passes` on candidates whose gap is under `max_gap`, closest first.
 
     Each turn is a new population. One that fails makes its candidate count as further off, so the
-    closest get the most turns, and all are out of reach in the end.
+    closest get the most turns, and all are too far in the end.
     """
     model, turns = state.engine.model, torch.zeros_like(state.gaps(), dtype=torch.long)
-    limit, dearest = model.cost.passes + passes, model.draws * max(one.passes for one in _TURNS)
+    limit, costliest = model.cost.passes + passes, model.draws * max(one.passes for one in _TURNS)
     while True:
-        distances = (state.gaps().clamp(min=0) + _LEAST_GAP) * _WEARINESS**turns
-        closer_half = (int((distances < reach).sum()) + 1) // 2
-        count = min(closer_half, (limit - model.cost.passes) // dearest)
+        distances = (state.gaps().clamp(min=0) + _LEAST_GAP) * _PENALTY**turns
+        closer_half = (int((distances < max_gap).sum()) + 1) // 2
+        count = min(closer_half, (limit - model.cost.passes) // costliest)
         if count <= 0:
             return
         chosen = distances.argsort(stable=True)[:count]

@@ -19,13 +19,13 @@ _ROUNDINGS = 16
 
 
 class ClosedForm:
-    """The lowest margin of every duel of a field's survivors, for its runtime's linear model."""
+    """The lowest margin of every duel of a shard's survivors, for its runtime's linear model."""
 
     def __init__(self, state: AttackState, model: linear.Linear) -> None:
         self.state, self.model, self.inputs = state, model, state.survivors()
         self.x, self.radii = state.x[self.inputs].double(), state.radii[self.inputs]
         self.scores = state.scores[self.inputs].double()
-        duels = state.runtime.exact.goal.duels(state.y[self.inputs], self.scores.shape[1])
+        duels = state.runtime.goal.duels(state.y[self.inputs], self.scores.shape[1])
         assert duels is not None
         self.duels: Duels = duels
         self.clean = duels.margins(self.scores)
@@ -33,7 +33,7 @@ class ClosedForm:
         self.down, self.up = linear.rooms(state.threat, self.x, self.radii)
         largest = self.x.flatten(1).abs() + torch.maximum(self.up, -self.down)
         terms = (largest @ model.slopes.abs().T + self.scores.abs()).amax(1)
-        unit = torch.finfo(state.runtime.exact.model.dtype).eps
+        unit = torch.finfo(state.runtime.model.dtype).eps
         #: For each input, how far rounding may move a margin.
         self.rounding = _ROUNDINGS * unit * terms + model.resolution
         #: Whether the model did at each input's worst point what the closed form said it would.
@@ -106,8 +106,8 @@ class ClosedForm:
     @cached_property
     def _lowest(self) -> Tensor:
         """As inputs × duels: the lowest margin, or a bound on it where that is well above zero."""
-        reach = linear.longest_moves(self.state.threat, self.slopes)
-        moves = (reach[self.duels.ahead] + reach[self.duels.behind]) * self.radii[:, None]
+        longest = linear.longest_moves(self.state.threat, self.slopes)
+        moves = (longest[self.duels.ahead] + longest[self.duels.behind]) * self.radii[:, None]
         lowest = (self.clean - moves).where(self.clean != torch.inf, torch.inf)
         near = ~(lowest > 2 * self.rounding[:, None])
         for part in self._parts(near.nonzero()):
@@ -128,7 +128,6 @@ class ClosedForm:
             effects = effects[ahead] - effects[behind]
             best = effects.argmin(1).where(~held[rows], current[rows])
             margins += effects.gather(1, torch.stack([current[rows], best], 1)).diff()[:, 0]
-            points[:, one.columns] = one.values[best].where(
-                ~held[rows, None], points[:, one.columns]
-            )
+            kept = points[:, one.columns]
+            points[:, one.columns] = one.values[best].where(~held[rows, None], kept)
         return margins, points

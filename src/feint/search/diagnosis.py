@@ -22,7 +22,7 @@ from feint.models.readout import Readout, are_shares, layer_readout
 from feint.threats.threat import Threat
 
 #: Autograd's gradient is the model's true one if, at unit length, it is this near to that.
-_HONEST = 0.1
+_TRUE_WITHIN = 0.1
 
 
 def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
@@ -35,10 +35,10 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
     runtime.linear = None if diagnosis.cause else closed_form(runtime, threat, x, y, output, scores)
     if runtime.linear is not None and scores.blind:  # an estimator, which has no gradients
         guide = Model(runtime.linear.as_module(), exact.model.device, torch.float32)
-        runtime.adopt("its closed form's", Transfer(exact.model, exact.goal, guide))
+        runtime.use_gradients("its closed form's", Transfer(exact.model, exact.goal, guide))
         return
     own, implied = runtime.on_sample(x, y, partial(_gradients, exact), 4)
-    if scores.blind or not implied.any() or (own - implied).norm(dim=1).max() >= _HONEST:
+    if scores.blind or not implied.any() or (own - implied).norm(dim=1).max() >= _TRUE_WITHIN:
         diagnosis.blind = scores.blind or frozenset([ops.ALTERED])
         cause = GradientSelection(runtime, threat, x, y).choose(scores.deep)
         diagnosis.cause = diagnosis.cause or cause
@@ -46,7 +46,7 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
 
 def examine_steps(runtime: Runtime, x: Tensor) -> None:
     """For a detector or a recogniser, whose goal follows its ranking of boxes or letters itself."""
-    model, hidden = runtime.exact.model, ops.STEPS | {"sign", ops.ESCAPE}
+    model, hidden = runtime.model, ops.STEPS | {"sign", ops.ESCAPE}
     runtime.diagnosis.blind = look(model, x[:1].to(model.device))[0].blind & hidden
     runtime.diagnosis.cause = "blind" if runtime.diagnosis.blind else None
 
@@ -74,9 +74,9 @@ def look(model: Model, x: Tensor) -> tuple[Dependence, Dependence]:
 
 def _read_scores(runtime: Runtime, x: Tensor) -> tuple[Dependence, Dependence]:
     """Read the scores from before any mask, as long as the answer depends on nothing else."""
-    model, x = runtime.exact.model, _sized(runtime.exact.model, x)
+    model, x = runtime.model, _sized(runtime.model, x)
     output, scores = look(model, x)
-    if not output.blind or not runtime.exact.goal.votes or model.readout.threshold is not None:
+    if not output.blind or not runtime.goal.votes or model.readout.threshold is not None:
         return output, scores
     with torch.no_grad():
         out = model.raw(x)
@@ -89,9 +89,7 @@ def _read_scores(runtime: Runtime, x: Tensor) -> tuple[Dependence, Dependence]:
     if trace(lambda batch: [model.readout.replacing(model.raw, batch, fixed)], x)[0].form:
         model.readout = Readout(log=are_shares(out))
     elif model.readout.layers and ((out == 0) | (out == 1)).all():
-        runtime.diagnosis.cause = (
-            "labels"  # a few trials cannot show how they follow from the scores
-        )
+        runtime.diagnosis.cause = "labels"  # a few trials cannot show how they follow from scores
     return look(model, x)
 
 
@@ -113,7 +111,7 @@ def closed_form(
     runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, output: Dependence, scores: Dependence
 ) -> linear.Linear | None:
     """The model as a linear one, if its operators or its estimator's steps show that it is."""
-    model, goal, x = runtime.exact.model, runtime.exact.goal, x[:1].to(runtime.exact.model.device)
+    model, goal, x = runtime.model, runtime.goal, x[:1].to(runtime.model.device)
     if type(threat) not in linear.SOLVED or goal.duels(y[:1], runtime.outputs) is None:
         return None
     if runtime.random or model.readout.log:

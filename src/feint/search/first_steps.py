@@ -1,4 +1,4 @@
-"""One step towards every way to lose, but for those that are out of reach by a measured bound."""
+"""One step along every target, except those that a measured bound shows to be too far."""
 
 from __future__ import annotations
 
@@ -15,15 +15,19 @@ from feint.threats.lp import L2, Linf
 #: Each input's nearest targets, which are tried whatever the others do.
 NEAREST = 9
 #: With no more targets than those, the inputs on which every one gets its step.
-_OPENED = 32
+_SAMPLED = 32
 #: With more, the random changes that show how quickly each margin moves.
-_SHAKES = 8
+_NOISE_DRAWS = 8
 #: A step may move a target further than any that was measured, since few were.
 _CAUTION = 1.2
 
 
+def _ranks(values: Tensor) -> Tensor:
+    return values.argsort(dim=1, stable=True).argsort(1)
+
+
 class FirstSteps:
-    """The targets of a field's survivors, once each has had a short descent along its nearest."""
+    """The targets of a shard's survivors, once each has had a short descent along its nearest."""
 
     def __init__(
         self, state: AttackState, effort: schedule.Effort, mobility: Sequence[float]
@@ -31,9 +35,8 @@ class FirstSteps:
         self.state, self.effort, self.inputs = state, effort, state.survivors()
         self.caution = _CAUTION * effort.caution
         self.clean = state.clean[self.inputs]
-        self.candidates = self.inputs[:, None] * state.targets + torch.arange(state.targets).to(
-            self.inputs
-        )
+        targets = torch.arange(state.targets).to(self.inputs)
+        self.candidates = self.inputs[:, None] * state.targets + targets
         self.tried = ~self.clean.isfinite()
         self.tried.scatter_(1, self.clean.argmin(1, keepdim=True), True)
         #: For each input and target, by how much one step is expected to lower the margin.
@@ -50,10 +53,10 @@ class FirstSteps:
         else:
             self._many()
 
-    def reopen(self, reach: float) -> None:
-        """A descent closes gaps of up to `reach` after one step, so more targets get one."""
+    def reopen(self, max_gap: float) -> None:
+        """A descent closes gaps of up to `max_gap` after one step, so more targets get one."""
         margins = torch.minimum(self.clean - self.expected, self.state.lowest[self.inputs])
-        self._try(margins <= reach * self.state.scale[self.inputs])
+        self._try(margins <= max_gap * self.state.scale[self.inputs])
 
     def waiting(self) -> Tensor:
         """The candidates that have had no step."""
@@ -63,8 +66,7 @@ class FirstSteps:
         """Step along those of these candidates that have had no step, nearest first."""
         wanted = wanted & ~self.tried & self.state.alive[self.inputs, None]
         self.tried |= wanted
-        ranks = self.clean.argsort(dim=1, stable=True).argsort(1)
-        chosen = self.candidates[wanted][ranks[wanted].argsort(stable=True)]
+        chosen = self.candidates[wanted][_ranks(self.clean)[wanted].argsort(stable=True)]
         self.state.run(schedule.ONE_STEP, chosen)
         return chosen
 
@@ -73,11 +75,11 @@ class FirstSteps:
 
     def _few(self) -> None:
         """Try every target on a sample, and on the others those that gave way enough there."""
-        count, everything = math.ceil(_OPENED * self.effort.breadth), torch.ones_like(self.tried)
+        count, everything = math.ceil(_SAMPLED * self.effort.breadth), torch.ones_like(self.tried)
         if len(self.inputs) < 3 * count:
             self._try(everything)
             return
-        own, sample = self._drops().amax(1), self.state.places(len(self.inputs), count)
+        own, sample = self._drops().amax(1), self.state.sample_positions(len(self.inputs), count)
         self._try(torch.zeros_like(everything).index_fill_(0, sample, True))
         # An input that gave way more than most along its nearest target may do so along others too.
         usual = (own / own.median()).nan_to_num(1.0).clamp(min=1)
@@ -87,14 +89,11 @@ class FirstSteps:
     def _many(self) -> None:
         """Share the targets out over the inputs, to learn how far each can be moved."""
         state, clean, caution = self.state, self.clean, self.caution
-        shaken = (state.margins_at(self.inputs, "random") for _ in range(_SHAKES))
-        spread = sum((one - clean).square() for one in shaken) / _SHAKES
+        noisy = (state.margins_at(self.inputs, "random") for _ in range(_NOISE_DRAWS))
+        spread = sum((one - clean).square() for one in noisy) / _NOISE_DRAWS
         spread = torch.as_tensor(spread).nan_to_num(0.0, 0.0, 0.0).sqrt()
-        quick = (clean / spread).nan_to_num(torch.inf, torch.inf).argsort(dim=1, stable=True)
-        ranks = torch.minimum(
-            clean.argsort(dim=1, stable=True).argsort(1), 2 * quick.argsort(1) + 1
-        )
-        self._try(ranks.argsort(dim=1, stable=True).argsort(1) < NEAREST)
+        quick = _ranks((clean / spread).nan_to_num(torch.inf, torch.inf))
+        self._try(_ranks(torch.minimum(_ranks(clean), 2 * quick + 1)) < NEAREST)
 
         counted = (self.tried & clean.isfinite()).clone()
         own = self._drops().where(counted, torch.nan).nanmedian(1).values[:, None].clamp(min=1e-30)
@@ -111,16 +110,11 @@ class FirstSteps:
             known = self.mobility > 0
             self.expected = own * torch.maximum(self.mobility, unusual)
             near = (clean <= caution * self.expected) & known
-            # A target that no input has tried goes to the one that it is most likely to bring down.
-            left = (clean / own).masked_fill(
-                self.tried | ~state.alive[self.inputs, None], torch.inf
-            )
-            least, likeliest = left.min(0)
-            first = (
-                ~known
-                & least.isfinite()
-                & (least <= torch.maximum(ceiling, caution * unusual.amax(0)))
-            )
+            # A target that no input has tried goes to the one that it is most likely to fool.
+            closed = self.tried | ~state.alive[self.inputs, None]
+            least, likeliest = (clean / own).masked_fill(closed, torch.inf).min(0)
+            furthest = torch.maximum(ceiling, caution * unusual.amax(0))
+            first = ~known & least.isfinite() & (least <= furthest)
             near[likeliest[first], first] = True
             if not len(self._try(near)):
                 return

@@ -1,8 +1,8 @@
-"""Ever longer runs, each given to the candidates that it has a fair chance of bringing down.
+"""Ever longer runs, each given to the candidates that it has a fair chance of fooling.
 
 Every candidate climbs the same ladder of methods, one rung at a time. For each rung, the ladder
 records how much of their gap its candidates have lost since they took it. That gives the chance
-that a candidate which has yet to take the rung can be brought down. The one rule is that it takes
+that a candidate which has yet to take the rung can be fooled. The one rule is that it takes
 the rung if that chance is worth the rung's passes. The chances that are left at the end add up to
 an estimate of what a far longer search would find.
 """
@@ -10,7 +10,7 @@ an estimate of what a far longer search would find.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -49,13 +49,10 @@ class _Taken(NamedTuple):
 
 
 class Ladder:
-    """The rung that each of a field's candidates is to take next, and what each rung has gained."""
+    """The rung that each of a shard's candidates is to take next, and what each rung has gained."""
 
     def __init__(
-        self,
-        first_steps: FirstSteps,
-        effort: schedule.Effort,
-        calibration: Sequence[Sequence[float]] = (),
+        self, first_steps: FirstSteps, effort: schedule.Effort, calibration: list[list[float]]
     ) -> None:
         self.state = state = first_steps.state
         self.first_steps, self.effort = first_steps, effort
@@ -75,7 +72,7 @@ class Ladder:
                 price *= 2
 
     def chances(self, disagreement: float = _DISAGREEMENT) -> Tensor:
-        """Rungs × `_GAPS`: the chance that a candidate which is about to take that rung can fall.
+        """Rungs × `_GAPS`: the chance that a candidate which is about to take that rung succeeds.
 
         Each gain that was seen stands for a bell of gains of that width, so one large gain among
         hundreds is enough to send the search after far candidates.
@@ -98,12 +95,12 @@ class Ladder:
         return torch.stack(rows[:0:-1]).cummax(0).values.flip(0)  # later rungs are still ahead
 
     def risks(self) -> Tensor:
-        """For each input, the chance that a far longer search would bring it down."""
+        """For each input, the chance that a far longer search would fool it."""
         each = self._chance_of_each(self.chances(0.0), self._gaps_now()).view_as(self.state.clean)
         return 1 - (1 - each).prod(1) ** _FAR_LONGER
 
     def doubtful(self) -> Tensor:
-        """The inputs that are likeliest to fall yet, if so many may that the figure is in doubt."""
+        """The inputs likeliest to be fooled yet, if so many may be that the figure is in doubt."""
         risks = self.risks()
         count = min(at_most(float(risks.sum())), len(self.state.survivors()))
         return risks.topk(count * (count > UNSETTLED_SHARE * len(risks))).indices
@@ -142,7 +139,9 @@ class Ladder:
             survivors = len(state.survivors())
             closest = max(4, math.ceil(rung.trial * self.effort.breadth * survivors))
             rest = waiting[closest:][:survivors]
-            return torch.cat([waiting[:closest], rest[state.places(len(rest), closest // 4)]])
+            return torch.cat(
+                [waiting[:closest], rest[state.sample_positions(len(rest), closest // 4)]]
+            )
         chances = self._chance_of_each(self.chances(), gaps)[waiting]
         if level == 0:  # a first step that should have won, and did not, has overshot
             chances.masked_fill_(state.predicted.view(-1)[waiting] < 0, 1)
@@ -161,6 +160,5 @@ class Ladder:
         if level == len(self._taken):
             self._taken.append(taken)
         else:
-            self._taken[level] = _Taken(
-                *map(torch.cat, zip(self._taken[level], taken, strict=True))
-            )
+            both = zip(self._taken[level], taken, strict=True)
+            self._taken[level] = _Taken(*map(torch.cat, both))

@@ -9,59 +9,51 @@ import torch
 from torch import Tensor
 
 from feint.engine.engine import Engine
-from feint.search.batch import Batch, Start, Tally, Watcher
+from feint.search.batch import Batch, MarginTracker, Start, Tracker
 from feint.threats.lp import Linf
 from feint.threats.threat import per_row, unit_length
 
-#: From the rows, with their `margins` and `gradient`, and the step's number.
-Rule = Callable[[Batch, int], Tensor]
+#: From a step's number to a tensor with a row for each row that is left in the batch.
+Rule = Callable[[int], Tensor]
 #: What an adaptive step is multiplied by after its slope changed sign, and after it did not.
 _SHRINK, _GROW = 0.55, 1.3
 
 
 def descend(
     engine: Engine,
-    rows: Batch,
+    batch: Batch,
     steps: int,
     move: Rule,
-    watcher: Watcher | None = None,
+    tracker: Tracker | None = None,
     widths: Rule | None = None,
 ) -> Tensor:
     """Take `steps` steps, each to the points that `move` gives, smoothed by `widths`.
 
-    Returns the watcher's best points, or else the last ones.
+    `move` finds the margins and the gradient in the batch.
+    Returns the tracker's best points, or else the last ones.
     """
     for step in range(steps):
-        smoothing = (
-            None if widths is None else engine.smoothing.scaled(widths(rows, step), rows.radii)
+        smoothing = None if widths is None else engine.smoothing.scaled(widths(step), batch.radii)
+        batch.margins, batch.gradient = engine.gradient(
+            batch.points, batch.y, batch.targets, smoothing
         )
-        rows.margins, rows.gradient = engine.gradient(rows.points, rows.y, rows.targets, smoothing)
-        if watcher is not None and not watcher.note(rows):
-            return watcher.points
-        rows.points = move(rows, step)
-    if watcher is None:
-        return rows.points
-    rows.margins = engine.margins(rows.points, rows.y)
-    watcher.note(rows)
-    return watcher.points
+        if tracker is not None and not tracker.update(batch):
+            return tracker.points
+        batch.points = move(step)
+    if tracker is None:
+        return batch.points
+    batch.margins = engine.margins(batch.points, batch.y)
+    tracker.update(batch)
+    return tracker.points
 
 
-def _adaptive_step(
-    rows: Batch, slope: Tensor, step: int, lengths: Tensor, shrinks: Tensor
-) -> Tensor:
-    """A step of Rprop (Riedmiller and Braun, 1993), no longer than `lengths` for any value.
+@dataclass(init=False)
+class _State:
+    """From the last step, shaped like the inputs: momentum, and Rprop's directions and lengths."""
 
-    A value whose slope has changed sign has overshot, so its step shrinks. The others' steps grow.
-    """
-    threat = rows.threat
-    direction = threat.steepest(threat.apply_mask(slope))
-    longest = per_row(lengths.to(direction.dtype), direction)
-    if step:
-        turned = (direction * rows.direction).sign_().clamp_(max=0)
-        factors = turned.mul_(per_row(_GROW - shrinks, turned)).add_(_GROW)
-        longest = torch.minimum(factors.mul_(rows.lengths), longest)
-    rows.direction, rows.lengths = direction, longest
-    return rows.project(rows.points.addcmul(direction, longest, value=-1))
+    velocity: Tensor
+    direction: Tensor
+    lengths: Tensor
 
 
 @dataclass(frozen=True)
@@ -90,7 +82,7 @@ class Style:
 
 @dataclass(frozen=True)
 class Descent:
-    """A run in each of `styles`, side by side, so that even a few candidates fill a batch."""
+    """Projected gradient descent. Its `styles` run side by side, so few candidates fill a batch."""
 
     name: str
     steps: int
@@ -104,40 +96,48 @@ class Descent:
     def passes(self) -> int:
         return (2 * self.steps + 1) * len(self.styles)
 
-    def rules(self, rows: Batch) -> tuple[Rule, Rule | None]:
-        """The move and the widths, for rows whose `runs` are their styles, or all the first."""
-        steps, separable = range(self.steps), isinstance(rows.threat, Linf)
-        table = rows.x.new_tensor(
+    def rules(self, batch: Batch) -> tuple[Rule, Rule | None]:
+        """The move and the widths for `descend`. Each row follows the style that `runs` names."""
+        steps, separable = range(self.steps), isinstance(batch.threat, Linf)
+        table = batch.x.new_tensor(
             [[style.at(step, self.steps, separable) for style in self.styles] for step in steps]
         )
-        momenta = rows.x.new_tensor([style.momentum for style in self.styles])
-        shrinks = rows.x.new_tensor([_SHRINK if style.adaptive else 1 for style in self.styles])
+        momenta = batch.x.new_tensor([style.momentum for style in self.styles])
+        shrinks = batch.x.new_tensor([_SHRINK if style.adaptive else 1 for style in self.styles])
         adaptive = separable and any(style.adaptive for style in self.styles)
-        vars(rows).setdefault("runs", torch.zeros_like(rows.places))
+        state, threat = batch.attach(_State()), batch.threat
 
-        def move(rows: Batch, step: int) -> Tensor:
-            lengths = rows.threat.strides(rows.radii, table[step, :, 1][rows.runs])
-            direction = rows.gradient
+        def move(step: int) -> Tensor:
+            lengths = threat.strides(batch.radii, table[step, :, 1][batch.runs])
+            direction = batch.gradient
             if any(style.momentum for style in self.styles):
                 velocity = unit_length(direction)
                 if step:
-                    velocity.addcmul_(rows.velocity, per_row(momenta[rows.runs], velocity))
-                rows.velocity, direction = velocity, velocity.clone()
-            if adaptive:
-                return _adaptive_step(rows, direction, step, lengths, shrinks[rows.runs])
-            return rows.descended(direction, lengths)
+                    velocity.addcmul_(state.velocity, per_row(momenta[batch.runs], velocity))
+                state.velocity, direction = velocity, velocity.clone()
+            if not adaptive:
+                return batch.descended(direction, lengths)
+            # Rprop (Riedmiller and Braun, 1993): a value whose slope changed sign has overshot.
+            direction = threat.steepest(threat.apply_mask(direction))
+            lengths = per_row(lengths.to(direction.dtype), direction)
+            if step:
+                turned = (direction * state.direction).sign_().clamp_(max=0)
+                factors = turned.mul_(per_row(_GROW - shrinks[batch.runs], turned)).add_(_GROW)
+                lengths = torch.minimum(factors.mul_(state.lengths), lengths)
+            state.direction, state.lengths = direction, lengths
+            return batch.project(batch.points.addcmul(direction, lengths, value=-1))
 
-        def widths(rows: Batch, step: int) -> Tensor:
-            return table[step, :, 0][rows.runs]
+        def widths(step: int) -> Tensor:
+            return table[step, :, 0][batch.runs]
 
         return move, widths if any(style.widths[0] for style in self.styles) else None
 
     def __call__(
-        self, engine: Engine, rows: Batch, generator: torch.Generator | None = None
-    ) -> Tally:
-        tally, (move, widths) = Tally(rows, engine.noise), self.rules(rows)
-        descend(engine, rows, self.steps, move, tally, widths)
-        return tally
+        self, engine: Engine, batch: Batch, generator: torch.Generator | None = None
+    ) -> MarginTracker:
+        tracker, (move, widths) = MarginTracker(batch, engine.noise), self.rules(batch)
+        descend(engine, batch, self.steps, move, tracker, widths)
+        return tracker
 
 
 class FirstStep(Descent):
@@ -147,16 +147,21 @@ class FirstStep(Descent):
     """
 
     def __call__(
-        self, engine: Engine, rows: Batch, generator: torch.Generator | None = None
-    ) -> Tally:
-        tally, (move, widths) = Tally(rows, engine.noise), self.rules(rows)
+        self, engine: Engine, batch: Batch, generator: torch.Generator | None = None
+    ) -> MarginTracker:
+        tracker, (move, widths) = MarginTracker(batch, engine.noise), self.rules(batch)
 
-        def noted(rows: Batch, step: int) -> Tensor:
-            slope, own = rows.gradient.clone(), rows.margins.gather(1, rows.targets[:, None])[:, 0]
-            points = move(rows, step)
-            rise = (points - rows.points).mul_(slope).flatten(1).sum(1) / engine.gain
-            tally.predicted[rows.places] = (own + rise).nan_to_num(torch.inf).to(tally.predicted)
+        def noted(step: int) -> Tensor:
+            slope, own = (
+                batch.gradient.clone(),
+                batch.margins.gather(1, batch.targets[:, None])[:, 0],
+            )
+            points = move(step)
+            rise = (points - batch.points).mul_(slope).flatten(1).sum(1) / engine.gain
+            tracker.predicted[batch.indices] = (
+                (own + rise).nan_to_num(torch.inf).to(tracker.predicted)
+            )
             return points
 
-        descend(engine, rows, self.steps, noted, tally, widths)
-        return tally
+        descend(engine, batch, self.steps, noted, tracker, widths)
+        return tracker

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ LADDER = ((1, 0.5), (1, 1), (1.05, 1), (1.2, 1), (1.5, 1), (2.5, 1))
 _DESCENT = Descent("descent on the grid", 40, (Style((0.1, 0.003), stride=0.3, power=1),))
 
 
+@dataclass(init=False, eq=False)
 class _OnGrid(Batch):
     """Rows that move freely, and are looked at only once rounded."""
 
@@ -56,33 +59,33 @@ class _OnGrid(Batch):
 def on_grid(
     state: AttackState, inputs: Tensor, grid: Grid, descend: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The fallen `inputs` that have an example on the grid, those examples, and their outputs."""
-    runtime, goal = state.runtime, state.runtime.exact.goal
+    """The fooled `inputs` that have an example on the grid, those examples, and their outputs."""
+    runtime, goal = state.runtime, state.runtime.goal
     points, outputs, left = state.points.clone(), state.after.clone(), inputs
 
-    def rows_of(part: Tensor) -> _OnGrid:
-        rows = _OnGrid(state.threat, state.x[part], state.y[part], state.radii[part])
-        rows.grid = grid
-        return rows
+    def batch_of(part: Tensor) -> _OnGrid:
+        batch = _OnGrid(state.threat, state.x[part], state.y[part], state.radii[part])
+        batch.grid = grid
+        return batch
 
     def attempt(trial: Tensor, readiness: float) -> Tensor:
-        trial, fits = rows_of(left).rounded(trial, readiness)
+        trial, fits = batch_of(left).rounded(trial, readiness)
         said = runtime.judge(trial)[0]
         good = fits & goal.as_good(said, state.after[left], state.y[left])
         points[left[good]], outputs[left[good]] = trial[good], said[good]
         return left[~good]
 
     def deeper(part: Tensor) -> Tensor:
-        rows = rows_of(part)
-        rows.free = state.points[part]
-        rows.points = rows.rounded(rows.free)[0]
-        rows.targets = runtime.fast.margins(rows.free, rows.y).argmin(1)
-        return _DESCENT(runtime.fast, rows).points
+        batch = batch_of(part)
+        batch.free = state.points[part]
+        batch.points = batch.rounded(batch.free)[0]
+        batch.targets = runtime.fast.margins(batch.free, batch.y).argmin(1)
+        return _DESCENT(runtime.fast, batch).points
 
     for stretch, readiness in LADDER:
         if len(left):
             stretched = state.x[left].lerp(state.points[left], stretch)
-            left = attempt(rows_of(left).project(stretched), readiness)
+            left = attempt(batch_of(left).project(stretched), readiness)
     if descend and len(left):
         left = attempt(runtime.batches.map(left, deeper), 0.5)
     done = inputs[~torch.isin(inputs, left)]

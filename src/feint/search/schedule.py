@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from feint.errors import FeintError
 from feint.search.batch import Method, Start
@@ -36,13 +37,14 @@ _AGAIN = _stage(50, 2, 1.15, (0.1, 0.001), Style((1.0, 0.003), start="patchy"))
 _AFRESH = _stage(50, 2, 1.1, (0.1, 0.001), Style((0.2, 0.003), 0.4, 1, start="random"))
 _REFINE = _stage(30, 1, 1, (0.03, 0.0005), Style((0.05, 0.001), stride=0.15, start="best"))
 _SEARCH = (_SURVEY, _APPROACH, _CLOSE, _AGAIN, _REFINE)
+_REPEATED = (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE)
 #: Enough to place an input between the radii of a curve, where a search then settles it.
 _SKETCH = (
     _stage(1, 9, math.inf, (1, 1), Style((0.25, 0.25))),
     _stage(5, 2, 1.25, (0.6, 0.1), Style((0.4, 0.05), stride=0.7)),
     _stage(12, 1, 1, (0.3, 0.01), Style((0.3, 0.01), stride=0.5)),
 )
-#: For an input that a search has just brought down.
+#: For an input that a search has just fooled.
 FOLLOW_UP = (_stage(12, 1, 1, (0.1, 0.005), Style((0.1, 0.005), stride=0.25, start="best")),)
 
 
@@ -62,9 +64,9 @@ class Effort:
     queries: int
     #: The search for the smallest change.
     stages: tuple[Stage, ...]
-    #: The same for a curve, where races finish the work.
+    #: The same for a curve, where searches at each radius finish the work.
     curve: tuple[Stage, ...] = _SKETCH
-    #: How many ever longer descents a goal gets if it is not raced.
+    #: How many ever longer descents a goal gets if it is searched with Adam.
     runs: int = 4
     #: The passes for each input up to which the closest survivors then go on climbing.
     climb: int = 0
@@ -74,20 +76,11 @@ class Effort:
         return replace(self, breadth=min(4 * self.breadth, EFFORTS["thorough"].breadth))
 
 
+EffortName = Literal["quick", "standard", "thorough"]
 EFFORTS = {
     "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2),
     "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
-    "thorough": Effort(
-        6,
-        2,
-        100_000,
-        800,
-        8000,
-        (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE),
-        _SEARCH,
-        runs=5,
-        climb=9600,
-    ),
+    "thorough": Effort(6, 2, 100_000, 800, 8000, _REPEATED, _SEARCH, runs=5, climb=9600),
 }
 
 
@@ -119,26 +112,16 @@ ONE_STEP = FirstStep("one step", 1, (Style((0.5, 0.5)),))
 #: Every restart has a run on the true gradient, in case smoothing misleads.
 _TRUE = Style(start="patchy")
 MIDDLE = _descent("descent", 10, _adaptive(0.5, "patchy"))
-RESTARTS = _descent(
-    "restarts",
-    24,
-    _adaptive(0.7, "random"),
-    Style((0.06, 0.003), stride=0.4, power=1, start="best"),
-    _TRUE,
-)
+_FROM_BEST = Style((0.06, 0.003), stride=0.4, power=1, start="best")
+RESTARTS = _descent("restarts", 24, _adaptive(0.7, "random"), _FROM_BEST, _TRUE)
 _LADDER = (
     Rung(_descent("short descent", 4, Style((0.5, 0.02), adaptive=True)), 0.3),
     Rung(MIDDLE, 0.08),
     Rung(RESTARTS, 0.02),
 )
 _FINE = _descent("fine descent", 14, Style((0.005, 0.0005), 0.2, power=3, momentum=0.5))
-_EVOLUTION = Evolution(
-    ("best", "nudged", "nudged"),
-    4,
-    _FINE,
-    _FINE,
-    _descent("polish", 24, Style((0.001, 0.0001), 0.06, power=1.5, momentum=0.6)),
-)
+_FINEST = _descent("polish", 24, Style((0.001, 0.0001), 0.06, power=1.5, momentum=0.6))
+_EVOLUTION = Evolution(("best", "nudged", "nudged"), 4, _FINE, _FINE, _FINEST)
 #: These take turns above the others, without end.
 _TOP: tuple[Method, ...] = (
     _descent("restarts", 30, _adaptive(0.15, "patchy"), _TRUE, _adaptive(0.05, "shaken", 0.5)),

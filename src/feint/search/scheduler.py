@@ -1,4 +1,4 @@
-"""The search: one shard's search, from the first step on every candidate to the last check."""
+"""Decides which method runs on which of a shard's candidates, and for how long."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from feint.certify.linear import BOXES
-from feint.engine.gradients.finite_differences import Softened
 from feint.search import checks, schedule
 from feint.search.batch import Start
 from feint.search.causes import Cause
@@ -29,10 +28,15 @@ _LINEARISATIONS = 4
 _MOVES_FOR_A_VALUE = 500
 #: The gap up to which a thorough search goes on climbing.
 _CLIMBED = 0.06
-#: A last stage that brings down more than this share of the inputs has not settled them.
+#: A last stage that fools more than this share of the inputs has not settled them.
 _SETTLED = 0.005
 #: The share of the survivors on which balancing is tried, and the most that then get it.
 _BALANCED = 0.02, 0.5
+#: Random search is tried on this share of the survivors, and run on any that descent moved by no
+#: more than this share of the median.
+_PROBED, _STALLED = 0.01, 0.05
+#: A copy has misled the search if a margin is off by this share of its scale, beyond rounding.
+_STRAYED = 0.03
 
 
 @dataclass
@@ -47,7 +51,7 @@ class Findings:
     masked: bool = False
     #: How many surviving inputs had margins that were infinite or never moved.
     flat: int = 0
-    #: Whether inputs were still falling when the longest search ended.
+    #: Whether inputs were still being fooled when the longest search ended.
     still_falling: bool = False
     #: Whether an attack with no bound on the change failed.
     unbounded_failed: bool = False
@@ -98,9 +102,8 @@ class Scheduler:
         near = self._linearise()
         if exact is not None:
             exact.solve()
-        if not self.calibration.chances and checks.unbounded_attack_fails(
-            state, schedule.UNBOUNDED
-        ):
+        first = not self.calibration.chances
+        if first and checks.unbounded_attack_fails(state, schedule.UNBOUNDED):
             findings.masked = True
             search = replace(schedule.PROBE, queries=self.effort.queries // 5)
             findings.unbounded_failed = checks.unbounded_attack_fails(state, search)
@@ -147,15 +150,14 @@ class Scheduler:
         """For a model with blind operators: its gates, every target at length, and other guides."""
         state, diagnosis, main = self.state, self.state.runtime.diagnosis, self.state.engine
         if diagnosis.gated is not None and diagnosis.gates:
-            state.run(
-                GateDescent(diagnosis.gated, diagnosis.gates), state.closest(state.survivors())
-            )
+            flipping = GateDescent(diagnosis.gated, diagnosis.gates)
+            state.run(flipping, state.closest(state.survivors()))
         if diagnosis.gated is not None:  # across a choice, a margin says little of the next one
             state.run(schedule.MIDDLE, self._nearest(NEAREST))
         for state.engine in diagnosis.guides:
             state.run(schedule.MIDDLE, self._nearest(3 if diagnosis.gated else 1))
         if diagnosis.gated is not None and diagnosis.cause is not None:
-            for state.engine in [one for one in (main, *diagnosis.guides) if type(one) is Softened]:
+            for state.engine in [one for one in (main, *diagnosis.guides) if one.softens]:
                 state.run(schedule.LONG, self._nearest(2))
         state.engine = main
 
@@ -164,16 +166,16 @@ class Scheduler:
         state, differences = self.state, self.state.runtime.diagnosis.differences
         if differences is None:
             return False
-        inputs, reach = state.survivors(), 0.0
+        inputs, max_gap = state.survivors(), 0.0
         state.run(EveryTarget(differences, ("clean",)), state.closest(inputs))
         again = EveryTarget(differences, ("best",))
         chosen = torch.cat([self._within(inputs, math.inf, 4), self._sample(4)]).unique()
         for _ in range(_LINEARISATIONS):
             if not len(gains := state.run(again, state.closest(chosen))):
                 return False
-            reach = 2 * self.effort.caution * float(gains.max())
-            chosen = self._within(state.survivors(), reach, len(inputs))
-        return state.gaps().view_as(state.clean).amin(1) < reach
+            max_gap = 2 * self.effort.caution * float(gains.max())
+            chosen = self._within(state.survivors(), max_gap, len(inputs))
+        return state.gaps().view_as(state.clean).amin(1) < max_gap
 
     def _balance(self) -> None:
         """Where several rivals must be beaten at once, solve for the nearest survivors."""
@@ -192,7 +194,7 @@ class Scheduler:
     def _sample(self, count: int) -> Tensor:
         """Random survivors."""
         inputs = self.state.survivors()
-        return inputs[self.state.places(len(inputs), count)]
+        return inputs[self.state.sample_positions(len(inputs), count)]
 
     def _within(self, inputs: Tensor, gap: float, most: int) -> Tensor:
         """Those of the inputs whose gap is under this, closest first."""
@@ -210,15 +212,15 @@ class Scheduler:
         state, findings, inputs = self.state, self.findings, self.state.survivors()
         if not len(inputs):
             return
-        sample = self._sample(max(4, math.ceil(0.01 * self.effort.breadth * len(inputs))))
+        sample = self._sample(max(4, math.ceil(_PROBED * self.effort.breadth * len(inputs))))
         if self._random_search_gains(sample):  # perhaps only on a descent that was too short
             state.run(schedule.RESTARTS, state.closest(sample))
             findings.masked |= self._random_search_gains(sample)
         moved = self._moved()
         # Without true gradients, what descent could not do says little.
-        findings.masked |= state.runtime.diagnosis.cause in ("blind", "jumps", "closed", "labels")
+        findings.masked |= state.runtime.diagnosis.cause is not None
 
-        stalled = moved[inputs] <= 0.05 * moved[inputs].median()
+        stalled = moved[inputs] <= _STALLED * moved[inputs].median()
         self._query(inputs if findings.masked else inputs[stalled])
 
     def _moved(self) -> Tensor:
@@ -234,7 +236,7 @@ class Scheduler:
         return float((gains > enough).float().mean()) >= 0.5
 
     def _query(self, inputs: Tensor) -> None:
-        """Ever longer random searches, while they bring inputs down or nothing else can."""
+        """Ever longer random searches, while they fool inputs or nothing else can."""
         state, inside = self.state, bool(self.state.runtime.diagnosis.blind)
         longest = min(self.effort.queries, _MOVES_FOR_A_VALUE * state.x[0].numel())
         # With few values, what is hard to hit is a thin slice. Runs side by side find it sooner.
@@ -263,7 +265,7 @@ class Scheduler:
         best, targets = goal.margins(scores, y).min(1)
         error = (best - state.best[inputs]).abs()
         state.best[inputs] = best
-        if not (error <= 4 * noise + 0.03 * state.scale[inputs, targets]).all():
+        if not (error <= 4 * noise + _STRAYED * state.scale[inputs, targets]).all():
             return False
         state.run(schedule.POLISH, (inputs * state.targets + targets)[best < noise])
         return True

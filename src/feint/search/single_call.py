@@ -23,19 +23,19 @@ def _deepened(state: AttackState, radius: float, inputs: Tensor) -> Tensor:
     """Each input's worst point within this radius, by a descent that no vote stops."""
     engine, threat = state.runtime.fast.pursuing(state.runtime.fast.goal), state.threat
     x, y, engine.noise = state.x[inputs], state.y[inputs], torch.inf
-    rows = Batch(threat, x, y, threat.scales(x) * radius)
-    rows.points = rows.project(state.points[inputs])
-    rows.targets = engine.margins(rows.points, y).argmin(1)
-    return threat.round_inside(x, _DEEPER(engine, rows).points, threat.scales(x) * radius)
+    batch = Batch(threat, x, y, threat.scales(x) * radius)
+    batch.points = batch.project(state.points[inputs])
+    batch.targets = engine.margins(batch.points, y).argmin(1)
+    return threat.round_inside(x, _DEEPER(engine, batch).points, threat.scales(x) * radius)
 
 
 def count_single_calls(state: AttackState, radii: Sequence[float], deepen: bool) -> None:
-    """Replace the votes' outcomes in a finished field by those of single calls.
+    """Replace the votes' outcomes in a finished search by those of single calls.
 
     As many inputs go wrong at each radius as the chances add up to, so the totals have none of
-    the noise of a draw for each input. Without `deepen`, the field's points are taken as they are.
+    the noise of a draw for each input. Without `deepen`, the search's points are taken as they are.
     """
-    runtime, goal, x, y = state.runtime, state.runtime.exact.goal, state.x, state.y
+    runtime, goal, x, y = state.runtime, state.runtime.goal, state.x, state.y
     luck = torch.rand(len(x), generator=state.generator, device=x.device).logit(1e-9)
     standing = torch.ones_like(state.alive)
 

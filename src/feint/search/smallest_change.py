@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -11,13 +9,14 @@ from feint.engine.runtime import Runtime
 from feint.search import schedule
 from feint.search.batch import Batch
 from feint.search.steps.min_norm import MinNorm, tightened
-from feint.search.windows import patchy
+from feint.search.windows import starting_points
 from feint.threats.threat import Threat, per_row
 
-_ROUTES = 9
+#: So many of each input's nearest targets are tried.
+_TARGETS = 9
 
 
-class Record:
+class SmallestExamples:
     """Each input's smallest example so far. Only the user's own model can enter one."""
 
     def __init__(
@@ -28,13 +27,13 @@ class Record:
         self.points = x.clone()
         self.sizes = torch.full_like(threat.radii(x), torch.inf)
         self.outputs, scores = runtime.judge(x)
-        self.clean = runtime.exact.goal.margins(scores, y)
+        self.clean = runtime.goal.margins(scores, y)
         #: Inputs that have a target, and are not fooled as they are.
         self.open = (self.clean.amin(1) >= 0) & self.clean.amin(1).isfinite()
 
     def enter(self, inputs: Tensor, points: Tensor) -> None:
         """Keep those of these points, one for each input, that are examples and smaller."""
-        threat, goal, x = self.threat, self.runtime.exact.goal, self.x[inputs]
+        threat, goal, x = self.threat, self.runtime.goal, self.x[inputs]
         points = threat.round_inside(x, points)
         sizes = threat.norm(points.double() - x.double())
         new = ((sizes < self.sizes[inputs]) & threat.contains(x, points)).nonzero()[:, 0]
@@ -56,78 +55,68 @@ class Record:
     def search(self, inputs: Tensor, guess: float, stages: tuple[schedule.Stage, ...]) -> None:
         """Shrink the changes of these inputs, starting from a `guess` at their size."""
         if len(inputs):
-            work = partial(_Heats(self, guess, stages).run)
-            self.enter(inputs, self.runtime.batches.map(inputs, work))
+            self.enter(inputs, self.runtime.batches.map(inputs, _Stages(self, guess, stages).run))
 
 
-class _Heats:
+class _Stages:
     """Ever longer runs along ever fewer of each input's targets."""
 
-    def __init__(self, record: Record, guess: float, stages: tuple[schedule.Stage, ...]) -> None:
-        self.record, self.guess, self.stages = record, guess, stages
+    def __init__(
+        self, smallest: SmallestExamples, guess: float, stages: tuple[schedule.Stage, ...]
+    ) -> None:
+        self.smallest, self.guess, self.stages = smallest, guess, stages
 
     def run(self, inputs: Tensor) -> Tensor:
-        record, threat = self.record, self.record.threat
-        self.x, self.y, self.clean = record.x[inputs], record.y[inputs], record.clean[inputs]
-        self.points, self.sizes = record.points[inputs], record.sizes[inputs].clone()
+        smallest, threat = self.smallest, self.smallest.threat
+        self.x, self.y, self.clean = smallest.x[inputs], smallest.y[inputs], smallest.clean[inputs]
+        self.points, self.sizes = smallest.points[inputs], smallest.sizes[inputs].clone()
         #: For each target, the radius at which it is expected to fool the model.
-        self.reach = torch.full_like(self.clean, torch.inf, dtype=torch.float64)
-        nearest = self.clean.topk(min(_ROUTES, self.clean.shape[1]), largest=False).indices
+        self.expected = torch.full_like(self.clean, torch.inf, dtype=torch.float64)
+        nearest = self.clean.topk(min(_TARGETS, self.clean.shape[1]), largest=False).indices
         lowest = self.clean.amin(1)
-        usual = record.clean.amin(1).where(record.open, torch.nan).nanmedian()
+        usual = smallest.clean.amin(1).where(smallest.open, torch.nan).nanmedian()
         guess = self.guess * (lowest / usual).nan_to_num(1.0).clamp(0.05, 1.5)
         guess = torch.minimum(self.sizes, guess).clamp(max=threat.eps)
-        self.reach.scatter_(1, nearest, guess[:, None].expand_as(nearest))
-        self.reach[self.clean == torch.inf] = torch.inf
+        self.expected.scatter_(1, nearest, guess[:, None].expand_as(nearest))
+        self.expected[self.clean == torch.inf] = torch.inf
         if self.stages[0].method.descent.starts == ("best",):  # go on along the example's target
-            target = record.runtime.fast.margins(self.points, self.y).argmin(1, keepdim=True)
-            self.reach.fill_(torch.inf).scatter_(1, target, self.sizes[:, None])
+            target = smallest.runtime.fast.margins(self.points, self.y).argmin(1, keepdim=True)
+            self.expected.fill_(torch.inf).scatter_(1, target, self.sizes[:, None])
         for stage in self.stages:
             self._stage(stage)
-        rows = Batch(threat, self.x, self.y, points=self.points)
-        points, found = tightened(record.runtime.exact, rows, 3)
+        batch = Batch(threat, self.x, self.y, points=self.points)
+        points, found = tightened(smallest.runtime.exact, batch, 3)
         return torch.where(per_row(found, points), points, self.points)
 
     def _stage(self, stage: schedule.Stage) -> None:
-        reach, targets = self.reach.topk(min(stage.targets, self.reach.shape[1]), largest=False)
-        close = (reach <= reach[:, :1] * stage.within) & reach.isfinite()
-        if self.record.threat.whole:
+        count = min(stage.targets, self.expected.shape[1])
+        expected, targets = self.expected.topk(count, largest=False)
+        close = (expected <= expected[:, :1] * stage.within) & expected.isfinite()
+        if self.smallest.threat.whole:
             close &= self.sizes[:, None] > 1
         for rank in range(targets.shape[1]):
             if len(these := close[:, rank].nonzero()[:, 0]):
                 self._shrink(stage.method, these, targets[these, rank])
 
     def _shrink(self, method: MinNorm, these: Tensor, targets: Tensor) -> None:
-        threat, generator, x = self.record.threat, self.record.generator, self.x[these]
+        threat, generator, x = self.smallest.threat, self.smallest.generator, self.x[these]
         most = torch.minimum(threat.radii(x), self.sizes[these] * 1.5)
-        radii = torch.minimum(self.reach[these, targets], most)
+        radii = torch.minimum(self.expected[these, targets], most)
         radii = radii.ceil() if threat.whole else radii
-        rows = Batch(
-            threat, x, self.y[these], radii, targets=targets, clean=self.clean[these, targets]
-        )
-        start = method.descent.starts[0]
-        if start == "best":
-            rows.points = rows.project(self.points[these])
-        elif start == "random":
-            rows.points = threat.sample(x, generator, radii)
-        elif start == "patchy":
-            rows.points = threat.step(x, x, patchy(x, generator), radii=radii)
-        runtime = self.record.runtime
+        start, runtime = method.descent.starts[0], self.smallest.runtime
+        points = starting_points(start, threat, x, self.points[these], radii, generator)
+        batch = Batch(threat, x, self.y[these], radii, targets=targets)
+        batch.points = batch.project(points) if start == "best" else points
 
         def search() -> tuple[Tensor, ...]:
-            found, ended = method(runtime.fast, rows, most)
-            return (
-                found.values.double(),
-                found.points[found.values.double() < self.sizes[these]],
-                ended,
-            )
+            found, ended = method(runtime.fast, batch, self.clean[these, targets], most)
+            sizes = found.values.double()
+            return sizes, found.points[sizes < self.sizes[these]], ended
 
         sizes, points, ended = runtime.once(these, generator, search)
-        reach = torch.where(sizes.isfinite(), sizes, ended)
-        if method is self.stages[0].method:  # too short to have closed in
-            reach = torch.minimum(reach, ended)
-        else:
-            reach = torch.minimum(reach, self.sizes[these] * 2)
-        self.reach[these, targets] = reach
+        expected = torch.where(sizes.isfinite(), sizes, ended)
+        first = method is self.stages[0].method  # too short to have closed in
+        expected = torch.minimum(expected, ended if first else self.sizes[these] * 2)
+        self.expected[these, targets] = expected
         better = sizes < self.sizes[these]
         self.sizes[these[better]], self.points[these[better]] = sizes[better], points

@@ -1,4 +1,4 @@
-"""The field of one shard's race: every (input, target) candidate and how far it has come."""
+"""The state of one shard's search: every (input, target) candidate and how far it has come."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from torch import Tensor
 from feint.engine.runtime import Runtime
 from feint.search.batch import Batch, Method, Start
 from feint.search.causes import Cause
-from feint.search.windows import patchy
+from feint.search.windows import starting_points
 from feint.threats.threat import Threat
 
 
 class AttackState:
-    """Runs methods on chosen candidates, and lets only the user's own model declare a fall.
+    """Runs methods on chosen candidates, and lets only the user's own model confirm examples.
 
-    A candidate is named by its flat index, `input * targets + target`.
+    A candidate is an input and a target, named by its flat index, `input * targets + target`.
+    `clean`, `lowest`, `predicted` and `scale` are inputs × targets.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class AttackState:
         #: Where the passes are spent.
         self.engine = runtime.fast
         self.on_batch = on_batch
-        goal = runtime.exact.goal
+        goal = runtime.goal
         outputs, scores = runtime.judge(x)
         #: Inputs for which the model has no answer even as they are.
         self.undefined = outputs.isnan().any(1)
@@ -46,10 +47,10 @@ class AttackState:
         self.alive = self.correct.clone()
         #: Inputs that it also gets right after a random change.
         self.noisy = self.correct.clone()
-        #: Each input's best point: a confirmed example once the input has fallen.
+        #: Each input's best point: a confirmed example once the input is fooled.
         self.points = x.clone()
         self.predictions = goal.answers(outputs, y)
-        #: The model's outputs at each fallen input's example.
+        #: The model's outputs at each fooled input's example.
         self.after = outputs.clone()
         self.clean = goal.margins(scores, y)
         self.lowest = self.clean.clone()
@@ -65,7 +66,7 @@ class AttackState:
         #: Inputs that the search vouches for; and for the others that stand, why it does not.
         self.withstood = ~self.open
         self.causes: dict[Cause, Tensor] = {}
-        #: How many inputs fell to each method.
+        #: How many inputs each method fooled.
         self.falls: dict[str, int] = {}
         typical = self.best[self.alive & self.best.isfinite()].nanmedian().nan_to_num(0.0)
         self.scale = (self.clean + typical).clamp_(min=torch.finfo(x.dtype).tiny)
@@ -74,7 +75,7 @@ class AttackState:
         """The inputs that are still to be searched."""
         return (self.alive & self.open & ~self.proved).nonzero()[:, 0]
 
-    def places(self, among: int, count: int) -> Tensor:
+    def sample_positions(self, among: int, count: int) -> Tensor:
         """So many different random positions among so many."""
         return torch.randperm(among, generator=self.generator, device=self.x.device)[:count]
 
@@ -106,7 +107,7 @@ class AttackState:
         return inputs * self.targets + self.lowest[inputs].argmin(1)
 
     def gaps(self) -> Tensor:
-        """Each candidate's margin left, as a share of its clean margin plus the typical one.
+        """Each candidate's gap: its margin left, divided by its clean margin plus the typical one.
 
         That ignores the scale of the scores. Adding the typical margin keeps an input that starts
         near the boundary from looking far off. Candidates that are out of the search get infinity.
@@ -119,7 +120,7 @@ class AttackState:
         return self.gaps().view_as(self.clean)[inputs].amin(1)
 
     def run(self, method: Method, chosen: Tensor) -> Tensor:
-        """Run `method` on the candidates, in order, passing over those that fall meanwhile.
+        """Run `method` on the candidates, in order, passing over those fooled meanwhile.
 
         Returns by how much each one's best run closed its gap: below zero if it did worse than an
         earlier one, and zero if it had none.
@@ -128,13 +129,13 @@ class AttackState:
         queue = torch.cartesian_prod(places, torch.arange(len(method.starts)).to(places))
         gains = self.best.new_full((len(chosen),), -torch.inf)
 
-        def work(batch: Tensor) -> Tensor:
-            return self._run(method, torch.stack([chosen[batch[:, 0]], batch[:, 1]], 1))
+        def work(jobs: Tensor) -> Tensor:
+            return self._run(method, torch.stack([chosen[jobs[:, 0]], jobs[:, 1]], 1))
 
         while len(queue := queue[self.alive[chosen[queue[:, 0]] // self.targets]]):
-            batch, gain = self.runtime.batches.first(queue, work)
-            gains.scatter_reduce_(0, batch[:, 0], gain, "amax")
-            queue = queue[len(batch) :]
+            jobs, gain = self.runtime.batches.first(queue, work)
+            gains.scatter_reduce_(0, jobs[:, 0], gain, "amax")
+            queue = queue[len(jobs) :]
             self.on_batch(self)
         return gains.nan_to_num_(neginf=0.0)
 
@@ -142,7 +143,7 @@ class AttackState:
         """Give each survivor one random change of the threat's full size."""
         threat, exact = self.threat, self.runtime.exact
 
-        def shake(inputs: Tensor) -> Tensor:
+        def perturb(inputs: Tensor) -> Tensor:
             x = self.x[inputs]
             noise = torch.empty_like(x).normal_(generator=self.generator)
             points = threat.step(x, x, noise, radii=self.radii[inputs])
@@ -151,7 +152,7 @@ class AttackState:
             return inputs[fooled]
 
         if len(self.survivors()):
-            self.confirm(self.runtime.batches.map(self.survivors(), shake), "random noise")
+            self.confirm(self.runtime.batches.map(self.survivors(), perturb), "random noise")
         self.noisy &= self.alive
 
     def margins_at(self, inputs: Tensor, start: Start) -> Tensor:
@@ -161,51 +162,36 @@ class AttackState:
         )
 
     def _start(self, start: Start, inputs: Tensor) -> Tensor:
-        if start == "best":
-            return self.points[inputs]
-        x = self.x[inputs]
-        if start == "clean":
-            return x
-        threat, generator, radii = self.threat, self.generator, self.radii[inputs]
-        if start == "random":
-            return threat.sample(x, generator, radii)
-        if start == "patchy":
-            return threat.step(x, x, patchy(x, generator), radii=radii)
-        push = patchy(x, generator, (0.3 if start == "shaken" else 0.08,))
-        return threat.step(x, self.points[inputs], push, radii=radii)
+        x, best, radii = self.x[inputs], self.points[inputs], self.radii[inputs]
+        return starting_points(start, self.threat, x, best, radii, self.generator)
 
     def _search(
         self, method: Method, inputs: Tensor, targets: Tensor, runs: Tensor
     ) -> tuple[Tensor, ...]:
         """Each row's lowest and predicted margins; inputs with a new best point, and those."""
-        rows = Batch(
-            self.threat,
-            self.x[inputs],
-            self.y[inputs],
-            self.radii[inputs],
-            targets=targets,
-            runs=runs,
-        )
+        x, y = self.x[inputs], self.y[inputs]
+        batch = Batch(self.threat, x, y, self.radii[inputs], targets=targets)
+        batch.runs = runs
         for run, start in enumerate(method.starts):
             if start != "clean" and len(these := (runs == run).nonzero()[:, 0]):
-                rows.points = rows.points.index_copy(0, these, self._start(start, inputs[these]))
-        tally = method(self.engine, rows, self.generator)
+                batch.points = batch.points.index_copy(0, these, self._start(start, inputs[these]))
+        tracker = method(self.engine, batch, self.generator)
 
         # An input may have several rows here: take the first of those with its lowest margin.
-        reached = tally.margins.amin(1)
+        reached = tracker.margins.amin(1)
         best = self.best.scatter_reduce(0, inputs, reached, "amin")
         row = torch.arange(len(inputs), device=inputs.device)
         leads = (reached == best[inputs]) & (reached < self.best[inputs])
         first = torch.full_like(self.alive, len(row), dtype=torch.long)
         first.scatter_reduce_(0, inputs, row.masked_fill(~leads, len(row)), "amin")
         improved = (first < len(row)).nonzero()[:, 0]
-        return tally.margins, tally.predicted, improved, tally.points[first[improved]]
+        return tracker.margins, tracker.predicted, improved, tracker.points[first[improved]]
 
-    def _run(self, method: Method, batch: Tensor) -> Tensor:
-        chosen, runs = batch.unbind(1)
+    def _run(self, method: Method, jobs: Tensor) -> Tensor:
+        chosen, runs = jobs.unbind(1)
         inputs, targets = chosen // self.targets, chosen % self.targets
         search = partial(self._search, method, inputs, targets, runs)
-        margins, predicted, improved, points = self.runtime.once(batch, self.generator, search)
+        margins, predicted, improved, points = self.runtime.once(jobs, self.generator, search)
         self.predicted.view(-1).scatter_reduce_(0, chosen, predicted.to(self.predicted), "amin")
         best = self.best.scatter_reduce(0, inputs, margins.amin(1), "amin")
         self.points[improved] = points
@@ -228,14 +214,14 @@ class AttackState:
         """Retire the inputs whose best point lies in the threat and fools the user's own model."""
         if not len(inputs):
             return
-        x, y, goal = self.x[inputs], self.y[inputs], self.runtime.exact.goal
+        x, y, goal = self.x[inputs], self.y[inputs], self.runtime.goal
         points = self.threat.round_inside(x, self.points[inputs], self.radii[inputs])
         outputs, _ = self.runtime.judge(points)
-        fell = goal.fooled(outputs, y) & self.threat.contains(x, points, self.radii[inputs])
-        self.points[inputs[fell]], self.after[inputs[fell]] = points[fell], outputs[fell]
-        self.fall(inputs[fell], self.points, self.after, name)
+        fooled = goal.fooled(outputs, y) & self.threat.contains(x, points, self.radii[inputs])
+        self.points[inputs[fooled]], self.after[inputs[fooled]] = points[fooled], outputs[fooled]
+        self.mark_fooled(inputs[fooled], self.points, self.after, name)
 
-    def fall(self, inputs: Tensor, points: Tensor, outputs: Tensor, name: str) -> None:
+    def mark_fooled(self, inputs: Tensor, points: Tensor, outputs: Tensor, name: str) -> None:
         """Retire inputs whose examples, which are rows of `points`, have been confirmed."""
         self.points[inputs], self.after[inputs] = points[inputs], outputs[inputs]
         self.alive[inputs] = False
@@ -243,7 +229,7 @@ class AttackState:
             self.falls[name] = self.falls.get(name, 0) + len(inputs)
 
     def among(self, inputs: Tensor, radii: Tensor) -> AttackState:
-        """A new field of some of the inputs, each with a radius of its own."""
+        """A new state for some of the inputs, each with a radius of its own."""
         seed = int(torch.randint(2**62, (), generator=self.generator, device=self.x.device))
         given = self.threat, self.x[inputs], self.y[inputs], seed
         return AttackState(self.runtime, *given, lambda _: self.on_batch(self), radii)

@@ -33,8 +33,8 @@ def _typical(engine: Engine, threat: Threat, x: Tensor, y: Tensor) -> float:
         middle = (low + high) / 2
         trial = _at(threat, threat.eps * 2**middle)
         fit_smoothing(engine, trial, x, y, targets)
-        fell = _TRIAL(engine, Batch(trial, x, y, targets=targets)).values < 0
-        low, high = (low, middle) if 2 * int(fell.sum()) >= len(x) else (middle, high)
+        fooled = _TRIAL(engine, Batch(trial, x, y, targets=targets)).values < 0
+        low, high = (low, middle) if 2 * int(fooled.sum()) >= len(x) else (middle, high)
     return threat.eps * 2 ** ((low + high) / 2)
 
 
@@ -45,6 +45,5 @@ def prepare(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) 
     """
     examine(runtime, _at(threat, threat.eps / 16), x, y)
     typical = _at(threat, runtime.on_sample(x, y, partial(_typical, runtime.exact, threat), 8))
-    tune(runtime, typical, x, y, fast)
-    runtime.exact.smoothing.radius = None if threat.whole else typical.eps
+    tune(runtime, typical, x, y, fast, any_radius=True)
     return typical.eps

@@ -7,6 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from feint.search.batch import Start
+from feint.threats.threat import Threat
+
+#: The share of the input that is pushed for a "shaken" start, and for a "nudged" one.
+_SHAKEN, _NUDGED = 0.3, 0.08
+
 
 def positions(shape: Sequence[int]) -> list[int]:
     """The axes of one input along which values have a position. Short ones hold channels."""
@@ -37,3 +43,17 @@ def patchy(
     for share in shares:  # dividing by the share lets a small window override a large one
         push += windows(like, share, generator) / share
     return push
+
+
+def starting_points(
+    start: Start, threat: Threat, x: Tensor, best: Tensor, radii: Tensor, generator: torch.Generator
+) -> Tensor:
+    """Where runs begin, given the inputs `x` and their `best` points so far."""
+    if start in ("clean", "best"):
+        return x if start == "clean" else best
+    if start == "random":
+        return threat.sample(x, generator, radii)
+    if start == "patchy":
+        return threat.step(x, x, patchy(x, generator), radii=radii)
+    push = patchy(x, generator, (_SHAKEN if start == "shaken" else _NUDGED,))
+    return threat.step(x, best, push, radii=radii)

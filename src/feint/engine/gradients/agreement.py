@@ -76,21 +76,16 @@ def jumps(engine: Engine, threat: Threat, chord: Chord, x: Tensor, y: Tensor) ->
     change = _chords(engine, threat, chord, x, y)
 
     def at(share: Tensor) -> Tensor:
-        return (
-            _margins(engine, x + per_row(share, x) * change, y).amin(1).nan_to_num(0, 1e30, -1e30)
-        )
+        margins = _margins(engine, x + per_row(share, x) * change, y)
+        return margins.amin(1).nan_to_num(0, 1e30, -1e30)
 
     ones, rows = x.new_ones(len(x)), torch.arange(len(x), device=x.device)
     along = torch.stack([at(ones * piece / _PIECES) for piece in range(_PIECES + 1)], 1)
     steps = along.diff()
     usual = steps.median(1).values
     odd = (steps - usual[:, None]).abs().argmax(1)
-    start, length, before, after = (
-        odd / _PIECES * ones,
-        1 / _PIECES,
-        along[rows, odd],
-        along[rows, odd + 1],
-    )
+    start, length = odd / _PIECES * ones, 1 / _PIECES
+    before, after = along[rows, odd], along[rows, odd + 1]
     first = (after - before).abs()
     for _ in range(_HALVINGS):
         length, usual = length / 2, usual / 2

@@ -26,6 +26,8 @@ class Differences(Engine):
     Where a run asks for smoothing, its steps are that much longer.
     """
 
+    backpropagates = False
+
     def __init__(
         self, model: Model, goal: Goal, threat: Threat, batches: Batches, narrow: bool
     ) -> None:
@@ -62,6 +64,8 @@ class Differences(Engine):
 class Transfer(Engine):
     """The model's own margins, with the gradient of another model's."""
 
+    backpropagates = False
+
     def __init__(self, model: Model, goal: Goal, guide: Model) -> None:
         super().__init__(model, goal)
         self._guide = guide
@@ -69,13 +73,14 @@ class Transfer(Engine):
     def gradient(
         self, points: Tensor, y: Tensor, targets: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return self.margins(points, y), Engine(self._guide, self.goal).gradient(points, y, targets)[
-            1
-        ]
+        guide = Engine(self._guide, self.goal)
+        return self.margins(points, y), guide.gradient(points, y, targets)[1]
 
 
 class Softened(Transfer):
     """The gradient of the model with soft choices, which sharpen as a run's smoothing shrinks."""
+
+    softens = True
 
     def __init__(self, model: Model, goal: Goal, width: float) -> None:
         self._soft, self._width = Unmasked(model.module, bridge=False), width

@@ -56,10 +56,7 @@ class _Bypass(nn.Module):
 def inner_models(model: Model, x: Tensor) -> Iterator[tuple[str, Model]]:
     """Models made of each module that `model` calls on whole inputs to get whole scores."""
     calls: list[tuple[nn.Module, torch.Size, Tensor]] = []
-    with (
-        torch.no_grad(),
-        _watching(lambda part, given, out: calls.append((part, given.shape, out))),
-    ):
+    with torch.no_grad(), _watching(lambda part, fed, out: calls.append((part, fed.shape, out))):
         scores = model(x := x[[0] * max(2, model.least)][: model.most])
     shape = model.prepared(x).shape
     found = {

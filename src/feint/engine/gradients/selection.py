@@ -15,13 +15,12 @@ from feint.engine.engine import Engine
 from feint.engine.gradients import agreement, surrogate
 from feint.engine.gradients.bpda import Unmasked
 from feint.engine.gradients.finite_differences import Differences, Softened, Transfer
+from feint.engine.gradients.gates import FEW_GATES, count_gates
 from feint.engine.gradients.inner_model import inner_models
-from feint.engine.runtime import Runtime
+from feint.engine.runtime import GradientFault, Runtime
 from feint.errors import FeintError
 from feint.graph import ops
 from feint.models.model import Model
-from feint.search.causes import Cause
-from feint.search.steps.gate_flipping import FEW_GATES, count_gates
 from feint.threats.threat import Threat
 
 #: Inputs of up to so many values are searched by finite differences, or linearised by them.
@@ -32,6 +31,8 @@ _WIDTHS = (0.05, 0.25)
 _TRUE = 0.98
 #: A short chord, as a share of the way across the threat.
 _SHORT = 1 / 32
+#: A later source of gradients is preferred only if it lowers the margins so many times as far.
+_BETTER = 1.02
 _BRIDGED = "restored, with its preprocessing as the identity"
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ def unmasked(exact: Engine, bridge: bool = False, width: float = 0.0) -> Engine:
 
 
 def _drop(engine: Engine, threat: Threat, x: Tensor, y: Tensor) -> float | None:
-    """The mean fall of the margins in three steps, or None if there is no gradient."""
+    """The mean drop of the margins in three steps, or None if there is no gradient."""
     targets = engine.margins(x, y).argmin(1)
     points = threat.sample(x, torch.Generator(x.device).manual_seed(0))
     before, gradient = engine.gradient(points, y, targets)
@@ -75,7 +76,7 @@ class GradientSelection:
         self.discrete = self.blind & (ops.CHOICES | ops.STEPS)
         self.guides: list[_Guide] = []
 
-    def choose(self, deep: bool) -> Cause | None:
+    def choose(self, deep: bool) -> GradientFault | None:
         """Give the runtime the best gradients. Returns why they cannot be relied on, if so.
 
         Unless they are `deep`, the blind operators act on the input's values one by one.
@@ -84,7 +85,7 @@ class GradientSelection:
         if self.discrete == self.blind and not deep:
             bridged = unmasked(self.exact, bridge=True)
             if self._agreement(bridged, "across", 1, 16) >= _TRUE:  # it only coarsens its input
-                self.runtime.adopt(_BRIDGED, bridged)
+                self.runtime.use_gradients(_BRIDGED, bridged)
                 return None
         if self.blind & ops.CHOICES:
             diagnosis.gated = unmasked(self.exact, width=_WIDTHS[0])
@@ -95,12 +96,12 @@ class GradientSelection:
         if self.guides:
             best = self.guides[0]
             for guide in self.guides:
-                best = guide if guide.drop > 1.02 * max(best.drop, 0) else best
-            self.runtime.adopt(best.name, best.engine)
+                best = guide if guide.drop > _BETTER * max(best.drop, 0) else best
+            self.runtime.use_gradients(best.name, best.engine)
             diagnosis.guides = [guide.engine for guide in self.guides if guide is not best]
         return cause
 
-    def _restore(self) -> Cause | None:
+    def _restore(self) -> GradientFault | None:
         """Blind operators do no harm if some gradient is true and nothing jumps.
 
         Nor do they if they are a few gates, which are attacked one by one. Many jumps can be
@@ -121,11 +122,11 @@ class GradientSelection:
                 break
         return None if seen and self.guides else "blind"
 
-    def _estimate(self) -> Cause | None:
+    def _estimate(self) -> GradientFault | None:
         """For a closed function: finite differences count if they are true and nothing jumps."""
         runtime, threat, exact, values = self.runtime, self.threat, self.exact, self.x[0].numel()
         differences = partial(Differences, exact.model, exact.goal, threat, runtime.batches)
-        cause: Cause | None = None
+        cause: GradientFault | None = None
         if self.discrete:
             cause = "blind"
         elif exact.model.gives_labels:
@@ -181,9 +182,8 @@ class GradientSelection:
         return True
 
     def _agreement(self, engine: Engine, chord: agreement.Chord, share: float, count: int) -> float:
-        return self._tried(
-            partial(agreement.agreement, engine, self.threat, chord, share), count, 0.0
-        )
+        work = partial(agreement.agreement, engine, self.threat, chord, share)
+        return self._tried(work, count, 0.0)
 
     def _jumps(self, engine: Engine, chord: agreement.Chord, count: int) -> bool:
         return self._tried(partial(agreement.jumps, engine, self.threat, chord), count, True)

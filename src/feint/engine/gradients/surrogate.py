@@ -18,7 +18,7 @@ _QUERIES, _STEPS, _BATCH, _WIDTH = 4096, 400, 128, 128
 _MOST_VALUES = 4096
 
 
-class StandIn(nn.Module):
+class Surrogate(nn.Module):
     """A linear map plus one hidden layer, on standardised inputs."""
 
     mean: Tensor
@@ -46,17 +46,16 @@ class StandIn(nn.Module):
 
 
 def train(scores: Callable[[Tensor], Tensor], threat: Threat, x: Tensor) -> nn.Module:
-    """A stand-in for `scores` around the inputs `x`. Draws from the global generator."""
+    """A surrogate for `scores` around the inputs `x`. Draws from the global generator."""
     generator = torch.Generator(x.device).manual_seed(0)
     count = min(_QUERIES, max(len(x), 2**25 // x[0].numel()))
     points = threat.sample(x[torch.arange(count) % len(x)], generator)
     wanted = scores(points).float().nan_to_num(0.0)
-    wanted = (wanted - wanted.amax(1, keepdim=True)).clamp(
-        min=-30 * float(wanted.abs().median() + 1)
-    )
+    floor = -30 * float(wanted.abs().median() + 1)
+    wanted = (wanted - wanted.amax(1, keepdim=True)).clamp(min=floor)
     wanted = wanted - wanted.mean(1, keepdim=True)
     wanted /= wanted.std().clamp(min=1e-30)
-    network = StandIn(points, wanted.shape[1]).to(x.device)
+    network = Surrogate(points, wanted.shape[1]).to(x.device)
     optimiser = torch.optim.Adam(network.parameters(), 0.1 / network.direct.in_features**0.75)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
     with torch.enable_grad():

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feint.engine.batching import Batches
 from feint.engine.engine import Engine
-from feint.search.batch import Batch, Start, Tally
+from feint.search.batch import Batch, MarginTracker, Start
 from feint.search.state import AttackState
 from feint.threats.tabular import Columns
 
@@ -22,7 +22,7 @@ _MANY, _WITHIN = 300, 0.5
 def screen(state: AttackState, threat: Columns) -> dict[int, Tensor]:
     """For each column with many values, the most that each lowered a margin of a few survivors."""
     inputs, drops = state.survivors(), {}
-    sample = inputs[state.places(len(inputs), min(16, max(3, len(inputs) // 10)))]
+    sample = inputs[state.sample_positions(len(inputs), min(16, max(3, len(inputs) // 10)))]
     for columns, values in threat.choices():
 
         def drop(pairs: Tensor, columns: list[int] = columns, values: Tensor = values) -> Tensor:
@@ -30,14 +30,22 @@ def screen(state: AttackState, threat: Columns) -> dict[int, Tensor]:
             trial = state.x[row]
             trial[:, columns] = values.to(trial)[value]
             points = threat.projection(state.x[row], state.radii[row])(trial)
-            fallen = state.clean[row] - state.engine.margins(points, state.y[row])
-            return fallen.nan_to_num(0.0, torch.inf).amax(1)
+            lowered = state.clean[row] - state.engine.margins(points, state.y[row])
+            return lowered.nan_to_num(0.0, torch.inf).amax(1)
 
         if len(values) > _MANY and len(sample):
             pairs = torch.cartesian_prod(sample, torch.arange(len(values)).to(sample))
             found = state.runtime.batches.map(pairs, drop)
             drops[columns[0]] = found.view(len(sample), -1).amax(0)
     return drops
+
+
+@dataclass
+class _State:
+    """Each row's best point for its own target, and the margins there, batch × targets."""
+
+    points: Tensor
+    margins: Tensor
 
 
 @dataclass(frozen=True)
@@ -60,34 +68,35 @@ class CoordinateSearch:
         values = sum(min(len(values), _MANY) for _, values in self.threat.choices())
         return (1 + self.rounds * values) * len(self.starts)
 
-    def __call__(self, engine: Engine, rows: Batch, generator: torch.Generator) -> Tally:
-        tally = Tally(rows, engine.noise)
-        rows.margins = engine.margins(rows.points, rows.y)
-        rows.held, rows.standing = rows.points, rows.margins.clone()
-        tally.note(rows)
+    def __call__(self, engine: Engine, batch: Batch, generator: torch.Generator) -> MarginTracker:
+        tracker = MarginTracker(batch, engine.noise)
+        batch.margins = engine.margins(batch.points, batch.y)
+        held = batch.attach(_State(batch.points, batch.margins.clone()))
+        tracker.update(batch)
         for columns, values in self.threat.choices() * self.rounds:
-            if len(rows) and columns:
-                self._column(engine, rows, tally, columns, values.to(rows.x))
-        return tally
+            if len(batch) and columns:
+                self._column(engine, batch, held, columns, values.to(batch.x))
+                tracker.update(batch)
+        return tracker
 
     def _column(
-        self, engine: Engine, rows: Batch, tally: Tally, columns: list[int], values: Tensor
+        self, engine: Engine, batch: Batch, held: _State, columns: list[int], values: Tensor
     ) -> None:
         def points(row: Tensor, value: Tensor) -> Tensor:
-            trial = rows.held[row]
+            trial = held.points[row]
             trial[:, columns] = values[value]
-            return self.threat.projection(rows.x[row], rows.radii[row])(trial)
+            return self.threat.projection(batch.x[row], batch.radii[row])(trial)
 
         def margins(pairs: Tensor) -> Tensor:
             """For each pair of a row and a value, the margin of every target."""
             row, value = pairs.unbind(1)
-            found = engine.margins(points(row, value), rows.y[row])
+            found = engine.margins(points(row, value), batch.y[row])
             return found.nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
-        every = torch.arange(len(rows), device=rows.x.device)
-        wanted = every.new_ones(len(rows), len(values), dtype=torch.bool)
+        every = torch.arange(len(batch), device=batch.x.device)
+        wanted = every.new_ones(len(batch), len(values), dtype=torch.bool)
         if (drops := self.drops.get(columns[0])) is not None:
-            wanted = drops >= _WITHIN * rows.standing.amin(1, keepdim=True)
+            wanted = drops >= _WITHIN * held.margins.amin(1, keepdim=True)
             wanted[:, drops.topk(_MANY).indices] = True
         row, value = (pairs := wanted.nonzero()).unbind(1)
         found = self.batches.map(pairs, margins)
@@ -95,17 +104,13 @@ class CoordinateSearch:
         def best(by: Tensor) -> tuple[Tensor, Tensor]:
             """Each row's point and margins, for its value with the least of these."""
             order = by.argsort(stable=True)
-            first = order[row[order].argsort(stable=True)][
-                torch.searchsorted(row.contiguous(), every)
-            ]
+            order = order[row[order].argsort(stable=True)]
+            first = order[torch.searchsorted(row.contiguous(), every)]
             return points(every, value[first]), found[first]
 
-        own = rows.targets[:, None]
-        rows.points, rows.margins = best(found.amin(1))
+        own = batch.targets[:, None]
+        batch.points, batch.margins = best(found.amin(1))
         along, reached = best(found.gather(1, own[row])[:, 0])
-        better = reached.gather(1, own) < rows.standing.gather(1, own)
-        rows.held, rows.standing = (
-            along.where(better, rows.held),
-            reached.where(better, rows.standing),
-        )
-        tally.note(rows)
+        better = reached.gather(1, own) < held.margins.gather(1, own)
+        held.points = along.where(better, held.points)
+        held.margins = reached.where(better, held.margins)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from feint.engine.engine import Engine
-from feint.search.batch import Batch, Start, Tally
+from feint.search.batch import Batch, MarginTracker, Start
 from feint.search.loop import Descent
 from feint.search.windows import patchy, windows
 
@@ -40,36 +40,48 @@ class Evolution:
         each = self.first.passes + self.generations * self.later.passes
         return len(self.starts) * each + self.polish.passes
 
-    def __call__(self, engine: Engine, rows: Batch, generator: torch.Generator) -> Tally:
-        # The tally holds each member's best point, and so is the population. The end of a batch
+    def __call__(self, engine: Engine, batch: Batch, generator: torch.Generator) -> MarginTracker:
+        # The tracker holds each member's best point, and so is the population. The end of a batch
         # may cut a population in two, and each part then evolves alone.
-        tally = _Populations(rows, engine.noise)
-        rows.population = (rows.runs == 0).cumsum(0)
+        tracker = _Populations(batch, engine.noise)
+        state = tracker.state
 
         def improve(descent: Descent) -> bool:
-            given = rows.threat, rows.x, rows.y, rows.radii
-            found = descent(engine, Batch(*given, points=rows.points, targets=rows.targets))
-            rows.points, rows.margins = found.points, found.margins
-            return tally.note(rows)
+            given = batch.threat, batch.x, batch.y, batch.radii
+            found = descent(engine, Batch(*given, points=batch.points, targets=batch.targets))
+            batch.points, batch.margins = found.points, found.margins
+            return tracker.update(batch)
 
         if not improve(self.first):
-            return tally
+            return tracker
         for _ in range(self.generations):
-            rows.points = _children(rows, tally.points[rows.places], generator)
+            batch.points = _children(
+                batch, state.population, tracker.points[batch.indices], generator
+            )
             if not improve(self.later):
-                return tally
-        first = rows.population.diff(prepend=rows.population[:1] - 1) > 0
-        rows.keep(_ranked(rows.population, rows.best)[first])
-        rows.points = tally.points[rows.places]
+                return tracker
+        first = state.population.diff(prepend=state.population[:1] - 1) > 0
+        batch.keep(_ranked(state.population, batch.best)[first])
+        batch.points = tracker.points[batch.indices]
         improve(self.polish)
-        return tally
+        return tracker
 
 
-class _Populations(Tally):
+@dataclass
+class _State:
+    #: The number of each row's population.
+    population: Tensor
+
+
+class _Populations(MarginTracker):
     """A whole population is done once one member is fooled."""
 
-    def done(self, rows: Batch) -> Tensor:
-        return torch.isin(rows.population, rows.population[super().done(rows)])
+    def __init__(self, batch: Batch, noise: float) -> None:
+        super().__init__(batch, noise)
+        self.state = batch.attach(_State((batch.runs == 0).cumsum(0)))
+
+    def done(self, batch: Batch) -> Tensor:
+        return torch.isin(self.state.population, self.state.population[super().done(batch)])
 
 
 def _ranked(population: Tensor, keys: Tensor) -> Tensor:
@@ -78,12 +90,14 @@ def _ranked(population: Tensor, keys: Tensor) -> Tensor:
     return order[population[order].argsort(stable=True)]
 
 
-def _children(rows: Batch, parents: Tensor, generator: torch.Generator) -> Tensor:
+def _children(
+    batch: Batch, population: Tensor, parents: Tensor, generator: torch.Generator
+) -> Tensor:
     """Each parent with a large region from another of its population, and small ones pushed."""
-    luck = torch.rand(len(rows), generator=generator, device=parents.device)
-    mates = parents[_ranked(rows.population, luck)]
-    crossed = rows.project(mates.where(windows(parents, _CROSSOVER, generator) != 0, parents))
+    luck = torch.rand(len(batch), generator=generator, device=parents.device)
+    mates = parents[_ranked(population, luck)]
+    crossed = batch.project(mates.where(windows(parents, _CROSSOVER, generator) != 0, parents))
     # A region is at least one value, so an input with few values gets fewer regions.
     regions = max(1, int(sum(_MUTATIONS) * parents[0].numel()))
     signs = patchy(parents, generator, _MUTATIONS[:regions]).sign_()
-    return rows.project(rows.threat.jumped(rows.x, crossed, signs, rows.radii, generator))
+    return batch.project(batch.threat.jumped(batch.x, crossed, signs, batch.radii, generator))

@@ -11,36 +11,25 @@ import torch
 from torch import Tensor
 
 from feint.engine.engine import Engine
-from feint.engine.gradients.bpda import Unmasked
-from feint.search.batch import Batch, Start, Tally
+from feint.engine.gradients.gates import FEW_GATES, read_gates
+from feint.search.batch import Batch, MarginTracker, Start
 from feint.threats.threat import per_row, unit_length
 
-#: So many of each input's nearest gates are attacked.
-FEW_GATES = 8
-#: A gate is given up if three steps close less than this share of the distance to it.
-_PROMISING = 0.3
+#: A gate is given up if so many steps close less than this share of the distance to it.
+_TRIAL_STEPS, _PROMISING = 3, 0.3
+#: The weight of the gate's gradient beside the margin's: at first, and its bounds.
+_FIRST_WEIGHT, _WEIGHTS = 5.0, (0.05, 20)
 
 
-def _read(engine: Engine, points: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The margins; and for each choice, as inputs × gates, values whose signs are its outcome."""
-    margins = engine.goal.margins(engine.model(points), y)
-    assert isinstance(engine.model.module, Unmasked)
-    gates, count = engine.model.module.gates, len(points)
-    gates = [gate.reshape(1, 1).expand(count, 1) if gate.numel() == 1 else gate for gate in gates]
-    return margins, [gate.reshape(count, -1) for gate in gates if not gate.numel() % count]
+@dataclass
+class _State:
+    """For each row: its gate's index, clean sign and clean distance; what is left; its weight."""
 
-
-def count_gates(engine: Engine, x: Tensor, y: Tensor) -> int:
-    """How many gates an input has; or none, unless they are the same in batches of every size."""
-    counts = set()
-    for size in (3, 7):
-        rows = torch.arange(size) % len(x)
-        with torch.enable_grad():
-            gates = _read(engine, x[rows].requires_grad_(), y[rows])[1]
-        assert isinstance(engine.model.module, Unmasked)
-        every = len(gates) == len(engine.model.module.gates)
-        counts.add(sum(gate.shape[1] for gate in gates) * every)
-    return counts.pop() if len(counts) == 1 else 0
+    gate: Tensor
+    side: Tensor
+    distance: Tensor
+    left: Tensor
+    weight: Tensor
 
 
 @dataclass(frozen=True)
@@ -61,42 +50,41 @@ class GateDescent:
     def passes(self) -> int:
         return (3 * self.steps + 1) * len(self.starts)
 
-    def __call__(self, engine: Engine, rows: Batch, generator: torch.Generator) -> Tally:
-        tally = Tally(rows, engine.noise)
+    def __call__(self, engine: Engine, batch: Batch, generator: torch.Generator) -> MarginTracker:
+        tracker = MarginTracker(batch, engine.noise)
         for step in range(self.steps):
-            points = rows.points.detach().requires_grad_()
+            points = batch.points.detach().requires_grad_()
             with torch.enable_grad():
-                margins, choices = _read(self.gated, points, rows.y)
+                margins, choices = read_gates(self.gated, points, batch.y)
                 if sum(choice.shape[1] for choice in choices) != self.gates:  # another branch
                     break
                 if not step:
-                    self._aim(rows, choices)
-                left = torch.cat(choices, 1).gather(1, rows.gate[:, None])[:, 0] * rows.side
+                    state = batch.attach(self._aim(batch, choices))
+                left = torch.cat(choices, 1).gather(1, state.gate)[:, 0] * state.side
                 toward, down = (self._slope(part, points) for part in (left, margins.amin(1)))
-            rows.weight = rows.weight * torch.where(left.detach() > 0, 2.0, 0.5)
-            rows.gradient = down + per_row(rows.weight.clamp_(0.05, 20), down) * toward
-            rows.margins, rows.left = margins.detach(), left.detach()
-            if not tally.note(rows):
-                return tally
-            if step == 3:
-                rows.keep((rows.left < (1 - _PROMISING) * rows.distance).nonzero()[:, 0])
-            if not len(rows):
-                return tally
-            lengths = rows.threat.strides(rows.radii, 0.5 * (1 - step / self.steps) ** 2)
-            rows.points = rows.descended(rows.gradient, lengths)
-        rows.margins = engine.margins(rows.points, rows.y)
-        tally.note(rows)
-        return tally
+            state.weight = state.weight * torch.where(left.detach() > 0, 2.0, 0.5)
+            batch.gradient = down + per_row(state.weight.clamp_(*_WEIGHTS), down) * toward
+            batch.margins, state.left = margins.detach(), left.detach()
+            if not tracker.update(batch):
+                return tracker
+            if step == _TRIAL_STEPS:
+                batch.keep((state.left < (1 - _PROMISING) * state.distance).nonzero()[:, 0])
+            if not len(batch):
+                return tracker
+            lengths = batch.threat.strides(batch.radii, 0.5 * (1 - step / self.steps) ** 2)
+            batch.points = batch.descended(batch.gradient, lengths)
+        tracker.evaluate(engine, batch)
+        return tracker
 
-    def _aim(self, rows: Batch, choices: list[Tensor]) -> None:
+    def _aim(self, batch: Batch, choices: list[Tensor]) -> _State:
         """Give each run one of its input's nearest gates."""
         values = [choice.detach().nan_to_num(0, 1e30, -1e30) for choice in choices]
         near = torch.cat([one.abs() / one.abs().median().clamp(min=1e-30) for one in values], 1)
         order = near.topk(len(self.starts), largest=False).indices
-        rows.gate = order.gather(1, rows.runs[:, None])[:, 0]
-        value = torch.cat(values, 1).gather(1, rows.gate[:, None])[:, 0]
-        rows.side, rows.distance = torch.where(value > 0, 1.0, -1.0), value.abs()
-        rows.weight = torch.full_like(value, 5.0)
+        gate = order.gather(1, batch.runs[:, None])
+        value = torch.cat(values, 1).gather(1, gate)[:, 0]
+        side, weight = torch.where(value > 0, 1.0, -1.0), torch.full_like(value, _FIRST_WEIGHT)
+        return _State(gate, side, value.abs(), value.abs(), weight)
 
     def _slope(self, values: Tensor, points: Tensor) -> Tensor:
         if not values.requires_grad:

@@ -8,25 +8,33 @@ import torch
 from torch import Tensor
 
 from feint.engine.engine import Engine
-from feint.search.batch import Batch, Watcher
+from feint.search.batch import Batch, Tracker
 from feint.search.loop import Descent, descend
 from feint.threats.threat import per_row
 
 
-class Smallest(Watcher):
+@dataclass(init=False)
+class _Last:
+    """For each row's last point: the norm of its change, and whether it fools the model."""
+
+    sizes: Tensor
+    fooled: Tensor
+
+
+class NormTracker(Tracker):
     """Looks for the smallest change among the points that fool the model."""
 
-    def __init__(self, rows: Batch, noise: float) -> None:
-        super().__init__(rows)
-        self.noise = noise
+    def __init__(self, batch: Batch, noise: float) -> None:
+        super().__init__(batch)
+        self.noise, self.last = noise, batch.attach(_Last())
 
-    def value(self, rows: Batch) -> Tensor:
-        rows.sizes = rows.threat.norm(rows.points - rows.x)
-        rows.fooled = self.margin(rows) < -self.noise
-        return rows.sizes.masked_fill(~rows.fooled, torch.inf)
+    def value(self, batch: Batch) -> Tensor:
+        self.last.sizes = batch.threat.norm(batch.points - batch.x)
+        self.last.fooled = self.margin(batch) < -self.noise
+        return self.last.sizes.masked_fill(~self.last.fooled, torch.inf)
 
-    def margin(self, rows: Batch) -> Tensor:
-        return rows.margins.amin(1)
+    def margin(self, batch: Batch) -> Tensor:
+        return batch.margins.amin(1)
 
 
 @dataclass(frozen=True)
@@ -40,63 +48,66 @@ class MinNorm:
     #: The largest share by which the radius may change, at the first and the last step.
     trust: tuple[float, float]
 
-    def __call__(self, engine: Engine, rows: Batch, most: Tensor) -> tuple[Smallest, Tensor]:
-        """Search within the radii `most`, for rows that have their target's margin as `clean`.
+    def __call__(
+        self, engine: Engine, batch: Batch, clean: Tensor, most: Tensor
+    ) -> tuple[NormTracker, Tensor]:
+        """Search within the radii `most`, given each row's `clean` margin on its target.
 
-        Also returns the radius that each row ended at.
+        No row is dropped. Also returns the radius that each ended at.
         """
-        watcher, steps, whole = Smallest(rows, engine.noise), self.descent.steps, rows.threat.whole
-        step_down, widths = self.descent.rules(rows)
-        first, last = self.trust
-        rows.level = rows.radii
+        tracker, steps, whole = (
+            NormTracker(batch, engine.noise),
+            self.descent.steps,
+            batch.threat.whole,
+        )
+        step_down, widths = self.descent.rules(batch)
+        (first, last), level = self.trust, batch.radii
 
-        def move(rows: Batch, step: int) -> Tensor:
+        def move(step: int) -> Tensor:
+            nonlocal level
             trust = first * (last / first) ** (step / max(steps - 1, 1))
-            margin = rows.margins.gather(1, rows.targets[:, None])[:, 0]
+            margin = batch.margins.gather(1, batch.targets[:, None])[:, 0]
             # Aims a little past the boundary, so that most points on the way are examples.
-            wanted = rows.clean * (1 + trust / 8) + 1.5 * engine.noise
-            factor = wanted / (rows.clean - margin).clamp(min=1e-30)
+            wanted = clean * (1 + trust / 8) + 1.5 * engine.noise
+            factor = wanted / (clean - margin).clamp(min=1e-30)
             if step:
-                rows.level = rows.level * factor.nan_to_num(1.0).clamp(1 / (1 + trust), 1 + trust)
-            cap = rows.best - 1 if whole else rows.best * (1 + trust)
-            rows.level = torch.minimum(rows.level, torch.minimum(most, cap))
+                level = level * factor.nan_to_num(1.0).clamp(1 / (1 + trust), 1 + trust)
+            cap = batch.best - 1 if whole else batch.best * (1 + trust)
+            level = torch.minimum(level, torch.minimum(most, cap))
             if whole:
-                rows.level = rows.level.clamp(min=1)
-            rows.radii = rows.level.ceil() if whole else rows.level
-            return step_down(rows, step)
+                level = level.clamp(min=1)
+            batch.radii = level.ceil() if whole else level
+            return step_down(step)
 
-        descend(engine, rows, steps, move, watcher, widths)
-        margin = rows.margins.gather(1, rows.targets[:, None])[:, 0]
-        factor = (rows.clean / (rows.clean - margin).clamp(min=1e-30)).nan_to_num(2.0)
-        return watcher, rows.radii * factor.clamp(0.02, 4)
+        descend(engine, batch, steps, move, tracker, widths)
+        margin = batch.margins.gather(1, batch.targets[:, None])[:, 0]
+        factor = (clean / (clean - margin).clamp(min=1e-30)).nan_to_num(2.0)
+        return tracker, batch.radii * factor.clamp(0.02, 4)
 
 
-def tightened(engine: Engine, rows: Batch, tries: int) -> tuple[Tensor, Tensor]:
-    """The examples nearest the inputs on the lines through `rows.points`, by false position.
+def tightened(engine: Engine, batch: Batch, tries: int) -> tuple[Tensor, Tensor]:
+    """The examples nearest the inputs on the lines through `batch.points`, by false position.
 
     Also returns whether each is an example. A point that is none is first tried further out.
     """
-    x, y, change = rows.x, rows.y, rows.points - rows.x
-    every, margin = engine.margins(x, y), engine.margins(rows.points, y).amin(1)
+    x, y, change = batch.x, batch.y, batch.points - batch.x
+    every, margin = engine.margins(x, y), engine.margins(batch.points, y).amin(1)
     start, widest = every.amin(1), every.nan_to_num(0.0, 0.0, 0.0).abs().amax(1)
     # An example on the very boundary would be lost to the rounding of another batch size.
     room = engine.noise + 2e-4 * start.abs() + 2e-6 * widest
-    best, found = rows.points, margin < -engine.noise
+    best, found = batch.points, margin < -engine.noise
     near, far = torch.zeros_like(start), torch.ones_like(start)
     above, below = start + 2 * room, margin + 2 * room
-    for _ in range(0 if rows.threat.whole else tries):
+    for _ in range(0 if batch.threat.whole else tries):
         share = (above / (above - below)).nan_to_num(1.0)
         share = torch.where(found, share.clamp(0.02, 1.05), share.abs().clamp(1.01, 2))
         length = near + (far - near) * share
-        points = rows.project(x + change * per_row(length, x))
+        points = batch.project(x + change * per_row(length, x))
         margin = engine.margins(points, y).amin(1)
         good = margin < -room
         best = torch.where(per_row(good, x), points, best)
         moves_far = good | ~found
-        far, below = (
-            torch.where(moves_far, length, far),
-            (margin + 2 * room).where(moves_far, below),
-        )
+        far, below = length.where(moves_far, far), (margin + 2 * room).where(moves_far, below)
         near, above = near.where(moves_far, length), above.where(moves_far, margin + 2 * room)
         found |= good
     return best, found

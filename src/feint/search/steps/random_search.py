@@ -1,7 +1,7 @@
 """Random search on scores alone, for inputs of any rank.
 
 It follows the Square attack (Andriushchenko, Croce, Flammarion and Hein, 2020): push one random
-window up or down as a whole, keep the move if the margin fell, and let the windows shrink.
+window up or down as a whole, keep the move if the margin dropped, and let the windows shrink.
 """
 
 from __future__ import annotations
@@ -9,11 +9,24 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from feint.engine.engine import Engine
-from feint.search.batch import Batch, Start, Tally
+from feint.search.batch import Batch, MarginTracker, Start
 from feint.search.windows import windows
 from feint.threats.threat import per_row
+
+
+@dataclass
+class Accepted:
+    """The state of a random search: each row's last accepted point."""
+
+    points: Tensor
+
+    def update(self, batch: Batch) -> None:
+        """Accept moves that did not raise the margin. Level ones carry it across flat ground."""
+        accept = batch.margins.amin(1) <= batch.best
+        self.points = batch.points.where(per_row(accept, batch.x), self.points)
 
 
 @dataclass(frozen=True)
@@ -32,22 +45,19 @@ class RandomSearch:
     def passes(self) -> int:
         return (self.queries + 1) * len(self.starts)
 
-    def __call__(self, engine: Engine, rows: Batch, generator: torch.Generator) -> Tally:
-        tally, (first, last) = Tally(rows, engine.noise), self.shares
-        rows.held = rows.points
+    def __call__(self, engine: Engine, batch: Batch, generator: torch.Generator) -> MarginTracker:
+        tracker, (first, last) = MarginTracker(batch, engine.noise), self.shares
+        held = batch.attach(Accepted(batch.points))
         for query in range(self.queries + 1):
             if query:
                 share = first * (last / first) ** (query / self.queries)
-                signs = windows(rows.x, share, generator)
-                jumped = rows.threat.jumped(rows.x, rows.held, signs, rows.radii, generator)
-                rows.points = rows.project(jumped)
+                signs = windows(batch.x, share, generator)
+                jumped = batch.threat.jumped(batch.x, held.points, signs, batch.radii, generator)
+                batch.points = batch.project(jumped)
                 if self.inside and query % 2:
-                    short = torch.empty_like(rows.x).uniform_(generator=generator)
-                    rows.points = rows.project(rows.held.lerp(rows.points, short))
-            rows.margins = engine.margins(rows.points, rows.y)
-            if not tally.note(rows):
+                    short = torch.empty_like(batch.x).uniform_(generator=generator)
+                    batch.points = batch.project(held.points.lerp(batch.points, short))
+            if not tracker.evaluate(engine, batch):
                 break
-            # Level moves are kept too: they carry the search across flat ground.
-            accept = rows.margins.amin(1) <= rows.best
-            rows.held = torch.where(per_row(accept, rows.x), rows.points, rows.held)
-        return tally
+            held.update(batch)
+        return tracker
