@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from feint import limits
-from feint.data.classes import check_names, read_classes
+from feint.data.classes import read_classes
 from feint.data.load import open_data
 from feint.data.readers.images import InputSpec, centre_crop, shorter_side
 from feint.data.readers.sounds import SoundNeeds
@@ -30,7 +30,8 @@ from feint.models.model import Model, Prepare, borrow, pick_device
 from feint.options import LoadOptions, OutputOptions
 from feint.randomness import derive, seeded
 from feint.runs.folder import RunFolder
-from feint.tasks import task_named
+from feint.tasks import Task, task_named
+from feint.tasks.detection import Detection
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Inputs:
     #: How they were read, as plain data.
     loading: dict[str, Any]
     folder: RunFolder | None
+
+    @property
+    def task(self) -> type[Task]:
+        return task_named(self.loaded.task)
 
 
 @contextmanager
@@ -93,21 +98,19 @@ def _is_name(given: Any) -> bool:
 def _load_model(model: Any, data: Any, options: LoadOptions, device: torch.device | None) -> Loaded:
     """The model, with the task, class names and form of input that the options give it."""
     is_coco = _is_name(data) and str(data).lower().endswith(".json")
-    task = options.task or ("detect" if is_coco else None)
-    loaded = load_model(
-        model, options.weights, options.trust, device, task and task_named(task).name
-    )
-    task, classes = task or loaded.task, loaded.classes
+    name = options.task or (Detection.name if is_coco else None)
+    head = task_named(name).pretrained_head if name else None
+    loaded = load_model(model, options.weights, options.trust, device, head)
+    task, classes = task_named(name or loaded.task), loaded.classes
     if options.classes is not None:
-        classes = read_classes(options.classes)
-        if task == "detect" and loaded.classes.names:  # its outputs do not show how many it has
-            check_names(classes.names, len(loaded.classes.names))
-    return replace(loaded, task=task, classes=classes, needs=_input_spec(loaded, task, options))
+        classes = task.named_classes(classes, read_classes(options.classes))
+    needs = _input_spec(loaded, task, options)
+    return replace(loaded, task=task.name, classes=classes, needs=needs)
 
 
-def _input_spec(loaded: Loaded, task: str, options: LoadOptions) -> InputSpec:
-    spec, detects, side = loaded.needs, task == "detect", options.size
-    if side is not None and detects:
+def _input_spec(loaded: Loaded, task: type[Task], options: LoadOptions) -> InputSpec:
+    spec, side = loaded.needs, options.size
+    if side is not None and task.ragged:
         spec = replace(spec, resize=shorter_side(side), size=None)
     elif side is not None:
         spec = replace(spec, resize=centre_crop(side, side), size=(side, side))
@@ -116,7 +119,7 @@ def _input_spec(loaded: Loaded, task: str, options: LoadOptions) -> InputSpec:
     sound = SoundNeeds(options.rate or spec.sound.rate, options.seconds)
     samples = int((sound.seconds or 0) * (sound.rate or 48_000))
     limits.require("--seconds", samples, limits.SAMPLES, "samples")
-    return replace(spec, ragged=detects, labels=task not in ("detect", "transcribe"), sound=sound)
+    return replace(spec, ragged=task.ragged, labels=task.reads_labels, sound=sound)
 
 
 def _load_data(data: Any, loaded: Loaded, label: str | None) -> tuple[Source, Table | None]:

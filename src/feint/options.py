@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 PathLike = str | os.PathLike[str]
 Radii = float | str | Sequence[float | str] | Mapping[str, float | str]
 Norm = Literal["linf", "l2", "l1", "l0", "l0-pixel"]
-TaskName = Literal["classify", "measure", "detect", "embed", "transcribe"]
-GoalName = Literal["vanish", "relabel", "dodge", "impersonate", "both"]
 Knowledge = Literal["white", "scores", "labels", "transfer"]
 EffortName = Literal["quick", "standard", "thorough"]
 Recipe = Literal["fast", "pgd", "trades"]
@@ -57,8 +55,27 @@ class Spec(NamedTuple):
     typed_only: bool = False
 
 
+def _switch(flag: str, given: Any) -> bool:
+    if getattr(given, "ndim", 0) or given not in (False, True):
+        raise FeintError(f"{flag} {given} cannot be used; give True or False.")
+    return bool(given)
+
+
+def _number(flag: str, given: Any) -> float:
+    try:
+        return float(given)
+    except (TypeError, ValueError):
+        raise FeintError(f"{flag} {given} cannot be used; give a number.") from None
+
+
+def _text(_: str, given: Any) -> str:
+    return str(given)
+
+
 def option(default: Any, *spec: Any, **more: Any) -> Any:
     """A field of a group. After the default come the parts of a `Spec`."""
+    if isinstance(default, bool):
+        more["parse"] = _switch
     return field(default=default, metadata={"spec": Spec(*spec, **more)})
 
 
@@ -109,7 +126,9 @@ class LoadOptions(Options):
 
     weights: PathLike | None = built(None, "A state dict to load into the model.", "FILE", Path)
     trust: bool = inert(False, "Load a model file whose format can run code.", typed_only=True)
-    task: str | None = built(None, "For a model that does not show it.", "detect|embed|transcribe")
+    task: str | None = built(
+        None, "For a model that does not show it.", "detect|embed|transcribe", parse=_text
+    )
     size: int | None = option(
         None, "Resize and centre-crop pictures to this side.", "PIXELS", int, parse=_count
     )
@@ -122,10 +141,7 @@ class LoadOptions(Options):
     mean: Any = option(None, "Subtract this inside the model.", "R,G,B", parse=parsing.numbers)
     std: Any = option(None, "Then divide by this.", "R,G,B", parse=parsing.numbers)
     label: str | None = option(
-        None,
-        "The labels' column, array or .npy file; or none.",
-        "NAME",
-        parse=lambda _, name: str(name),
+        None, "The labels' column, array or .npy file; or none.", "NAME", parse=_text
     )
     classes: PathLike | Sequence[str] | None = option(
         None, "Class names in the model's order, one a line.", "FILE", Path
@@ -212,14 +228,16 @@ class GoalOptions(Options):
     """What counts as fooling the model."""
 
     target: Any = built(None, "The class to reach, or a file with one for each input.", "CLASS")
-    top_k: int = built(1, "Judge by the K highest classes.", "K", int)
+    top_k: int = built(1, "Judge by the K highest classes.", "K", int, parse=_count)
     tolerance: float | str | None = built(
         None, "For a quantity: the most that it may move.", "AMOUNT"
     )
     logit: bool = built(False, "A single output is a logit or probability.")
-    goal: str | None = built(None, "Detectors: vanish, relabel. Pairs: dodge, impersonate.", "NAME")
+    goal: str | None = built(
+        None, "Detectors: vanish, relabel. Pairs: dodge, impersonate.", "NAME", parse=_text
+    )
     threshold: float | None = built(
-        None, "A detector's least score, or a pair's cosine.", "T", float
+        None, "A detector's least score, or a pair's cosine.", "T", float, parse=_number
     )
     fmr: float | str | None = built(None, "Sets embeddings' threshold; 0.1% by default.", "RATE")
     rooms: bool = built(False, "Play clips in simulated rooms.")
@@ -236,8 +254,8 @@ def _sections(flag: str, given: str | Collection[str]) -> list[str]:
 class SearchOptions(Options):
     """How an audit searches."""
 
-    effort: str = option("standard", "How hard to look.", choices(EffortName))
-    knowledge: str = built("white", "What the attacker can see.", choices(Knowledge))
+    effort: str = option("standard", "How hard to look.", choices(EffortName), parse=_text)
+    knowledge: str = built("white", "What the attacker can see.", choices(Knowledge), parse=_text)
     queries: int | None = built(None, "An outside attacker's budget for each input.", "N", int)
     surrogate: Any = built(
         None, "A model to transfer from. Repeatable.", "MODEL", list[str], typed_only=True
@@ -267,7 +285,7 @@ class ReportOptions(Options):
         parse=lambda _, given: parsing.percent(given),
     )
     png: bool = built(False, "Also save each example as a picture.")
-    name: str | None = inert(None)
+    name: str | None = inert(None, parse=_text)
 
 
 @dataclass(frozen=True)
@@ -331,7 +349,7 @@ class ExposureOptions(Options):
     """See `feint.stealth.exposure`."""
 
     m: int | None = option(None, "The number of validation inputs.", None, int)
-    gamma: float = option(0.9, _GAMMA, None, float)
+    gamma: float = option(0.9, _GAMMA, None, float, parse=_number)
     eps: float | str | None = option(None, "Add Theorem 1's prediction.", "RADIUS")
     norm: str = option("linf", "How --eps is measured.", "linf|l2")
 
@@ -344,9 +362,9 @@ class PlantOptions(Options):
     mode: str = option("add", "Add a neuron, or overwrite the least useful one.", choices(Mode))
     layer: str | None = option(None, "The layer whose input it reads.", "NAME")
     features: str | None = option(None, "By default whichever suits best.", choices(Features))
-    gamma: float = option(0.9, _GAMMA, None, float)
-    eps: float = option(0.01, "The most that other outputs may change.", None, float)
-    delta: float | None = option(None, "The change at the trigger.", None, float)
+    gamma: float = option(0.9, _GAMMA, None, float, parse=_number)
+    eps: float = option(0.01, "The most that other outputs may change.", None, float, parse=_number)
+    delta: float | None = option(None, "The change at the trigger.", None, float, parse=_number)
 
     def __post_init__(self) -> None:
         for name, literal in {"unit": Unit, "mode": Mode, "features": Features}.items():
@@ -383,4 +401,4 @@ class DrillOptions(Options):
     )
     target: Any = option(None, "The backdoors' class; by default the first.", "CLASS")
     train: Any = option(None, "Your own train(model, x, y).", "FILE.py:NAME", typed_only=True)
-    epochs: float | None = option(None, "For Feint's own training.", "N", float)
+    epochs: float | None = option(None, "For Feint's own training.", "N", float, parse=_number)

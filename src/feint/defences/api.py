@@ -48,6 +48,7 @@ from feint.runs.folder import CHECKPOINT, RunFolder
 from feint.runs.threats import threat_record
 from feint.stealth.exposure_by_layer import exposure_of
 from feint.stealth.subject import Subject
+from feint.tasks.classification import Classification
 from feint.threats.lp import make_threat
 from feint.training_data import prepared
 
@@ -123,11 +124,8 @@ def hardening(
     named = model, data, load, seed, OutputOptions.of(given)
     with open_inputs(*named, writes=["model.safetensors", CHECKPOINT], resumable=True) as job:
         folder = job.folder
-        if (
-            isinstance(job.loaded.module, Function)
-            or job.loaded.onnx
-            or job.loaded.task != "classify"
-        ):
+        is_module = not (isinstance(job.loaded.module, Function) or job.loaded.onnx)
+        if not (is_module and issubclass(job.task, Classification)):
             raise FeintError("Only a PyTorch classifier can be trained; give file.py:factory.")
         lent, held, _, names = prepared(
             job.model, job.source, job.loaded.classes, plan.threat.bounds, limit, seed

@@ -24,19 +24,20 @@ _GALLERY_EXAMPLES, _GALLERY_VALUES = 24, 1_500_000
 
 @dataclass
 class ShardResult:
-    """What one shard came to, on the CPU."""
+    """The outcome of one shard's search, on the CPU."""
 
     #: The per-input fields of a `Result`.
     columns: dict[str, Tensor]
     examples: dict[int, Tensor]
     #: With rows counted from the shard's first.
     gallery: list[Exhibit]
-    falls: dict[str, int]
+    #: How many inputs each attack fooled.
+    fooled_by: dict[str, int]
     #: None unless the shard was finished.
     findings: Findings | None
     cost: Cost = field(default_factory=Cost)
     #: Why the shard was not searched: the model is unstable, or right no more than by chance.
-    misfit: str | None = None
+    setup_fault: str | None = None
     #: What the model says before and after, where that is text.
     texts: list[tuple[str, str]] = field(default_factory=list)
     #: Single examples as files, by name.
@@ -53,10 +54,10 @@ def _confidence(state: AttackState, outputs: Tensor) -> float | None:
     return float((outputs if are_shares(outputs[None]) else outputs.softmax(0)).max())
 
 
-def entry(
+def shard_result(
     shard: Shard, state: AttackState, findings: Findings | None, saving: Format | None, white: bool
 ) -> ShardResult:
-    """The survivors of a shard that has no `findings` are not counted as robust."""
+    """What the search of a shard found. Without `findings` it is unfinished, and none is robust."""
     finished = findings is not None
     goal, alive, indices = state.runtime.exact.goal, state.alive, shard.indices.tolist()
     fooled = (state.correct & ~alive).nonzero()[:, 0]
@@ -120,7 +121,7 @@ class Accumulator:
         self._kinds: dict[str, torch.dtype] = {}
         self.examples: dict[int, Tensor] = {}
         self.inputs = self.robust = 0
-        self.falls: Counter[str] = Counter()
+        self.fooled_by: Counter[str] = Counter()
         self.gallery: list[Exhibit] = []
         self.texts: list[tuple[str, str]] = []
 
@@ -130,13 +131,13 @@ class Accumulator:
         del found.gallery[max(0, room - len(self.gallery)) :]
 
     def add(self, found: ShardResult) -> None:
-        """Enter the next shard."""
+        """Add the next shard's result."""
         self.examples.update(found.examples)
         self.gallery += [one._replace(row=self.inputs + one.row) for one in found.gallery]
         for name, column in found.columns.items():
             self._columns.setdefault(name, []).extend(column.tolist())
             self._kinds[name] = column.dtype
-        self.falls.update(found.falls)
+        self.fooled_by.update(found.fooled_by)
         self.texts += found.texts
         self.inputs += len(found.columns["clean"])
         self.robust += int((found.columns["robust"] | found.columns["unfinished"]).sum())

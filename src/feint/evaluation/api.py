@@ -11,8 +11,9 @@ from feint import parsing
 from feint.evaluation.request import Request
 from feint.evaluation.result import Result
 from feint.evaluation.runner import run_audit
-from feint.options import EffortName, GoalName, Knowledge, Norm, PathLike, Progress, Radii, TaskName
+from feint.options import EffortName, Knowledge, Norm, PathLike, Progress, Radii
 from feint.report.repeat import repeat_text
+from feint.tasks.regression import Regression
 
 
 def audit(
@@ -25,8 +26,8 @@ def audit(
     masking: bool = False,
     rooms: bool = False,
     mask: Any = None,
-    task: TaskName | None = None,
-    goal: GoalName | None = None,
+    task: str | None = None,
+    goal: str | None = None,
     threshold: float | None = None,
     fmr: float | str | None = None,
     target: Any = None,
@@ -81,8 +82,8 @@ def audit(
         snr: For sound, in place of `eps`: how many dB quieter than the clip a change must be.
         masking: With `snr`, keep the change under what the clip masks for a listener.
         rooms: Play each clip in simulated rooms.
-        task: `"classify"`, `"measure"`, `"detect"`, `"embed"` or `"transcribe"`, where the model
-            does not show it.
+        task: `"classify"`, `"measure"`, `"detect"`, `"embed"`, `"transcribe"` or the name of
+            your own task, where the model does not show it.
         goal: For a detector `"vanish"` or `"relabel"`; for embeddings `"dodge"`, `"impersonate"`
             or `"both"`.
         threshold: A detector's least score, or the cosine similarity above which a pair matches.
@@ -135,5 +136,5 @@ def audit(
     Raises:
         FeintError: For bad input, with the cause and the fix.
     """
-    given = dict(locals(), task=task or (None if tolerance is None else "measure"))
+    given = dict(locals(), task=task or (None if tolerance is None else Regression.name))
     return run_audit(model, data, Request.of(given), repeat_text(audit, {**given, "task": task}))

@@ -38,7 +38,7 @@ class Checkpoint:
             raise self._folder.refusal(": it holds a different run, with other data")
         return content if content["digest"] == digest else None
 
-    def entry(self, number: int, digest: str) -> ShardResult | None:
+    def load(self, number: int, digest: str) -> ShardResult | None:
         """A shard that is finished already. Its examples are taken into the run."""
         if (kept := self._kept(f"shards/{number}", digest)) is None:
             return None
@@ -46,7 +46,7 @@ class Checkpoint:
             self._folder.write(name, None)
         gallery = [Exhibit(*parts) for parts in kept["gallery"]]
         found = ShardResult(
-            kept["columns"], {}, gallery, kept["falls"], Findings(**kept["findings"])
+            kept["columns"], {}, gallery, kept["fooled_by"], Findings(**kept["findings"])
         )
         found.texts, found.cost = kept["texts"], Cost(**kept["cost"])
         return found
@@ -68,7 +68,7 @@ class Checkpoint:
                 "cost": asdict(found.cost),
                 "names": list(files),
             }
-            parts |= {"columns": found.columns, "falls": found.falls, "texts": found.texts}
+            parts |= {"columns": found.columns, "fooled_by": found.fooled_by, "texts": found.texts}
             gallery = [tuple(exhibit) for exhibit in found.gallery]
             self._keep(f"shards/{number}", {**parts, "gallery": gallery, "digest": digest})
             for file in self._folder.staged("journal").glob(f"{number}-*"):

@@ -23,8 +23,7 @@ _CLEAN = "Clean accuracy"
 def _terms(result: Result) -> dict[str, Any]:
     """What must be the same for two runs' figures to mean the same."""
     threat, mask = threat_record(result.threat), result.threat.mask
-    # Each embedding model sets its own threshold, at the same false-match rate.
-    own = ("text", "logit", "threshold" if result.goal["task"] == "embed" else "")
+    own = "text", *result.task.model_specific
     return {
         "threat": (
             threat["norm"],
@@ -62,7 +61,7 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
         doubt = "Format 1 judged a random model by a vote, not by one call; audit that one again."
         return Comparison({}, False, [doubt])
     measures = _measures(old, new)
-    fell = _fell(measures.values())
+    fell = _worsened(measures.values())
     changes = {
         name: Change(
             len(new),
@@ -89,7 +88,7 @@ def _measures(old: Result, new: Result) -> dict[str, tuple[Tensor, Tensor]]:
     return measures
 
 
-def _fell(pairs: Collection[tuple[Tensor, Tensor]]) -> list[bool]:
+def _worsened(pairs: Collection[tuple[Tensor, Tensor]]) -> list[bool]:
     """For each measure, whether it fell by more than chance."""
     flips = [now.to(torch.int8) - was.to(torch.int8) for was, now in pairs]
     return real_losses(torch.stack(flips, 1).numpy()) if flips else []
@@ -103,7 +102,7 @@ def _doubts(new: Result, measures: dict[str, tuple[Tensor, Tensor]]) -> list[str
         (was, now if name == _CLEAN else now & ~new.unsettled)
         for name, (was, now) in measures.items()
     ]
-    if new.few_unsettled or not any(_fell(at_worst)):
+    if new.few_unsettled or not any(_worsened(at_worst)):
         return []
     hiding = f"The new run's {int(new.unsettled.sum()):,} unsettled inputs could hide a regression."
     one_method = "One method can show a regression but not rule one out; compare two audits."

@@ -28,6 +28,7 @@ def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[
     """Where the verdict, a count or a setting is not what the rest of the folder makes it."""
     again = json.loads(as_json(result.record()))
     names = [*_DERIVED, *_DERIVED_TABLES, *_STATES * (result.format > 1)]
+    names += sorted(result.task.totals(result).keys() - names)
     yield from (f"{name} in report.json" for name in names if again.get(name) != report.get(name))
     if own_file(folder, "inputs.csv").read_bytes() != record.table(result).encode(errors="replace"):
         yield "inputs.csv differs"

@@ -64,7 +64,7 @@ class Replay:
             same, fool = "agree within chance", "fool it often enough"
             clean += _unlikely_total(self.hits["clean"], int(result.clean.sum()))
             for kind in ("example", "file"):
-                examples += _unlikely_falls(kind, self.hits[kind], int(result.clean.sum()))
+                examples += _unlikely_successes(kind, self.hits[kind], int(result.clean.sum()))
         found.add(f"The model's answers to {len(result):,} inputs {same}", clean)
         found.add(f"All {len(result.examples):,} examples lie in the threat and {fool}", examples)
         if proved := int(result.proved.sum()):
@@ -80,7 +80,7 @@ class Replay:
         if runtime.random:  # a vote could go either way
             return outputs, goal.margins(outputs, y).amin(1).abs() < 0.35
         margins = goal.margins(scores, y).amin(1).abs()
-        return outputs, (margins <= self._rounding(scores)) & self.evaluator.task.raced
+        return outputs, (margins <= self._rounding(scores)) & self.evaluator.task.exact_margins
 
     def _rounding(self, scores: Tensor) -> Tensor:
         """By how much each row of scores may differ on another machine."""
@@ -88,9 +88,9 @@ class Replay:
 
     def _shard(self, shard: Shard, rows: slice) -> None:
         evaluator, result, task = self.evaluator, self.result, self.evaluator.task
-        labelled, aims = task.aimed(evaluator.runtime, shard)
-        x, y = shard.x.to(evaluator.model.device), aims.to(evaluator.model.device)
-        if result.has_classes and evaluator.source.labelled:
+        labelled, truth = task.ground_truth(evaluator.runtime, shard)
+        x, y = shard.x.to(evaluator.model.device), truth.to(evaluator.model.device)
+        if task.has_classes and evaluator.source.labelled:
             same = labelled.y == result.labels[rows]
             self._blame("clean", "the label of input", shard.indices, same)
         if self.by_chance:
@@ -98,7 +98,7 @@ class Replay:
         else:
             outputs, tied = self._judged(x, y)
             same = (task.goal.right(outputs, y) == result.clean[rows].to(x.device)) | tied
-            if task.name == "classify" and not evaluator.runtime.random:
+            if task.has_classes and task.goal.votes and not evaluator.runtime.random:
                 stored = result.predictions[rows, None].to(x.device)
                 others = stored != torch.arange(outputs.shape[1], device=x.device)
                 lead = outputs.amax(1) - outputs.masked_fill(others, -torch.inf).amax(1)
@@ -135,7 +135,7 @@ class Replay:
         else:
             outputs, tied = self._judged(points, y)
             good &= task.goal.fooled(outputs, y) | tied
-            if exact and not task.raced:
+            if exact and not task.exact_margins:  # nothing is a tie, so the answer must repeat too
                 good &= task.goal.answers(outputs, y) == result.answers[rows][these].to(x.device)
         self._blame("examples", what, indices[these], good)
 
@@ -153,7 +153,7 @@ def _unlikely_total(hits: list[int], stored: int) -> Iterator[str]:
         yield f"{stored:,} are stored as right, and fresh calls get about {rates.sum():,.0f} right"
 
 
-def _unlikely_falls(kind: str, hits: list[int], tried: int) -> Iterator[str]:
+def _unlikely_successes(kind: str, hits: list[int], tried: int) -> Iterator[str]:
     """A complaint if too many of the `tried` inputs fell to examples that seldom fool the model.
 
     The stored call is like any of the fresh ones. So whatever the point, the chance that it was

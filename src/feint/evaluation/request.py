@@ -25,7 +25,6 @@ from feint.options import (
 )
 from feint.runs.example_files import png_format, wav_format
 from feint.search import schedule
-from feint.tasks import task_named
 from feint.threat_options import Threats, requested_threat
 
 
@@ -89,7 +88,7 @@ class Request:
 
     def saves_singly(self, inputs: Inputs) -> bool:
         """Whether each example gets a file of its own, as sound and a detector's always do."""
-        always = inputs.source.rate is not None or inputs.loaded.task == "detect"
+        always = inputs.source.rate is not None or inputs.task.saves_files
         return inputs.folder is not None and (self.report.png or always)
 
     def evaluator(
@@ -97,12 +96,12 @@ class Request:
     ) -> tuple[ShardEvaluator, Iterator[Shard]]:
         """The evaluator and all of its shards; for a `stored` run's threat, if one is given."""
         limit, seed, model = self.sample.limit, self.sample.seed, inputs.model
-        task = task_named(inputs.loaded.task)(inputs.source, inputs.loaded.classes, self.goal, seed)
+        task = inputs.task(inputs.source, inputs.loaded.classes, self.goal, seed)
         threats = stored or requested_threat(
             replace(inputs, source=task.source), self.threat, self.norm
         )
         singly = self.saves_singly(inputs)
-        kind = strategies.FullSearch if task.raced else strategies.Pressing
+        kind = strategies.FullSearch if task.full_search else strategies.Pressing
         effort, fast = schedule.effort(self.search.effort), self.search.fast
         search: strategies.Search = kind(effort, threats.radii, fast)
         if self.method is not None:

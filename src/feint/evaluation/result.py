@@ -19,6 +19,7 @@ from feint.report.words import class_name
 from feint.runs.format import FORMAT
 from feint.search.causes import UNSETTLED_SHARE
 from feint.stealth.result import Tampering
+from feint.tasks import Task, task_named
 from feint.threats.threat import Threat
 
 #: The fields of a result that have a row for each input.
@@ -76,7 +77,7 @@ class Result(Reportable):
     cost: Cost
     #: The names and options that the audit was run with.
     settings: Settings
-    #: What the search ran on and found in its first shard, and how many fell to each method.
+    #: What the search ran on and found in its first shard, and how many each attack fooled.
     search: SearchRecord
     #: Sentences: why the run was cut short, the model is constant or inputs are unsettled.
     doubts: list[str] = field(default_factory=list)
@@ -119,9 +120,8 @@ class Result(Reportable):
         )
 
     @property
-    def has_classes(self) -> bool:
-        """Whether `labels` and `answers` are classes. For a detector they count objects."""
-        return self.goal["task"] in ("classify", "embed")
+    def task(self) -> type[Task]:
+        return task_named(self.goal["task"])
 
     @property
     def fooled(self) -> Tensor:

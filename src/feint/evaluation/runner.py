@@ -47,7 +47,7 @@ def run_audit(model: Any, data: Any, request: Request, repeat: str) -> Result:
         inputs = stack.enter_context(
             open_inputs(*given, writes=_FILES, reads=[request.threat.mask], resumable=True)
         )
-        if required is not None and not inputs.source.labelled and inputs.loaded.task == "classify":
+        if required is not None and not inputs.source.labelled and inputs.task.gate_needs_labels:
             raise FeintError(
                 "--fail-under needs labels, since without them a constant model would pass; add "
                 "the labels, or leave it out."
@@ -65,8 +65,8 @@ def run_audit(model: Any, data: Any, request: Request, repeat: str) -> Result:
                 from feint.evaluation.workers import workers_for
 
                 workers = stack.enter_context(workers_for(evaluator, model, request.load, search))
-        hints = None if warm is None else warm.examples
-        loop = ShardLoop(evaluator, checkpoint, workers, hints, request.output.progress)
+        examples = None if warm is None else warm.examples
+        loop = ShardLoop(evaluator, checkpoint, workers, examples, request.output.progress)
         tampering = _search(loop, _discarding(stream, folder), "tampering" not in search.skip)
         if threading.current_thread() is threading.main_thread():
             # From here on, Ctrl-C could only lose what has been found.
@@ -90,7 +90,7 @@ def _search(loop: ShardLoop, stream: Iterator[Shard], scans: bool) -> Tampering 
     """Search every shard, then scan for tampering. Ctrl-C keeps whatever was reached."""
     try:
         loop.search(stream)
-        if scans and can_scan(loop.evaluator) and not (loop.interrupted or loop.misfit):
+        if scans and can_scan(loop.evaluator) and not (loop.interrupted or loop.setup_fault):
             return loop.evaluator.tampering(loop.accumulator.inputs)
     except KeyboardInterrupt:
         if not loop.accumulator.inputs:
@@ -101,7 +101,7 @@ def _search(loop: ShardLoop, stream: Iterator[Shard], scans: bool) -> Tampering 
 
 def can_scan(evaluator: ShardEvaluator) -> bool:
     """Whether an audit of this task and data includes the scan for tampering."""
-    return evaluator.task.raced and not evaluator.source.ragged
+    return evaluator.task.scans and not evaluator.source.ragged
 
 
 def _discarding(stream: Iterator[Shard], folder: RunFolder | None) -> Iterator[Shard]:

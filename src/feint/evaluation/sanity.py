@@ -42,6 +42,5 @@ def one_answer(labels: Tensor, predictions: Tensor, labelled: bool) -> str | Non
         return None
     return (
         "The model gives every input the same answer; check its weights and normalisation, and "
-        "that "
-        "a single output is a logit or a probability."
+        "that a single output is a logit or a probability."
     )

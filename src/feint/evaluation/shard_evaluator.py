@@ -16,7 +16,7 @@ from feint.data.shards import Shard, shards, shuffled
 from feint.data.source import Indices, Source
 from feint.engine.journal import Journal
 from feint.errors import FeintError
-from feint.evaluation.accumulator import ShardResult, entry
+from feint.evaluation.accumulator import ShardResult, shard_result
 from feint.evaluation.sanity import near_chance
 from feint.evaluation.strategies import Search
 from feint.goals import Targeted
@@ -38,7 +38,7 @@ T = TypeVar("T")
 _TAMPERING_INPUTS = 2000
 _PROBED, _PROBE_VALUES = 2, 32
 #: Rows of a shard, and a point to try first for each.
-Hints = tuple[Tensor, Tensor]
+WarmPoints = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -92,7 +92,7 @@ class ShardEvaluator:
         """Where it is cheap, find a bad label now rather than in an hour."""
         if self.source.cheap and self.source.labelled:
             for shard in self.shards():
-                self.task.aimed(self.runtime, shard)
+                self.task.ground_truth(self.runtime, shard)
 
     def _tune(self) -> str | None:
         """Prepare the search, which takes many passes and is not needed to replay a run.
@@ -101,13 +101,13 @@ class ShardEvaluator:
         """
         first, unstable = self.first, None
         with seeded(derive(self.seed, 4), self.model.device):
-            x, y = first.x, self.task.aimed(self.runtime, first)[1]
+            x, y = first.x, self.task.ground_truth(self.runtime, first)[1]
             if isinstance(self.task.goal, Targeted):
-                if (aimed := y[:, 0] != y[:, 1]).any():
-                    x, y = x[aimed], y[aimed]
+                if (off_target := y[:, 0] != y[:, 1]).any():
+                    x, y = x[off_target], y[off_target]
                 elif len(y) == self.total:
                     raise FeintError("Every input is of the target class; choose another --target.")
-            if self.task.raced and len(x) > 1:
+            if self.task.checks_consistency and len(x) > 1:
                 check = partial(inconsistency, self.runtime.exact.model, x[[0, -1]])
                 unstable = self.runtime.batches.first(x[[0, -1]], check)[1]
             self.search.prepare(self.runtime, self.threat, x, y)
@@ -116,7 +116,7 @@ class ShardEvaluator:
     def proved(self, shard: Shard) -> Tensor:
         """Whether a closed form proves each of the shard's inputs robust. There is no search."""
         runtime, device = self.runtime, self.model.device
-        x, y = shard.x.to(device), self.task.aimed(runtime, shard)[1].to(device)
+        x, y = shard.x.to(device), self.task.ground_truth(runtime, shard)[1].to(device)
         state = AttackState(runtime, self.threat, x, y, 0)
         model = closed_form(runtime, self.threat, x, y, *look(runtime.exact.model, x[:2]))
         if model is not None and len(state.survivors()):
@@ -134,7 +134,7 @@ class ShardEvaluator:
         number: int,
         shard: Shard,
         calibration: Findings,
-        hints: Hints | None = None,
+        warm: WarmPoints | None = None,
         journal: Journal | None = None,
         on_batch: Callable[[AttackState], None] = lambda _: None,
     ) -> ShardResult:
@@ -143,32 +143,33 @@ class ShardEvaluator:
         cost, device, started = self.model.cost, self.model.device, time.perf_counter()
         before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
         with seeded(derive(self.seed, 1, number), device):
-            shard, aims = self.task.aimed(self.runtime, shard)
-            given = shard.x.to(device), aims.to(device), derive(self.seed, 2, number), on_batch
+            shard, truth = self.task.ground_truth(self.runtime, shard)
+            given = shard.x.to(device), truth.to(device), derive(self.seed, 2, number), on_batch
             state = AttackState(self.runtime, self.threat, *given)
             if state.undefined.any():
+                at = int(shard.indices[state.undefined.cpu()][0])
                 raise FeintError(
-                    "The model returns NaN for input "
-                    f"{int(shard.indices[state.undefined.cpu()][0])}"
-                    "; check its weights and its preprocessing."
+                    f"The model returns NaN for input {at}; check its weights and its "
+                    "preprocessing."
                 )
             # Sorted data may begin with one hard class, so a shard of one class decides nothing.
             telling = number == 0 and (len(shard.y.unique()) > 1 or len(shard.y) == self.total)
-            misfit = self.near_chance(shard.y, state.predictions.cpu()) if telling else None
-            misfit = unstable or misfit
+            setup_fault = self.near_chance(shard.y, state.predictions.cpu()) if telling else None
+            setup_fault = unstable or setup_fault
             try:
-                if misfit is None:
+                if setup_fault is None:
                     if self.search.noisy:
                         state.try_noise()
-                    if hints is not None:
-                        state.try_points(hints[0].to(device), hints[1].to(device), "warm start")
+                    if warm is not None:
+                        state.try_points(warm[0].to(device), warm[1].to(device), "warm start")
                     findings = self.search(state, calibration)
             except KeyboardInterrupt:
                 self.runtime.journal.flush()
-            found = entry(shard, state, findings, self.saving, self.search.knowledge == "white")
+            white = self.search.knowledge == "white"
+            found = shard_result(shard, state, findings, self.saving, white)
         seconds = time.perf_counter() - started
         found.cost = Cost(cost.forward - before.forward, cost.backward - before.backward, seconds)
-        found.misfit = misfit
+        found.setup_fault = setup_fault
         return found
 
     def _on_sample(self, count: int, work: Callable[[Model, Callable[[], Subject]], T]) -> T:

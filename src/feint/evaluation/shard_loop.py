@@ -17,10 +17,10 @@ from feint.engine.runtime import VOTES
 from feint.errors import FeintError
 from feint.evaluation.accumulator import Accumulator, ShardResult
 from feint.evaluation.checkpoint import Checkpoint
-from feint.evaluation.report.record_types import GoalRecord, SearchRecord, Settings
+from feint.evaluation.report.record_types import SearchRecord, Settings
 from feint.evaluation.result import Result
 from feint.evaluation.sanity import one_answer
-from feint.evaluation.shard_evaluator import Hints, ShardEvaluator
+from feint.evaluation.shard_evaluator import ShardEvaluator, WarmPoints
 from feint.models.model import Cost
 from feint.options import Progress
 from feint.runs.fingerprints import of_shard
@@ -57,27 +57,27 @@ class ShardLoop:
     inherited: float = 0.0
     interrupted: bool = False
     #: Why the model was not searched, if it was not.
-    misfit: str | None = None
+    setup_fault: str | None = None
 
     def search(self, stream: Iterable[Shard]) -> None:
-        """Enter each shard in order, until all are finished or one is not."""
+        """Search each shard in order, until all are finished or one is not."""
         self.evaluator.tune()
         setup = self.evaluator.model.cost
         self.cost = Cost(setup.forward, setup.backward)
-        for digest, found in self._entries(stream):
+        for digest, found in self._shard_results(stream):
             self.accumulator.trim(found)
             self.cost.forward += found.cost.forward
             self.cost.backward += found.cost.backward
             self.digests.append(digest)
             self.accumulator.add(found)
             if found.findings is None:
-                self.misfit, self.interrupted = found.misfit, found.misfit is None
+                self.setup_fault, self.interrupted = found.setup_fault, found.setup_fault is None
                 return
             self.findings.append(found.findings)
             self._report(0, 0, 0)
 
-    def _entries(self, stream: Iterable[Shard]) -> Iterator[tuple[str, ShardResult]]:
-        """Each shard's digest and entry, in order. Work is kept as soon as it is done."""
+    def _shard_results(self, stream: Iterable[Shard]) -> Iterator[tuple[str, ShardResult]]:
+        """Each shard's digest and result, in order. Work is kept as soon as it is done."""
         checkpoint, workers = self.checkpoint, self.workers
         waiting: dict[int, str] = {}
         ready: dict[int, ShardResult] = {}
@@ -100,16 +100,12 @@ class ShardLoop:
 
         for number, shard in enumerate(stream):
             digest = waiting[number] = of_shard(shard) if checkpoint else ""
-            if checkpoint and (kept := checkpoint.entry(number, digest)):
+            if checkpoint and (kept := checkpoint.load(number, digest)):
                 ready[number] = kept
                 self.inherited += kept.cost.seconds
             else:
-                given = (
-                    number,
-                    shard,
-                    self.findings[0] if number else Findings(),
-                    self._hints(shard),
-                )
+                calibration = self.findings[0] if number else Findings()
+                given = number, shard, calibration, self._warm_points(shard)
                 notes = checkpoint.notes(number, digest) if checkpoint else None
                 if workers and number:
                     workers.submit(*given, notes)
@@ -121,7 +117,7 @@ class ShardLoop:
         while waiting:
             yield oldest()
 
-    def _hints(self, shard: Shard) -> Hints | None:
+    def _warm_points(self, shard: Shard) -> WarmPoints | None:
         old = self.warm or {}
         found = {row: old[at] for row, at in enumerate(shard.indices.tolist()) if at in old}
         if any(point.shape != shard.x.shape[1:] for point in found.values()):
@@ -130,10 +126,8 @@ class ShardLoop:
 
     def _watcher(self, shard: Shard) -> Callable[[AttackState], None]:
         cost, inputs = self.evaluator.model.cost, self.accumulator.inputs
-        before, expected = (
-            cost.passes,
-            (self.cost.passes / inputs if inputs else _USUAL_PASSES) * len(shard.x),
-        )
+        before = cost.passes
+        expected = (self.cost.passes / inputs if inputs else _USUAL_PASSES) * len(shard.x)
 
         def watch(state: AttackState) -> None:
             spent = cost.passes - before
@@ -175,17 +169,9 @@ class ShardLoop:
 
     def result(self, settings: Mapping[str, Any], opaque: str | None = None, **more: Any) -> Result:
         """What was found so far, with `more` fields. `opaque` is why there are no gradients."""
-        evaluator, accumulator, columns = (
-            self.evaluator,
-            self.accumulator,
-            self.accumulator.columns(),
-        )
-        source, task, runtime, given = (
-            evaluator.source,
-            evaluator.task,
-            evaluator.runtime,
-            evaluator.search.radii,
-        )
+        evaluator, accumulator = self.evaluator, self.accumulator
+        source, task, runtime = evaluator.source, evaluator.task, evaluator.runtime
+        columns, given = accumulator.columns(), evaluator.search.radii
         search: SearchRecord = {
             "ran_on": runtime.path,
             "gradients": runtime.gradients,
@@ -200,29 +186,31 @@ class ShardLoop:
             "blind": sorted(runtime.diagnosis.blind),
             "unsettled_by": {str(cause): count for cause, count in self._unsettled().items()},
             "shards": len(self.digests),
-            "fooled_by": dict(accumulator.falls),
+            "fooled_by": dict(accumulator.fooled_by),
             "no_gradients_because": opaque,
         }
         # Near chance, whatever was measured was not the model that was meant.
-        misfit = self.misfit or evaluator.near_chance(columns["labels"], columns["predictions"])
+        setup_fault = self.setup_fault or evaluator.near_chance(
+            columns["labels"], columns["predictions"]
+        )
         chosen = self.findings[0].radii if self.findings else []
         constant = None
-        if accumulator.robust and task.raced:
+        if accumulator.robust and task.doubts_constant:
             constant = one_answer(columns["labels"], columns["predictions"], source.labelled)
         stopped = f"The run was cut short after reaching {accumulator.inputs:,} inputs."
         unsure = self._search_doubts()
         doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *unsure]
         return Result(
             evaluator.threat,
-            cast(GoalRecord, {"task": task.name, "text": task.describe(), **task.record()}),
+            task.goal_record(),
             **columns,
             settings=cast(Settings, {**settings, "noise": evaluator.search.noisy}),
             search=search,
-            doubts=[misfit] if misfit else doubts,
+            doubts=[setup_fault] if setup_fault else doubts,
             labelled=source.labelled or source.objects is not None,
             rate=source.rate,
             texts=accumulator.texts,
-            cut_short=self.interrupted or misfit is not None,
+            cut_short=self.interrupted or setup_fault is not None,
             interrupted=self.interrupted,
             constant=constant is not None,
             class_names=task.names,

@@ -25,9 +25,9 @@ def claimed(result: Result) -> Tensor:
 
 def applies(evaluator: ShardEvaluator, result: Result) -> bool:
     """Whether the verdict rests on such inputs, and on a search that the settings describe."""
-    raced = evaluator.task.raced and result.radii_given and result.settings["method"] is None
+    repeatable = evaluator.task.full_search and result.settings["method"] is None
     earned = result.format > 1 and result.verdict in ("pass", "measured")
-    return raced and earned and bool(claimed(result).any())
+    return repeatable and result.radii_given and earned and bool(claimed(result).any())
 
 
 def overclaims(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
@@ -47,7 +47,7 @@ def overclaims(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
         if run.interrupted:
             raise KeyboardInterrupt
         again, among = run.result(result.settings), torch.isin(part.indices, wanted)
-        # Whether a random model falls to one call is a matter of chance.
+        # Whether a random model fooled_by to one call is a matter of chance.
         lost = again.unsettled if evaluator.runtime.random else again.unsettled | again.fooled
         count, total = int(lost[among].sum()), int(among.sum())
         if count <= _TOLERATED * total or (part is shard and count <= 2):

@@ -13,11 +13,7 @@ from safetensors.torch import load, save
 
 from feint import limits
 from feint.errors import FeintError, explained
-from feint.evaluation.report.record_types import (
-    AuditRecord,
-    AuditRecordFormat1,
-    TamperingRecord,
-)
+from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1, TamperingRecord
 from feint.evaluation.result import COLUMNS, Result
 from feint.report.envelope import Envelope
 from feint.runs.examples import StoredExamples, own_file
@@ -26,6 +22,7 @@ from feint.runs.records import copy_fields, parse
 from feint.runs.threats import threat_from, threat_tensors
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import Alarm, Difference, Exposure, Scan, Tampering
+from feint.tasks import TASKS
 
 TABLE = "inputs.safetensors"
 #: The columns that format 1 lacks.
@@ -95,6 +92,11 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
     if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
         raise ValueError("its columns differ in length")
     stored = parse(AuditRecordFormat1 if report["format"] == 1 else AuditRecord, report)
+    if (task := stored.goal["task"]) not in TASKS:
+        raise FeintError(
+            f"The run in {folder} is of the task {task}, which is unknown; import the code that "
+            "defines it first."
+        )
     examples = StoredExamples.found_in(folder, parse(list[str], report.get("files"), "files"))
     return copy_fields(
         Result,

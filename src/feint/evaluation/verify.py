@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from feint.data.targets import Places
 from feint.errors import FeintError, explained
 from feint.evaluation import spot_check
 from feint.evaluation.evidence import Verification
@@ -24,7 +23,7 @@ from feint.evaluation.storage import load_result, read_report, scan_from
 from feint.loading import open_inputs
 from feint.models.load import Loaded
 from feint.models.sklearn_state import has_records
-from feint.options import GoalOptions, LoadOptions, PathLike, SampleOptions, SearchOptions
+from feint.options import LoadOptions, PathLike, SampleOptions, SearchOptions
 from feint.runs import fingerprints
 from feint.runs.folder import alike
 from feint.stealth.commands import run_scan
@@ -135,11 +134,7 @@ def _replayed(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 def _goal(result: Result) -> dict[str, Any]:
     """The options that give a stored run's task and goal, and its names for the classes."""
-    stored: dict[str, Any] = dict(result.goal)
-    options = {name: stored[name] for name in ("task", *GoalOptions.specs()) if name in stored}
-    options.pop("fmr", None)  # the threshold that it led to is stored
-    if options.get("target") is not None and options["task"] != "transcribe":
-        options["target"] = Places(torch.tensor(options["target"]))
+    options = result.task.stored_options(result.goal) | {"task": result.task.name}
     if result.settings["loading"]["classes"] and result.class_names:
         options["classes"] = list(result.class_names)
     return options
@@ -154,7 +149,7 @@ def _dropped_doubts(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
         return
     if evaluator.near_chance(labels, predictions):
         yield "the clean accuracy is near chance"
-    constant = evaluator.task.raced and one_answer(labels, predictions, source.labelled)
+    constant = evaluator.task.doubts_constant and one_answer(labels, predictions, source.labelled)
     if constant and result.robust.any() and not result.constant:
         yield "the model gives every input the same answer"
 

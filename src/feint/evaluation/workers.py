@@ -23,7 +23,7 @@ from feint.engine.journal import Journal, Note
 from feint.errors import FeintError, brief, explained, extra
 from feint.evaluation.accumulator import ShardResult
 from feint.evaluation.cluster import connected
-from feint.evaluation.shard_evaluator import Hints, ShardEvaluator
+from feint.evaluation.shard_evaluator import ShardEvaluator, WarmPoints
 from feint.models.functions import Function
 from feint.models.load import load_model
 from feint.models.model import Cost, borrow
@@ -134,7 +134,7 @@ class Workers:
         number: int,
         shard: Shard,
         calibration: Findings,
-        hints: Hints | None,
+        warm: WarmPoints | None,
         notes: list[Note] | None,
     ) -> None:
         """Start on a shard; or with `notes`, go on with its journal."""
@@ -142,9 +142,7 @@ class Workers:
             lasting = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
             self._post = extra("ray.util.queue", "ray").Queue(actor_options=lasting)
         alone = Shard(*(part.clone() for part in shard))  # a view would take its whole storage
-        task = self._remote.remote(
-            self._job, (number, alone, calibration, hints), notes, self._post
-        )
+        task = self._remote.remote(self._job, (number, alone, calibration, warm), notes, self._post)
         self._numbers[task] = number
 
     def collect(

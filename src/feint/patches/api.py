@@ -39,7 +39,7 @@ from feint.report.output import write_report
 from feint.report.repeat import with_repeat
 from feint.runs.example_files import npy
 from feint.runs.folder import RunFolder
-from feint.tasks import Task, task_named
+from feint.tasks import Task
 from feint.threats.lp import make_threat
 from feint.threats.patch import make_placing
 
@@ -60,7 +60,7 @@ def patch(
     in_place: bool = False,
     steps: int = 600,
     width_cm: float = 10.0,
-    task: Literal["classify", "detect"] | None = None,
+    task: str | None = None,
     goal: Literal["vanish", "relabel"] | None = None,
     threshold: float | None = None,
     limit: int | None = None,
@@ -96,20 +96,18 @@ def patch(
     bounds = make_threat("linf", 0, input_range).bounds
     named = model, data, LoadOptions.of(given), seed, OutputOptions.of(given)
     with open_inputs(*named, writes=["patch.png", "patch.pdf"], reads=[mask]) as job:
-        if job.loaded.task not in ("classify", "detect"):
+        if job.task.patch_on is None:
             raise FeintError("A patch is for a classifier or a detector; try feint audit --mask.")
-        aim = GoalOptions(target, goal=goal, threshold=threshold)
-        work = task_named(job.loaded.task)(job.source, job.loaded.classes, aim, seed)
+        work = job.task(job.source, job.loaded.classes, GoalOptions.of(given), seed)
         lent = job.model
         order = shuffled(job.source, limit, seed)
         first = next(shards(job.source, order[:1], bounds, lent.point_dtype))
         if first.x.ndim not in (3, 4) or len(order) < 2:
             raise FeintError("A patch needs two pictures or more, so that some can be held out.")
         channels, height, width = optimiser.Scene.planes(first.x).shape[1:]
-        scene = optimiser.Scene(
-            make_placing(height, width, share, shape, in_place), bounds, not work.raced
-        )
-        scene.placing.check_fits(height, width)
+        placing = make_placing(height, width, share, shape, in_place)
+        scene = optimiser.Scene(placing, bounds, work.patch_on == "objects")
+        placing.check_fits(height, width)
         rows = order[: max(2, min(_MOST_PICTURES, _MOST_VALUES // first.x.numel()))].copy()
         rows.sort()
         held = list(shards(job.source, rows, bounds, lent.point_dtype))
@@ -123,10 +121,10 @@ def patch(
         cost = replace(lent.cost, seconds=time.perf_counter() - started)
         found = PatchResult(
             pixels / 255,
-            scene.placing,
+            placing,
             *trials,
             pictures=(len(training), len(testing)),
-            goal={"task": work.name, "text": work.describe(), **work.record()},
+            goal=work.goal_record(),
             settings={"model": job.loaded.name, "data": job.source.name, "seed": seed},
             steps=(maker.steps, steps),
             width_cm=options.width_cm,
@@ -143,14 +141,14 @@ def _usable(work: Task, runtime: Runtime, held: list[Shard]) -> Pictures:
     """The pictures that the model gets right and the goal applies to, each as a batch of one."""
     usable, labels, answers, goal = [], [], [], work.goal
     while held:
-        shard, y = work.aimed(runtime, held.pop(0))
+        shard, y = work.ground_truth(runtime, held.pop(0))
         right = torch.ones(len(y), dtype=torch.bool)
         if work.source.labelled:
             outputs = work.outputs(runtime, shard)
             right = goal.right(outputs, y)
             labels.append(shard.y)
             answers.append(outputs.argmax(1))
-        elif not work.raced:
+        elif work.patch_on == "objects":
             right = goal.right(y, y)
         right &= y[:, 0] != y[:, 1] if isinstance(goal, Targeted) else True
         usable += [(shard.x[at : at + 1], y[at : at + 1]) for at in right.nonzero()[:, 0].tolist()]
@@ -216,10 +214,8 @@ class _Maker:
     @torch.no_grad()
     def tried(self, pictures: Pictures, patch: Tensor) -> Trial:
         """Every patch meets the same placements, none of which it was trained on."""
-        generator, goal = (
-            torch.Generator().manual_seed(derive(self.seed, 2)),
-            self.runtime.exact.goal,
-        )
+        generator = torch.Generator().manual_seed(derive(self.seed, 2))
+        goal = self.runtime.exact.goal
         trial, detects = Trial(), self.scene.on_objects
         trials = pictures * max(1, (_DETECTOR_TRIALS if detects else _TRIALS) // len(pictures))
         size = 1 if detects else 16

@@ -10,9 +10,10 @@ from msgspec import Struct
 from feint.evaluation.report.record_types import GoalRecord
 from feint.evaluation.report.summary import panel
 from feint.models.model import Cost
-from feint.report.section import Panel, Section, Verdict
+from feint.report.section import Figure, Panel, Section, Verdict
 from feint.report.words import class_name, cost_text, percent
 from feint.runs.records import copy_fields
+from feint.tasks import task_named
 from feint.threats.patch import TURN, ZOOM
 
 if TYPE_CHECKING:
@@ -46,10 +47,10 @@ class PatchRecord(Struct):
 
 
 def section(found: PatchResult) -> Section:
-    placing, detects = found.placing, found.goal["task"] == "detect"
+    placing, detects = found.placing, task_named(found.goal["task"]).patch_on == "objects"
     unit, name = "objects" if detects else "placements", partial(class_name, found.class_names)
 
-    def figure(title: str, trial: Trial) -> tuple[str, str, str]:
+    def figure(title: str, trial: Trial) -> Figure:
         counts = f"{trial.fooled:,} of {trial.tried:,} {unit}"
         return title, percent(trial.fooled, trial.tried), counts
 

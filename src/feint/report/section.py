@@ -29,6 +29,8 @@ class Panel(NamedTuple):
     boxes: Sequence[tuple[float, float, float, float, str]] = ()
 
 
+#: A main number: its name, the number and its detail.
+Figure = tuple[str, str, str]
 #: A title, and a row of panels.
 Card = tuple[str, list[Panel]]
 Line = tuple[Sequence[float], Sequence[float]]
@@ -53,8 +55,7 @@ class Section:
     title: str
     tone: Verdict
     verdict: str
-    #: The main numbers: a name, the number and its detail.
-    figures: list[tuple[str, str, str]] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
     lines: list[tuple[str, str]] = field(default_factory=list)
     #: A row of headings, then the rows.
     table: list[list[str]] = field(default_factory=list)

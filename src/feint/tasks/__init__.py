@@ -1,21 +1,11 @@
-"""What a model is for: one file for each task, with its goal and what that needs of each input."""
+"""What a model is for. Each file here defines one `Task`, which registers itself by its name."""
 
-from feint.errors import FeintError
-from feint.tasks.classification import Classifying
-from feint.tasks.detection import Detecting
-from feint.tasks.embedding import Matching
-from feint.tasks.regression import Measuring
-from feint.tasks.task import Task
-from feint.tasks.transcription import Transcribing
+from importlib import import_module
+from pkgutil import iter_modules
+
+from feint.tasks.task import TASKS, Task, task_named
 
 __all__ = ["TASKS", "Task", "task_named"]
 
-TASKS: dict[str, type[Task]] = {
-    kind.name: kind for kind in (Classifying, Measuring, Detecting, Matching, Transcribing)
-}
-
-
-def task_named(name: str) -> type[Task]:
-    if name not in TASKS:
-        raise FeintError(f"--task {name} is unknown; choose one of {', '.join(TASKS)}.")
-    return TASKS[name]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -20,15 +20,24 @@ from feint.tasks.task import Task
 from feint.threats.audio import in_rooms
 
 
-class Classifying(Task):
-    name = "classify"
+class Classification(Task):
+    """One score for each class. Without labels, the model's own answers stand in for them."""
+
+    name = pretrained_head = "classify"
     takes = ("target", "top_k", "logit", "rooms")
-    _folders: list[int] | None = None
-    _targets: Tensor | None = None
+    model_specific = ("logit",)
+    has_classes = gate_needs_labels = True
+    patch_on = "pictures"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.goal = make_goal(self.options.target is not None, self.options.top_k)
+        # Each folder's class, and the target classes. Both need the number of outputs.
+        self._folders: list[int] | None = None
+        self._targets: Tensor | None = None
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         source, options = self.source, self.options
-        self.goal = make_goal(options.target is not None, options.top_k)
         model = fitted(model, first.x, first.y if source.labelled else None)
         require_one_output(model, source.labelled)
         if not source.labelled:
@@ -44,7 +53,7 @@ class Classifying(Task):
             self._targets = read_targets(options.target, source, known, runtime.outputs)
         return runtime
 
-    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
         if self.source.labelled:
             values = self.classes.names if self.classes.by_value else ()
             shard = labelled(shard, self._folders, runtime.outputs, values)
@@ -69,9 +78,5 @@ class Classifying(Task):
 
     def record(self) -> dict[str, Any]:
         target = None if self._targets is None else self._targets.tolist()
-        return {
-            "target": target,
-            "top_k": self.options.top_k,
-            "logit": self.options.logit,
-            "rooms": self.options.rooms,
-        }
+        options = {name: getattr(self.options, name) for name in self.takes}
+        return options | {"target": target}

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 import torch.nn.functional as F
+from msgspec import Meta, Struct
+from msgspec.structs import astuple
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from feint.data.classes import Classes, find_class
+from feint.data.classes import Classes, check_names, find_class
 from feint.data.shards import Shard
 from feint.data.targets import read_targets
 from feint.engine.runtime import Runtime
 from feint.errors import FeintError
 from feint.goals import Goal, steered
 from feint.models.model import Model
-from feint.tasks.task import Task
+from feint.report.section import Figure
+from feint.report.words import percent
+from feint.tasks.task import StructuredTask
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
 
 #: A row of the flat output is a box, a label, a score, and 1 if the detector reported it.
 _ROWS, _WIDTH = 300, 7
@@ -91,9 +98,8 @@ class Lost(Goal):
         return (self._reported(boxes, overlaps) & (boxes[:, None, :, 4] == y[:, :, 4:])).any(2)
 
     def _reported(self, boxes: Tensor, overlaps: Tensor) -> Tensor:
-        return (overlaps >= _COVERS) & ((boxes[..., 5] > self.threshold) & (boxes[..., 6] > 0))[
-            :, None
-        ]
+        reported = (boxes[..., 5] > self.threshold) & (boxes[..., 6] > 0)
+        return (overlaps >= _COVERS) & reported[:, None]
 
     def gone(self, outputs: Tensor, y: Tensor) -> Tensor:
         """For each object, whether the goal is met, by the boxes that the detector reports."""
@@ -144,19 +150,33 @@ class Lost(Goal):
         return [{"boxes": rows.tolist()} for rows in self.reported(outputs)]
 
 
-class Detecting(Task):
+class ObjectCounts(Struct):
+    """How many objects a detector had to find, found, and lost to the examples."""
+
+    labelled: Annotated[int, Meta(ge=0)]
+    found: Annotated[int, Meta(ge=0)]
+    lost: int
+
+
+def _objects(result: Result) -> ObjectCounts:
+    """A detector's labels, predictions and answers count the objects in each picture."""
+    found = int(result.predictions.sum())
+    return ObjectCounts(int(result.labels.sum()), found, found - int(result.answers.sum()))
+
+
+class Detection(StructuredTask):
     """The objects to lose are those that the detector finds, of the labelled ones if any are."""
 
-    name = "detect"
+    name = pretrained_head = "detect"
     takes = ("goal", "target", "threshold")
     goals = ("vanish", "relabel")
-    raced = False
+    ragged = saves_files = True
+    patch_on = "objects"
     goal: Lost
 
-    def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+    def __post_init__(self) -> None:
+        super().__post_init__()
         options, target = self.options, None
-        if first.x.ndim != 4:
-            raise FeintError("A detector takes pictures; give a folder of them, or a COCO file.")
         if options.target is not None:
             if options.goal == "vanish":
                 raise FeintError("An object that vanishes has no --target; leave one of them out.")
@@ -175,9 +195,12 @@ class Detecting(Task):
         named = {o.number: o.name for objects in self.source.objects or () for o in objects}
         self._numbers = {number: self._number(number, name) for number, name in named.items()}
         self.names = self.names or [named.get(n, str(n)) for n in range(max(named, default=-1) + 1)]
-        return self.plain_runtime(
-            replace(model, module=_Flat(model.module, target)), first, batch_size
-        )
+
+    def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
+        if first.x.ndim != 4:
+            raise FeintError("A detector takes pictures; give a folder of them, or a COCO file.")
+        module = _Flat(model.module, self.goal.target)
+        return self.plain_runtime(replace(model, module=module), first, batch_size)
 
     def _number(self, number: int, name: str) -> int:
         """A category's class: by its name if the detector's classes have names."""
@@ -190,7 +213,7 @@ class Detecting(Task):
                 "those in order with --classes FILE."
             ) from None
 
-    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
         outputs, labelled = self.outputs(runtime, shard), self.source.objects
         objects = [rows[:, :5] for rows in self.goal.reported(outputs)]
         if labelled is not None:
@@ -199,10 +222,8 @@ class Detecting(Task):
             )
             objects = [outputs.new_tensor(rows).view(-1, 5) for rows in listed]
         y = pad_sequence([*objects, outputs.new_zeros(1, 5)], True, -1.0)[:-1]
-        y[
-            ~self.goal.seen(outputs, y)
-            | (y[..., 4] == (-1 if self.goal.target is None else self.goal.target))
-        ] = -1
+        target = -1 if self.goal.target is None else self.goal.target
+        y[~self.goal.seen(outputs, y) | (y[..., 4] == target)] = -1
         return shard._replace(y=torch.tensor([len(rows) for rows in objects])), y
 
     def describe(self) -> str:
@@ -218,3 +239,29 @@ class Detecting(Task):
         goal = self.goal
         kind = "relabel" if goal.relabel else "vanish"
         return {"goal": kind, "target": goal.target, "threshold": goal.threshold}
+
+    @classmethod
+    def named_classes(cls, own: Classes, given: Classes) -> Classes:
+        if own.names:  # a detector's outputs do not show how many classes it has
+            check_names(given.names, len(own.names))
+        return given
+
+    @classmethod
+    def totals(cls, result: Result) -> dict[str, Any]:
+        return {"objects": _objects(result)}
+
+    @classmethod
+    def headline(cls, result: Result) -> str:
+        counts = _objects(result)
+        return f"{counts.lost:,} of the {counts.found:,} objects that it found were lost."
+
+    @classmethod
+    def figures(cls, result: Result, robust: tuple[str, str]) -> list[Figure]:
+        labelled, found, lost = astuple(_objects(result))
+        recall = "Objects found", percent(found, labelled), f"{found:,} of {labelled:,} labelled"
+        detail = f"{lost:,} of {found:,}, with one change a picture"
+        return [
+            *[recall] * result.labelled,
+            ("Objects lost", percent(lost, found), detail),
+            ("Pictures that lose none", *robust),
+        ]

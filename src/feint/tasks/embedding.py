@@ -65,13 +65,22 @@ def _partners(labels: Tensor, same: bool, generator: torch.Generator) -> tuple[T
     return inputs, order[partner[choices > 0]][ascending]
 
 
-class Matching(Task):
-    """Each input is changed, and its partner is left as it is."""
+class Embedding(Task):
+    """Verification of pairs by cosine similarity. One input of each pair is changed."""
 
-    name = "embed"
+    name = pretrained_head = "embed"
     takes = ("goal", "threshold", "fmr")
     goals = ("both", "dodge", "impersonate")
+    model_specific = ("threshold",)  # each model has its own, at the same false-match rate
+    has_classes = True
     goal: Match
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not -1 < (self.options.threshold or 0) < 1:
+            raise FeintError("--threshold is a cosine similarity; give one between -1 and 1.")
+        self._fmr = parsing.share("--fmr", self.options.fmr or "0.1%")
+        self.names = ["same", "different"]
 
     def choose_inputs(self, model: Model, bounds: tuple[float, float]) -> None:
         """Embed all of the data, set the threshold, and make the pairs the inputs."""
@@ -79,7 +88,6 @@ class Matching(Task):
         source, wanted = self.source, self.options.goal or "both"
         if not source.labelled:
             raise FeintError("Matching needs identities; put each one's inputs in its own folder.")
-        self._fmr = parsing.share("--fmr", self.options.fmr or "0.1%")
         found: list[Tensor] = []
         labels, batches = [], Batches(32)
         for shard in shards(source, None, bounds, model.point_dtype):
@@ -90,10 +98,7 @@ class Matching(Task):
             labels.append(shard.y)
         self._embeddings, y = torch.cat(found), torch.cat(labels)
         generator = torch.Generator().manual_seed(self.seed)
-        self.goal, self.names = (
-            Match(self._threshold(y, torch.Generator().manual_seed(0))),
-            ["same", "different"],
-        )
+        self.goal = Match(self._threshold(y))
         kinds = [kind for kind in ("dodge", "impersonate") if wanted in ("both", kind)]
         pairs = [_partners(y, kind == "dodge", generator) for kind in kinds]
         for kind, (inputs, _) in zip(kinds, pairs, strict=True):
@@ -118,13 +123,11 @@ class Matching(Task):
             source, size=len(own), read=read, folders=None, files=files, cheap=False
         )
 
-    def _threshold(self, y: Tensor, generator: torch.Generator) -> float:
+    def _threshold(self, y: Tensor) -> float:
         """The least similarity that no more than the false-match rate of strangers exceed."""
         if self.options.threshold is not None:
-            if not -1 < self.options.threshold < 1:
-                raise FeintError("--threshold is a cosine similarity; give one between -1 and 1.")
-            return float(self.options.threshold)
-        some = torch.randperm(len(y), generator=generator)[:_CALIBRATED_ON]
+            return self.options.threshold
+        some = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))[:_CALIBRATED_ON]
         strangers = (y[some, None] != y[some]).triu()
         similar = (self._embeddings[some] @ self._embeddings[some].T)[strangers]
         allowed = math.floor(self._fmr * len(similar) + 1e-9)
@@ -135,7 +138,7 @@ class Matching(Task):
             )
         return float(similar.topk(allowed + 1).values[-2:].double().mean())
 
-    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
         partners = self._embeddings[self._others[shard.indices]]
         return shard, torch.cat([shard.y[:, None].to(partners), partners], 1)
 

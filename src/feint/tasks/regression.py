@@ -1,4 +1,4 @@
-"""Models whose outputs are quantities."""
+"""Regression models."""
 
 from __future__ import annotations
 
@@ -14,19 +14,21 @@ from feint.models.refusals import no_tolerance
 from feint.tasks.task import Task
 
 
-class Measuring(Task):
+class Regression(Task):
+    """Outputs are quantities, which may move by a tolerance from their clean values."""
+
     name = "measure"
     takes = ("tolerance",)
     goal: Moved
 
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.options.tolerance is None:
             raise no_tolerance()
         self.goal = Moved(parsing.positive("--tolerance", self.options.tolerance))
         self.source = self.source.unlabelled()
 
-    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
         return shard, self.outputs(runtime, shard)
 
     def describe(self) -> str:

@@ -1,16 +1,19 @@
-"""What every task provides."""
+"""The base class of tasks, and the registry in which each is found by its name."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from feint.data.classes import Classes
 from feint.data.shards import Shard, as_tensor
 from feint.data.source import Source
+from feint.data.targets import Places
 from feint.engine.batching import Batches
 from feint.engine.engine import Engine
 from feint.engine.runtime import Runtime, setup, size_batches
@@ -19,21 +22,76 @@ from feint.goals import Goal
 from feint.models.calling import fitted, has_embedding, refuse_token_ids, require_one_output
 from feint.models.model import Model
 from feint.options import GoalOptions
+from feint.report.section import Figure, Section
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
+
+TASKS: dict[str, type[Task]] = {}
 
 
+def task_named(name: str) -> type[Task]:
+    if name not in TASKS:
+        raise FeintError(f"--task {name} is unknown; choose one of {', '.join(TASKS)}.")
+    return TASKS[name]
+
+
+@dataclass(eq=False, repr=False)
 class Task(ABC):
-    """A model's purpose, for one set of data."""
+    """What a model is for, applied to one set of data. A subclass with a `name` registers itself.
 
+    Instance methods serve a running audit. Class methods serve its report, which is also written
+    again from a run folder, without the model.
+    """
+
+    #: What `--task` and a stored run call it.
     name: ClassVar[str]
-    #: The `GoalOptions` that it can meet.
-    takes: ClassVar[tuple[str, ...]]
-    #: The choices of `--goal`, of which the first is the default.
+    #: The `GoalOptions` that apply to it, and the choices of `--goal`.
+    takes: ClassVar[tuple[str, ...]] = ()
     goals: ClassVar[tuple[str, ...]] = ()
-    #: Whether its margins suit the search. If not, it gets plain descents.
-    raced: ClassVar[bool] = True
-    goal: Goal
+    #: The keys of `record` that depend on the model, and may differ between two compared runs.
+    model_specific: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, source: Source, classes: Classes, options: GoalOptions, seed: int) -> None:
+    #: The head that a `timm:` or `hf:` model is loaded with. By default, the one that it has.
+    pretrained_head: ClassVar[str | None] = None
+    #: Whether the data has a class label for each input, and whether pictures may differ in size.
+    reads_labels: ClassVar[bool] = True
+    ragged: ClassVar[bool] = False
+    #: Whether a result's labels and answers are classes, so that it is also reported by class.
+    has_classes: ClassVar[bool] = False
+    #: Whether `--fail-under` is refused for data without labels.
+    gate_needs_labels: ClassVar[bool] = False
+    #: Whether each example gets a file of its own even without `--png`.
+    saves_files: ClassVar[bool] = False
+    #: What `feint patch` puts its patch on, if it applies.
+    patch_on: ClassVar[Literal["pictures", "objects"] | None] = None
+
+    #: Whether it gets the scheduled search with all of its self-checks, or only plain descents.
+    full_search: ClassVar[bool] = True
+    #: Whether margins are in the units of the outputs, so that one near zero is a tie.
+    exact_margins: ClassVar[bool] = True
+    #: Whether an audit scans for tampering; checks that an output depends on its own input alone;
+    #: and doubts a model that gives every input the same answer.
+    scans: ClassVar[bool] = True
+    checks_consistency: ClassVar[bool] = True
+    doubts_constant: ClassVar[bool] = True
+
+    #: The inputs to search around.
+    source: Source
+    classes: Classes
+    options: GoalOptions
+    seed: int
+    #: Set by `__post_init__`, or by `choose_inputs` if it depends on the model.
+    goal: Goal = field(init=False)
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            if TASKS.get(cls.name, cls).__module__ != cls.__module__:
+                raise FeintError(f"There is a task called {cls.name} already; choose another name.")
+            TASKS[cls.name] = cls
+
+    def __post_init__(self) -> None:
+        options = self.options
         for name, spec in options.specs().items():
             value, default = getattr(options, name), getattr(GoalOptions, name)
             usual = value is None if default is None else value == default
@@ -41,12 +99,10 @@ class Task(ABC):
                 raise FeintError(f"{spec.flag} does not apply to --task {self.name}; leave it out.")
         if options.goal not in (None, *self.goals):
             raise FeintError(f"--goal {options.goal} is unknown; choose {' or '.join(self.goals)}.")
-        if options.rooms and source.rate is None:
+        if options.rooms and self.source.rate is None:
             raise FeintError("--rooms needs sound; give clips, or arrays with --rate.")
-        #: The inputs to search around.
-        self.source, self.classes, self.options, self.seed = source, classes, options, seed
         #: What the model's answers are called.
-        self.names: Sequence[str] | None = classes.names or None
+        self.names: Sequence[str] | None = self.classes.names or None
 
     def choose_inputs(self, model: Model, bounds: tuple[float, float]) -> None:
         """Refuse inputs that cannot be changed, or replace `source` if it depends on the model."""
@@ -54,32 +110,79 @@ class Task(ABC):
             refuse_token_ids(model, as_tensor(chunk[0]))
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
-        """Set the model up, and settle `goal`."""
+        """The runtime that calls the model, tried on the `first` shard."""
         model = fitted(model, first.x, quantities=True)
         require_one_output(model, labelled=False)
         return setup(model, self.goal, first.x, batch_size)
 
     @abstractmethod
-    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
-        """The shard with its labels as the report has them, and what the goal needs of each row."""
+    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        """The shard with the labels that the report shows, and the goal's `y` (batch × ...)."""
 
     @abstractmethod
     def describe(self) -> str:
         """The goal in words."""
 
     def record(self) -> dict[str, Any]:
-        """The goal as plain data."""
+        """The options that give this goal again, as plain data."""
         return {}
 
+    def goal_record(self) -> Any:
+        """The `goal` of `report.json`."""
+        return {"task": self.name, "text": self.describe(), **self.record()}
+
+    @staticmethod
+    def outputs(runtime: Runtime, shard: Shard) -> Tensor:
+        """The model's outputs for the clean inputs (batch × outputs), on the CPU."""
+        return runtime.judge(shard.x.to(runtime.exact.model.device))[0].cpu()
+
+    @classmethod
+    def named_classes(cls, own: Classes, given: Classes) -> Classes:
+        """The classes of a model that has its `own`, when `--classes` are `given`."""
+        return given
+
+    @classmethod
+    def stored_options(cls, record: Mapping[str, Any]) -> dict[str, Any]:
+        """The inverse of `record`. A stranger may have written it, so no option may name a file."""
+        options = {name: record[name] for name in GoalOptions.specs() if name in record}
+        if options.get("target") is not None:
+            options["target"] = Places(torch.tensor(options["target"]))
+        return options
+
+    @classmethod
+    def totals(cls, result: Result) -> dict[str, Any]:
+        """More fields for `report.json`. `verify` derives them again."""
+        return {}
+
+    @classmethod
+    def headline(cls, result: Result) -> str | None:
+        """The result in a sentence, for an audit without a threshold."""
+        return None
+
+    @classmethod
+    def figures(cls, result: Result, robust: tuple[str, str]) -> list[Figure] | None:
+        """The main numbers, in place of the accuracies. `robust` is that share and its detail."""
+        return None
+
+    @classmethod
+    def sections(cls, result: Result) -> list[Section]:
+        """More sections for the report."""
+        return []
+
+
+class StructuredTask(Task):
+    """A task whose answers are structures, such as boxes or text, decoded from the outputs.
+
+    Its margins only guide a descent, and the model's passes are slow.
+    """
+
+    reads_labels = full_search = exact_margins = False
+    scans = checks_consistency = doubts_constant = False
+
     def plain_runtime(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
-        """A runtime for a model whose way of being called is known, and whose passes are dear."""
+        """A runtime that calls the model as it is, without probing what it takes and returns."""
         engine = Engine(model, self.goal)
         runtime = Runtime(engine, engine, Batches(batch_size or 1))
         if batch_size is None:
             size_batches(runtime, first.x[:1], least=1)
         return runtime
-
-    @staticmethod
-    def outputs(runtime: Runtime, shard: Shard) -> Tensor:
-        """The model's outputs for the inputs as they are."""
-        return runtime.judge(shard.x.to(runtime.exact.model.device))[0].cpu()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from feint.engine.runtime import Runtime
 from feint.errors import FeintError
 from feint.goals import Goal, steered
 from feint.models.model import Model
-from feint.tasks.task import Task
+from feint.tasks.task import StructuredTask
 from feint.threats.audio import in_rooms
 
 _ROOMS, _BLANK = 5, "<blank>"
@@ -94,16 +95,15 @@ class Transcript(Goal):
         return [max(heard, key=heard.count) for heard in clips]
 
 
-class Transcribing(Task):
+class Transcription(StructuredTask):
     """A transcript is wrong if it is not the recogniser's own for the clean clip."""
 
-    name = "transcribe"
+    name = pretrained_head = "transcribe"
     takes = ("target", "rooms")
-    raced = False
     goal: Transcript
 
-    def __init__(self, *given: Any) -> None:
-        super().__init__(*given)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         letters, target = tuple(self.classes.names), self.options.target
         if not letters:
             raise FeintError(
@@ -136,7 +136,7 @@ class Transcribing(Task):
         module = _Frames(model.module, len(self.goal.letters), rate)
         return self.plain_runtime(replace(model, module=module), first, batch_size)
 
-    def aimed(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
         goal, outputs = self.goal, self.outputs(runtime, shard)
         if self._wanted is None:
             heard, texts = goal.tokens(outputs), goal.shown(outputs, shard.y)
@@ -164,7 +164,10 @@ class Transcribing(Task):
         return f"the transcript “{self.goal.text(self._wanted)}”{rooms}"
 
     def record(self) -> dict[str, Any]:
-        return {
-            "target": None if self._wanted is None else self.goal.text(self._wanted),
-            "rooms": self.options.rooms,
-        }
+        target = None if self._wanted is None else self.goal.text(self._wanted)
+        return {"target": target, "rooms": self.options.rooms}
+
+    @classmethod
+    def stored_options(cls, record: Mapping[str, Any]) -> dict[str, Any]:
+        """The target is text, and is never opened as a file."""
+        return super().stored_options({**record, "target": None}) | {"target": record.get("target")}

@@ -25,20 +25,19 @@ _ANSWERED = {
 def section(result: Result) -> Section:
     """The self-checks of the search, such as those for gradient masking."""
     search, table = result.search, [["Check", "Outcome"]]
-    all_checks = result.goal["task"] not in ("detect", "transcribe")
     for key, claim in _CHECKS.items():
-        if all_checks or key in ("flat", "still_falling"):
+        if result.task.full_search or key in ("flat", "still_falling"):
             failed = f"no, in {search['checks'][key]:,} of {search['shards']:,} shards"
             outcome = ", ".join(filter(None, (failed, _ANSWERED.get(key))))
             table.append([claim, outcome if search["checks"][key] else "no sign otherwise"])
     if blind := search.get("blind"):
         outcome = "no" if search["unsettled_by"].keys() & {"blind", "jumps", "closed"} else "yes"
         table.append([f"Gradients show what it does, despite {', '.join(blind)}", outcome])
-    falls = ", ".join(f"{name} {count:,}" for name, count in search["fooled_by"].items())
+    fooled_by = ", ".join(f"{name} {count:,}" for name, count in search["fooled_by"].items())
     lines = [
         ("Searched on", search["ran_on"]),
         ("Gradients", search["gradients"]),
-        ("Fooled by", falls or "nothing"),
+        ("Fooled by", fooled_by or "nothing"),
     ]
     verdict = " ".join(result.doubts) or "No check gives a reason to doubt the search."
     return Section(

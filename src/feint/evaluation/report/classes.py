@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from feint.evaluation.report.record_types import (
-    ClassCounts,
-    Confusion,
-)
+from feint.evaluation.report.record_types import ClassCounts, Confusion
 from feint.report.section import Section
 from feint.report.words import percent
 

@@ -11,17 +11,11 @@ from torch import Tensor
 
 from feint.data.readers.tables import Table
 from feint.evaluation.report import classes, states
-from feint.evaluation.report.record_types import (
-    AuditRecord,
-    CurvePoint,
-    ObjectCounts,
-    Share,
-    TamperingRecord,
-)
+from feint.evaluation.report.record_types import AuditRecord, CurvePoint, Share, TamperingRecord
 from feint.report.envelope import stamped
 from feint.report.section import Card, Panel
 from feint.report.spreadsheet import as_text, csv_text
-from feint.runs.records import copy_fields
+from feint.runs.records import as_data, copy_fields
 from feint.runs.threats import threat_record
 from feint.stats import interval
 from feint.stealth.report import scan_record
@@ -36,11 +30,6 @@ _LISTED = 10_000
 def _share(flags: Tensor) -> Share:
     count, total = int(flags.sum()), len(flags)
     return Share(count, count / max(total, 1), interval(count, total))
-
-
-def objects(result: Result) -> ObjectCounts:
-    found = int(result.predictions.sum())
-    return ObjectCounts(int(result.labels.sum()), found, found - int(result.answers.sum()))
 
 
 def record(result: Result) -> dict[str, Any]:
@@ -61,12 +50,11 @@ def record(result: Result) -> dict[str, Any]:
         curve=[copy_fields(CurvePoint, _share(result.withstood(r)), eps=r) for r in result.radii],
         tampering=checked
         and TamperingRecord(scan_record(checked.scan), checked.exposure.as_record(), checked.cost),
-        objects=objects(result) if result.goal["task"] == "detect" else UNSET,
-        classes=classes.per_class(result) if result.has_classes else UNSET,
-        confusions=classes.confusions(result, _LISTED) if result.has_classes else UNSET,
+        classes=classes.per_class(result) if result.task.has_classes else UNSET,
+        confusions=classes.confusions(result, _LISTED) if result.task.has_classes else UNSET,
         gallery=UNSET,
     )
-    return stamped(result.settings["command"], content)
+    return stamped(result.settings["command"], result.task.totals(result) | as_data(content))
 
 
 def captions(cards: Iterable[Card]) -> list[dict[str, Any]]:
@@ -100,8 +88,8 @@ def _outcomes(result: Result) -> Iterator[list[object]]:
             "robust" if robust else "unfinished" if unfinished else "fooled" if clean else "wrong"
         )
         file, name = result.files[row] if result.files else "", result.class_name(label)
-        truth = [label, as_text(name)] if result.has_classes else ["", ""]
-        if result.texts and not result.has_classes:
+        truth = [label, as_text(name)] if result.task.has_classes else ["", ""]
+        if result.texts and not result.task.has_classes:
             prediction, answer = map(as_text, result.texts[row])
         example = [answer, size, result.saved.get(index, "")] if outcome == "fooled" else [""] * 3
         state = "proved" if proved[row] else "unsettled" if unsettled[row] else "withstood" * robust

@@ -11,6 +11,7 @@ from feint.report.section import Verdict
 from feint.runs.threats import ThreatRecord
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import ExposureRecord
+from feint.tasks.detection import ObjectCounts
 
 Count = Annotated[int, Meta(ge=0)]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
@@ -113,14 +114,6 @@ class Confusion(Struct):
     label: int = field(name="from")
     into: int
     inputs: Count
-
-
-class ObjectCounts(Struct):
-    """How many objects a detector had to find, found, and lost to the examples."""
-
-    labelled: Count
-    found: Count
-    lost: int
 
 
 class CardRecord(TypedDict):

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from msgspec.structs import astuple
 from torch import Tensor
 
-from feint.evaluation.report import checks, classes, curve, record, states
-from feint.report.section import Card, Panel, Section
+from feint.evaluation.report import checks, classes, curve, states
+from feint.report.section import Card, Figure, Panel, Section
 from feint.report.words import percent, share
 from feint.stealth import report as tampering
 
@@ -67,9 +66,8 @@ def _verdict(result: Result, cards: list[Card]) -> str:
                 f"{int(result.settled.sum()):,} of {len(result):,} inputs are settled as robust"
             )
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
-    if result.goal["task"] == "detect":
-        counts = record.objects(result)
-        return f"{counts.lost:,} of the {counts.found:,} objects that it found were lost."
+    if headline := result.task.headline(result):
+        return headline
     if len(result) == 1 and cards:
         before, _, after = (panel.label for panel in cards[0][1])
         return f"Fooled: {before} became {after}."
@@ -114,16 +112,6 @@ def _goal(result: Result) -> str:
     return result.goal["text"] + more * bool(exempt)
 
 
-def _objects(result: Result) -> list[tuple[str, str, str]]:
-    labelled, found, lost = astuple(record.objects(result))
-    figures = [("Objects found", percent(found, labelled), f"{found:,} of {labelled:,} labelled")]
-    return [
-        *figures * result.labelled,
-        ("Objects lost", percent(lost, found), f"{lost:,} of {found:,}, with one change a picture"),
-        ("Pictures that lose none", *_robust_share(result)),
-    ]
-
-
 def _attacker(result: Result) -> str:
     method, knows = result.settings["method"], _KNOWLEDGE[result.settings["knowledge"]]
     if method is None:
@@ -134,9 +122,9 @@ def _attacker(result: Result) -> str:
     return f"knows {knows}; uses {method['name']}" + f" ({', '.join(given)})" * bool(given)
 
 
-def _figures(result: Result) -> list[tuple[str, str, str]]:
-    if result.goal["task"] == "detect":
-        return _objects(result)
+def _figures(result: Result) -> list[Figure]:
+    if own := result.task.figures(result, _robust_share(result)):
+        return own
     figures = [("Clean accuracy", *share(result.clean))] if result.labelled else []
     if not result.radii_given:
         median, text = result.median_size, result.threat.size_text
@@ -200,7 +188,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
         main.note = _ONE_METHOD
     elif settings["knowledge"] != "white":
         main.note += _OUTSIDE
-    if ", in most of" in result.goal["text"]:
+    if result.goal.get("rooms"):
         main.note += " Rooms are simulated; nothing was played or recorded."
     if result.saved:
         main.lines.append(("Saved", _saved(result)))
@@ -208,8 +196,9 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
     has_curve = len(result.radii) > 1 or not result.radii_given
     if has_curve and len(result) > 1 and not result.cut_short:
         parts.append(curve.section(result))
-    if result.has_classes and (not brief or len(result.labels.unique()) == 2):
+    if result.task.has_classes and (not brief or len(result.labels.unique()) == 2):
         parts += classes.sections(result)
+    parts += result.task.sections(result)
     if brief:
         main.cards = gallery.cards
     else:
