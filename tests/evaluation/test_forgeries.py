@@ -203,10 +203,10 @@ def test_a_random_models_totals_are_judged_by_chance():
         rates = generator.beta(*generator.uniform(0.02, 3, 2), generator.integers(1, 2000))
         stored, hits = generator.random(len(rates)) < rates, generator.binomial(64, rates)
         assert not list(replay._unlikely_total(hits.tolist(), stored.sum()))
-        assert not list(replay._unlikely_falls("example", hits[stored].tolist(), len(rates)))
+        assert not list(replay._unlikely_successes("example", hits[stored].tolist(), len(rates)))
     hits = generator.binomial(64, 0.7, 500).tolist()
     assert list(replay._unlikely_total(hits, 425))
-    assert list(replay._unlikely_falls("example", [0] * 40 + hits, 540))
+    assert list(replay._unlikely_successes("example", [0] * 40 + hits, 540))
 
 
 def test_a_random_model_verifies_and_cannot_be_made_better(tmp_path):

@@ -96,7 +96,7 @@ def shard_result(
             found.files[f"examples/{indices[row]}{suffix}"] = encode(shown[row][0])
     # One of each class comes first, so that the gallery shows them all even in sorted data.
     firsts = dict(zip(shard.y[rows].tolist()[::-1], rows[::-1], strict=True)).values()
-    for row in list(dict.fromkeys([*sorted(firsts), *rows]))[: _room(state.x[0])]:
+    for row in list(dict.fromkeys([*sorted(firsts), *rows]))[: _gallery_size(state.x[0])]:
         (point, after), original = shown[row], state.x[row].to("cpu", copy=True)
         confidences = _confidence(state, state.outputs[row]), _confidence(state, after)
         said = goal.shown(torch.stack([state.outputs[row], after]), state.y[[row, row]])
@@ -106,7 +106,8 @@ def shard_result(
     return found
 
 
-def _room(example: Tensor) -> int:
+def _gallery_size(example: Tensor) -> int:
+    """How many examples of this size the gallery holds."""
     # A page shrinks pictures, but holds every sample of a clip three times.
     cost = example.numel() * 5 if example.ndim == 1 else min(example.numel(), _GALLERY_VALUES // 6)
     return max(1, min(_GALLERY_EXAMPLES, _GALLERY_VALUES // cost))
@@ -127,7 +128,7 @@ class Accumulator:
 
     def trim(self, found: ShardResult) -> None:
         """Leave the next shard only as many exhibits as the gallery has room for."""
-        room = min((_room(exhibit.original) for exhibit in found.gallery), default=0)
+        room = min((_gallery_size(exhibit.original) for exhibit in found.gallery), default=0)
         del found.gallery[max(0, room - len(self.gallery)) :]
 
     def add(self, found: ShardResult) -> None:
@@ -144,7 +145,5 @@ class Accumulator:
 
     def columns(self) -> dict[str, Any]:
         """The per-input fields of a `Result`."""
-        return {
-            name: torch.tensor(self._columns[name], dtype=kind)
-            for name, kind in self._kinds.items()
-        }
+        kinds = self._kinds.items()
+        return {name: torch.tensor(self._columns[name], dtype=kind) for name, kind in kinds}

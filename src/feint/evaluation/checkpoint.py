@@ -1,4 +1,4 @@
-"""An audit's finished shards and the journals of the others, kept so that it can go on."""
+"""An audit's finished shards and the journals of the others, kept so that it can resume."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
 from feint.runs.folder import RunFolder
 from feint.search.scheduler import Findings
+
+#: The fields of a `ShardResult` that are stored as they are.
+_PLAIN = ("columns", "fooled_by", "texts")
 
 
 class Checkpoint:
@@ -45,32 +48,25 @@ class Checkpoint:
         for name in kept["names"]:
             self._folder.write(name, None)
         gallery = [Exhibit(*parts) for parts in kept["gallery"]]
-        found = ShardResult(
-            kept["columns"], {}, gallery, kept["fooled_by"], Findings(**kept["findings"])
-        )
-        found.texts, found.cost = kept["texts"], Cost(**kept["cost"])
-        return found
+        findings, cost = Findings(**kept["findings"]), Cost(**kept["cost"])
+        plain = {name: kept[name] for name in _PLAIN}
+        return ShardResult(examples={}, gallery=gallery, findings=findings, cost=cost, **plain)
 
     def save(self, number: int, digest: str, found: ShardResult) -> None:
         """Move the shard's examples to the folder, and if it is finished, keep the rest too."""
         files = dict(found.files)
         if found.examples:
             named = {str(index): example for index, example in found.examples.items()}
-            files[f"examples/shard-{number:05d}.safetensors"] = save(
-                named, {"run": self._mark + digest}
-            )
+            marks = {"run": self._mark + digest}
+            files[f"examples/shard-{number:05d}.safetensors"] = save(named, marks)
         for name, content in files.items():
             self._folder.write(name, content)
         found.examples, found.files = {}, {}
         if found.findings is not None:
-            parts: dict[str, Any] = {
-                "findings": asdict(found.findings),
-                "cost": asdict(found.cost),
-                "names": list(files),
-            }
-            parts |= {"columns": found.columns, "fooled_by": found.fooled_by, "texts": found.texts}
-            gallery = [tuple(exhibit) for exhibit in found.gallery]
-            self._keep(f"shards/{number}", {**parts, "gallery": gallery, "digest": digest})
+            kept = {name: getattr(found, name) for name in _PLAIN}
+            kept |= {"findings": asdict(found.findings), "cost": asdict(found.cost)}
+            kept |= {"gallery": list(map(tuple, found.gallery)), "names": list(files)}
+            self._keep(f"shards/{number}", kept | {"digest": digest})
             for file in self._folder.staged("journal").glob(f"{number}-*"):
                 file.unlink()
 

@@ -20,7 +20,7 @@ from feint.runs.threats import threat_record
 _CLEAN = "Clean accuracy"
 
 
-def _terms(result: Result) -> dict[str, Any]:
+def _conditions(result: Result) -> dict[str, Any]:
     """What must be the same for two runs' figures to mean the same."""
     threat, mask = threat_record(result.threat), result.threat.mask
     own = "text", *result.task.model_specific
@@ -42,10 +42,9 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
     """The paired change between two audits of the same inputs, as results or as run folders."""
     old, new = load_result(old), load_result(new)
     if old.cut_short or new.cut_short:
-        return Comparison(
-            {}, False, [f"The {'new' if new.cut_short else 'old'} run was cut short; finish it."]
-        )
-    before, after = _terms(old), _terms(new)
+        doubt = f"The {'new' if new.cut_short else 'old'} run was cut short; finish it."
+        return Comparison({}, False, [doubt])
+    before, after = _conditions(old), _conditions(new)
     differs = [name for name in before if before[name] != after[name]]
     data = [run.fingerprints.get("data") for run in (old, new)]
     # Models that take other sizes get other pixels from the same files.
@@ -61,7 +60,7 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
         doubt = "Format 1 judged a random model by a vote, not by one call; audit that one again."
         return Comparison({}, False, [doubt])
     measures = _measures(old, new)
-    fell = _worsened(measures.values())
+    worsened = _worsened(measures.values())
     changes = {
         name: Change(
             len(new),
@@ -70,7 +69,7 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
             new.indices[after & ~before].tolist(),
             worse,
         )
-        for (name, (before, after)), worse in zip(measures.items(), fell, strict=True)
+        for (name, (before, after)), worse in zip(measures.items(), worsened, strict=True)
     }
     return Comparison(changes, new.alarmed and not old.alarmed, _doubts(new, measures))
 
@@ -89,7 +88,7 @@ def _measures(old: Result, new: Result) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def _worsened(pairs: Collection[tuple[Tensor, Tensor]]) -> list[bool]:
-    """For each measure, whether it fell by more than chance."""
+    """For each measure's flags before and after, whether it dropped by more than chance."""
     flips = [now.to(torch.int8) - was.to(torch.int8) for was, now in pairs]
     return real_losses(torch.stack(flips, 1).numpy()) if flips else []
 
@@ -106,4 +105,4 @@ def _doubts(new: Result, measures: dict[str, tuple[Tensor, Tensor]]) -> list[str
         return []
     hiding = f"The new run's {int(new.unsettled.sum()):,} unsettled inputs could hide a regression."
     one_method = "One method can show a regression but not rule one out; compare two audits."
-    return [hiding, *new.doubts, *[one_method] * (new.settings["command"] == "attack")]
+    return [hiding, *new.doubts, *[one_method] * new.one_method]

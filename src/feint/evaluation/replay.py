@@ -70,7 +70,7 @@ class Replay:
         if proved := int(result.proved.sum()):
             found.add(f"All {proved:,} proofs hold", self.problems["proofs"])
 
-    def _blame(self, claim: str, what: str, indices: Tensor, good: Tensor) -> None:
+    def _flag(self, claim: str, what: str, indices: Tensor, good: Tensor) -> None:
         self.problems[claim] += [f"{what} {at}" for at in indices[~good.cpu()].tolist()]
 
     def _judged(self, points: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,7 +92,7 @@ class Replay:
         x, y = shard.x.to(evaluator.model.device), truth.to(evaluator.model.device)
         if task.has_classes and evaluator.source.labelled:
             same = labelled.y == result.labels[rows]
-            self._blame("clean", "the label of input", shard.indices, same)
+            self._flag("clean", "the label of input", shard.indices, same)
         if self.by_chance:
             self.hits["clean"] += _hits(evaluator.runtime.single_calls(x, y, task.goal.right)[0])
         else:
@@ -103,9 +103,9 @@ class Replay:
                 others = stored != torch.arange(outputs.shape[1], device=x.device)
                 lead = outputs.amax(1) - outputs.masked_fill(others, -torch.inf).amax(1)
                 same &= ~(lead > self._rounding(outputs.nan_to_num(0, 0, 0)))
-            self._blame("clean", "input", shard.indices, same)
+            self._flag("clean", "input", shard.indices, same)
         if (claimed := result.proved[rows]).any():
-            self._blame("proofs", "input", shard.indices, evaluator.proved(shard) | ~claimed)
+            self._flag("proofs", "input", shard.indices, evaluator.proved(shard) | ~claimed)
         self._examples("example", shard.indices, rows, x, y)
         self._examples("file", shard.indices, rows, x, y)
 
@@ -114,7 +114,7 @@ class Replay:
         result, threat, task = self.result, self.result.threat, self.evaluator.task
         exact, what = kind == "example", f"the {kind} of input"
         stored = {
-            row: result.examples[at] if exact else _single(result, at, x)
+            row: result.examples[at] if exact else _read_example(result, at, x)
             for row, at in enumerate(indices.tolist())
             if at in (result.examples if exact else result.saved)
         }
@@ -137,7 +137,7 @@ class Replay:
             good &= task.goal.fooled(outputs, y) | tied
             if exact and not task.exact_margins:  # nothing is a tie, so the answer must repeat too
                 good &= task.goal.answers(outputs, y) == result.answers[rows][these].to(x.device)
-        self._blame("examples", what, indices[these], good)
+        self._flag("examples", what, indices[these], good)
 
 
 def _hits(rates: Tensor) -> list[int]:
@@ -154,7 +154,7 @@ def _unlikely_total(hits: list[int], stored: int) -> Iterator[str]:
 
 
 def _unlikely_successes(kind: str, hits: list[int], tried: int) -> Iterator[str]:
-    """A complaint if too many of the `tried` inputs fell to examples that seldom fool the model.
+    """A complaint if too many of the `tried` inputs have examples that seldom fool the model.
 
     The stored call is like any of the fresh ones. So whatever the point, the chance that it was
     fooled, and at most k of the others are, is at most (k + 1) / (calls + 1).
@@ -168,7 +168,7 @@ def _unlikely_successes(kind: str, hits: list[int], tried: int) -> Iterator[str]
             return
 
 
-def _single(result: Result, index: int, like: Tensor) -> Tensor:
+def _read_example(result: Result, index: int, like: Tensor) -> Tensor:
     """An example from its own file, or an empty tensor if that cannot be read."""
     assert isinstance(result.examples, StoredExamples)
     file, shape = own_file(result.examples.folder, result.saved[index]), like.shape[1:]

@@ -35,9 +35,9 @@ class Exhibit(NamedTuple):
     row: int
     original: Tensor
     example: Tensor
-    #: What the model says before and after the change, and how sure it is.
+    #: What the model says before and after the change, and its probability for that, if any.
     said: Sequence[Any]
-    confidences: Sequence[float | None]
+    confidences: Sequence[float | None] = (None, None)
 
 
 @dataclass(repr=False)
@@ -124,6 +124,11 @@ class Result(Reportable):
         return task_named(self.goal["task"])
 
     @property
+    def one_method(self) -> bool:
+        """Whether one named attack was run, as by `feint attack`, and not an audit's search."""
+        return self.settings["command"] == "attack"
+
+    @property
     def fooled(self) -> Tensor:
         """Whether the model got the input right until the search changed it."""
         return self.clean & ~self.robust & ~self.unfinished
@@ -196,13 +201,12 @@ class Result(Reportable):
         # A miss stands even under doubt, since a better search could only lower the figure.
         if self.missed or self.alarmed:
             return "fail"
-        one_method = self.settings["command"] == "attack"
         if self.format == 1:
             earned = not self.doubts
         elif self.fail_under is None:
-            earned = one_method or self.few_unsettled
+            earned = self.one_method or self.few_unsettled
         else:
-            earned = not one_method and self._meets_threshold(self.settled)
+            earned = not self.one_method and self._meets_threshold(self.settled)
         if not earned:
             return "inconclusive"
         return "measured" if self.fail_under is None else "pass"

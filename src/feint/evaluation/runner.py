@@ -1,4 +1,4 @@
-"""Takes an audit from its checked request to its folder, going on from any earlier work."""
+"""Takes an audit from its checked request to its folder, resuming any earlier work."""
 
 from __future__ import annotations
 

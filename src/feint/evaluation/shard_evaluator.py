@@ -138,7 +138,7 @@ class ShardEvaluator:
         journal: Journal | None = None,
         on_batch: Callable[[AttackState], None] = lambda _: None,
     ) -> ShardResult:
-        """After Ctrl-C, or for a model that is unstable or near chance, there are no findings."""
+        """Search a shard. It stays unfinished after Ctrl-C, or if the model's set-up is faulty."""
         unstable = self.tune()
         cost, device, started = self.model.cost, self.model.device, time.perf_counter()
         before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
@@ -154,8 +154,8 @@ class ShardEvaluator:
                 )
             # Sorted data may begin with one hard class, so a shard of one class decides nothing.
             telling = number == 0 and (len(shard.y.unique()) > 1 or len(shard.y) == self.total)
-            setup_fault = self.near_chance(shard.y, state.predictions.cpu()) if telling else None
-            setup_fault = unstable or setup_fault
+            chance = self.near_chance(shard.y, state.predictions.cpu()) if telling else None
+            setup_fault = unstable or chance
             try:
                 if setup_fault is None:
                     if self.search.noisy:

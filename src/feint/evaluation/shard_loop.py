@@ -74,7 +74,7 @@ class ShardLoop:
                 self.setup_fault, self.interrupted = found.setup_fault, found.setup_fault is None
                 return
             self.findings.append(found.findings)
-            self._report(0, 0, 0)
+            self._show_progress(0, 0, 0)
 
     def _shard_results(self, stream: Iterable[Shard]) -> Iterator[tuple[str, ShardResult]]:
         """Each shard's digest and result, in order. Work is kept as soon as it is done."""
@@ -108,10 +108,10 @@ class ShardLoop:
                 given = number, shard, calibration, self._warm_points(shard)
                 notes = checkpoint.notes(number, digest) if checkpoint else None
                 if workers and number:
-                    workers.submit(*given, notes)
+                    workers.submit(*given, notes=notes)
                 else:
                     journal = None if notes is None else Journal(notes, partial(note, number))
-                    arrive(number, self.evaluator(*given, journal, self._watcher(shard)))
+                    arrive(number, self.evaluator(*given, journal, self._progress_callback(shard)))
             if len(waiting) > (workers.ahead if workers and number else 0):
                 yield oldest()
         while waiting:
@@ -124,23 +124,24 @@ class ShardLoop:
             raise FeintError("--warm-start has examples of another shape; give a run on this data.")
         return (torch.tensor(list(found)), torch.stack(list(found.values()))) if found else None
 
-    def _watcher(self, shard: Shard) -> Callable[[AttackState], None]:
+    def _progress_callback(self, shard: Shard) -> Callable[[AttackState], None]:
         cost, inputs = self.evaluator.model.cost, self.accumulator.inputs
         before = cost.passes
         expected = (self.cost.passes / inputs if inputs else _USUAL_PASSES) * len(shard.x)
 
         def watch(state: AttackState) -> None:
             spent = cost.passes - before
-            self._report(spent / max(expected, 1.25 * spent), len(shard.x), int(state.alive.sum()))
+            self._show_progress(
+                spent / max(expected, 1.25 * spent), len(shard.x), int(state.alive.sum())
+            )
 
         return watch if self.progress else lambda _: None
 
-    def _report(self, share: float, inputs: int, standing: int) -> None:
+    def _show_progress(self, share: float, inputs: int, standing: int) -> None:
         if self.progress is not None:
             done, robust = self.accumulator.inputs, self.accumulator.robust + standing
-            self.progress(
-                Progress(done + share * inputs, self.evaluator.total, robust / (done + inputs))
-            )
+            total = self.evaluator.total
+            self.progress(Progress(done + share * inputs, total, robust / (done + inputs)))
 
     def _unsettled(self) -> Counter[Cause]:
         """How many inputs are unsettled at any radius, by cause."""
@@ -161,7 +162,7 @@ class ShardLoop:
         return {key: value for key, value in asdict(self.findings[0]).items() if key != "chances"}
 
     def _remaining(self) -> int | None:
-        """The estimate rests on gains by descent, so there is none where those say little."""
+        """How many robust inputs a far longer search may break. None if gradients say little."""
         expected = [found.remaining for found in self.findings]
         if not expected or None in expected or set(self._unsettled()) - {"gaining"}:
             return None
@@ -190,27 +191,25 @@ class ShardLoop:
             "no_gradients_because": opaque,
         }
         # Near chance, whatever was measured was not the model that was meant.
-        setup_fault = self.setup_fault or evaluator.near_chance(
-            columns["labels"], columns["predictions"]
-        )
+        labels, predictions = columns["labels"], columns["predictions"]
+        fault = self.setup_fault or evaluator.near_chance(labels, predictions)
         chosen = self.findings[0].radii if self.findings else []
         constant = None
         if accumulator.robust and task.doubts_constant:
-            constant = one_answer(columns["labels"], columns["predictions"], source.labelled)
+            constant = one_answer(labels, predictions, source.labelled)
         stopped = f"The run was cut short after reaching {accumulator.inputs:,} inputs."
-        unsure = self._search_doubts()
-        doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *unsure]
+        doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *self._search_doubts()]
         return Result(
             evaluator.threat,
             task.goal_record(),
             **columns,
             settings=cast(Settings, {**settings, "noise": evaluator.search.noisy}),
             search=search,
-            doubts=[setup_fault] if setup_fault else doubts,
+            doubts=[fault] if fault else doubts,
             labelled=source.labelled or source.objects is not None,
             rate=source.rate,
             texts=accumulator.texts,
-            cut_short=self.interrupted or setup_fault is not None,
+            cut_short=self.interrupted or fault is not None,
             interrupted=self.interrupted,
             constant=constant is not None,
             class_names=task.names,

@@ -1,4 +1,4 @@
-"""Is this result real? Derives a stored run's verdict again from the model and the data."""
+"""`feint.verify`: derives a stored run's verdict again from the model and the data."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.evaluation.storage import load_result, read_report, scan_from
 from feint.loading import open_inputs
-from feint.models.load import Loaded
 from feint.models.sklearn_state import has_records
 from feint.options import LoadOptions, PathLike, SampleOptions, SearchOptions
 from feint.runs import fingerprints
@@ -89,7 +88,8 @@ def _verify_audit(
         now = {**fingerprints.of_model(job.loaded, result.format), "probe": evaluator.probe()}
         if evaluator.runtime.random:
             del now["probe"]
-        if result.format == 1 and now["weights"] != stored["weights"] and _unsteady(job.loaded):
+        differs, estimator = now["weights"] != stored["weights"], job.loaded.estimator
+        if result.format == 1 and differs and estimator is not None and has_records(estimator):
             found.unchecked.append("The weights, which had no steady fingerprint in format 1.")
             del now["weights"]
         changed = [name for name in now if not alike(now[name], stored[name])]
@@ -115,10 +115,6 @@ def _verify_audit(
         found.unchecked.append(
             f"That all {survivors:,} inputs withstood the search. Only your own audit shows that."
         )
-
-
-def _unsteady(loaded: Loaded) -> bool:
-    return loaded.estimator is not None and has_records(loaded.estimator)
 
 
 def _replayed(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

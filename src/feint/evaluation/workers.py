@@ -23,16 +23,15 @@ from feint.engine.journal import Journal, Note
 from feint.errors import FeintError, brief, explained, extra
 from feint.evaluation.accumulator import ShardResult
 from feint.evaluation.cluster import connected
-from feint.evaluation.shard_evaluator import ShardEvaluator, WarmPoints
+from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.models.functions import Function
 from feint.models.load import load_model
 from feint.models.model import Cost, borrow
 from feint.options import LoadOptions, SearchOptions
 from feint.runs.fingerprints import INSTALLED
-from feint.search.scheduler import Findings
 
-#: The seconds between looks at the workers' journals.
-_GLANCE = 2.0
+#: How often the workers' journals are collected.
+_POLL_SECONDS = 2.0
 #: In a worker: the evaluator of the run that it last worked for.
 _READY: dict[str, ShardEvaluator] = {}
 #: Keeps that evaluator's modules in evaluation mode.
@@ -72,12 +71,12 @@ def _ready(job: _Job) -> ShardEvaluator:
 
 
 def _work(
-    job: _Job, shard: tuple[Any, ...] = (), notes: list[Note] | None = None, post: Any = None
+    job: _Job, shard: tuple[Any, ...] = (), notes: list[Note] | None = None, queue: Any = None
 ) -> ShardResult | FeintError | None:
-    """Bad input is returned, so that its message arrives as it is."""
+    """In a worker: set up, and search any `shard`. An error is returned, to keep its message."""
 
     def save(*part: Any) -> None:
-        post.put(pickle.dumps((shard[0], *part)))  # as bytes, so that the queue needs no PyTorch
+        queue.put(pickle.dumps((shard[0], *part)))  # as bytes, so that the queue needs no PyTorch
 
     try:
         evaluator = _ready(job)
@@ -127,22 +126,15 @@ class Workers:
         self._setups = [self._remote.remote(self._job) for _ in range(count)]
         self._numbers: dict[Any, int] = {}
         #: Where the workers' journals arrive, if the run is kept.
-        self._post: Any = None
+        self._queue: Any = None
 
-    def submit(
-        self,
-        number: int,
-        shard: Shard,
-        calibration: Findings,
-        warm: WarmPoints | None,
-        notes: list[Note] | None,
-    ) -> None:
-        """Start on a shard; or with `notes`, go on with its journal."""
-        if notes is not None and self._post is None:
+    def submit(self, number: int, shard: Shard, *rest: Any, notes: list[Note] | None) -> None:
+        """Call the evaluator with these arguments on a worker. `notes` are a journal to resume."""
+        if notes is not None and self._queue is None:
             lasting = {"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1}
-            self._post = extra("ray.util.queue", "ray").Queue(actor_options=lasting)
+            self._queue = extra("ray.util.queue", "ray").Queue(actor_options=lasting)
         alone = Shard(*(part.clone() for part in shard))  # a view would take its whole storage
-        task = self._remote.remote(self._job, (number, alone, calibration, warm), notes, self._post)
+        task = self._remote.remote(self._job, (number, alone, *rest), notes, self._queue)
         self._numbers[task] = number
 
     def collect(
@@ -151,9 +143,9 @@ class Workers:
         note: Callable[[int, int, list[Note]], None],
     ) -> None:
         """Wait for a moment, and hand over any new notes and a finished shard, by its number."""
-        finished, _ = self._ray.wait(list(self._numbers), timeout=_GLANCE)
-        while self._post is not None and not self._post.empty():
-            note(*pickle.loads(self._post.get()))
+        finished, _ = self._ray.wait(list(self._numbers), timeout=_POLL_SECONDS)
+        while self._queue is not None and not self._queue.empty():
+            note(*pickle.loads(self._queue.get()))
         for task in finished:
             number = self._numbers.pop(task)
             try:
@@ -182,8 +174,8 @@ def workers_for(
     file = None
     if path and path.is_file() and not isinstance(evaluator.model.module, Function):
         file = path, load.weights and Path(load.weights).absolute(), load.trust
-    met = evaluator.runtime.exact.model
-    content = _pickled(evaluator, file is not None, evaluator.runtime.outputs * met.gives_labels)
+    labels = evaluator.runtime.outputs * evaluator.runtime.exact.model.gives_labels
+    content = _pickled(evaluator, file is not None, labels)
     with connected(count, address) as ray, ExitStack() as stack:
         room = ray.cluster_resources()
         if on_gpu and not room.get("GPU"):

@@ -9,7 +9,6 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 from feint import parsing
@@ -37,7 +36,7 @@ from feint.patches.result import PatchResult, Trial
 from feint.randomness import derive
 from feint.report.output import write_report
 from feint.report.repeat import with_repeat
-from feint.runs.example_files import npy
+from feint.runs.example_files import npy, to_image
 from feint.runs.folder import RunFolder
 from feint.tasks import Task
 from feint.threats.lp import make_threat
@@ -114,10 +113,10 @@ def patch(
         runtime = work.setup(lent, held[0], None)
         training, testing = _split(_usable(work, runtime, held), seed)
         quicken(runtime, training[0][0], training[0][1], half=True, count=1)
-        maker = _Maker(runtime, scene, seed, progress)
-        pixels = maker.train(training, channels, steps)
+        trainer = _Trainer(runtime, scene, seed, progress)
+        pixels = trainer.train(training, channels, steps)
         noise = torch.randint(256, pixels.shape).to(pixels)
-        trials = maker.tried(testing, pixels / 255), maker.tried(testing, noise / 255)
+        trials = trainer.evaluate(testing, pixels / 255), trainer.evaluate(testing, noise / 255)
         cost = replace(lent.cost, seconds=time.perf_counter() - started)
         found = PatchResult(
             pixels / 255,
@@ -126,7 +125,7 @@ def patch(
             pictures=(len(training), len(testing)),
             goal=work.goal_record(),
             settings={"model": job.loaded.name, "data": job.source.name, "seed": seed},
-            steps=(maker.steps, steps),
+            steps=(trainer.steps, steps),
             width_cm=options.width_cm,
             cost=cost,
             class_names=work.names,
@@ -137,18 +136,18 @@ def patch(
     return found
 
 
-def _usable(work: Task, runtime: Runtime, held: list[Shard]) -> Pictures:
+def _usable(task: Task, runtime: Runtime, held: list[Shard]) -> Pictures:
     """The pictures that the model gets right and the goal applies to, each as a batch of one."""
-    usable, labels, answers, goal = [], [], [], work.goal
+    usable, labels, answers, goal = [], [], [], task.goal
     while held:
-        shard, y = work.ground_truth(runtime, held.pop(0))
+        shard, y = task.ground_truth(runtime, held.pop(0))
         right = torch.ones(len(y), dtype=torch.bool)
-        if work.source.labelled:
-            outputs = work.outputs(runtime, shard)
+        if task.source.labelled:
+            outputs = task.outputs(runtime, shard)
             right = goal.right(outputs, y)
             labels.append(shard.y)
             answers.append(outputs.argmax(1))
-        elif work.patch_on == "objects":
+        elif task.patch_on == "objects":
             right = goal.right(y, y)
         right &= y[:, 0] != y[:, 1] if isinstance(goal, Targeted) else True
         usable += [(shard.x[at : at + 1], y[at : at + 1]) for at in right.nonzero()[:, 0].tolist()]
@@ -168,7 +167,9 @@ def _split(pictures: Pictures, seed: int) -> tuple[Pictures, Pictures]:
 
 
 @dataclass
-class _Maker:
+class _Trainer:
+    """Trains a patch, and evaluates one on held-out pictures."""
+
     runtime: Runtime
     scene: optimiser.Scene
     seed: int
@@ -177,11 +178,8 @@ class _Maker:
     _latest: Tensor | None = field(default=None, repr=False)
 
     def _batch(self, pictures: Pictures) -> tuple[Tensor, Tensor]:
-        x, y = (
-            torch.cat(part).to(self.runtime.exact.model.device)
-            for part in zip(*pictures, strict=True)
-        )
-        return x, y
+        x, y = map(torch.cat, zip(*pictures, strict=True))
+        return x.to(device := self.runtime.exact.model.device), y.to(device)
 
     def _batches(self, pictures: Pictures) -> Iterator[tuple[Tensor, Tensor]]:
         size = 1 if self.scene.on_objects else 8 if pictures[0][0].numel() > 2**15 else 32
@@ -212,8 +210,8 @@ class _Maker:
         return (latest * 255).round().cpu()
 
     @torch.no_grad()
-    def tried(self, pictures: Pictures, patch: Tensor) -> Trial:
-        """Every patch meets the same placements, none of which it was trained on."""
+    def evaluate(self, pictures: Pictures, patch: Tensor) -> Trial:
+        """Paste a patch (channels × height × width) at the same unseen placements each time."""
         generator = torch.Generator().manual_seed(derive(self.seed, 2))
         goal = self.runtime.exact.goal
         trial, detects = Trial(), self.scene.on_objects
@@ -229,7 +227,7 @@ class _Maker:
             for row in range(min(len(x), min(_SHOWN, len(pictures)) - len(trial.gallery))):
                 both = torch.cat([self.runtime.judge(x[row : row + 1])[0], outputs[row : row + 1]])
                 said = goal.shown(both, y[[row, row]])
-                trial.gallery.append(Exhibit(at + row, x[row].cpu(), pasted[row].cpu(), said, ()))
+                trial.gallery.append(Exhibit(at + row, x[row].cpu(), pasted[row].cpu(), said))
         return trial
 
 
@@ -238,9 +236,7 @@ def _write(folder: RunFolder, found: PatchResult, repeat: str) -> None:
 
     if len(found.patch) in (1, 3):
         layers = [found.patch] + [found.placing.outline[None]] * (not found.placing.outline.all())
-        image = Image.fromarray(
-            (torch.cat(layers) * 255).round().byte().permute(1, 2, 0).squeeze(2).numpy()
-        )
+        image = to_image((torch.cat(layers) * 255).round().permute(1, 2, 0))
         image.save(file := io.BytesIO(), "PNG")
         folder.write("patch.png", file.getvalue())
         folder.write("patch.pdf", print_sheet(image, found.width_cm))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from feint.evaluation.report.record_types import GoalRecord
-from feint.evaluation.report.summary import panel
+from feint.evaluation.report.summary import panels
 from feint.models.model import Cost
 from feint.report.section import Figure, Panel, Section, Verdict
 from feint.report.words import class_name, cost_text, percent
@@ -75,10 +75,7 @@ def section(found: PatchResult) -> Section:
     patch = Panel(on_white[: 3 if len(on_white) > 2 else 1], 0, 1, "Patch", "")
     cards = []
     for exhibit in found.trained.gallery:
-        before, after = (
-            panel(name, values, found.bounds, exhibit.said[at], bool(at))
-            for at, values in enumerate((exhibit.original, exhibit.example))
-        )
+        before, after = panels(name, exhibit, found.bounds)
         cards.append((f"Held-out picture {exhibit.row + 1}", [before, patch, after]))
     return Section(
         found.settings["model"],

@@ -29,9 +29,8 @@ def markdown(sections: Sequence[Section]) -> str:
     for section in sections:
         lines += [f"## {_MARKS[section.tone]} {_plain(section.title)}", ""]
         lines += [f"**{_plain(section.verdict)}** {_plain(section.advice)}".strip(), ""]
-        lines += (
-            _table([("Measure", "Value", "Detail"), *section.figures]) if section.figures else []
-        )
+        if section.figures:
+            lines += _table([("Measure", "Value", "Detail"), *section.figures])
         lines += _table(section.table) if section.table else []
         lines += [*(f"- **{_plain(name)}:** {_plain(text)}" for name, text in section.lines), ""]
     return "\n".join(lines)
@@ -44,21 +43,14 @@ def junit(title: str, sections: Sequence[Section]) -> str:
         return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
     tones = [section.tone for section in sections]
-    counts = {
-        "tests": len(tones),
-        "failures": tones.count("fail"),
-        "errors": tones.count("inconclusive"),
-    }
+    failures, errors = str(tones.count("fail")), str(tones.count("inconclusive"))
+    counts = {"tests": str(len(tones)), "failures": failures, "errors": errors}
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root, "testsuite", {k: str(n) for k, n in counts.items()}, name=title
-    )
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=title)
     for section in sections:
         case = ElementTree.SubElement(suite, "testcase", classname=title, name=legal(section.title))
         if tag := {"fail": "failure", "inconclusive": "error"}.get(section.tone):
             ElementTree.SubElement(case, tag, message=legal(section.verdict))
         rows = (*section.figures, *section.lines, *section.table)
-        ElementTree.SubElement(case, "system-out").text = legal(
-            "\n".join(": ".join(row) for row in rows)
-        )
+        ElementTree.SubElement(case, "system-out").text = legal("\n".join(map(": ".join, rows)))
     return ElementTree.tostring(root, "unicode", xml_declaration=False) + "\n"

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from feint.report.invocation import COMMAND
 from feint.report.repeat import shown_repeat, with_project
-from feint.report.section import Section, Verdict
+from feint.report.section import Section
 
 if TYPE_CHECKING:
     from feint.runs.folder import RunFolder
@@ -16,14 +16,6 @@ if TYPE_CHECKING:
 
 def as_json(content: dict[str, Any]) -> str:
     return json.dumps(content, indent=2, allow_nan=False) + "\n"
-
-
-class Outcome(NamedTuple):
-    """A command's verdict, its report for a person, and the content of `report.json`."""
-
-    verdict: Verdict
-    sections: list[Section]
-    record: dict[str, Any]
 
 
 def write_report(

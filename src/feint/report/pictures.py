@@ -8,11 +8,10 @@ import math
 
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from feint.data.readers.images import as_picture
-from feint.runs.example_files import wav
+from feint.runs.example_files import to_image, wav
 
 _LONGEST_SIDE, _MOST_POINTS = 256, 400
 #: In seconds.
@@ -43,7 +42,7 @@ def picture(values: Tensor, low: float, high: float) -> str:
     """A data URI: a PNG for an image, and for any other input a line through its values."""
     scaled = ((values.double() - low) / (high - low)).clamp(0, 1)
     if (pixels := as_picture(scaled)) is not None:
-        image = Image.fromarray(pixels.mul(255).round().to(torch.uint8).squeeze(2).numpy())
+        image = to_image(pixels.mul(255).round())
         image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         out = io.BytesIO()
         kind = "jpeg" if min(image.size) > 128 else "png"  # photos would make a page heavy

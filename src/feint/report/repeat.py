@@ -33,12 +33,10 @@ def repeat_text(function: Callable[..., Any], given: Mapping[str, Any]) -> str:
         )
         if parameter.kind is not parameter.KEYWORD_ONLY:
             parts.append(repr(value) if isinstance(value, str) else name)
-        elif (
-            name != "progress" and value is not None and not (plain and value == parameter.default)
-        ):
-            parts.append(
-                f"{name}={value!r}" if plain or isinstance(value, str) else f"{name}={name}"
-            )
+        elif name == "progress" or value is None or (plain and value == parameter.default):
+            continue
+        else:
+            parts.append(f"{name}={repr(value) if plain or isinstance(value, str) else name}")
     package = function.__module__.split(".")[1]
     home = f"feint.{package}" if package in ("stealth", "poisoning") else "feint"
     return COMMAND.get() or f"{home}.{function.__name__}({', '.join(parts)})"

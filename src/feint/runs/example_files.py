@@ -26,23 +26,23 @@ class Format:
     encode: Callable[[Tensor], bytes]
 
 
-def png(levels: Tensor) -> bytes:
-    """A picture of whole levels from 0 to 255, marked as needing no resizing."""
-    pixels = as_picture(levels)
-    assert pixels is not None
-    out, notes = io.BytesIO(), PngImagePlugin.PngInfo()
-    notes.add_text(*PREPARED)
-    image = Image.fromarray(pixels.to(torch.uint8).squeeze(2).numpy())
-    image.save(out, "PNG", pnginfo=notes, compress_level=1)
-    return out.getvalue()
+def to_image(levels: Tensor) -> Image.Image:
+    """A picture from whole levels between 0 and 255 (height × width × channels)."""
+    return Image.fromarray(levels.to(torch.uint8).squeeze(2).numpy())
 
 
 def png_format(example: Tensor, low: float, high: float) -> Format | None:
-    """The format for inputs like this one, if they are pictures."""
-    grid = Grid(low, high, 255)
-    return (
-        None if as_picture(example) is None else Format(".png", grid, lambda x: png(grid.levels(x)))
-    )
+    """The format for inputs like this one, if they are pictures. Files say not to resize them."""
+    grid, notes = Grid(low, high, 255), PngImagePlugin.PngInfo()
+    notes.add_text(*PREPARED)
+
+    def encode(x: Tensor) -> bytes:
+        pixels, out = as_picture(grid.levels(x)), io.BytesIO()
+        assert pixels is not None
+        to_image(pixels).save(out, "PNG", pnginfo=notes, compress_level=1)
+        return out.getvalue()
+
+    return None if as_picture(example) is None else Format(".png", grid, encode)
 
 
 def npy(values: Tensor) -> bytes:
@@ -53,12 +53,10 @@ def npy(values: Tensor) -> bytes:
 
 def wav(samples: Tensor, rate: int) -> bytes:
     """A clip as a 16-bit file."""
-    out = io.BytesIO()
+    out, levels = io.BytesIO(), (samples.flatten() * 2**15).round().clamp(-(2**15), 2**15 - 1)
     with wave.open(out, "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes(
-            (samples.flatten() * 2**15).round().clamp(-(2**15), 2**15 - 1).short().numpy().tobytes()
-        )
+        file.writeframes(levels.short().numpy().tobytes())
     return out.getvalue()
 
 

@@ -39,7 +39,6 @@ class StoredExamples(Mapping[int, Tensor]):
         self.singles: dict[int, str] = {}
         #: Tells each file from that of another run, later put in the same folder.
         self.marks: dict[str, dict[str, str] | None] = {}
-
         self._last: tuple[object, dict[str, Tensor]] = None, {}
 
     @classmethod

@@ -42,11 +42,8 @@ def digest(parts: Iterable[Tensor | bytes | str]) -> str:
             plain = part.dequantize() if part.is_quantized else part.to_dense()
             total.update(plain.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         else:
-            total.update(
-                hashlib.sha256(
-                    part if isinstance(part, bytes) else part.encode(errors="replace")
-                ).digest()
-            )
+            content = part if isinstance(part, bytes) else part.encode(errors="replace")
+            total.update(hashlib.sha256(content).digest())
     return total.hexdigest()
 
 
@@ -96,10 +93,7 @@ def _code(things: list[Any]) -> Iterator[str]:
         parts = [thing]
         if isinstance(thing, nn.Module):
             yield re.sub(r" at 0x\w+", "", str(thing))
-            parts = [
-                getattr(type(part), "forward", None)
-                for part in {type(p): p for p in thing.modules()}.values()
-            ]
+            parts = [getattr(kind, "forward", None) for kind in set(map(type, thing.modules()))]
         files |= {part.__code__.co_filename for part in parts if inspect.isfunction(part)}
     own = [file for file in files if not file.startswith((*INSTALLED, "<eval_with_key"))]
     for file in own:
@@ -107,7 +101,7 @@ def _code(things: list[Any]) -> Iterator[str]:
     yield from sorted("".join(linecache.getlines(file)) for file in own)
 
 
-def _learnt(estimator: Any) -> Iterator[Tensor | bytes | str]:
+def _fitted_state(estimator: Any) -> Iterator[Tensor | bytes | str]:
     from feint.models.sklearn_state import parts  # SciPy is slow to import
 
     with explained("The estimator's state cannot be read", "check that it can be pickled"):
@@ -125,16 +119,12 @@ def of_model(loaded: Loaded, format: int = FORMAT) -> dict[str, str]:
     if (estimator := loaded.estimator) is not None:
         from feint.models.sklearn_state import pickle_hash
 
-        state = [pickle_hash(estimator)] if format == 1 else _learnt(estimator)
+        state = [pickle_hash(estimator)] if format == 1 else _fitted_state(estimator)
         return {"weights": digest(state), "code": digest([type(estimator).__name__])}
     if loaded.onnx is not None:
-        graph = loaded.onnx.graph
-        weights, code = (
-            [part.SerializeToString() for part in parts]
-            for parts in (graph.initializer, graph.node)
-        )
-        return {"weights": digest(weights), "code": digest(code)}
+        parts = {"weights": loaded.onnx.graph.initializer, "code": loaded.onnx.graph.node}
+        return {name: digest(one.SerializeToString() for one in parts[name]) for name in parts}
     things = list(_reached(loaded.module))
     held = [one for one in things if format > 1 and is_estimator(one) and not inspect.isclass(one)]
-    learnt = (part for one in held for part in _learnt(one))
-    return {"weights": digest(chain(_weights(things), learnt)), "code": digest(_code(things))}
+    fitted = (part for one in held for part in _fitted_state(one))
+    return {"weights": digest(chain(_weights(things), fitted)), "code": digest(_code(things))}

@@ -54,7 +54,7 @@ def untested(result: Result) -> list[str]:
     settings = result.settings
     gaps = {
         "Larger changes, or other kinds: other norms, patches, rotation, new light.": True,
-        "Any attack but this one method.": settings["command"] == "attack",
+        "Any attack but this one method.": result.one_method,
         "An attacker who has the model's weights.": settings["knowledge"] != "white",
         "Wrong answers other than the target.": result.goal.get("target") is not None,
         "Changes outside the mask.": result.threat.mask is not None,
@@ -75,7 +75,7 @@ def advice(result: Result) -> str:
         return "Run the same command again. With the same --out, it goes on where it stopped."
     if result.verdict == "inconclusive":
         return "Do not sign it off. Mend the cause and audit it again."
-    if result.settings["command"] == "attack":
+    if result.one_method:
         return "For a figure to rely on, run feint audit."
     if result.verdict == "pass":
         return "Keep this folder, and check the next model against it with feint compare."

@@ -56,8 +56,7 @@ def sections(result: Result) -> list[Section]:
     ]
     note = "The commonest changes of answer come first." * bool(lines)
     if len(rows) > _SHOWN:
-        note += (
-            f" The table has the {_SHOWN} weakest of {len(rows):,} classes; report.json has all."
-        )
+        shown = f"the {_SHOWN} weakest of {len(rows):,} classes"
+        note += f" The table has {shown}; report.json has all."
     verdict = f"The weakest class is {table[1][0]}, at {table[1][3]} robust."
     return [Section("By class", "measured", verdict, lines=lines, table=table, note=note.strip())]

@@ -72,16 +72,10 @@ def comparison_section(found: Comparison) -> Section:
         points = f"{100 * change.difference:+.1f}", f"{low:+.1f} to {high:+.1f}"
         table.append([name, *shares, *points, str(len(change.lost)), str(len(change.gained))])
     for change in list(found.changes.values())[:1]:
-        lines = [
-            (f"Inputs {name}", _some(some))
-            for name, some in (("lost", change.lost), ("gained", change.gained))
-            if some
-        ]
-    worse = [
-        f"{name.lower()} fell by more than chance"
-        for name, change in found.changes.items()
-        if change.worse
-    ]
+        moved = {"Inputs lost": change.lost, "Inputs gained": change.gained}
+        lines = [(name, _some(inputs)) for name, inputs in moved.items() if inputs]
+    names = [name.lower() for name, change in found.changes.items() if change.worse]
+    worse = [f"{name} fell by more than chance" for name in names]
     worse += ["the scan for tampering raises a new alarm"] * found.new_alarm
     verdict = {
         "fail": f"Fail: {'; '.join(worse)}.",

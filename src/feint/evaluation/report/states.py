@@ -27,9 +27,8 @@ def lines(result: Result) -> list[tuple[str, str]]:
     """What a longer search may find; and the states, if any input is proved or unsettled."""
     found = []
     if (left := result.remaining) is not None and not result.robust.equal(result.proved):
-        more = (
-            f"up to {left:,} more input{'s' * (left > 1)} ({100 * left / len(result):.2g} points)"
-        )
+        points = f"{100 * left / len(result):.2g} points"
+        more = f"up to {left:,} more input{'s' * (left > 1)} ({points})"
         found.append(("A longer search", f"may break {more}" if left else "should break no more"))
     if (result.proved | result.unsettled).any():
         text = ", ".join(f"{count:,} {name}" for name, count in counts(result).items() if count)
@@ -37,7 +36,7 @@ def lines(result: Result) -> list[tuple[str, str]]:
     return found
 
 
-def ends(result: Result) -> tuple[str, str]:
+def robust_range(result: Result) -> tuple[str, str]:
     """The share of the inputs that are settled, and the share that are robust."""
     settled, robust = int(result.settled.sum()), int(result.robust.sum())
     return percent(settled, len(result)), percent(robust, len(result))
@@ -49,8 +48,8 @@ def why_inconclusive(result: Result) -> list[str]:
         return result.doubts or [_ONE_METHOD]
     needed = "" if result.fail_under is None else f", and {result.fail_under:g}% is required"
     both = "{} of the inputs are proved or withstood the search, and at most {} are robust"
-    one_method = result.settings["command"] == "attack"
-    return [f"{both.format(*ends(result))}{needed}.", *result.doubts, *[_ONE_METHOD] * one_method]
+    bounds = f"{both.format(*robust_range(result))}{needed}."
+    return [bounds, *result.doubts, *[_ONE_METHOD] * result.one_method]
 
 
 def note(result: Result) -> str:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
 from feint.evaluation.report import checks, classes, curve, states
 from feint.report.section import Card, Figure, Panel, Section
 from feint.report.words import percent, share
@@ -33,20 +31,10 @@ def _robust_share(result: Result) -> tuple[str, str]:
     if not result.cut_short:
         figure, detail = share(result.robust)
         if result.verdict == "inconclusive" and result.unsettled.any():
-            return "{} to {}".format(*states.ends(result)), f"at most {detail}"
+            return "{} to {}".format(*states.robust_range(result)), f"at most {detail}"
         return figure, detail
-    robust, fooled, unfinished = (
-        int(flags.sum()) for flags in (result.robust, result.fooled, result.unfinished)
-    )
-    return "not settled", f"{robust:,} survived, {fooled:,} fooled, {unfinished:,} unfinished"
-
-
-def _cost(result: Result) -> str:
-    spent = result.cost
-    return (
-        f"{spent.seconds:.1f} s on {result.settings['device']}, {spent.passes:,} passes "
-        f"({spent.passes / max(len(result), 1):,.0f} for each input)"
-    )
+    counts = (int(flags.sum()) for flags in (result.robust, result.fooled, result.unfinished))
+    return "not settled", "{:,} survived, {:,} fooled, {:,} unfinished".format(*counts)
 
 
 def _verdict(result: Result, cards: list[Card]) -> str:
@@ -62,48 +50,48 @@ def _verdict(result: Result, cards: list[Card]) -> str:
         undecided = result.tampering is not None and result.tampering.scan.doubt is not None
         scan = " The scan for tampering could not decide." * undecided
         if result.unsettled.any():
-            robust = (
-                f"{int(result.settled.sum()):,} of {len(result):,} inputs are settled as robust"
-            )
+            settled = int(result.settled.sum())
+            robust = f"{settled:,} of {len(result):,} inputs are settled as robust"
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
     if headline := result.task.headline(result):
         return headline
     if len(result) == 1 and cards:
         before, _, after = (panel.label for panel in cards[0][1])
         return f"Fooled: {before} became {after}."
-    if result.settings["command"] == "attack" and (method := result.settings["method"]):
+    if result.one_method and (method := result.settings["method"]):
         tried, name = int((result.clean & ~result.exempt).sum()), method["name"]
         return f"{name} fooled {int(result.fooled.sum()):,} of the {tried:,} inputs that it tried."
     return "Measured; no threshold was set."
 
 
-def panel(
-    name: Callable[[Any], str], values: Tensor, bounds: tuple[float, float], said: Any, after: bool
-) -> Panel:
-    """An input, with what the model says of it: a class, a quantity, text or boxes."""
-    shown = Panel(
-        values, *bounds, "Result" if after else "Original", "", "fail" if after else "pass"
-    )
-    if not isinstance(said, dict):
-        tag = f"{'turned into' if after else 'was'} {name(said)}" if isinstance(said, int) else ""
-        return shown._replace(label=name(said) or "(nothing)", tag=tag)
-    boxes: list[Any] = [
-        (*box, f"{name(int(label))} {score:.0%}") for *box, label, score in said["boxes"]
+def panels(
+    name: Callable[[Any], str], exhibit: Exhibit, bounds: tuple[float, float]
+) -> list[Panel]:
+    """An input and its example, with the model's answers: classes, quantities, text or boxes."""
+    sides = [
+        (Panel(exhibit.original, *bounds, "Original", "", "pass"), "was"),
+        (Panel(exhibit.example, *bounds, "Result", "", "fail"), "turned into"),
     ]
-    return shown._replace(label=f"{len(boxes)} found", boxes=boxes)
+    shown = []
+    for (panel, verb), said, sure in zip(sides, exhibit.said, exhibit.confidences, strict=True):
+        if isinstance(said, dict):
+            boxes: Any = [(*box, f"{name(int(at))} {p:.0%}") for *box, at, p in said["boxes"]]
+            shown.append(panel._replace(label=f"{len(boxes)} found", boxes=boxes))
+        else:
+            label = (name(said) or "(nothing)") + ("" if sure is None else f" ({sure:.1%})")
+            tag = f"{verb} {name(said)}" if isinstance(said, int) else ""
+            shown.append(panel._replace(label=label, tag=tag))
+    return shown
 
 
 def _card(result: Result, exhibit: Exhibit) -> Card:
     threat, row, change = result.threat, exhibit.row, exhibit.example - exhibit.original
     size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
-    largest, panels = max(float(change.abs().max()), 1e-30), []
-    for after, values in enumerate((exhibit.original, exhibit.example)):
-        one = panel(result.class_name, values, threat.bounds, exhibit.said[after], bool(after))
-        sure = exhibit.confidences[after]
-        panels.append(one if sure is None else one._replace(label=f"{one.label} ({sure:.1%})"))
-    panels.insert(1, Panel(change, -largest, largest, "Change", f"size {size}"))
+    largest = max(float(change.abs().max()), 1e-30)
+    before, after = panels(result.class_name, exhibit, threat.bounds)
+    between = Panel(change, -largest, largest, "Change", f"size {size}")
     title = result.files[row] if result.files else f"Input {int(result.indices[row])}"
-    return title, [one._replace(rate=result.rate) for one in panels]
+    return title, [one._replace(rate=result.rate) for one in (before, between, after)]
 
 
 def _goal(result: Result) -> str:
@@ -133,7 +121,7 @@ def _figures(result: Result) -> list[Figure]:
     if result.settings["noise"]:
         figures.append(("Under random noise", *share(result.noisy)))
     name = "Robust accuracy" if result.labelled else "Stability"
-    if result.settings["command"] == "attack":
+    if result.one_method:
         name = f"{'Accuracy' if result.labelled else name} under attack"
     figures.append((name, *_robust_share(result)))
     if result.goal.get("target") is not None and not result.cut_short:
@@ -160,18 +148,21 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
     cards = cards_of(result) if cards is None else cards
     settings, shown, found = result.settings, len(cards), len(result.examples)
     effort = "" if settings["method"] else f" at {settings['effort']} effort"
+    passes, each = result.cost.passes, result.cost.passes / max(len(result), 1)
+    cost = f"{result.cost.seconds:.1f} s on {settings['device']}, {passes:,} passes "
+    cost += f"({each:,.0f} for each input),"
     main = Section(
         settings["model"],
         result.verdict,
         _verdict(result, cards),
-        figures=_figures(result) if len(result) > 1 or settings["command"] == "audit" else [],
+        figures=_figures(result) if len(result) > 1 or not result.one_method else [],
         lines=[
             *states.lines(result),
             ("Threat", result.threat.describe() if result.radii_given else "no limit on a change"),
             ("Goal", _goal(result)),
             ("Attacker", _attacker(result)),
             ("Data", settings["data"]),
-            ("Cost", f"{_cost(result)},{effort} with seed {settings['seed']}"),
+            ("Cost", f"{cost}{effort} with seed {settings['seed']}"),
         ],
         note=states.note(result),
         summary=states.summary(result),
@@ -184,7 +175,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
         f"{shown} of the {found:,} inputs that were fooled, with each change at full contrast.",
         cards=cards,
     )
-    if settings["command"] == "attack":
+    if result.one_method:
         main.note = _ONE_METHOD
     elif settings["knowledge"] != "white":
         main.note += _OUTSIDE
