@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from feint.graph import ops
+
 
 class Call(NamedTuple):
     """One call of a function."""
 
-    #: The same for `F.relu`, `Tensor.relu_` and `aten.relu.default`.
+    #: Its name in `ops`: the same for `F.relu`, `Tensor.relu_` and `aten.relu.default`.
     name: str
     func: Callable[..., Any]
     args: Sequence[Any]
@@ -25,6 +27,11 @@ class Call(NamedTuple):
     @property
     def input(self) -> Tensor:
         return self.args[0]
+
+    @property
+    def features_at(self) -> int:
+        """For a layer of weights, which argument it reads. `addmm` takes its bias first."""
+        return int(self.name == "addmm")
 
     @property
     def plain(self) -> bool:
@@ -40,7 +47,7 @@ class Call(NamedTuple):
     @property
     def writes(self) -> bool:
         """Whether the call changes its first argument."""
-        spelt = _spelling(self.func)
+        spelt = ops.spelling(self.func)
         operator = spelt in ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
         return bool(self.kwargs.get("inplace")) or operator or spelt == f"{self.name}_"
 
@@ -53,10 +60,6 @@ class Call(NamedTuple):
         return self.func(*(first if a is self.args[0] else a for a in self.args), **self.kwargs)
 
 
-def _spelling(func: Any) -> str:
-    return str(getattr(func, "__name__", "")).partition(".")[0]
-
-
 class Intercept(TorchFunctionMode):
     """A context in which `visit` stands in for the named functions, or for all of them."""
 
@@ -67,7 +70,7 @@ class Intercept(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = _spelling(func).strip("_"), kwargs or {}
+        name, kwargs = ops.name_of(func), kwargs or {}
         if self.names is None or name in self.names:
             call = Call(name, func, args, kwargs)
             if self.names is None or call.plain:

@@ -15,8 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from feint.graph import ops
 from feint.graph.intercept import Call, Intercept
 
-#: Tensor methods through which values leave PyTorch without passing its dispatcher.
-_EXITS = {"numpy", "array", "tolist", "dlpack"}
 #: Past this, the slope of a sigmoid or a softmax is lost to float32's rounding.
 _SATURATED = 17.0
 
@@ -38,8 +36,9 @@ class Dependence:
     form: Form = Form.CONSTANT
     #: The operators on the way that the search does not follow by itself.
     blind: frozenset[str] = frozenset()
-    #: Whether the input's values have been combined on the way, and whether before a blind step.
+    #: Whether the input's values have been combined with one another on the way.
     mixed: bool = False
+    #: Whether that happened before a blind operator.
     deep: bool = False
 
 
@@ -59,10 +58,12 @@ def _is_real(tensor: Tensor) -> bool:
 
 def _saturated(name: str, args: Sequence[Any]) -> bool:
     """Whether this is a squashing function, and flat at most of its arguments."""
-    if name in ("_softmax", "_safe_softmax") and args[0].shape[args[1]] > 1:
-        distance = -args[0].topk(2, args[1]).values.diff(dim=args[1])
-    elif name in ("sigmoid", "tanh"):
+    if name not in ops.SATURATING:
+        return False
+    if name not in ops.SOFTMAXES:
         distance = args[0].abs()
+    elif args[0].shape[args[1]] > 1:
+        distance = -args[0].topk(2, args[1]).values.diff(dim=args[1])
     else:
         return False
     return float((distance > _SATURATED).float().mean()) > 0.5
@@ -93,7 +94,7 @@ class _Tracer(TorchDispatchMode):
         else:
             self._known[tensor.untyped_storage()._cdata] = tensor.untyped_storage(), dependence
 
-    def leave(self, tensor: Tensor) -> None:
+    def note_escape(self, tensor: Tensor) -> None:
         """Note that Python has read this tensor's values."""
         if (known := self[tensor]).form:
             kind = ops.BRANCH if tensor.dtype == torch.bool else ops.ESCAPE
@@ -102,7 +103,7 @@ class _Tracer(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = func.overloadpacket.__name__.removesuffix("_"), kwargs or {}
+        name, kwargs = ops.name_of(func), kwargs or {}
         read = [(tensor, self[tensor]) for tensor in _tensors((args, kwargs))]
         sources = [(tensor, known) for tensor, known in read if known.form]
         steep = bool(sources) and _saturated(name, args)
@@ -113,10 +114,10 @@ class _Tracer(TorchDispatchMode):
             return out
         if not (results := _tensors(out)) and out is not None:  # as `item` and `equal` give
             for tensor, _ in sources:
-                self.leave(tensor)
+                self.note_escape(tensor)
         blind = frozenset([ops.SATURATION] * steep).union(*(k.blind for _, k in sources))
-        if kwargs.get("rounding_mode"):
-            name = kwargs["rounding_mode"]
+        named = kwargs.get("rounding_mode") or ops.spelling(func).removesuffix("_")
+        name = named.strip("_")
         # What is done with positions and truth values adds nothing to the choice that made them.
         real = [tensor for tensor, _ in sources if _is_real(tensor)]
         mixed = any(known.mixed for _, known in sources) or not (
@@ -129,7 +130,7 @@ class _Tracer(TorchDispatchMode):
                 form = self._form(name, args, sources, result)
                 self[result] = Dependence(form, blind, mixed, deep)
             else:
-                cause = ops.CAST if name in ops.COPIES else name
+                cause = ops.CAST if name in ops.COPIES else named
                 self[result] = Dependence(Form.NONLINEAR, blind | {cause}, mixed, mixed)
         return out
 
@@ -163,16 +164,16 @@ def trace(forward: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> list[Depe
     tracer, x = _Tracer(), x.clone()
     tracer[x] = Dependence(Form.AFFINE)
 
-    def leave(call: Call) -> Any:
+    def on_exit(call: Call) -> Any:
         escaped = set(tracer.escaped)
         out = call.run()
         if call.name == "one_hot":  # it reads its positions only to check their range
             tracer.escaped = escaped
         else:
-            tracer.leave(call.input)
+            tracer.note_escape(call.input)
         return out
 
-    with torch.no_grad(), Intercept({*_EXITS, "one_hot"}, leave), tracer:
+    with torch.no_grad(), Intercept({*ops.EXITS, "one_hot"}, on_exit), tracer:
         results = forward(x)
     found = [tracer[result] for result in results]
     if not tracer.escaped:

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from feint.engine.engine import Engine
 from feint.goals import Untargeted
+from feint.graph import ops
 from feint.graph.intercept import Call, Intercept
 from feint.models.readout import Readout
 from feint.search.batch import Batch
 from feint.search.loop import Descent, Style
 from feint.stealth.activity import centred
 from feint.stealth.subject import Subject
-from feint.stealth.units import WEIGHTED, Site, at_sites
+from feint.stealth.units import Site, at_sites
 from feint.threats.lp import Linf
 from feint.threats.threat import per_row
 
@@ -41,25 +42,24 @@ def wiring(subject: Subject, sites: Sequence[Site]) -> dict[Site, Wiring]:
     generator = torch.Generator(subject.model.device).manual_seed(0)
 
     def run(
-        x: Tensor, loudness: Iterator[Tensor] | None
+        x: Tensor, noise_sizes: Iterator[Tensor] | None
     ) -> tuple[dict[Site, Tensor], list[Tensor]]:
         found, sizes = {}, []
 
         def feed(call: Call) -> Any:
-            at = int(call.name == "addmm")
+            at = call.features_at
             h = call.args[at]
-            sizes.append(
-                h.float().norm() / h.numel() ** 0.5
-            )  # no `square`: that would count as a site
-            if loudness is not None:
-                h = torch.empty_like(h).normal_(generator=generator) * next(loudness).to(h)
+            # Not by `square`, which would count as a site.
+            sizes.append(h.float().norm() / h.numel() ** 0.5)
+            if noise_sizes is not None:
+                h = torch.empty_like(h).normal_(generator=generator) * next(noise_sizes).to(h)
             return call.func(*call.args[:at], h, *call.args[at + 1 :], **call.kwargs)
 
         def note(site: Site, call: Call) -> Any:
             found[site] = site.rows(call.input, len(x)).flatten(0, 1)[:256].double()
             return call.run()
 
-        with torch.no_grad(), at_sites(sites, note), Intercept(WEIGHTED, feed):
+        with torch.no_grad(), at_sites(sites, note), Intercept(ops.LAYERS, feed):
             subject.model.output(x)
         return found, sizes
 

@@ -19,26 +19,28 @@ class Bypasses:
     """Follows each layer's output, by the layer's number, through one forward pass."""
 
     def __init__(self) -> None:
-        self._unbent = WeakTensorKeyDictionary()
+        #: For each tensor, the layers that reach it with no activation on the way.
+        self._sources = WeakTensorKeyDictionary()
         #: The layers that reach a nonlinear function, and those that get past all of them.
-        self.bent: set[int] = set()
-        self.passed: set[int] = set()
+        self.activated: set[int] = set()
+        self.bypassing: set[int] = set()
 
     def _layers(self, tensors: Iterable[Tensor]) -> set[int]:
-        return {layer for tensor in tensors for layer in self._unbent.get(tensor, ())}
+        return {layer for tensor in tensors for layer in self._sources.get(tensor, ())}
 
-    def see(self, call: Call, out: Any, bends: bool, layer: int | None) -> None:
+    def see(self, call: Call, out: Any, activation: bool, layer: int | None) -> None:
         """Note a call, which may be a nonlinear function or a layer."""
         layers = self._layers(call.tensors)
-        if bends:
-            self.bent |= layers
+        if activation:
+            self.activated |= layers
             layers = self._layers(tensor for tensor in call.tensors if tensor is not call.input)
         elif layer is not None:
-            self.passed |= layers
+            self.bypassing |= layers
             layers = {layer}
         for part in out if isinstance(out, tuple | list) else [out]:
             if isinstance(part, Tensor):
-                self._unbent[part] = layers
+                self._sources[part] = layers
 
     def end(self, output: Tensor) -> None:
-        self.passed |= self._layers([output])
+        """Note the model's output."""
+        self.bypassing |= self._layers([output])

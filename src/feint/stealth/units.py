@@ -17,54 +17,12 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from feint.graph import ops
 from feint.graph.intercept import Call, Intercept
 from feint.models.model import Model
 from feint.stealth.bypasses import Bypasses
 
-NONLINEAR = frozenset(
-    [
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "prelu",
-        "elu",
-        "celu",
-        "selu",
-        "gelu",
-        "silu",
-        "mish",
-        "hardswish",
-        "hardtanh",
-        "hardsigmoid",
-        "sigmoid",
-        "special_expit",
-        "log_sigmoid",
-        "tanh",
-        "softplus",
-        "threshold",
-        "erf",
-        "exp",
-        "square",
-        "pow",
-        "abs",
-        "sign",
-        "heaviside",
-        "gt",
-        "ge",
-        "lt",
-        "le",
-        "clamp",
-        "clip",
-        "clamp_min",
-        "clamp_max",
-        "maximum",
-        "minimum",
-        "mul",
-    ]
-)
-WEIGHTED = frozenset(
-    ["linear", "conv1d", "conv2d", "conv3d", "convolution", "matmul", "mm", "mv", "addmm", "einsum"]
-)
+_NONLINEAR = ops.UNIT_FUNCTIONS | {"mul"}
 #: The `function` of a site that is a layer's output.
 LAYER = "layer"
 
@@ -117,12 +75,13 @@ class Site:
         return values.view(-1, *[1] * (z.ndim - 1 - self.axis))
 
 
-def _bends(call: Call) -> bool:
+def _is_activation(call: Call) -> bool:
+    """Whether this is a nonlinear function that hidden units could have."""
     if not call.plain:
         return False
     if call.name == "mul":  # only as a way to write a square
         return len(call.args) > 1 and call.args[0] is call.args[1]
-    return call.name in NONLINEAR and call.input.is_floating_point() and call.input.ndim > 0
+    return call.name in _NONLINEAR and call.input.is_floating_point() and call.input.ndim > 0
 
 
 def at_sites(sites: Sequence[Site], visit: Callable[[Site, Call], Any]) -> Intercept:
@@ -131,13 +90,13 @@ def at_sites(sites: Sequence[Site], visit: Callable[[Site, Call], Any]) -> Inter
     numbers, layers = itertools.count(), itertools.count(-1, -1)
 
     def route(call: Call) -> Any:
-        if call.name in WEIGHTED:
+        if call.name in ops.LAYERS:
             site, out = wanted.get(next(layers)), call.run()
             return out if site is None else visit(site, Call(LAYER, lambda z: z, (out,), {}))
-        site = wanted.get(next(numbers)) if _bends(call) else None
+        site = wanted.get(next(numbers)) if _is_activation(call) else None
         return call.run() if site is None else visit(site, call)
 
-    return Intercept(NONLINEAR | WEIGHTED if min(wanted, default=0) < 0 else NONLINEAR, route)
+    return Intercept(_NONLINEAR | ops.LAYERS if min(wanted, default=0) < 0 else _NONLINEAR, route)
 
 
 class _Origin(NamedTuple):
@@ -170,7 +129,7 @@ def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
 
-def _unfold(found: list[tuple[Site, Tensor]], layer: str, read: Tensor) -> None:
+def _split_positions(found: list[tuple[Site, Tensor]], layer: str, read: Tensor) -> None:
     """Make each position a unit at this convolution's sites, if `read` is their flattened map."""
     for at, (site, out) in enumerate(found):
         if site.layer == layer and site.axis == 1 and read.ndim == 2:
@@ -222,7 +181,7 @@ def find_sites(model: Model, x: Tensor, every: bool = False) -> list[Site]:
         known = [tensor for tensor in call.tensors if tensor in origins]
         newest = max(known, key=lambda tensor: origins[tensor].step, default=None)
         origin, site = None if newest is None else origins[newest], None
-        if bends := _bends(call):
+        if activation := _is_activation(call):
             number, z = next(numbers), call.input
             summary = every and z.ndim <= 2 and 4 * z.numel() <= x.numel()
             if z in origins and (origins[z].step >= 0 or summary):
@@ -231,20 +190,20 @@ def find_sites(model: Model, x: Tensor, every: bool = False) -> list[Site]:
         if site is not None and isinstance(out, Tensor):
             found.append((site, out))
             last_clamp[0] = out if call.name == "clamp" else None
-        if call.name in WEIGHTED:
-            if "conv" not in call.name and origin is not None and origin.convolution:
-                _unfold(found, origin.layer, call.tensors[call.name == "addmm"])
-            conv = "conv" in call.name
+        if call.name in ops.LAYERS:
+            conv = call.name in ops.CONVOLUTIONS
+            if not conv and origin is not None and origin.convolution:
+                _split_positions(found, origin.layer, call.tensors[call.features_at])
             origins[out] = _Origin(next(steps), weights(call), conv, 1 if conv else out.ndim - 1)
         elif origin is not None:
             for part in out if isinstance(out, tuple | list) else [out]:
                 if isinstance(part, Tensor):
                     origins[part] = origin.carried(newest, part)
-        layer = -1 - len(layers) if call.name in WEIGHTED and call.plain else None
+        layer = -1 - len(layers) if call.name in ops.LAYERS and call.plain else None
         if layer is not None:
             one_sign = origin is not None and bool((out < 0).all() | (out > 0).all())
             layers.append((_site(layer, LAYER, out, origins[out], len(x), False), one_sign))
-        bypasses.see(call, out, bends, layer)
+        bypasses.see(call, out, activation, layer)
         return out
 
     with torch.no_grad(), Intercept(None, follow):
@@ -261,7 +220,11 @@ def find_sites(model: Model, x: Tensor, every: bool = False) -> list[Site]:
     return hidden + [
         site
         for site, one_sign in layers
-        if site.number in bypasses.passed
-        and (site.layer != last or site.channels < output.shape[1] or site.number in bypasses.bent)
-        and (one_sign or (every and site.number in bypasses.bent))
+        if site.number in bypasses.bypassing
+        and (
+            site.layer != last
+            or site.channels < output.shape[1]
+            or site.number in bypasses.activated
+        )
+        and (one_sign or (every and site.number in bypasses.activated))
     ]

@@ -1,7 +1,7 @@
-"""Gradients for models that hide theirs.
+"""Backward pass differentiable approximation (BPDA), for models that mask their gradients.
 
-`Unmasked` follows a forward pass call by call and keeps a differentiable twin of every tensor, out
-of the model's sight. So `detach`, `no_grad`, hooks and custom backward passes have no effect, and
+A forward pass is followed call by call, and a differentiable twin of every tensor is kept out of
+the model's sight. So `detach`, `no_grad`, hooks and custom backward passes have no effect, and
 steps such as rounding pass gradients straight through (Athalye, Carlini and Wagner, 2018).
 """
 
@@ -15,16 +15,16 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from feint.engine.gradients.relaxation import Relaxation, key, slope_of
+from feint.graph import ops
 from feint.graph.intercept import Call, Intercept
 
-_UNSEEN = {"detach", "get", "set", "requires_grad", "register_hook", "retain_grad", "backward"}
-_UNSEEN |= {"numpy", "array", "tolist", "item", "data_ptr", "untyped_storage"}
+#: Calls that get the model's own tensor, not its twin. "get" and "set" are attribute access.
+_NOT_FOLLOWED = {"detach", "get", "set", "requires_grad", "register_hook", "retain_grad"}
+_NOT_FOLLOWED |= {"backward", "item", "data_ptr", "untyped_storage", *ops.EXITS}
+#: Attributes that are views, and so are followed after all.
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
-_ROUNDINGS = {"round", "floor", "ceil", "trunc"}
-_STEPS = _ROUNDINGS | {"sign", "heaviside", "gt", "ge", "lt", "le"}
-_CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
+#: The side of the convolution that is fitted to a model's preprocessing.
 _FILTER = 5
-_LAYERS = {"conv1d", "conv2d", "conv3d", "linear", "matmul", "mm"}
 
 
 class Unmasked(nn.Module):
@@ -51,18 +51,17 @@ class Unmasked(nn.Module):
         seen: list[Tensor] = []
 
         def note(call: Call) -> Any:
-            if call.input.shape == x.shape and len(seen) == at:
-                seen.append(call.input.clone())
+            if (features := call.args[call.features_at]).shape == x.shape and len(seen) == at:
+                seen.append(features.clone())
             return call.run()
 
         for at, points in enumerate((x, moved)):  # noqa: B007
-            with torch.no_grad(), Intercept(_LAYERS, note):
+            with torch.no_grad(), Intercept(ops.LAYERS, note):
                 self.module(points.clone())
         if len(seen) == 2:
             step = 1 + x.numel() // 2**16
-            rows = F.unfold(
-                (moved - x).float(), _FILTER, padding=_FILTER // 2, stride=1
-            ).mT.flatten(0, 1)[::step]
+            patches = F.unfold((moved - x).float(), _FILTER, padding=_FILTER // 2)
+            rows = patches.mT.flatten(0, 1)[::step]
             wanted = (seen[1] - seen[0]).float().flatten(2).mT.flatten(0, 1)[::step]
             weights = torch.linalg.pinv(rows.T @ rows, hermitian=True) @ rows.T @ wanted
             self.filter = weights.T.reshape(x.shape[1], x.shape[1], _FILTER, _FILTER).to(x.dtype)
@@ -75,7 +74,8 @@ class Unmasked(nn.Module):
             source = F.conv2d(source, self.filter, padding=_FILTER // 2)
         twins, unbridged = {key(x): x}, [source] * self.bridge
         relaxation = Relaxation(self.width, self.exact)
-        self.gates, steps = relaxation.gates, _ROUNDINGS if self.width else _STEPS
+        self.gates = relaxation.gates
+        steps = ops.STEPS if self.width else ops.STEPS | ops.THRESHOLDS
 
         def twin(value: Any, any_type: bool = False) -> Any:
             if not isinstance(value, Tensor) or value.layout != torch.strided:
@@ -85,25 +85,28 @@ class Unmasked(nn.Module):
 
         def follow(call: Call) -> Any:
             view = call.name == "get" and call.func.__self__.__name__ in _VIEWS  # type: ignore[attr-defined]
-            if (call.name in _UNSEEN and not view) or not call.tensors:
+            if (call.name in _NOT_FOLLOWED and not view) or not call.tensors:
                 return call.run()
             args, kwargs = pytree.tree_map(twin, (list(call.args), call.kwargs))
             with torch.enable_grad():
-                if unbridged and call.name in _LAYERS and args[0].numel() == source.numel():
-                    args[0] = _through(args[0], _laid_out(unbridged.pop(), args[0]))
+                at, layer = call.features_at, call.name in ops.LAYERS and call.plain
+                if unbridged and layer and args[at].numel() == source.numel():
+                    args[at] = _straight_through(args[at], _laid_out(unbridged.pop(), args[at]))
                 target = call.args[0] if call.plain else None
                 if target is not None and args[0] is target and call.writes:
                     args[0] = target.detach()  # so that the model's own tensor stays plain
                 before = args[0].clone() if call.name in steps else None
                 twinned = call._replace(args=args, kwargs=kwargs)
                 out = relaxation(twinned) if self.width else twinned.run()
-                if call.name in _CASTS and target is not None and isinstance(out, Tensor):
+                if call.name in ops.CASTS and target is not None and isinstance(out, Tensor):
                     before = twin(target, any_type=True) if not target.is_floating_point() else None
                     if not out.is_floating_point():  # to integers, which is rounding
                         before = args[0]
                 if before is not None and before.requires_grad and isinstance(out, Tensor):
                     falls = call.name in ("lt", "le")
-                    twins[key(out)] = _through(out.to(before.dtype), -before if falls else before)
+                    twins[key(out)] = _straight_through(
+                        out.to(before.dtype), -before if falls else before
+                    )
                     plain.append(out)
                 else:
                     for part in pytree.tree_leaves([out, args[0] if call.writes else None]):
@@ -118,12 +121,13 @@ class Unmasked(nn.Module):
         return pytree.tree_map(twin, out)
 
 
-def _through(value: Tensor, source: Tensor) -> Tensor:
+def _straight_through(value: Tensor, source: Tensor) -> Tensor:
     """`value`, with the gradient of `source`."""
     return value.detach() + slope_of(source).to(value.dtype)
 
 
 def _laid_out(x: Tensor, like: Tensor) -> Tensor:
+    """`x` in the shape of `like`, with a picture's channels moved first if they are so there."""
     if x.ndim == like.ndim == 4 and x.shape != like.shape and x.shape[3] == like.shape[1]:
         x = x.permute(0, 3, 1, 2)
     return x.reshape_as(like)

@@ -13,22 +13,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from feint.graph import ops
 from feint.graph.intercept import Call
 
-#: For each comparison, the sign of `a - b` at which it holds. Equal values are taken for maxima.
-_COMPARISONS = {"gt": 1, "ge": 1, "greater": 1, "eq": 1, "lt": -1, "le": -1, "less": -1, "ne": -1}
-_RANKINGS = {"argmax", "argmin", "max", "min", "topk", "sort", "argsort"}
-_SQUASHES = {"sigmoid", "tanh", "softmax"}
-_LAYOUTS = {"view", "reshape", "unsqueeze", "squeeze", "flatten", "expand", "expand_as", "view_as"}
-_LAYOUTS |= {"repeat", "contiguous", "clone", "transpose", "permute", "getitem", "long", "to"}
-_LOOKUPS = {"getitem", "gather", "take_along_dim", "embedding", "one_hot", "index_select", "index"}
+#: Calls that hand on positions or a mask with their values unchanged.
+_CARRIERS = ops.LAYOUTS - {"copy", "to_copy"} | {"getitem", "long", "to"}
+#: The soft form of each logical operator.
 _LOGIC: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("and", "logical_and", "bitwise_and"), torch.mul),
     **dict.fromkeys(("or", "logical_or", "bitwise_or"), lambda a, b: a + b - a * b),
     **dict.fromkeys(("invert", "logical_not", "bitwise_not"), lambda a: 1 - a),
 }
-_CASTS = {"float", "double", "half", "bfloat16", "int", "long", "to", "type", "type_as"}
-_ARITHMETIC = {"mul", "rmul", "imul", "add", "radd", "sub", "rsub", "sum", "mean", "cat", "stack"}
+_ARITHMETIC = ops.SUMS | ops.JOINS | {"mul", "rmul", "imul"}
 #: A squashing function is stretched if its arguments are typically larger than this.
 _STEEP = 4.0
 
@@ -100,16 +96,16 @@ class Relaxation:
             return self._after_mask(call, out)
         if not any(tensor.requires_grad for tensor in call.tensors):
             return None
-        if name in _COMPARISONS and len(call.args) == 2:
-            self.gates.append(gate := _COMPARISONS[name] * (z - call.args[1]))
+        if name in ops.COMPARISONS and len(call.args) == 2:
+            self.gates.append(gate := ops.COMPARISONS[name] * (z - call.args[1]))
             return self._sigmoid(gate, out)
         if name == "sign":
             self.gates.append(z)
             return 2 * self._sigmoid(z, (out.detach() + 1) / 2)
-        if name in _RANKINGS:
+        if name in ops.RANKINGS:
             self._rank(call, out)
-        elif name in _SQUASHES and not call.writes:
-            centred = z - z.detach().mean(-1, keepdim=True) * (name == "softmax")
+        elif name in ops.SATURATING and not call.writes:
+            centred = z - z.detach().mean(-1, keepdim=True) * (name in ops.SOFTMAXES)
             if (usual := centred.detach().abs().median()) > _STEEP and usual.isfinite():
                 self.gates.append(centred)
                 soft = call.run(z / (self._width * usual).clamp(min=1)) - out
@@ -154,7 +150,7 @@ class Relaxation:
 
         if not isinstance(out, Tensor):
             return None
-        if name in _LAYOUTS and call.input is chosen and not out.is_floating_point():
+        if name in _CARRIERS and call.input is chosen and not out.is_floating_point():
             towards = pick.towards if name in ("long", "to") else instead(pick.towards)
             self._picks[key(out)] = out, _Pick(instead(pick.other), towards, pick.membership)
         elif name == "scatter" and pick.membership is not None:
@@ -162,7 +158,7 @@ class Relaxation:
                 entering = (out - call.input.to(out)).detach().float()
                 usual = entering.sum(call.args[1], keepdim=True) / chosen.shape[call.args[1]]
                 return pick.membership * usual
-        elif name in _LOOKUPS | {"eq"} and out.shape[: chosen.ndim] == chosen.shape:
+        elif name in ops.LOOKUPS | {"one_hot", "eq"} and out.shape[: chosen.ndim] == chosen.shape:
             towards = pick.towards.view(*chosen.shape, *[1] * (out.ndim - chosen.ndim))
             return towards * (instead(pick.other).float() - out.float())
         return None
@@ -172,7 +168,7 @@ class Relaxation:
         name, args = call.name, self._softened(call.args)
         if not isinstance(out, Tensor):
             return None
-        if name in _CASTS:
+        if name in ops.CASTS | ops.INTEGER_CASTS:
             return args[0] - call.input.float()
         if name in ("where", "masked_fill") and len(args) == 3:
             first = call.input.dtype == torch.bool and name == "where"
@@ -180,12 +176,11 @@ class Relaxation:
             apart = (torch.as_tensor(held - other) * (1 if name == "where" else -1)).detach()
             scale = torch.as_tensor(held if name == "masked_fill" else apart).detach()
             limit = 4 * scale.nan_to_num(0, 0, 0).abs().max()  # a fill may be infinite
-            return (mask.float() - call.args[0 if first else 1].float()) * apart.nan_to_num(
-                0.0
-            ).clamp(-limit, limit)
+            softening = mask.float() - call.args[0 if first else 1].float()
+            return softening * apart.nan_to_num(0.0).clamp(-limit, limit)
         if name in _LOGIC:
             return _LOGIC[name](*(torch.as_tensor(arg).float() for arg in args)) - out.float()
-        if name in _ARITHMETIC or (name in _LAYOUTS and args[0] is not call.input):
+        if name in _ARITHMETIC or (name in _CARRIERS and args[0] is not call.input):
             # The floats among the arguments have passed their own gradient on already.
             floats = {id(t): t.detach() for t in call.tensors if t.requires_grad}
             args = [floats.get(id(arg), arg) for arg in args]

@@ -1,7 +1,7 @@
-"""Smoothed stand-ins for the backward pass of activations and pooling.
+"""Smoothed derivatives of activations and pooling, for the backward pass.
 
 Each rule takes the layer's input `z`, the `sharpness` (one over the width) of each channel
-and the layer's own arguments. It returns the factor by which gradients are multiplied.
+and the layer's own arguments. It returns the factor, shaped like `z`, that multiplies gradients.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from feint.graph import ops
 
 Rule = Callable[..., Tensor]
 
@@ -59,7 +61,7 @@ def extreme_shares(z: Tensor, sharpness: Tensor, axes: Any, sign: int) -> Tensor
     return (scaled - scaled.logsumexp(axes, keepdim=True)).exp_()
 
 
-def tiles(
+def pool_tiles_input(
     z: Tensor,
     kernel_size: Any,
     stride: Any = None,
@@ -89,16 +91,13 @@ def pool_shares(z: Tensor, sharpness: Tensor, pooled: Tensor) -> tuple[Tensor, T
     return weights, F.avg_pool2d(weights, z.shape[2] // pooled.shape[2], divisor_override=1)
 
 
-_CURVED = ("gelu", "silu", "mish", "hardswish", "elu", "celu", "selu")
-#: On one row of values for each input, these may be making scores, and are left alone.
-OF_MAPS = ("log", "log10", "sqrt", "max", "amax", "min", "amin")
 RULES: dict[str, Rule] = {
     "relu": _relu,
     "leaky_relu": _leaky,
     "prelu": _prelu,
     "hardtanh": _clipped,
     "relu6": lambda z, sharpness, **_: _clipped(z, sharpness, 0, 6),
-    **{name: _curved(getattr(F, name), 0.2) for name in _CURVED},
+    **{name: _curved(getattr(F, name), 0.2) for name in ops.SMOOTH_RELUS},
     "tanh": _curved(torch.tanh, 0.4),
     "abs": lambda z, sharpness: 2 * _relu(z, sharpness) - 1,
     "log": _steep(torch.reciprocal),

@@ -15,13 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feint.engine.gradients.slopes import OF_MAPS, RULES, extreme_shares, pool_shares, tiles
+from feint.engine.gradients.slopes import RULES, extreme_shares, pool_shares, pool_tiles_input
+from feint.graph import ops
 from feint.graph.intercept import Call, Intercept
 
 Apply = Callable[[], Tensor]
 #: Applies the layer so that its gradient is smoothed, given each channel's sharpness.
 Smooth = Callable[[Tensor], Tensor]
-_NAMES = {*RULES, *OF_MAPS, "max_pool2d"}
+#: Smoothed on feature maps only. On batch × values they may be making the scores.
+_ON_MAPS_ONLY = ops.LOGS_AND_ROOTS | ops.EXTREMES
+_SMOOTHED = {*RULES, *ops.EXTREMES, "max_pool2d"}
 
 
 class _WithSlope(torch.autograd.Function):
@@ -52,14 +55,11 @@ class _SoftPool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         weights, totals = ctx.saved_tensors
-        return (
-            F.interpolate(totals.reciprocal() * gradient, weights.shape[2:]).mul_(weights),
-            None,
-            None,
-        )
+        spread = F.interpolate(totals.reciprocal() * gradient, weights.shape[2:])
+        return spread.mul_(weights), None, None
 
 
-def _shared(call: Call, slope: Tensor) -> Any:
+def _extreme_with_slope(call: Call, slope: Tensor) -> Any:
     """The exact result of a `max` or `min` along some axes, with the gradient of `slope`."""
     out = call.run(call.input.detach())
     if isinstance(out, Tensor):
@@ -67,15 +67,15 @@ def _shared(call: Call, slope: Tensor) -> Any:
     return type(out)((out[0] + slope.view_as(out[0]), out[1]))
 
 
-def _layers(visit: Callable[[Tensor, Apply, Smooth], Tensor]) -> Intercept:
+def _at_smoothable_layers(visit: Callable[[Tensor, Apply, Smooth], Tensor]) -> Intercept:
     """Hands each layer that can be smoothed to `visit`, during one forward pass."""
 
     def route(call: Call) -> Any:
         (z, *rest), pool = call.args, call.name == "max_pool2d"
-        if z.ndim < 2 + (call.name in OF_MAPS) or not z.is_floating_point():
+        if z.ndim < 2 + (call.name in _ON_MAPS_ONLY) or not z.is_floating_point():
             return call.run()
-        extreme, axes = not pool and call.name not in RULES, call.kwargs.get("dim", *rest[:1])
-        if (pool and not tiles(*call.args, **call.kwargs)) or (
+        extreme, axes = call.name in ops.EXTREMES, call.kwargs.get("dim", *rest[:1])
+        if (pool and not pool_tiles_input(*call.args, **call.kwargs)) or (
             extreme and not isinstance(axes, int | tuple | list)
         ):
             return call.run()
@@ -87,16 +87,17 @@ def _layers(visit: Callable[[Tensor, Apply, Smooth], Tensor]) -> Intercept:
                 shares = extreme_shares(
                     z.detach(), sharpness, axes, 1 if "max" in call.name else -1
                 )
-                return _shared(call, ((z - z.detach()) * shares).sum(axes))
+                return _extreme_with_slope(call, ((z - z.detach()) * shares).sum(axes))
             slope = RULES[call.name](z.detach(), sharpness, *rest, **call.kwargs)
             return _WithSlope.apply(z, call.run, slope)
 
         return visit(z, call.run, smooth)
 
-    return Intercept(_NAMES, route)
+    return Intercept(_SMOOTHED, route)
 
 
 def _channel_shape(z: Tensor) -> tuple[int, ...]:
+    """The shape of one value for each channel of `z`: axis 1 of a map, or else the last."""
     channel = 1 if z.ndim > 3 else z.ndim - 1
     return tuple(n if axis == channel else 1 for axis, n in enumerate(z.shape))
 
@@ -111,7 +112,7 @@ class Smoothing:
         self.radius: float | None = None
 
     def scaled(self, widths: Tensor, radii: Tensor) -> Tensor:
-        """The widths for inputs with these radii."""
+        """The `widths` (batch) adjusted for inputs that are searched at these `radii` (batch)."""
         if not self.radius:
             return widths
         return widths * (radii / self.radius).clamp_(0.02, 2).to(widths.dtype)
@@ -139,16 +140,16 @@ class Smoothing:
             return apply()
 
         with torch.no_grad():
-            with _layers(keep):
+            with _at_smoothable_layers(keep):
                 model(x)
-            with _layers(compare):
+            with _at_smoothable_layers(compare):
                 model(attacked)
         self._shapes = [part.shape for part in found]
         if found:
             self._sharpness = torch.cat([part.flatten() for part in found])
 
     def applied(self, widths: Tensor | None, dtype: torch.dtype) -> AbstractContextManager[Any]:
-        """A context for one forward pass, in which each input's slopes get its own width."""
+        """A context for one forward pass, in which each input has its own of `widths` (batch)."""
         if widths is None:
             return nullcontext()
         scaled = (
@@ -167,4 +168,4 @@ class Smoothing:
                 sharpness = sharpness[:1]
             return smoothed(sharpness.view(-1, *shape[1:]).to(z.dtype))
 
-        return _layers(smooth)
+        return _at_smoothable_layers(smooth)
