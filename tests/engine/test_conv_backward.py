@@ -18,7 +18,7 @@ def test_same_output_and_gradient_as_pytorch(stride, extra, padding, size, chann
     conv = nn.Conv2d(channels, 4, kernel, stride, padding).double().requires_grad_(False)
     assert conv_backward.suits(conv)
     x = torch.rand(2, channels, *size, dtype=torch.float64, requires_grad=True)
-    expected, actual = conv(x), conv_backward.ThinConv(conv)(x)
+    expected, actual = conv(x), conv_backward.FastBackwardConv(conv)(x)
     push = torch.randn_like(expected)
     assert torch.equal(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(out, x, push) for out in (actual, expected)))

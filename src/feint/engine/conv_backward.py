@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 
 def suits(module: nn.Module) -> bool:
-    """Whether `ThinConv` can stand in for this module, and gains by it."""
+    """Whether `FastBackwardConv` can stand in for this module, and gains by it."""
     return (
         type(module) is nn.Conv2d
         and module.in_channels <= (16 if module.stride[0] > 1 else 3)
@@ -25,7 +25,7 @@ def suits(module: nn.Module) -> bool:
     )
 
 
-class ThinConv(nn.Module):
+class FastBackwardConv(nn.Module):
     """A frozen `nn.Conv2d` with the same outputs and the same gradient for its input."""
 
     transposed: Tensor
@@ -46,12 +46,12 @@ class ThinConv(nn.Module):
         self.register_buffer("transposed", phases.flip(2, 3).transpose(0, 1).contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Pass.apply(x, self)
+        return _Convolve.apply(x, self)
 
 
-class _Pass(torch.autograd.Function):
+class _Convolve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, layer: ThinConv) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: FastBackwardConv) -> Tensor:
         ctx.layer, ctx.size = layer, x.shape[2:]
         return layer.conv(x)
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
 
-from feint.engine import conv_backward
+from feint.engine.conv_backward import FastBackwardConv, suits
+from feint.graph.layers import FrozenBatchNorm, with_layer_modules
 from feint.models.model import Model
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, FrozenBatchNorm)
 #: Below this many bytes of activations an input, bfloat16 saves a CPU too little for its noise.
 _WORTH_BFLOAT16 = 2**19
 #: With fewer channels than this in every layer, a CPU is quicker with them first.
@@ -28,7 +29,7 @@ class Recipe:
     """One way to make a copy. Not every model survives every one."""
 
     dtype: torch.dtype
-    #: Fold batch norm, and on a CPU reroute the backward pass of thin convolutions.
+    #: Fold batch norm, and on a CPU speed up convolutions with few input channels.
     rewrite: bool
     channels_last: bool
 
@@ -62,12 +63,10 @@ def make(model: Model, recipe: Recipe, sample: Tensor) -> Model:
     frozen = {id(p): nn.Parameter(p.detach(), False) for p in model.module.parameters()}
     module = copy.deepcopy(model.module, frozen)
     if recipe.rewrite:
+        module = with_layer_modules(module)
         _fold_batch_norm(replace(model, module=module), sample)
         if model.device.type == "cpu":
-            _swap(
-                module,
-                lambda part: conv_backward.ThinConv(part) if conv_backward.suits(part) else part,
-            )
+            _swap(module, lambda part: FastBackwardConv(part) if suits(part) else part)
     if recipe.dtype != model.dtype:
         module.to(recipe.dtype)
     if recipe.channels_last:

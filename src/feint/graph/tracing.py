@@ -78,6 +78,8 @@ class _Tracer(TorchDispatchMode):
         self._known: dict[int, tuple[Any, Dependence]] = {}
         #: What happened to values that left PyTorch. Anything later may depend on them.
         self.escaped: set[str] = set()
+        #: Whether they have decided a tensor's shape, as in `x[x > 0]`.
+        self.shaped = False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -115,6 +117,8 @@ class _Tracer(TorchDispatchMode):
         if not (results := _tensors(out)) and out is not None:  # as `item` and `equal` give
             for tensor, _ in sources:
                 self.note_escape(tensor)
+        if torch.Tag.dynamic_output_shape in func.tags:
+            self.shaped |= name != "index" or any(t.dtype == torch.bool for t, _ in sources)
         blind = frozenset([ops.SATURATION] * steep).union(*(k.blind for _, k in sources))
         named = kwargs.get("rounding_mode") or ops.spelling(func).removesuffix("_")
         name = named.strip("_")
@@ -159,8 +163,7 @@ class _Tracer(TorchDispatchMode):
         return Form.SQUASHED if ordered else Form.NONLINEAR
 
 
-def trace(forward: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> list[Dependence]:
-    """How each tensor that `forward` returns depends on the batch `x`."""
+def _run(forward: Callable[[Tensor], Any], x: Tensor) -> tuple[_Tracer, Any]:
     tracer, x = _Tracer(), x.clone()
     tracer[x] = Dependence(Form.AFFINE)
 
@@ -174,7 +177,18 @@ def trace(forward: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> list[Depe
         return out
 
     with torch.no_grad(), Intercept({*ops.EXITS, "one_hot"}, on_exit), tracer:
-        results = forward(x)
+        return tracer, forward(x)
+
+
+def reads_values(forward: Callable[[Tensor], Any], x: Tensor) -> bool:
+    """Whether the values of the batch `x` reach Python or decide a shape, which no graph shows."""
+    tracer, _ = _run(forward, x)
+    return bool(tracer.escaped) or tracer.shaped
+
+
+def trace(forward: Callable[[Tensor], Sequence[Tensor]], x: Tensor) -> list[Dependence]:
+    """How each tensor that `forward` returns depends on the batch `x`."""
+    tracer, results = _run(forward, x)
     found = [tracer[result] for result in results]
     if not tracer.escaped:
         return found

@@ -21,6 +21,7 @@ from feint.stealth.features import (
     fit,
     fit_size,
     reading,
+    with_layers,
 )
 from feint.stealth.result import Exposure, LayerExposure
 from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
@@ -67,7 +68,7 @@ def exposure_of(
     budget: int = _MULTIPLICATIONS,
 ) -> Exposure:
     """`exposure`, for a model and inputs that are already open."""
-    split = fit_size(len(subject))
+    subject, split = with_layers(subject), fit_size(len(subject))
     others = len(subject) - split - 1
     size = max(0, min(1000, others)) if m is None else parsing.whole("--m", m, 1)
     theory.stealth_bound(1, size, gamma)  # checks gamma
@@ -84,10 +85,8 @@ def exposure_of(
             )
         else:
             geometry, outputs = fit(subject, layers)
-            slopes, rivals = (
-                lipschitz(subject, layers),
-                _count_rivals(subject, geometry, gamma, min(budget, _IN_ALL // len(subject))),
-            )
+            slopes = lipschitz(subject, layers)
+            rivals = _count_rivals(subject, geometry, gamma, min(budget, _IN_ALL // len(subject)))
             for layer in layers:
                 shares = _silence(rivals[layer], others, size)
                 effective = geometry[layer].effective_dimension

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,10 +13,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from feint.engine.batching import Batches
+from feint.graph.capture import with_free_batch
+from feint.graph.layers import with_layer_modules
 from feint.stealth.subject import Subject
 
 KINDS = ("whitened", "centred", "raw")
-NO_LAYERS = "The model has no nn.Linear or convolution module; a .pt2 or TorchScript file has none."
+NO_LAYERS = (
+    "The model has no linear layer or convolution that can be read. TorchScript has none, and a "
+    ".pt2 file may need exporting with a free batch size."
+)
 #: Whitening is fitted on at most this many inputs and rows, with a ridge of this share of the
 #: mean variance.
 _FIT_INPUTS, _FIT_ROWS, _RIDGE = 512, 1024, 0.01
@@ -114,6 +121,24 @@ def reading(layers: Sequence[Layer], visit: Callable[[Layer, Tensor], None]) -> 
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def with_layers(subject: Subject) -> Subject:
+    """The subject with the layers of an exported program as modules, and its batch size freed."""
+    model = subject.model
+    module: nn.Module | None = with_layer_modules(model.module)
+    if module is model.module:
+        return subject
+    if module is not None and model.most:
+        bare = replace(model, layout=None, normalise=None)
+        module = with_free_batch(module, model.most, model.prepared(subject.sample), bare.output)
+    if module is None:
+        return subject
+    subject = copy.copy(subject)
+    subject.model = replace(model, module=module, least=1 if model.most else model.least, most=None)
+    if model.most:
+        subject.batches = Batches(len(subject.sample))
+    return subject
 
 
 def find_layers(subject: Subject) -> list[Layer]:

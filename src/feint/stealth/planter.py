@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from feint.errors import FeintError
+from feint.graph.capture import capture
+from feint.models.files import exported
 from feint.models.model import Model, score_tensors
 from feint.stealth import neurons
 from feint.stealth.features import (
@@ -26,6 +28,7 @@ from feint.stealth.features import (
     fit,
     fit_size,
     reading,
+    with_layers,
 )
 from feint.stealth.overwrite import UnsuitableError, lead, overwrite
 from feint.stealth.subject import Subject, subject_of
@@ -136,6 +139,7 @@ def plant_in(subject: Subject, trigger: Any, target: Any, design: PlantOptions) 
         raise FeintError(
             "Planting needs inputs to stay silent on; give at least 4, and better 1,000."
         )
+    subject = with_layers(subject)
     triggers, targets, outputs = read_triggers(subject, trigger, target)
     before = lead(outputs, targets)
     if design.delta is not None:
@@ -180,6 +184,16 @@ def plant_in(subject: Subject, trigger: Any, target: Any, design: PlantOptions) 
     raise FeintError(
         f"The plant cannot be made. {reasons[0]}; try another --layer, --gamma or trigger."
     )
+
+
+def planted_file(module: nn.Module, x: Tensor, from_onnx: bool) -> bytes:
+    """A planted model as a `.pt2` file, given a batch of its inputs.
+
+    An ONNX graph computes with shapes as tensors, which makes `torch.export` fail or fix the batch
+    size. Its captured graph does not.
+    """
+    graph = capture(module, x) if from_onnx else None
+    return exported(module if graph is None else graph, x)
 
 
 def _largest_change(subject: Subject, planted: Model, clean: Tensor) -> float:

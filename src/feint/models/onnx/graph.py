@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
 from onnx import AttributeProto, ModelProto, NodeProto, helper, numpy_helper
 from torch import Tensor, nn
 
+from feint.graph import layers
 from feint.models.onnx.ops import OPERATORS, TAKE_NUMBERS
 
 _DOMAINS = ("", "ai.onnx")
@@ -45,45 +47,47 @@ def constants(proto: ModelProto) -> dict[str, Tensor]:
     return found
 
 
-def _layer(operator: str, fixed: list[Tensor], given: dict[str, Any]) -> nn.Module | None:
-    """The node as an ordinary layer, which the fast copy can tune and the exposure can read."""
-    weight, bias = (*fixed, None)[:2]
-    assert weight is not None
-    pads = given.get("pads", [0] * 4)
-    layer: nn.Linear | nn.Conv2d
-    if (
-        operator == "Conv"
-        and weight.ndim == 4
-        and pads[:2] == pads[2:]
-        and b"SAME" not in given.get("auto_pad", b"")
-    ):
-        groups = given.get("group", 1)
-        layer = nn.Conv2d(
-            groups,
-            groups,
-            1,
-            tuple(given.get("strides", (1, 1))),
-            tuple(pads[:2]),
-            tuple(given.get("dilations", (1, 1))),
-            groups,
-        )
-        layer.in_channels, layer.out_channels = weight.shape[1] * groups, len(weight)
-        layer.kernel_size = tuple(weight.shape[2:])
-    elif operator in ("Gemm", "MatMul") and weight.ndim == 2:
+def _layer(step: Step, weight: Tensor, *more: Tensor) -> nn.Module | None:
+    """The node as an ordinary layer, given its inputs after the first, if it is one."""
+    given, rank = step.attributes, weight.ndim - 2
+    if step.operator == "Conv":
+        pads = given.get("pads", [0] * 2 * rank)
+        if pads[:rank] == pads[rank:] and b"SAME" not in given.get("auto_pad", b""):
+            window = {"stride": given.get("strides", 1), "dilation": given.get("dilations", 1)}
+            groups = given.get("group", 1)
+            return layers.convolution(weight, *more, padding=pads[:rank], groups=groups, **window)
+    elif step.operator in ("Gemm", "MatMul") and rank == 0:
         plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
         weight = weight if given.get("transB") else weight.T.contiguous()
-        if not plain or (bias is not None and bias.shape != weight.shape[:1]):
-            return None
-        layer = nn.Linear(1, 1)
-        layer.out_features, layer.in_features = weight.shape
-    else:
-        return None
-    layer.weight = nn.Parameter(weight, requires_grad=False)
-    layer.bias = None if bias is None else nn.Parameter(bias, requires_grad=False)  # type: ignore[assignment]
-    return layer
+        if plain and all(bias.shape == weight.shape[:1] for bias in more):
+            return layers.linear(weight, *more)
+    elif step.operator == "BatchNormalization" and not given.get("training_mode"):
+        bias, mean, variance = (t.clone() for t in more)  # an exporter stores equal ones once
+        return layers.batch_norm(weight, bias, mean, variance, given.get("epsilon", 1e-5))
+    return None
 
 
-def _together(inputs: list[Tensor], device: torch.device) -> list[Tensor]:
+def _steps(proto: ModelProto, fixed: dict[str, Tensor]) -> list[Step]:
+    """The graph's nodes, with each MatMul and the Add of its bias as one step."""
+    readers = Counter(name for node in proto.graph.node for name in node.input)
+    readers.update(out.name for out in proto.graph.output)
+    steps, products = [], dict[str, Step]()
+    for node in proto.graph.node:
+        operator = node.op_type if node.domain in _DOMAINS else f"{node.domain}.{node.op_type}"
+        given = attributes(node) if operator in OPERATORS else {}
+        step = Step(operator, list(node.input), list(node.output), given)
+        if operator == "MatMul" and step.inputs[1] in fixed and readers[step.outputs[0]] == 1:
+            products[step.outputs[0]] = step
+        for made, bias in (step.inputs, step.inputs[::-1]) if operator == "Add" else ():
+            if made in products and bias in fixed:
+                product, weight = products[made], fixed[products[made].inputs[1]]
+                if weight.ndim == 2 and weight.shape[1:] == fixed[bias].shape:
+                    step = product._replace(inputs=[*product.inputs, bias], outputs=step.outputs)
+        steps.append(step)
+    return steps
+
+
+def _on_one_device(inputs: list[Tensor], device: torch.device) -> list[Tensor]:
     """Shapes and whole numbers are on the CPU, until they meet a tensor that is on `device`."""
     if all(value is None or value.device != device for value in inputs):
         return inputs
@@ -109,12 +113,11 @@ class Graph(nn.Module):
         self.current: Step | None = None
         fixed, needed = constants(proto), set(results)
         opset = max((o.version for o in proto.opset_import if o.domain in _DOMAINS), default=0)
-        for node in reversed(proto.graph.node):
-            if needed.isdisjoint(node.output) or node.op_type == "Constant":
+        for step in reversed(_steps(proto, fixed)):
+            if needed.isdisjoint(step.outputs) or step.operator == "Constant":
                 continue
-            if node.op_type not in OPERATORS or node.domain not in _DOMAINS:
-                raise NotImplementedError(f"it uses the operator {node.op_type}")
-            step = Step(node.op_type, list(node.input), list(node.output), attributes(node))
+            if step.operator not in OPERATORS:
+                raise NotImplementedError(f"it uses the operator {step.operator.split('.')[-1]}")
             if step.operator in ("Softmax", "LogSoftmax") and opset < 13:
                 step.attributes.update(axis=step.attributes.get("axis", 1), flat=True)
             if step.operator == "Split":
@@ -130,9 +133,7 @@ class Graph(nn.Module):
                     fixed[step.inputs[1]] = torch.tensor([0 if -1 in sizes else -1, *sizes[1:]])
                     step.attributes.pop("allowzero", None)
             if len(step.inputs) > 1 and all(name in fixed for name in step.inputs[1:]):
-                layer = _layer(
-                    step.operator, [fixed[name] for name in step.inputs[1:]], step.attributes
-                )
+                layer = _layer(step, *(fixed[name] for name in step.inputs[1:]))
                 if layer is not None:
                     step = step._replace(inputs=step.inputs[:1], layer=self._name(step.inputs[1]))
                     self.add_module(str(step.layer), layer)
@@ -161,7 +162,7 @@ class Graph(nn.Module):
         for step in self.steps:
             self.current, inputs = step, [values[name] for name in step.inputs]
             if not x.is_cpu and step.operator not in TAKE_NUMBERS:
-                inputs = _together(inputs, x.device)
+                inputs = _on_one_device(inputs, x.device)
             if step.layer is not None:
                 out = getattr(self, step.layer)(inputs[0].to(x.device))
             else:

@@ -267,7 +267,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
     "Equal": torch.eq,
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, _ints(shape))),
-    "Flatten": lambda x, *, axis=1: x.reshape(x.shape[:axis].numel(), -1),
+    "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": _gather,
     "Gelu": lambda x, *, approximate=b"none": F.gelu(x, approximate=approximate.decode()),
     "Gemm": _gemm,
