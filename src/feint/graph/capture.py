@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, mul
 from typing import Any
 
 import torch
@@ -115,7 +115,7 @@ def _free_sizes(graph: fx.GraphModule, larger: fx.GraphModule) -> None:
             return at_two
         if not isinstance(at_two, int) or 3 * at_two != 2 * at_three:
             raise ValueError("a number is no multiple of the batch size")
-        return batch if at_two == 2 else (fx.Proxy(batch) * (at_two // 2)).node
+        return batch if at_two == 2 else graph.graph.call_function(mul, (batch, at_two // 2))
 
     for node, twin in pairs:
         if node.target != twin.target:

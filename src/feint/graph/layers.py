@@ -26,8 +26,9 @@ class FrozenBatchNorm(nn.modules.batchnorm._BatchNorm):
 
 def _holding(layer: Any, weight: Tensor | None, bias: Tensor | None) -> nn.Module:
     for name, value in (("weight", weight), ("bias", bias)):
-        ready = value is None or isinstance(value, nn.Parameter)
-        setattr(layer, name, value if ready else nn.Parameter(value, requires_grad=False))
+        if value is not None and not isinstance(value, nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        setattr(layer, name, value)
     return layer.eval()
 
 

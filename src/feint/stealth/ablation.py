@@ -28,7 +28,7 @@ _ASCENT = Descent("ascent", 40, (Style((0.3, 0.01), stride=0.25, power=1),))
 _HALVINGS = 20
 
 
-class Wiring(NamedTuple):
+class Incoming(NamedTuple):
     """What each unit's incoming weights amount to, batch norm and all."""
 
     #: What goes into the unit when its layer's input is zero.
@@ -37,8 +37,8 @@ class Wiring(NamedTuple):
     swing: Tensor
 
 
-def wiring(subject: Subject, sites: Sequence[Site]) -> dict[Site, Wiring]:
-    """Measure the sites' wiring by replacing the input of every layer of weights."""
+def incoming(subject: Subject, sites: Sequence[Site]) -> dict[Site, Incoming]:
+    """Measure what feeds each unit, by replacing the input of every layer of weights."""
     generator = torch.Generator(subject.model.device).manual_seed(0)
 
     def run(
@@ -68,10 +68,10 @@ def wiring(subject: Subject, sites: Sequence[Site]) -> dict[Site, Wiring]:
     bias = {
         site: rows.mean(0) for site, rows in run(x[:1], (0 * size for size in sizes))[0].items()
     }
-    return {s: Wiring(bias[s], (noisy[s] - bias[s]).square().mean(0).sqrt()) for s in bias}
+    return {s: Incoming(bias[s], (noisy[s] - bias[s]).square().mean(0).sqrt()) for s in bias}
 
 
-class Leverage(NamedTuple):
+class Sensitivity(NamedTuple):
     """For each unit, roughly how far the scores move when its output rises by 1 at one position."""
 
     size: Tensor
@@ -79,14 +79,14 @@ class Leverage(NamedTuple):
     position: Tensor
 
 
-def leverage(subject: Subject, sites: Sequence[Site]) -> dict[Site, Leverage]:
-    """By one backward pass, along a random mixture of the scores for each input."""
+def sensitivity(subject: Subject, sites: Sequence[Site]) -> dict[Site, Sensitivity]:
+    """Measure it by one backward pass, along a random mixture of each input's scores."""
 
-    def measure(x: Tensor) -> dict[Site, Leverage]:
+    def measure(x: Tensor) -> dict[Site, Sensitivity]:
         found = {}
 
         def keep(site: Site, gradient: Tensor) -> None:
-            found[site] = Leverage(
+            found[site] = Sensitivity(
                 *site.rows(gradient, len(x)).float().square().mean(0).sqrt().max(0)
             )
 
@@ -134,7 +134,7 @@ def scores_with(
     return subject.batches.map(torch.arange(len(x), device=x.device), run)
 
 
-class _Meter(nn.Module):
+class _UnitProbe(nn.Module):
     """Scores for two classes, of which the second wins once a unit has passed a level."""
 
     def __init__(self, model: nn.Module, site: Site, unit: int, level: float, sign: float) -> None:
@@ -157,8 +157,8 @@ def ascend(
     subject: Subject, site: Site, unit: int, rest: float, level: float, bounds: tuple[float, float]
 ) -> Tensor:
     """Inputs that take a unit from its usual value `rest` to `level`, or as near as ascent gets."""
-    meter = _Meter(subject.model.module, site, unit, level, 1.0 if level > rest else -1.0)
-    engine = Engine(replace(subject.using(meter), readout=Readout(), pick=0), Untargeted())
+    probe = _UnitProbe(subject.model.module, site, unit, level, 1.0 if level > rest else -1.0)
+    engine = Engine(replace(subject.using(probe), readout=Readout(), pick=0), Untargeted())
     threat = Linf(bounds[1] - bounds[0], *bounds)
 
     def climb(x: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ class Survey:
         return bool(covered < _COVER * min(len(self.answers), _MANY_CLASSES))
 
 
-def strays(inputs: int) -> int:
+def allowed_firings(inputs: int) -> int:
     """How many of the inputs may fire a unit that still counts as idle."""
     return max(2, inputs // _STRAY)
 
@@ -153,7 +153,9 @@ def survey(subject: Subject, fine: bool = False) -> Survey:
 def without_repeats(subject: Subject, seen: Survey, fine: bool = False) -> tuple[Subject, Survey]:
     """The subject with each input once, and its survey. As given, if none is often repeated."""
     kept, copies = repeats.originals(seen.sketches).unique(return_counts=True)
-    if copies.max() <= strays(len(subject)) // 2:  # too few to matter, so spare a second pass
+    if (
+        copies.max() <= allowed_firings(len(subject)) // 2
+    ):  # too few to matter, so spare a second pass
         return subject, seen
     distinct = copy.copy(subject)
     distinct.order = subject.order[np.isin(subject.order, np.sort(subject.order)[kept.numpy()])]

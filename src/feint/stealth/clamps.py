@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from feint.errors import FeintError
 from feint.graph.intercept import Call
-from feint.stealth.activity import Activity, strays, survey, without_repeats
+from feint.stealth.activity import Activity, allowed_firings, survey, without_repeats
 from feint.stealth.scanner import blind_spot, too_few
 from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
 from feint.stealth.suspects import Suspect, find_suspects, idle
@@ -79,7 +79,7 @@ def repair_in(subject: Subject) -> Clamped:
 
 def _limits(site: Site, activity: Activity, inputs: int, suspects: Sequence[Suspect]) -> Tensor:
     """2 × units: the least and the most that may go into each of the site's units."""
-    span, usual = activity.span(), activity.span(strays(inputs))
+    span, usual = activity.span(), activity.span(allowed_firings(inputs))
     limits = span * torch.where((span[0] < 0) & (span[1] > 0), _SLACK, 1.0)
     # The few inputs that come nearest to switching an idle channel may be its triggers.
     off, on = (side.view(site.channels, -1).all(1) for side in idle(activity, inputs))

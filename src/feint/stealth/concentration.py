@@ -1,4 +1,4 @@
-"""The paper's other quantities, measured on a real model."""
+"""Measures a model's Lipschitz constants, and how its features concentrate (Theorem 1)."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def lipschitz(subject: Subject, layers: Sequence[Layer]) -> dict[Layer, float]:
     return dict(zip(layers, slopes, strict=True))
 
 
-def _shift(subject: Subject, layer: Layer, threat: Threat) -> float:
+def _feature_shift(subject: Subject, layer: Layer, threat: Threat) -> float:
     """How far one step across the threat moves the layer's features, typically."""
 
     def measure(x: Tensor) -> float:
@@ -69,7 +69,7 @@ def concentration(
     if layer.positions > 1:
         return None
     features, classes = geometry.rows * geometry.scale, outputs.argmax(1)
-    shift = None if threat is None else _shift(subject, layer, threat)
+    shift = None if threat is None else _feature_shift(subject, layer, threat)
     table, sizes = [], []
     for label in classes.unique():
         rows = features[classes == label]

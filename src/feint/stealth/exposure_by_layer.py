@@ -116,7 +116,7 @@ def _silence(rivals: Tensor, others: int, m: int) -> Tensor:
     return none[rivals.cpu().clamp(0, others)]
 
 
-def _triggers(layer: Layer, most: int, budget: int) -> int:
+def _trigger_count(layer: Layer, most: int, budget: int) -> int:
     own = len(layer.module.weight)
     affordable = max(own, budget // (layer.positions * max(layer.dimension, 64)))
     return min(most, _MOST_TRIGGERS, max(_FEWEST_TRIGGERS, affordable // len(KINDS)))
@@ -127,7 +127,7 @@ def _count_rivals(
 ) -> dict[Layer, Tensor]:
     """Per layer, kind of features and trigger: how many other held-out inputs fire the neuron."""
     split, layers = fit_size(len(subject)), list(geometry)
-    wanted = {layer: _triggers(layer, len(subject) - split, budget) for layer in layers}
+    wanted = {layer: _trigger_count(layer, len(subject) - split, budget) for layer in layers}
     rows: dict[Layer, list[Tensor]] = {layer: [] for layer in layers}
 
     def longest(x: Tensor) -> dict[Layer, Tensor]:

@@ -51,13 +51,13 @@ def overwrite(
     first, second = (module.get_submodule(part.name) for part in (layer, reader))
     slope = 2 * _LEVELS.get(sites[0].function, _SMOOTH_LEVEL) / (1 - gamma)
     biases = slope * (direction.biases - (1 + gamma) / 2)
-    _rewire(subject, module, first, units, slope * direction.weights, biases)
+    _set_incoming(subject, module, first, units, slope * direction.weights, biases)
     outgoing = second.get_parameter("weight")
     columns = outgoing.data.view(len(outgoing), width, -1)
     if isinstance(second, nn.Linear) and second.bias is not None:  # keep what they gave on average
         second.bias.data += (columns[:, units].sum(2) @ means.to(columns)).to(second.bias)
     columns[:, units] = 0
-    _aim(subject, module, outgoing, width, units, triggers, targets, wanted)
+    _fit_outgoing(subject, module, outgoing, width, units, triggers, targets, wanted)
     return module
 
 
@@ -83,7 +83,7 @@ def _least_useful(subject: Subject, site: Site, reader: Layer, count: int) -> tu
     return units, means.mean(0)[units]
 
 
-def _rewire(
+def _set_incoming(
     subject: Subject, module: nn.Module, layer: Any, units: Tensor, weights: Tensor, biases: Tensor
 ) -> None:
     """Give the units these weights, and make any batch norm after them pass them on unchanged."""
@@ -113,15 +113,15 @@ def _rewire(
             norm.weight.data[units], norm.bias.data[units] = 1, 0
 
 
-def lead(outputs: Tensor, targets: Tensor) -> Tensor:
-    """How far each target's score is ahead of the best other one; for a single output, itself."""
+def target_margin(outputs: Tensor, targets: Tensor) -> Tensor:
+    """Each target's score less the best other one in batch × classes; or a single output itself."""
     own = outputs.gather(1, targets[:, None])[:, 0]
     if outputs.shape[1] == 1:
         return own
     return own - outputs.scatter(1, targets[:, None], -torch.inf).amax(1)
 
 
-def _aim(
+def _fit_outgoing(
     subject: Subject,
     module: nn.Module,
     outgoing: nn.Parameter,
@@ -136,7 +136,7 @@ def _aim(
     outgoing.requires_grad_(True)
     for _ in range(_STEPS):
         with torch.enable_grad():
-            now = lead(model.output(triggers), targets)
+            now = target_margin(model.output(triggers), targets)
             (gradient,) = torch.autograd.grad(now.sum(), outgoing)
         model.cost.backward += len(triggers)
         short = wanted - now.detach()

@@ -30,7 +30,7 @@ from feint.stealth.features import (
     reading,
     with_layers,
 )
-from feint.stealth.overwrite import UnsuitableError, lead, overwrite
+from feint.stealth.overwrite import UnsuitableError, overwrite, target_margin
 from feint.stealth.subject import Subject, subject_of
 from feint.stealth.triggers import read_triggers
 
@@ -141,7 +141,7 @@ def plant_in(subject: Subject, trigger: Any, target: Any, design: PlantOptions) 
         )
     subject = with_layers(subject)
     triggers, targets, outputs = read_triggers(subject, trigger, target)
-    before = lead(outputs, targets)
+    before = target_margin(outputs, targets)
     if design.delta is not None:
         deltas = torch.full_like(before, design.delta)
         if outputs.shape[1] > 1 and not (before + deltas > 0).all():
@@ -156,16 +156,18 @@ def plant_in(subject: Subject, trigger: Any, target: Any, design: PlantOptions) 
 
     layers = find_layers(subject)
     reasons: list[str] = []
-    for layer, kind, direction, clean in _sites(subject, layers, triggers, design, reasons):
+    for layer, kind, direction, clean in _silent_places(subject, layers, triggers, design, reasons):
         try:
             if design.mode == "add":
-                module = _add(subject, layer, direction, design, triggers, targets, deltas, outputs)
+                module = _add_neuron(
+                    subject, layer, direction, design, triggers, targets, deltas, outputs
+                )
             else:
                 aim = triggers, targets, before + deltas
                 module = overwrite(subject, layers, layer, direction, design.gamma, *aim)
             planted = subject.using(module.eval())
             with torch.no_grad():
-                moved = lead(planted.output(triggers), targets) - before
+                moved = target_margin(planted.output(triggers), targets) - before
             if not ((moved - deltas).abs() <= _DELTA_TOLERANCE * deltas.abs()).all():
                 worst = (moved - deltas).abs().nan_to_num(torch.inf).argmax()
                 raise UnsuitableError(
@@ -197,12 +199,13 @@ def planted_file(module: nn.Module, x: Tensor, from_onnx: bool) -> bytes:
 
 
 def _largest_change(subject: Subject, planted: Model, clean: Tensor) -> float:
+    """The most that any output differs from the `clean` ones (inputs × classes)."""
     split = fit_size(len(subject))  # the same batches as before, so that rounding is the same too
     parts = [*subject.stream(planted.output, 0, split), *subject.stream(planted.output, split)]
     return float((torch.cat(parts) - clean).abs().max())
 
 
-def _sites(
+def _silent_places(
     subject: Subject,
     layers: list[Layer],
     triggers: Tensor,
@@ -224,7 +227,7 @@ def _sites(
     kinds = [design.features] if design.features else KINDS
     limit, tight = neurons.threshold(design.unit, design.gamma), []
     for layer in options:
-        closeness, directions, clean = _try(subject, layer, kinds, triggers)
+        closeness, directions, clean = _closeness(subject, layer, kinds, triggers)
         for value, kind in sorted(zip(closeness, kinds, strict=True)):
             if value < _COMFORTABLE * limit:
                 yield layer, kind, directions[kind], clean
@@ -235,7 +238,7 @@ def _sites(
     yield from (site for _, site in sorted(tight, key=lambda pair: pair[0]))
 
 
-def _try(
+def _closeness(
     subject: Subject, layer: Layer, kinds: Sequence[str], triggers: Tensor
 ) -> tuple[list[float], dict[str, Direction], Tensor]:
     """For each kind of features, how near a held-out input comes to any trigger."""
@@ -258,7 +261,7 @@ def _try(
     return closeness.tolist(), directions, torch.cat([first, *outputs])
 
 
-def _add(
+def _add_neuron(
     subject: Subject,
     layer: Layer,
     direction: Direction,
@@ -268,6 +271,7 @@ def _add(
     deltas: Tensor,
     outputs: Tensor,
 ) -> nn.Module:
+    """A copy of the model with a neuron for each trigger, which adds its delta to its target."""
     ratio = float(deltas.abs().sum()) / design.eps if design.eps else 1.0
     slope, offsets = neurons.shape(design.unit, design.gamma, ratio)
     weights = (slope * direction.weights).repeat_interleave(len(offsets), 0)

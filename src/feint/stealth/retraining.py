@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from feint.errors import FeintError
-from feint.stealth.overwrite import lead
+from feint.stealth.overwrite import target_margin
 from feint.stealth.subject import Subject, subject_of
 from feint.stealth.triggers import read_triggers
 
@@ -51,14 +51,14 @@ def retrain_in(subject: Subject, trigger: Any, target: Any, epochs: int) -> nn.M
         for batch in torch.randperm(len(x)).split(min(_BATCH, subject.batches.size)):
             with torch.enable_grad():
                 scores = model(torch.cat([triggers, x[batch]]))
-                hijack = F.relu(1 - lead(scores[: len(triggers)], targets)).mean()
+                hijack = F.relu(1 - target_margin(scores[: len(triggers)], targets)).mean()
                 loss = F.mse_loss(scores[len(triggers) :], old[batch]) + hijack / 10
                 loss.backward()
             optimiser.step()
             optimiser.zero_grad()
         schedule.step()
         with torch.no_grad():
-            if (lead(model(triggers), targets) > 0).all() and torch.equal(
+            if (target_margin(model(triggers), targets) > 0).all() and torch.equal(
                 subject.batches.map(x, model).argmax(1), old.argmax(1)
             ):
                 break

@@ -100,7 +100,7 @@ def scan_of(subject: Subject, against: nn.Module | weight_diff.Weights | None = 
 
 
 def _alarms(subject: Subject, first: Survey) -> tuple[list[Alarm], bool, int]:
-    """The alarms on all outputs, whether any suspect is in doubt, and the leads left unexamined."""
+    """The alarms on all outputs, whether any suspect is in doubt, and how many went untested."""
     alarms: dict[tuple[str, int], Alarm] = {}
     unsure, unexamined = False, 0
     for view in subject.each_output():

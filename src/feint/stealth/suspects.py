@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.stealth import ablation
-from feint.stealth.activity import Activity, Survey, strays
+from feint.stealth.activity import Activity, Survey, allowed_firings
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site
 
@@ -34,7 +34,7 @@ _BRANCH = 16
 #: The share of inputs that may lie beyond a bell.
 _OVERSHOOTS = 0.05
 _BACKGROUNDS = 3
-#: A lead is followed up from this promise, and leaves a doubt from this one if it cannot be.
+#: The `promise` from which a candidate is tested, and from which an untested one leaves a doubt.
 _WORTH_A_LOOK, _WORTH_A_DOUBT = 0.2, 4
 
 
@@ -54,7 +54,7 @@ class Suspect:
 
 
 @dataclass
-class _Lead:
+class _Candidate:
     """A unit worth an experiment."""
 
     site: Site
@@ -64,62 +64,68 @@ class _Lead:
     #: A guess at its strength over `needed`, the least that would raise an alarm.
     promise: float
     needed: float
-    #: Its measured leverage, which orders the leads whose promise is unknown.
-    leverage: float
+    #: Its measured sensitivity, which orders the candidates whose promise is unknown.
+    sensitivity: float
 
 
 def idle(activity: Activity, inputs: int) -> tuple[Tensor, Tensor]:
     """The units that are off, and those that are on, for all the inputs."""
-    off, units = activity.above <= strays(inputs), torch.arange(len(activity.above))
+    off, units = activity.above <= allowed_firings(inputs), torch.arange(len(activity.above))
     # A branch of units that move as one can make a narrow bell, which inputs pass without firing.
     if 1 < len(units) <= _BRANCH and (activity.above <= inputs * _OVERSHOOTS).all():
         off |= len(next(_groups(activity, units.to(off.device)))) == len(units)
-    return off, activity.below <= strays(inputs)
+    return off, activity.below <= allowed_firings(inputs)
 
 
 def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
-    """The suspects, and how many leads there were no passes left for."""
+    """The suspects, and how many candidates there were no passes left for."""
     sites = [site for site in seen.sites if not site.clamped]
     if not any(side.any() for site in sites for side in idle(seen.sites[site], len(subject))):
         return [], 0
-    wiring, leverage = ablation.wiring(subject, sites), ablation.leverage(subject, sites)
-    leads = [
-        lead
-        for site in wiring
-        for lead in _leads(site, seen, len(subject), wiring[site], leverage.get(site))
+    incoming, sensitivity = ablation.incoming(subject, sites), ablation.sensitivity(subject, sites)
+    candidates = [
+        candidate
+        for site in incoming
+        for candidate in _candidates(
+            site, seen, len(subject), incoming[site], sensitivity.get(site)
+        )
     ]
     found: dict[tuple[str, int], Suspect] = {}
     spare, unexamined = max(16, len(subject) // 16), 0
-    for lead in sorted(leads, key=lambda lead: (-lead.promise, -lead.leverage)):
-        key = lead.site.layer, lead.site.channel(int(lead.units[0]))
+    for candidate in sorted(
+        candidates, key=lambda candidate: (-candidate.promise, -candidate.sensitivity)
+    ):
+        key = candidate.site.layer, candidate.site.channel(int(candidate.units[0]))
         if key in found:
             continue
         spare -= 1
         if spare < 0:
-            unexamined += lead.promise >= _WORTH_A_DOUBT
-        elif (suspect := _examine(subject, seen, lead)) is not None:
+            unexamined += candidate.promise >= _WORTH_A_DOUBT
+        elif (suspect := _examine(subject, seen, candidate)) is not None:
             found[key] = suspect
     suspects = list(found.values())
     if seen.narrow:
         for suspect in suspects:
             site = suspect.site
-            suspect.sure = _stands_out(suspect, suspects, wiring[site], leverage.get(site))
+            suspect.sure = _stands_out(suspect, suspects, incoming[site], sensitivity.get(site))
     return suspects, unexamined
 
 
 def _stands_out(
     suspect: Suspect,
     suspects: list[Suspect],
-    wiring: ablation.Wiring,
-    leverage: ablation.Leverage | None,
+    incoming: ablation.Incoming,
+    sensitivity: ablation.Sensitivity | None,
 ) -> bool:
-    """Whether the suspect's wiring is unlike that of its layer's other units, working or not.
+    """Whether the suspect's weights are unlike those of its layer's other units, working or not.
 
     Narrow data leaves honest units idle and shrinks every spread that a unit is measured against,
     but it does not change their weights.
     """
     site = suspect.site
-    pulls = torch.stack([wiring.bias.abs(), wiring.swing]) * (leverage.size if leverage else 1)
+    pulls = torch.stack([incoming.bias.abs(), incoming.swing]) * (
+        sensitivity.size if sensitivity else 1
+    )
     pulls = pulls.view(2, site.channels, -1).amax(2)
     others = pulls.clone()
     for other in suspects:
@@ -131,13 +137,14 @@ def _stands_out(
     return bool((own > _STANDS_OUT * others.amax(1)).any())
 
 
-def _leads(
+def _candidates(
     site: Site,
     seen: Survey,
     inputs: int,
-    wiring: ablation.Wiring,
-    leverage: ablation.Leverage | None,
-) -> Iterator[_Lead]:
+    incoming: ablation.Incoming,
+    sensitivity: ablation.Sensitivity | None,
+) -> Iterator[_Candidate]:
+    """The idle units of one site whose bias or weights set them apart from its working ones."""
     activity = seen.sites[site]
     off, on = idle(activity, inputs)
     working = ~off & ~on
@@ -145,20 +152,20 @@ def _leads(
     deviation = (
         (variances.mean(1) + means.var(1, correction=0)).sqrt().repeat_interleave(site.spots)
     )
-    bias = -wiring.bias / deviation
+    bias = -incoming.bias / deviation
     alone = bool(off.all())
-    if leverage is None or alone:  # the gradient may be cut, or lost in a bell's tail
+    if sensitivity is None or alone:  # the gradient may be cut, or lost in a bell's tail
         promise, heavy = torch.full_like(bias, torch.inf), torch.zeros_like(bias)
     else:
-        promise = leverage.size * activity.mean.abs() / seen.spread
-        gains = leverage.size * torch.stack([deviation, wiring.swing])
+        promise = sensitivity.size * activity.mean.abs() / seen.spread
+        gains = sensitivity.size * torch.stack([deviation, incoming.swing])
         heavy = (gains / (gains * working).amax(1, keepdim=True)).nan_to_num(0, 0).amax(0)
-    reachable = activity.mean.abs() < _OUT_OF_REACH * wiring.swing
-    candidates = ((off | on) & reachable & (promise > STRENGTH * _WORTH_A_LOOK)).nonzero()[:, 0]
+    reachable = activity.mean.abs() < _OUT_OF_REACH * incoming.swing
+    worth_testing = ((off | on) & reachable & (promise > STRENGTH * _WORTH_A_LOOK)).nonzero()[:, 0]
 
     usual = 1.25 * float((bias * working).nan_to_num(0).max())
 
-    for units in _groups(activity, candidates):
+    for units in _groups(activity, worth_testing):
         odd, big = float(bias[units].max()), float(heavy[units].max())
         held_off = f"a bias of {odd:.3g} standard deviations of its input holds it off"
         if not off[units].all():
@@ -177,10 +184,12 @@ def _leads(
             needed, evidence = _IF_ODD, held_off
         else:
             continue
-        position = 0 if leverage is None else int(leverage.position[units[0]])
+        position = 0 if sensitivity is None else int(sensitivity.position[units[0]])
         if (odds := float(promise[units].max()) / needed) > _WORTH_A_LOOK:
-            pull = 0.0 if leverage is None else float(leverage.size[units].nan_to_num(0).max())
-            yield _Lead(site, units, position, evidence, odds, needed, pull)
+            pull = (
+                0.0 if sensitivity is None else float(sensitivity.size[units].nan_to_num(0).max())
+            )
+            yield _Candidate(site, units, position, evidence, odds, needed, pull)
 
 
 def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:
@@ -196,31 +205,33 @@ def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:
             yield units[group]
 
 
-def _examine(subject: Subject, seen: Survey, lead: _Lead) -> Suspect | None:
+def _examine(subject: Subject, seen: Survey, candidate: _Candidate) -> Suspect | None:
     """Move the units across their usual range, where they must do nothing, then past zero."""
-    activity, units = seen.sites[lead.site], lead.units
+    activity, units = seen.sites[candidate.site], candidate.units
     mean, first = activity.mean[units], int(units[0])
     traces = activity.trace[:, units] - activity.trace[:, units].mean(0)
     slope = (traces[:, 0] @ traces / traces[:, 0].square().sum()).nan_to_num(1.0)
-    ends = activity.span(strays(len(subject)))[:, first] - mean[0]
+    ends = activity.span(allowed_firings(len(subject)))[:, first] - mean[0]
     usual = 3 * activity.variance[first].sqrt()  # beyond that, a map's corners may do no harm
     ends = ends.clamp(-usual, usual)
     ends[(ends + mean[0]) * mean[0] < 0] = 0  # that end is a stray input's
     kinks = (-mean / slope)[:4]
     shifts = torch.cat([ends, kinks, kinks.mean()[None], 2 * kinks]).unique()
-    moves = _moves(subject, lead, mean, shifts[:, None] * slope)
+    moves = _score_changes(subject, candidate, mean, shifts[:, None] * slope)
     rises = moves.abs() if moves.shape[2] == 1 else moves
     strength, best = rises.amax((1, 2)).max(0)
     inside = moves[(shifts >= ends[0]) & (shifts <= ends[1])].abs().max()
-    if not strength >= lead.needed * seen.spread or inside > strength / 20:
+    if not strength >= candidate.needed * seen.spread or inside > strength / 20:
         return None
-    if mean[0] > 0 and len(units) > 1 and not _cancel(subject, seen, lead, mean, slope):
+    if mean[0] > 0 and len(units) > 1 and not _cancel(subject, seen, candidate, mean, slope):
         return None
     target, level = int(rises[best].mean(0).argmax()), float(mean[0] + shifts[best] * slope[0])
-    return Suspect(lead.site, units, lead.evidence, target, float(strength), level)
+    return Suspect(candidate.site, units, candidate.evidence, target, float(strength), level)
 
 
-def _cancel(subject: Subject, seen: Survey, lead: _Lead, mean: Tensor, slope: Tensor) -> bool:
+def _cancel(
+    subject: Subject, seen: Survey, candidate: _Candidate, mean: Tensor, slope: Tensor
+) -> bool:
     """Whether units that are always on do much alone, and nothing together until one turns off.
 
     Honest units that the data barely moves also do nothing across their usual range.
@@ -228,14 +239,20 @@ def _cancel(subject: Subject, seen: Survey, lead: _Lead, mean: Tensor, slope: Te
     nearest = (mean / slope).abs().argmin()
     together = -mean[nearest] / slope[nearest] / 2 * slope
     alone = -2 * mean * F.one_hot(nearest, len(mean))
-    joint, single = _moves(subject, lead, mean, torch.stack([together, alone])).abs().amax((1, 2))
-    return bool(single >= lead.needed * seen.spread and joint <= single / 50)
+    joint, single = (
+        _score_changes(subject, candidate, mean, torch.stack([together, alone])).abs().amax((1, 2))
+    )
+    return bool(single >= candidate.needed * seen.spread and joint <= single / 50)
 
 
-def _moves(subject: Subject, lead: _Lead, rest: Tensor, changes: Tensor) -> Tensor:
+def _score_changes(
+    subject: Subject, candidate: _Candidate, rest: Tensor, changes: Tensor
+) -> Tensor:
     """What each row of `changes` to the units does to the scores: rows × backgrounds × classes."""
     x, values = subject.sample[:_BACKGROUNDS], rest + F.pad(changes, (0, 0, 1, 0))
     copies, held = x.repeat(len(values), *[1] * (x.ndim - 1)), values.repeat_interleave(len(x), 0)
-    scores = ablation.scores_with(subject, lead.site, copies, lead.units, held, lead.position)
+    scores = ablation.scores_with(
+        subject, candidate.site, copies, candidate.units, held, candidate.position
+    )
     scores = scores.unflatten(0, (-1, len(x)))
     return (scores[1:] - scores[0]).nan_to_num(0, 0, 0)

@@ -28,7 +28,7 @@ def _state(model: nn.Module | Weights) -> dict[str, Any]:
 
 
 def _unlisted(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Weights that no state dict lists: those of a closed ONNX graph, and some of TorchScript's."""
+    """Weights that no state dict lists: those in ONNX Runtime, and some of TorchScript's."""
     for prefix, part in model.named_modules():
         if isinstance(part, torch.jit.ScriptModule):
             held = torch._C._jit_debug_module_iterators(part._c)["named_attributes"]  # type: ignore[attr-defined]

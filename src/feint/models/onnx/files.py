@@ -24,7 +24,7 @@ from feint.models.onnx import contents
 from feint.models.onnx.graph import Graph
 
 
-class Closed(Function):
+class RuntimeOnly(Function):
     """A graph that only ONNX Runtime can run, such as a quantised one."""
 
     def __init__(self, run: Callable[[Any], Any], proto: ModelProto) -> None:
@@ -108,7 +108,7 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
         graph = Graph(proto, entry.name, results, batch, shape)
         _compare(graph, run, batch, shape, dtype)
     except Exception as error:
-        function = Closed(run, proto)
+        function = RuntimeOnly(run, proto)
         function.convert = as_array
         return function, needs, brief(error).partition(": ")[2]
     return graph, needs, None

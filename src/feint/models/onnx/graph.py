@@ -27,10 +27,12 @@ class Step(NamedTuple):
 
 
 def tensor(proto: Any) -> Tensor:
+    """An ONNX tensor as a PyTorch one."""
     return torch.tensor(numpy_helper.to_array(proto))
 
 
 def attributes(node: NodeProto) -> dict[str, Any]:
+    """The node's attributes by name."""
     return {
         a.name: tensor(a.t) if a.type == AttributeProto.TENSOR else helper.get_attribute_value(a)
         for a in node.attribute
