@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from benchmarks import networks, reference
 from benchmarks.reference import Data
 
-TUNING, REPORTED = range(70), range(100, 200)
+TUNING, REPORTED = range(70), range(200, 300)
 INPUTS = 400
 #: For each data set, the radii that its networks are trained for and audited at.
 _RADII = {

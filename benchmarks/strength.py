@@ -52,6 +52,7 @@ def generated() -> list[int]:
     """The first thirty seeds, but for any past the sixth whose network is at most 20% robust.
 
     Plain PGD decides that, with two points to spare, so that Feint has no say in the choice.
+    A network whose training failed, so that it gives one answer to everything, is left out.
     """
     if os.environ.get("FEINT_TUNING"):
         return list(generator.TUNING)
@@ -62,6 +63,9 @@ def generated() -> list[int]:
 
     seeds, frail = [], 0
     for seed in generator.REPORTED:
+        model, (x, _), _ = subject(seed)
+        if len(model(x).argmax(1).unique()) == 1:
+            continue
         weak = rivals.cached(f"{seed}-pgd", partial(standing, seed))["pgd"].float().mean() <= 0.22
         frail += bool(weak)
         seeds += [seed] * (not weak or frail <= 6)
