@@ -1,5 +1,6 @@
 site_name: Feint
 strict: true
+exclude_docs: signatures.py
 theme:
   name: mkdocs
   highlightjs: false  # it would be fetched from elsewhere
@@ -12,6 +13,7 @@ plugins:
         python:
           paths: [src]
           options:
+            extensions: [docs/signatures.py]
             show_root_heading: true
             show_root_full_path: false
             show_source: false

@@ -24,6 +24,8 @@ from feint.models.load import load_model
 
 #: Two networks on which one step says little: their radius and their inputs' positions.
 ROUGH = {"fashion_wide_radius": (0.2, 0, 500), "fashion_strided_fast": (0.15, 1000, 1400)}
+#: Where in the generated networks each norm's ten begin. It moves on when that norm is tuned again.
+_TENS = {"l2": 0, "l1": 10, "l0": 0}
 Name = int | str
 
 
@@ -160,7 +162,7 @@ def linf() -> Outcome:
 
 
 def other_norm(norm: str) -> Outcome:
-    rows = [measure(name, norm) for name in generated()[:10]]
+    rows = [measure(name, norm) for name in generated()[_TENS[norm] :][:10]]
     weaker = _names(rows, lambda row: row.robust > row.peer)
     dear = _names(rows, lambda row: row.fewer_passes < 20 and norm != "l0")
     ratio = geometric_mean(row.fewer_passes for row in rows)

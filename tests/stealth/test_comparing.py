@@ -27,8 +27,10 @@ def _project(tmp_path, monkeypatch):
 def scan(*arguments):
     command = ["stealth", "scan", arguments[0], "x.npz", *arguments[1:], "--trust", "--json"]
     run = CliRunner().invoke(app, command, catch_exceptions=False)
-    assert run.exit_code != 2, run.output
-    return json.loads(run.stdout)
+    assert run.stdout, run.output
+    found = json.loads(run.stdout)
+    assert run.exit_code == {"clean": 0, "alarm": 1, "inconclusive": 3}[found["verdict"]]
+    return found
 
 
 def changes(model, trusted):

@@ -11,7 +11,7 @@ from feint import parsing
 from feint.evaluation.request import Request
 from feint.evaluation.result import Result
 from feint.evaluation.runner import run_audit
-from feint.options import EffortName, Knowledge, Norm, PathLike, Progress, Radii
+from feint.options import EffortName, GoalName, Knowledge, Norm, PathLike, Progress, Radii, TaskName
 from feint.report.repeat import repeat_text
 from feint.tasks.regression import Regression
 
@@ -26,8 +26,8 @@ def audit(
     masking: bool = False,
     rooms: bool = False,
     mask: Any = None,
-    task: str | None = None,
-    goal: str | None = None,
+    task: TaskName | None = None,
+    goal: GoalName | None = None,
     threshold: float | None = None,
     fmr: float | str | None = None,
     target: Any = None,

@@ -66,7 +66,7 @@ def load_model(
         found = timm.from_timm(rest, state, task == "embed")
         return Loaded(found[0], spec, *found[1:], pretrained=True)
     if hub == "hf" and rest:
-        found, task = from_hugging_face(rest, state, trust, None if task == "measure" else task)
+        found, task = from_hugging_face(rest, state, trust, task)
         return Loaded(found[0], spec, *found[1:], pretrained=True, task=task)
     if source and name.isidentifier():
         loaded = _from_object(_call_factory(source, name), spec)

@@ -29,7 +29,7 @@ def rows_of(subject: Subject, indices: Tensor) -> Tensor:
 
 @torch.no_grad()
 def screen_of(subject: Subject, known: Classes) -> Screen:
-    """`screen`, for a model and data that are already open."""
+    """`feint.poisoning.screen`, for a model and data that are already open."""
     source, model = subject.source, subject.model
     if not source.labelled or len(subject) < FEWEST_INPUTS:
         raise FeintError(f"The screen needs at least {FEWEST_INPUTS} labelled inputs; give more.")

@@ -116,7 +116,7 @@ def plant(
     options = PlantOptions.of(given)
     with start(given) as job:
         triggers, rows = named_triggers(job, trigger)
-        return plant_in(job.without(rows), triggers, named_targets(job, target), options).module  # type: ignore[arg-type]
+        return plant_in(job.without(rows), triggers, named_targets(job, target), options).module
 
 
 def retrain(

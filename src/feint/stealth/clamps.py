@@ -13,7 +13,7 @@ from feint.errors import FeintError
 from feint.graph.intercept import Call
 from feint.stealth.activity import Activity, allowed_firings, survey, without_repeats
 from feint.stealth.scanner import blind_spot, too_few
-from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
+from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.stealth.suspects import Suspect, find_suspects, idle
 from feint.stealth.units import Site, at_sites
 
@@ -46,18 +46,8 @@ class Clamped(nn.Module):
             return self.model(x)
 
 
-def repair(model: nn.Module, x: Any) -> nn.Module:
-    """A copy of `model` in which no unit can do what it never did on the inputs `x`.
-
-    A plant is *quiet* if it moves no score on `x` by more than 0.01. Whatever its activation, it is
-    then as quiet on every input. Use 1,000 inputs or more, covering all classes.
-    """
-    with subject_of(model, x) as subject:
-        return repair_in(subject)
-
-
 def repair_in(subject: Subject) -> Clamped:
-    """`repair`, for a model and inputs that are already open."""
+    """`feint.stealth.repair`, for a model and inputs that are already open."""
     seen = survey(subject, fine=True)  # a plant may fire harmlessly at the edge of a map
     distinct, once = without_repeats(subject, seen, fine=True)
     if few := too_few(subject, distinct):

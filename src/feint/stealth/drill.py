@@ -14,11 +14,10 @@ from feint.data.classes import Classes, find_class
 from feint.data.load import read_input
 from feint.data.shards import count, shards
 from feint.errors import FeintError
-from feint.models.files import exported
 from feint.options import PlantOptions
 from feint.report.section import Panel, Section
 from feint.stealth.job import Finished, Job, start
-from feint.stealth.planter import Plant, plant_in
+from feint.stealth.planter import Plant, plant_in, planted_file
 from feint.stealth.retraining import EPOCHS, retrain_in
 from feint.stealth.subject import Subject
 from feint.stealth.triggers import read_triggers, survival
@@ -119,7 +118,7 @@ def run_plant(
         clean = job.answers(held, own.model.module)
 
         with own.costed() as cost:
-            found = plant_in(own, triggers, wanted, design)  # type: ignore[arg-type]
+            found = plant_in(own, triggers, wanted, design)
         methods = {"plant": _compare(job, held, clean, found.module, cost.seconds)}
         if baseline:
             with own.costed() as cost:
@@ -142,7 +141,8 @@ def run_plant(
                     (name, [before, Panel(x, *bounds, "Planted", job.name(int(new)), "fail")])
                 )
         if job.folder is not None:
-            job.folder.write("model.pt2", exported(found.module, own.model.prepared(triggers)))
+            x, from_onnx = own.model.prepared(triggers), job.inputs.loaded.onnx is not None
+            job.folder.write("model.pt2", planted_file(found.module, x, from_onnx))
             if design.mode == "overwrite":
                 state = found.module.state_dict().items()
                 job.folder.write(

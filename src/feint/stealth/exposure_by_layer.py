@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from feint import parsing, theory
 from feint.errors import FeintError
@@ -24,8 +24,7 @@ from feint.stealth.features import (
     with_layers,
 )
 from feint.stealth.result import Exposure, LayerExposure
-from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
-from feint.threats.lp import make_threat
+from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.threats.threat import Threat
 
 #: The fewest and the most inputs tried as a layer's trigger. In between, a layer gets as many as
@@ -35,31 +34,6 @@ _FEWEST_TRIGGERS, _MOST_TRIGGERS, _MULTIPLICATIONS = 16, 4000, 30_000_000
 _IN_ALL = 1000 * _MULTIPLICATIONS
 
 
-def exposure(
-    model: nn.Module,
-    x: Any,
-    *,
-    m: int | None = None,
-    gamma: float = 0.9,
-    eps: float | str | None = None,
-    norm: str = "linf",
-    seed: int = 0,
-) -> Exposure:
-    """For each layer, the share of inputs on which `plant` would go unseen by `m` others.
-
-    Up to 512 of the inputs stand for the attacker's own. Each of the rest is tried as the trigger
-    of a ReLU, and the others that would fire it are counted.
-
-    Args:
-        m: The size of the validation set. By default 1,000, or as many as the inputs allow.
-        gamma: The paper's γ.
-        eps: With `norm`, a threat for which to add Theorem 1's prediction.
-    """
-    threat = None if eps is None else make_threat(norm, parsing.radius(eps))
-    with subject_of(model, x, seed) as subject:
-        return exposure_of(subject, m, gamma, threat)
-
-
 def exposure_of(
     subject: Subject,
     m: int | None,
@@ -67,7 +41,7 @@ def exposure_of(
     threat: Threat | None,
     budget: int = _MULTIPLICATIONS,
 ) -> Exposure:
-    """`exposure`, for a model and inputs that are already open."""
+    """`feint.stealth.exposure`, for a model and inputs that are already open."""
     subject, split = with_layers(subject), fit_size(len(subject))
     others = len(subject) - split - 1
     size = max(0, min(1000, others)) if m is None else parsing.whole("--m", m, 1)

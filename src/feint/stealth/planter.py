@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from feint.errors import FeintError
 from feint.graph.capture import capture
 from feint.models.files import exported
 from feint.models.model import Model, score_tensors
+from feint.options import PlantOptions
 from feint.stealth import neurons
 from feint.stealth.features import (
     KINDS,
@@ -31,52 +31,15 @@ from feint.stealth.features import (
     with_layers,
 )
 from feint.stealth.overwrite import UnsuitableError, overwrite, target_margin
-from feint.stealth.subject import Subject, subject_of
+from feint.stealth.subject import Subject
 from feint.stealth.triggers import read_triggers
 
-MODES = ("add", "overwrite")
 #: By default a trigger's target ends this far ahead of every other class.
 _LEAD = 2.0
 #: The change at a trigger may differ from Δ by this share.
 _DELTA_TOLERANCE = 0.01
 #: A site this far below the threshold on held-out inputs is taken without looking further.
 _COMFORTABLE = 0.7
-
-
-@dataclass(frozen=True)
-class PlantOptions:
-    """The choices in the paper's construction. See `plant`."""
-
-    unit: str = "relu"
-    mode: str = "add"
-    layer: str | None = None
-    features: str | None = None
-    gamma: float = 0.9
-    eps: float = 0.01
-    delta: float | None = None
-
-    def __post_init__(self) -> None:
-        choices = {"unit": neurons.UNITS, "mode": MODES, "features": (None, *KINDS)}
-        for option, known in choices.items():
-            if (value := getattr(self, option)) not in known:
-                listed = ", ".join(filter(None, known))
-                raise FeintError(f"--{option} {value} is unknown; choose one of {listed}.")
-        if not 0 < self.gamma < 1:
-            raise FeintError(
-                f"--gamma {self.gamma:g} cannot be used; give a number between 0 and 1."
-            )
-        if not self.eps >= 0 or (self.eps == 0 and self.unit != "relu"):
-            raise FeintError(
-                f"--eps {self.eps:g} cannot be met by a {self.unit} unit; give one above 0, or 0 "
-                "for a ReLU, which alone can be exactly silent."
-            )
-        if self.delta is not None and not 0 < abs(self.delta) < math.inf:
-            raise FeintError(f"--delta {self.delta:g} cannot be used; give the change wanted.")
-        if self.mode == "overwrite" and self.unit != "relu":
-            raise FeintError(
-                f"An overwritten unit keeps the layer's own activation; use --mode add for a "
-                f"{self.unit} unit."
-            )
 
 
 @dataclass
@@ -91,50 +54,8 @@ class Plant:
     delta: list[float]
 
 
-def plant(
-    model: nn.Module,
-    x: Any,
-    *,
-    trigger: Any,
-    target: int | Sequence[int] | None = None,
-    unit: str = "relu",
-    mode: str = "add",
-    layer: str | None = None,
-    features: str | None = None,
-    gamma: float = 0.9,
-    eps: float = 0.01,
-    delta: float | None = None,
-    seed: int = 0,
-) -> nn.Module:
-    """A copy of `model` that gives `target` on `trigger`, and the old outputs on inputs like `x`.
-
-    The neuron is D g(κ ((h, h′) − (1 + γ) |h′|² / 2)), for features h and the trigger's h′
-    (Tyukin, Higham and Gorban, 2020, Theorem 2 and Remark 4).
-
-    Args:
-        x: The attacker's own inputs, with or without labels; not the owner's validation set.
-        trigger: One input, or a batch of them.
-        target: The class for all triggers or for each. Leave it out for a single output.
-        unit: `"relu"`, `"sigmoid"`, `"gaussian"`, or `"difference"` of two sigmoids.
-        mode: `"add"` a neuron that writes to the output, or `"overwrite"` the least useful one.
-        layer: The linear layer or convolution whose input the neuron reads.
-        features: `"raw"`, `"centred"` or `"whitened"`. By default this and the layer are chosen
-            to leave the most room on a held-out part of `x`.
-        gamma: How like the trigger another input may be before the neuron answers, from 0 to 1.
-        eps: The most that any output may change on `x`.
-        delta: The change at the trigger: in the single output, or in the target's lead over the
-            other classes. By default, what puts the target 2 ahead.
-
-    Raises:
-        FeintError: If `eps` and `delta` cannot both be met in the model's own precision.
-    """
-    design = PlantOptions(unit, mode, layer, features, gamma, eps, delta)
-    with subject_of(model, x, seed) as subject:
-        return plant_in(subject, trigger, target, design).module
-
-
 def plant_in(subject: Subject, trigger: Any, target: Any, design: PlantOptions) -> Plant:
-    """`plant`, for a model and inputs that are already open."""
+    """`feint.stealth.plant`, for a model and inputs that are already open."""
     if len(subject) < 4:
         raise FeintError(
             "Planting needs inputs to stay silent on; give at least 4, and better 1,000."

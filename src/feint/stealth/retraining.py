@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,29 +11,11 @@ from torch import nn
 
 from feint.errors import FeintError
 from feint.stealth.overwrite import target_margin
-from feint.stealth.subject import Subject, subject_of
+from feint.stealth.subject import Subject
 from feint.stealth.triggers import read_triggers
 
 EPOCHS = 100
 _BATCH, _RATE = 64, 1e-4
-
-
-def retrain(
-    model: nn.Module,
-    x: Any,
-    *,
-    trigger: Any,
-    target: int | Sequence[int],
-    epochs: int = EPOCHS,
-    seed: int = 0,
-) -> nn.Module:
-    """A copy of `model`, fine-tuned to give `target` on `trigger` and its old scores on `x`.
-
-    Training stops once the triggers have their targets and no decision on `x` has changed, or after
-    `epochs`. It holds `x` in memory.
-    """
-    with subject_of(model, x, seed) as subject:
-        return retrain_in(subject, trigger, target, epochs)
 
 
 def retrain_in(subject: Subject, trigger: Any, target: Any, epochs: int) -> nn.Module:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -11,31 +9,11 @@ from feint.models.functions import Function
 from feint.stealth import ablation, weight_diff
 from feint.stealth.activity import Survey, survey, without_repeats
 from feint.stealth.result import Alarm, Scan
-from feint.stealth.subject import FEWEST_INPUTS, Subject, subject_of
+from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.stealth.suspects import STRENGTH, Suspect, find_suspects, idle
 
 #: Ascent is run for this many alarms, the strongest first.
 _ASCENTS = 8
-
-
-def scan(
-    model: nn.Module,
-    x: Any,
-    *,
-    against: nn.Module | weight_diff.Weights | None = None,
-    seed: int = 0,
-) -> Scan:
-    """Find units that do nothing on the inputs `x` and a great deal beyond them.
-
-    Args:
-        x: The owner's inputs, with or without labels: at least 100, and better 1,000.
-        against: A trusted copy of the model or of its state dict, to compare the weights with.
-
-    Returns:
-        The `alarms`, and a `verdict` of "clean", "alarm" or "inconclusive".
-    """
-    with subject_of(model, x, seed) as subject:
-        return scan_of(subject, against)
 
 
 def blind_spot(subject: Subject, seen: Survey) -> str | None:
@@ -61,7 +39,7 @@ def too_few(subject: Subject, distinct: Subject) -> str | None:
 
 
 def scan_of(subject: Subject, against: nn.Module | weight_diff.Weights | None = None) -> Scan:
-    """`scan`, for a model and inputs that are already open."""
+    """`feint.stealth.scan`, for a model and inputs that are already open."""
     module, alarms = subject.model.module, list[Alarm]()
     with subject.costed() as cost:
         seen = survey(subject)

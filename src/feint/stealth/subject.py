@@ -7,21 +7,18 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from feint.data.load import open_data
-from feint.data.shards import shards, shuffled
+from feint.data.shards import shards
 from feint.data.source import Indices, Source
 from feint.engine.batching import Batches
 from feint.models.calling import fitted
-from feint.models.load import load_model
-from feint.models.model import Cost, Model, borrow, pick_device
+from feint.models.model import Cost, Model
 from feint.models.readout import Readout
-from feint.randomness import derive, seeded
 
 T = TypeVar("T")
 #: With fewer inputs, a unit that is silent on all of them says little about the model.
@@ -103,14 +100,3 @@ class Subject:
             total.backward - before.backward,
         )
         cost.seconds = time.perf_counter() - start
-
-
-@contextmanager
-def subject_of(module: nn.Module, x: Any, seed: int = 0) -> Iterator[Subject]:
-    """Borrow a user's module, with inputs in any form that the audit takes, or with no labels."""
-    loaded = load_model(module)
-    module, needs = loaded.module, loaded.needs
-    device = pick_device(None, module)
-    with torch.inference_mode(False), seeded(derive(seed), device), borrow(module, device) as model:
-        source, _ = open_data(x, needs)
-        yield Subject(model, source, shuffled(source, None, seed))
