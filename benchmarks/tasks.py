@@ -23,7 +23,7 @@ from benchmarks.versus import timed
 from feint.data.load import open_data
 from feint.data.shards import shards
 from feint.models.load import load_model
-from feint.threats.patch import make_placing
+from feint.threats.patch import make_patch
 
 RESNET, DETR = "timm:resnet18.a1_in1k", "hf:facebook/detr-resnet-50"
 DINO, WAV2VEC = "hf:facebook/dinov2-small", "hf:facebook/wav2vec2-base-960h"
@@ -70,16 +70,16 @@ def beside_art(work: Path) -> Outcome:
     x = torch.cat(
         [s.x for s in shards(open_data(_photos(work), loaded.needs)[0], None, None, torch.float32)]
     )
-    x, placing = (
+    x, threat = (
         x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))],
-        make_placing(224, 224, 0.1, None, False),
+        make_patch(224, 224, 0.1, None, False),
     )
-    side = len(placing.outline)
+    side = len(threat.outline)
 
     @torch.no_grad()
     def success(pixels: Tensor) -> float:
         generator, held = torch.Generator().manual_seed(1), x[100:].to("cuda" if GPU else "cpu")
-        pasted = (placing.pasted(held, pixels.to(held), None, generator) for _ in range(8))
+        pasted = (threat.apply(held, pixels.to(held), None, generator) for _ in range(8))
         return float(torch.cat([model(p).argmax(1) == TOASTER for p in pasted]).float().mean())
 
     rival = peers.library("art.attacks.evasion").AdversarialPatchPyTorch(

@@ -1,4 +1,4 @@
-"""Goals: what counts as fooling the model."""
+"""Goals: what counts as fooling the model. Scores and outputs are batch × classes."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ _SATURATED = 80
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
-class Duels(NamedTuple):
+class ScorePairs(NamedTuple):
     """A goal as differences of two scores: it is met where `needed` of them are below zero.
 
-    Each tensor is inputs × duels. The position after the last score stands for zero, and a duel of
-    a score with itself does not count.
+    Each tensor is batch × pairs. `ahead` and `behind` index the scores, where the position after
+    the last stands for zero. A score that is paired with itself does not count.
     """
 
     ahead: Tensor
@@ -33,13 +33,14 @@ class Duels(NamedTuple):
     needed: int = 1
 
     def margins(self, scores: Tensor) -> Tensor:
+        """`scores[ahead] - scores[behind] + offset`."""
         scores = F.pad(scores, (0, 1))
         margins = scores.gather(1, self.ahead) - scores.gather(1, self.behind) + self.offset
         return margins.masked_fill(self.ahead == self.behind, torch.inf)
 
 
 def _each_class(y: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
-    """As inputs × classes: each input's class in `y`, every class, and zeros."""
+    """As batch × classes: each input's class in `y`, every class, and zeros."""
     own, every = torch.broadcast_tensors(y[:, None], torch.arange(classes, device=y.device))
     return own, every, torch.zeros_like(own)
 
@@ -53,18 +54,18 @@ class Goal(ABC):
     #: Whether outputs are class scores, so that a random model's answer is a vote and not a mean.
     votes: ClassVar[bool] = True
     #: Whether a target must beat several rivals at once, so that a descent can stall between them.
-    ridged: ClassVar[bool] = False
+    several_rivals: ClassVar[bool] = False
 
     @abstractmethod
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
-        """Per input and target, a margin: below zero when fooled, infinite if it cannot occur."""
+        """Batch × targets: below zero when fooled, and infinite for a target that cannot occur."""
 
-    def duels(self, y: Tensor, outputs: int) -> Duels | None:
+    def score_pairs(self, y: Tensor, outputs: int) -> ScorePairs | None:
         """The goal in a form that is linear in the scores, if it has one."""
         return None
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """The exact test of success, per input. An output of NaN is never a right answer."""
+        """The exact test of success (batch). An output of NaN is never a right answer."""
         return ~(self.margins(outputs, y) >= 0).all(1)
 
     def right(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -72,15 +73,15 @@ class Goal(ABC):
         return ~self.fooled(outputs, y)
 
     def nearest(self, scores: Tensor, y: Tensor) -> Tensor:
-        """The margin of the nearest target."""
+        """The margin of the nearest target (batch)."""
         return self.margins(scores, y).min(1).values
 
     def loss(self, scores: Tensor, y: Tensor) -> Tensor:
-        """What the textbook methods lower."""
+        """What published attacks such as PGD minimise (batch)."""
         return self.nearest(scores, y)
 
     def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """What the model says of each input."""
+        """The model's prediction for each input."""
         return outputs.argmax(1)
 
     def shown(self, outputs: Tensor, y: Tensor) -> list[Any]:
@@ -88,11 +89,11 @@ class Goal(ABC):
         return self.answers(outputs, y).tolist()
 
     def as_good(self, outputs: Tensor, before: Tensor, y: Tensor) -> Tensor:
-        """Whether these outputs do all that the fooled outputs `before` did."""
+        """Whether the attack succeeds as fully with these outputs as it did with `before`."""
         return self.fooled(outputs, y)
 
 
-def steered(margins: Tensor, guide: Tensor) -> Tensor:
+def straight_through(margins: Tensor, guide: Tensor) -> Tensor:
     """The values of `margins` with the gradient of `guide`, which moves several classes at once."""
     return margins.detach() + (guide - guide.detach()) if guide.requires_grad else margins
 
@@ -104,15 +105,15 @@ class Untargeted(Goal):
         true = y[:, None]
         return (scores.gather(1, true) - scores).scatter(1, true, torch.inf)
 
-    def duels(self, y: Tensor, outputs: int) -> Duels:
-        return Duels(*_each_class(y, outputs))
+    def score_pairs(self, y: Tensor, outputs: int) -> ScorePairs:
+        return ScorePairs(*_each_class(y, outputs))
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs.argmax(1) != y) | outputs.isnan().any(1)
 
     def loss(self, scores: Tensor, y: Tensor) -> Tensor:
         loss = -F.cross_entropy(scores, y, reduction="none")
-        if loss.is_cpu and loss.all():  # nothing is near saturation, and a GPU may not be asked
+        if loss.is_cpu and loss.all():  # nothing is near saturation, and a GPU would have to wait
             return loss
         margin = self.nearest(scores, y)
         return torch.where(margin > _SATURATED, margin, loss)
@@ -129,7 +130,7 @@ class TopK(Goal):
     """The true class is not among the `k` highest. Each target adds the `k - 1` nearest."""
 
     k: int
-    ridged = True
+    several_rivals = True
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         each = Untargeted().margins(scores, y)
@@ -140,10 +141,12 @@ class TopK(Goal):
         weights = (-(each - kth).relu() / (kth.abs() + 1e-30)).exp().detach()
         rest = (weights * left).sum(1, keepdim=True) - weights * left
         rest = rest.relu() * (self.k - 1) / (weights.sum(1, keepdim=True) - weights).clamp(min=1)
-        return steered(margins, margins.nan_to_num(posinf=0.0) / 8 + (left + rest + 1e-30).sqrt())
+        return straight_through(
+            margins, margins.nan_to_num(posinf=0.0) / 8 + (left + rest + 1e-30).sqrt()
+        )
 
-    def duels(self, y: Tensor, outputs: int) -> Duels:
-        return Duels(*_each_class(y, outputs), self.k)
+    def score_pairs(self, y: Tensor, outputs: int) -> ScorePairs:
+        return ScorePairs(*_each_class(y, outputs), self.k)
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (_ahead(outputs, y) >= self.k) | outputs.isnan().any(1)
@@ -154,7 +157,7 @@ class Targeted(Goal):
     """A chosen class is among the `k` highest. Each row of `y` is the true class and that one."""
 
     k: int = 1
-    ridged = True
+    several_rivals = True
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         true, target = y.unbind(1)
@@ -164,11 +167,11 @@ class Targeted(Goal):
         spread = scores.detach().std(1, keepdim=True).nan_to_num(0.0)
         near = -(leads - margin).abs() / (0.2 * margin.abs() + 0.06 * spread + 1e-30)
         guide = (near.detach().softmax(1) * leads.nan_to_num(neginf=0.0)).sum(1, keepdim=True)
-        return steered(margin, guide).masked_fill((true == target)[:, None], torch.inf)
+        return straight_through(margin, guide).masked_fill((true == target)[:, None], torch.inf)
 
-    def duels(self, y: Tensor, outputs: int) -> Duels:
+    def score_pairs(self, y: Tensor, outputs: int) -> ScorePairs:
         target, every, zeros = _each_class(y[:, 1], outputs)
-        return Duels(every, target, zeros, outputs - self.k)
+        return ScorePairs(every, target, zeros, outputs - self.k)
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         true, target = y.unbind(1)
@@ -191,10 +194,10 @@ class Moved(Goal):
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         return self.tolerance - torch.cat([scores - y, y - scores], 1)
 
-    def duels(self, y: Tensor, outputs: int) -> Duels:
+    def score_pairs(self, y: Tensor, outputs: int) -> ScorePairs:
         zero, every, _ = _each_class(torch.full((len(y),), outputs, device=y.device), outputs)
         ahead, behind = torch.cat([zero, every], 1), torch.cat([every, zero], 1)
-        return Duels(ahead, behind, self.tolerance + torch.cat([y, -y], 1))
+        return ScorePairs(ahead, behind, self.tolerance + torch.cat([y, -y], 1))
 
     def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
         return outputs.squeeze(1)

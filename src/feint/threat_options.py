@@ -17,7 +17,7 @@ from feint.errors import FeintError
 from feint.loading import Inputs
 from feint.options import ThreatOptions
 from feint.threats.audio import Psychoacoustic, Snr
-from feint.threats.lp import L0, make_threat
+from feint.threats.lp import make_threat
 from feint.threats.tabular import Columns
 from feint.threats.threat import Threat
 
@@ -59,7 +59,7 @@ def requested_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
         first = next(job.source.read(None), None)
         if first and tuple(first[0].shape[1:]) == tuple(shape):
             raise parsing.radii_by_value()
-    if job.table is not None and plain.name == "linf":
+    if job.table is not None and norm.lower() == "linf":
         if len(given) == 1:
             return Threats(
                 column_threat(job.table, given[0], bounds and plain.bounds, **kinds), [1]
@@ -123,7 +123,4 @@ def _unbounded(job: Inputs, threat: Threat) -> Threat:
     low, high = float(lows.min()), float(highs.max())
     reach = 0 if threat.whole else threat.eps or high - low
     wide = make_threat(threat.name, 0, (low - reach - 1, high + reach + 1))
-    threat = replace(wide, eps=threat.eps)
-    return (
-        replace(threat, spans=(lows.amin(0), highs.amax(0))) if isinstance(threat, L0) else threat
-    )
+    return replace(wide, eps=threat.eps).within_data(lows.amin(0), highs.amax(0))

@@ -13,7 +13,8 @@ from truth import linear_problem
 
 import feint
 from feint import FeintError, schema
-from feint.threats.lp import THREATS, Linf
+from feint.threats.lp import Linf
+from feint.threats.threat import THREATS
 
 STORED = Path(__file__).parents[1] / "evaluation" / "format-2"
 MODEL, X, Y = linear_problem(3, (1, 5, 5), 20, seed=0)
@@ -47,22 +48,22 @@ def test_a_damaged_report_names_the_field_and_breaks_the_schema(sentence, tmp_pa
     assert not validator(schema.report_schema()).is_valid(report)
 
 
-@dataclass(frozen=True)
-class Tagged(Linf):
-    name = "tagged"
-    tags: tuple[int, ...] = (1, 2)
-
-
 def test_a_norm_that_is_added_after_another_audit_is_stored(tmp_path, monkeypatch):
     feint.audit(MODEL, (X, Y), eps=0.05, out=tmp_path / "first", **QUICK)
-    monkeypatch.setitem(THREATS, "tagged", Tagged)
+    monkeypatch.setitem(THREATS, "tagged", None)  # so that it is gone after the test
+
+    @dataclass(frozen=True)
+    class Tagged(Linf):
+        name = "tagged"
+        tags: tuple[int, ...] = (1, 2)
+
     run, mask = tmp_path / "own", torch.eye(5)
     result = feint.audit(MODEL, (X, Y), eps=0.1, norm="tagged", mask=mask, out=run, **QUICK)
     stored = feint.load_run(run).threat
     assert stored == result.threat == Tagged(0.1) and stored.mask.equal(result.threat.mask)
     assert feint.verify(run, MODEL, (X, Y))
     monkeypatch.delitem(THREATS, "tagged")
-    with pytest.raises(FeintError, match="add it to THREATS"):
+    with pytest.raises(FeintError, match="import it first"):
         feint.load_run(run)
 
 

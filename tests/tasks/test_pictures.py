@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 import feint
 from feint import FeintError
 from feint.cli import app
-from feint.threats.patch import make_placing
+from feint.threats.patch import make_patch
 
 
 class Halves(nn.Module):
@@ -136,9 +136,9 @@ def test_pairs_match_the_closed_form():
 
 @given(area=st.floats(0.03, 0.3), height=st.integers(30, 60), channels=st.integers(1, 5))
 def test_a_patch_covers_its_share_on_average(area, height, channels):
-    placing, x = make_placing(height, 48, area, None, False), torch.zeros(200, channels, height, 48)
-    patch = torch.full((channels, *placing.outline.shape), 0.5)
-    pasted = placing.pasted(x, patch, None, torch.Generator().manual_seed(0))
+    threat, x = make_patch(height, 48, area, None, False), torch.zeros(200, channels, height, 48)
+    patch = torch.full((channels, *threat.outline.shape), 0.5)
+    pasted = threat.apply(x, patch, None, torch.Generator().manual_seed(0))
     assert float(pasted.mean()) == pytest.approx(area / 2, rel=0.08)
 
 

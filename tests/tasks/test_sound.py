@@ -14,7 +14,7 @@ from feint.data.load import open_data
 from feint.data.readers.images import InputSpec
 from feint.data.readers.sounds import SoundNeeds
 from feint.data.shards import shards
-from feint.threats.audio import Psychoacoustic, in_rooms
+from feint.threats.audio import Psychoacoustic, Rooms
 
 
 def tone(hertz, seconds=0.25, rate=8000, level=0.3):
@@ -118,7 +118,7 @@ def test_a_masked_change_stays_near_the_pitch_that_hides_it(length, seed):
 def test_a_room_keeps_the_power_and_adds_a_fading_tail():
     click = torch.zeros(50, 8000)
     click[:, 0] = 1
-    power = in_rooms(click, 8000).square()
+    power = Rooms(8000, 1).apply(click, click).square()
     torch.testing.assert_close(power.sum(1), torch.ones(50))
     below = 10 * (power[:, 0] / power[:, 1:].sum(1)).log10()
     assert below.min() > 4.9 and below.max() < 15.1

@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
+import feint
 from feint import FeintError
-from feint.threats.lp import L2, THREATS, make_threat
+from feint.threats.lp import L2, Linf, make_threat, norms
+from feint.threats.threat import THREATS, per_row
 
 ORDER = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
 
@@ -40,7 +42,7 @@ def allowed(threat, x, points):
     return small & (values.min(1) >= threat.low) & (values.max(1) <= threat.high)
 
 
-@pytest.mark.parametrize("norm", THREATS)
+@pytest.mark.parametrize("norm", norms())
 class TestEveryThreat:
     @given(data=st.data())
     def test_settled_points_are_strictly_allowed(self, norm, data):
@@ -130,3 +132,40 @@ def test_steepest_step_reaches_the_dual_norm(norm, data, scale):
     dual = np.linalg.norm(gradient.flatten(1), {"linf": 1, "l2": 2}[norm], axis=1)
     np.testing.assert_allclose((step * gradient).flatten(1).sum(1), dual, rtol=1e-4)
     np.testing.assert_allclose(threat.norm(step), 1, rtol=1e-5)
+
+
+def test_a_subclass_with_another_projection_inherits_no_proof(monkeypatch):
+    monkeypatch.setitem(THREATS, "half", None)  # so that it is gone after the test
+
+    class Half(Linf):
+        """It allows twice as much as L∞ does at the same radius."""
+
+        name = "half"
+
+        def norm(self, change):
+            return super().norm(change) / 2
+
+        def _nearest(self, x, radii):
+            return super()._nearest(x, 1.999 * radii)
+
+        def round_inside(self, x, points, radii=None):
+            reach = 1.998 * per_row(self.radii(x, radii), x).to(x)
+            return points.clamp(x - reach, x + reach)
+
+    model = torch.nn.Linear(2, 2, bias=False)
+    model.weight.data = torch.eye(2)
+    data = torch.tensor([[0.65, 0.35]]), torch.tensor([0])  # fooled once each value moves by 0.15
+    quick = {"eps": 0.1, "effort": "quick", "skip": ["tampering"]}
+    assert feint.audit(model, data, **quick).robust_accuracy == 1
+    assert feint.audit(model, data, norm="half", **quick).robust_accuracy == 0
+    assert not (Half.closed_form or Half.box or Half.bounded_by_noise)
+
+
+def test_a_name_is_taken_once_and_only_plain_norms_are_offered():
+    with pytest.raises(FeintError, match="called l2 already"):
+        type("Mine", (Linf,), {"name": "l2", "__module__": __name__})
+    assert THREATS["l2"] is L2
+    with pytest.raises(FeintError, match="derive from ThreatModel"):
+        type("Turned", (Linf,), {"apply": lambda self, x, parameters: x.flip(-1)})
+    with pytest.raises(FeintError, match="is unknown"):
+        make_threat("columns", 0.1)

@@ -161,7 +161,7 @@ def apgd(problem: Problem, *, steps: int = 100, loss: Literal["ce", "dlr"] | Los
 
     def init(batch: Batch, engine: Engine) -> Rule:
         radii, best = batch.radii, batch.attach(_Best())
-        if batch.threat.name in ("l2", "l1"):  # normal noise, whose tails reach past flat ground
+        if normal_start:  # its tails reach past flat ground
             noise = torch.empty_like(batch.x).normal_(generator=problem.generator)
             batch.radii = radii * (_WIDER[0] if wide else 1)
             batch.points = batch.project(batch.x + noise * (batch.threat.high - batch.threat.low))
@@ -174,7 +174,8 @@ def apgd(problem: Problem, *, steps: int = 100, loss: Literal["ce", "dlr"] | Los
             batch.points = batch.project(best.points)
         return (_sparse if sparse else _dense)(batch, best, steps)
 
-    sparse = problem.threat.name == "l1"
+    by_norm = {"l2": (True, False), "l1": (True, True)}
+    normal_start, sparse = by_norm.get(problem.threat.name, (False, False))
     wide = int(_WIDER_SHARE * steps) if sparse and not problem.early_stop else 0
     steps -= len(_WIDER) * wide
     own = None if isinstance(loss, str) else loss

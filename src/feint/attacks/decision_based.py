@@ -144,7 +144,7 @@ def hop_skip_jump(problem: Problem, *, queries: int = 5000, starts: Any = None) 
         low, whole = torch.zeros_like(high), high.clamp(min=1e-30)
 
         def at(radii: Tensor) -> Tensor:
-            if threat.name == "linf":
+            if threat.box:
                 return threat.projection(x, radii)(points.clone())
             return x + change * per_row(radii / whole, x)
 

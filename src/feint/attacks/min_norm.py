@@ -27,14 +27,15 @@ from feint.search.steps.min_norm import NormTracker
 from feint.search.typical_radius import prepare
 from feint.threats.threat import per_row, unit_length
 
-_DUAL = {"linf": 1, "l2": 2, "l1": torch.inf}
+#: By norm, FMN's first step in ranges of a value, and whether it rescales and does not project.
+_FMN = {"linf": (10, False), "l2": (1, True)}
 #: C&W checks a run so many times for a gain of this share, and bisects `c` to this ratio of bounds.
 _CARLINI_FULL, _CARLINI_EARLY = (10, 1e-4, 1.0), (50, 2e-3, 0.7)
 
 
 def _dual(batch: Batch, gradient: Tensor, start: int = 1) -> Tensor:
     """By how much a change of size 1 can lower a linear function with this gradient."""
-    return torch.linalg.vector_norm(gradient.flatten(start), _DUAL[batch.threat.name], dim=-1)
+    return torch.linalg.vector_norm(gradient.flatten(start), batch.threat.dual, dim=-1)
 
 
 class _First(NormTracker):
@@ -244,10 +245,11 @@ def fmn(
         batch.radii = torch.where(run.last.fooled, shrunk, grown).clamp_(0, threat.eps)
         rate = per_row(run.cosine(longest, longest / 100), batch.x)
         points = batch.points.addcmul(unit_length(gradient), rate, value=-1)
-        return _rescaled(batch, points) if threat.name == "l2" else batch.project(points)
+        return _rescaled(batch, points) if rescales else batch.project(points)
 
     threat = problem.threat
-    usual = (10 if threat.name == "linf" else 1) * (threat.high - threat.low)
+    first_step, rescales = _FMN.get(threat.name, (1, False))
+    usual = first_step * (threat.high - threat.low)
     longest = usual if step_size is None else typed.radius(step_size, "--step-size")
     return minimise(problem, steps, init, loss)
 

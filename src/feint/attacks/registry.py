@@ -13,7 +13,7 @@ from torch import Tensor
 from feint.attacks.problem import Options, Problem, open_problem
 from feint.errors import FeintError
 from feint.goals import Goal, Moved, Targeted
-from feint.threats.lp import THREATS
+from feint.threats.lp import norms as all_norms
 from feint.threats.threat import Threat
 
 #: What the attacker gets from the model.
@@ -84,14 +84,14 @@ class attack:
 
     def check(self, name: str, threat: Threat, goal: Goal, has_radius: bool) -> None:
         """Refuse what the attack cannot do, and say what can."""
-        norms, other = self.norms or THREATS, f"or use the method {self.instead}."
-        if threat.name == "snr" and self.kind == "min_norm":
+        norms, other = self.norms or all_norms(), f"or use the method {self.instead}."
+        if threat.relative and self.kind == "min_norm":
             raise FeintError(f"{name} cannot work with --snr; use the method pgd or square.")
         if self.kind == "within_radius" and not has_radius:
             raise FeintError(
                 f"{name} works within a radius; give --eps, or use the method smallest."
             )
-        if threat.name.replace("snr", "l2") not in norms:
+        if threat.norm_name not in norms:
             choose = f"choose {' or '.join(norms)}, {other}"
             raise FeintError(f"{name} is not defined for --norm {threat.name}; {choose}")
         if not isinstance(goal, self.goals):

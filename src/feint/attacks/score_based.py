@@ -129,9 +129,11 @@ def _unit(values: Tensor, order: int, axes: list[int] | None = None) -> Tensor:
     return values / torch.linalg.vector_norm(values, order, axes, keepdim=True).clamp_(min=1e-30)
 
 
-def _moved_mass(engine: Engine, batch: Batch, queries: int, generator: torch.Generator) -> Tensor:
+def _moved_mass(
+    engine: Engine, batch: Batch, queries: int, generator: torch.Generator, order: int
+) -> Tensor:
     """Square under L2 and L1, where a move takes the change out of one window into another."""
-    threat, shape, order = batch.threat, batch.x.shape, 2 if batch.threat.name == "l2" else 1
+    threat, shape = batch.threat, batch.x.shape
     axes = [axis + 1 for axis in positions(shape[1:])]
     area = math.prod(shape[axis] for axis in axes)
     channels, norm = batch.x[0].numel() // area, partial(torch.linalg.vector_norm, ord=order)
@@ -169,7 +171,7 @@ def _moved_mass(engine: Engine, batch: Batch, queries: int, generator: torch.Gen
         share = _FIRST_SHARE / 2 ** bisect_left(_HALVINGS, query / queries)
         if query % 2:
             signs = windows(batch.x, max(share, _LEAST_PUSHED), generator)
-            pushed = threat.jumped(batch.x, held.points, signs, batch.radii, generator)
+            pushed = threat.random_move(batch.x, held.points, signs, batch.radii, generator)
             batch.points = batch.project(pushed)
         elif query:
             side = max(3, round((share * area) ** (1 / len(axes)))) | 1
@@ -206,14 +208,17 @@ def square(problem: Problem, *, queries: int = 5000, guided: bool = True) -> Ten
     """
 
     def work(batch: Batch) -> Tensor:
-        if type(batch.threat) is Linf:
-            return _corners(engine, batch, budget, guided, problem.generator)
-        if type(batch.threat) in (L2, L1):
-            return _moved_mass(engine, batch, budget, problem.generator)
+        if search_in_norm := by_norm.get(type(batch.threat)):
+            return search_in_norm(engine, batch, budget, generator=problem.generator)
         batch.points = batch.threat.sample(batch.x, problem.generator)
         search = RandomSearch("square", budget - 1, (0.4, 0.005))
         return search(engine, batch, problem.generator).points
 
+    by_norm: dict[type, partial[Tensor]] = {
+        Linf: partial(_corners, guided=guided),
+        L2: partial(_moved_mass, order=2),
+        L1: partial(_moved_mass, order=1),
+    }
     engine, budget = problem.runtime.exact, problem.budget(queries)
     if engine.model.gives_labels:
         raise FeintError(

@@ -18,6 +18,7 @@ from feint.models import refusals
 from feint.models.discovery import reachable
 from feint.models.eval_mode import EvalMode
 from feint.models.readout import Readout
+from feint.threats.threat import ThreatModel
 
 Prepare = Callable[[Tensor], Tensor]
 #: Devices on which only the module runs, since Feint's own arithmetic needs float64.
@@ -48,8 +49,8 @@ class Model:
     dtype: torch.dtype
     _: KW_ONLY
     # Preprocessing, in this order.
-    #: A random transformation on the way to the model, such as a room's echo.
-    medium: Prepare | None = None
+    #: A random threat, such as a room, whose parameters are the inputs as the search changed them.
+    medium: ThreatModel | None = None
     #: Another order of axes.
     layout: Prepare | None = None
     #: `(x - mean) / std`.
@@ -111,7 +112,8 @@ class Model:
 
     def prepared(self, x: Tensor) -> Tensor:
         """Inputs as the module gets them: a copy, since some models write to theirs."""
-        for step in filter(None, (self.medium, self.layout, self.normalise)):
+        x = x if self.medium is None else self.medium.apply(x, x)
+        for step in filter(None, (self.layout, self.normalise)):
             x = step(x)
         x = x.to(self.dtype, copy=True)
         return x if self.module_device is None else x.to(self.module_device)

@@ -40,7 +40,7 @@ from feint.runs.example_files import npy, to_image
 from feint.runs.folder import RunFolder
 from feint.tasks import Task
 from feint.threats.lp import make_threat
-from feint.threats.patch import make_placing
+from feint.threats.patch import Patch, channels_first, make_patch
 
 #: Pictures are held in memory: at most so many, or so many values.
 _MOST_PICTURES, _MOST_VALUES = 4000, 2**28
@@ -103,24 +103,24 @@ def patch(
         first = next(shards(job.source, order[:1], bounds, lent.point_dtype))
         if first.x.ndim not in (3, 4) or len(order) < 2:
             raise FeintError("A patch needs two pictures or more, so that some can be held out.")
-        channels, height, width = optimiser.Scene.planes(first.x).shape[1:]
-        placing = make_placing(height, width, share, shape, in_place)
-        scene = optimiser.Scene(placing, bounds, work.patch_on == "objects")
-        placing.check_fits(height, width)
+        channels, height, width = channels_first(first.x).shape[1:]
+        threat = make_patch(height, width, share, shape, in_place)
+        threat = replace(threat, bounds=bounds, on_objects=work.patch_on == "objects")
+        threat.check_fits(height, width)
         rows = order[: max(2, min(_MOST_PICTURES, _MOST_VALUES // first.x.numel()))].copy()
         rows.sort()
         held = list(shards(job.source, rows, bounds, lent.point_dtype))
         runtime = work.setup(lent, held[0], None)
         training, testing = _split(_usable(work, runtime, held), seed)
         quicken(runtime, training[0][0], training[0][1], half=True, count=1)
-        trainer = _Trainer(runtime, scene, seed, progress)
+        trainer = _Trainer(runtime, threat, seed, progress)
         pixels = trainer.train(training, channels, steps)
         noise = torch.randint(256, pixels.shape).to(pixels)
         trials = trainer.evaluate(testing, pixels / 255), trainer.evaluate(testing, noise / 255)
         cost = replace(lent.cost, seconds=time.perf_counter() - started)
         found = PatchResult(
             pixels / 255,
-            placing,
+            threat,
             *trials,
             pictures=(len(training), len(testing)),
             goal=work.goal_record(),
@@ -171,7 +171,7 @@ class _Trainer:
     """Trains a patch, and evaluates one on held-out pictures."""
 
     runtime: Runtime
-    scene: optimiser.Scene
+    threat: Patch
     seed: int
     progress: Callable[[Progress], None] | None
     steps: int = 0
@@ -182,8 +182,8 @@ class _Trainer:
         return x.to(device := self.runtime.exact.model.device), y.to(device)
 
     def _batches(self, pictures: Pictures) -> Iterator[tuple[Tensor, Tensor]]:
-        size = 1 if self.scene.on_objects else 8 if pictures[0][0].numel() > 2**15 else 32
-        roams = self.scene.placing.centre is None and pictures[0][0].ndim == 4
+        size = 1 if self.threat.on_objects else 8 if pictures[0][0].numel() > 2**15 else 32
+        roams = self.threat.centre is None and pictures[0][0].ndim == 4
         while True:
             x, y = self._batch([pictures[at] for at in torch.randint(len(pictures), (size,))])
             # A target does not depend on what the picture shows, so that can be varied freely.
@@ -202,7 +202,7 @@ class _Trainer:
 
         try:
             given = self._batches(pictures), channels, steps, derive(self.seed, 1), on_step
-            latest = optimiser.train(self.runtime, self.scene, *given)
+            latest = optimiser.train(self.runtime, self.threat, *given)
         except KeyboardInterrupt:
             if self._latest is None:
                 raise
@@ -214,12 +214,12 @@ class _Trainer:
         """Paste a patch (channels × height × width) at the same unseen placements each time."""
         generator = torch.Generator().manual_seed(derive(self.seed, 2))
         goal = self.runtime.exact.goal
-        trial, detects = Trial(), self.scene.on_objects
+        trial, detects = Trial(), self.threat.on_objects
         trials = pictures * max(1, (_DETECTOR_TRIALS if detects else _TRIALS) // len(pictures))
         size = 1 if detects else 16
         for at in range(0, len(trials), size):
             x, y = self._batch(trials[at : at + size])
-            pasted = self.scene(x, y, patch, generator)
+            pasted = self.threat.apply(x, patch, y, generator)
             outputs = self.runtime.judge(pasted)[0]
             total = int((y[..., 4] >= 0).sum()) if detects else len(x)
             left = goal.answers(outputs, y) if detects else ~goal.fooled(outputs, y)
@@ -235,7 +235,7 @@ def _write(folder: RunFolder, found: PatchResult, repeat: str) -> None:
     from feint.report.plots import print_sheet  # Matplotlib is slow to import
 
     if len(found.patch) in (1, 3):
-        layers = [found.patch] + [found.placing.outline[None]] * (not found.placing.outline.all())
+        layers = [found.patch] + [found.threat.outline[None]] * (not found.threat.outline.all())
         image = to_image((torch.cat(layers) * 255).round().permute(1, 2, 0))
         image.save(file := io.BytesIO(), "PNG")
         folder.write("patch.png", file.getvalue())

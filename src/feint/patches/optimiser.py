@@ -19,8 +19,9 @@ from feint.engine.runtime import Runtime
 from feint.goals import Losses
 from feint.search.batch import Batch
 from feint.search.loop import Style, descend
-from feint.threats.lp import Linf, channel_axis
-from feint.threats.patch import Placing, printable
+from feint.threats.lp import Linf
+from feint.threats.patch import Patch, printable
+from feint.threats.threat import ThreatModel
 
 #: The weights of the two terms, beside a gradient of the loss whose mean size is 1.
 _SMOOTH, _PRINTABLE = 0.03, 0.2
@@ -41,43 +42,26 @@ _ANYWHERE = _Schedule({1: 0.15}, 0.2, Style((0.5, 0.2)))
 _ON_OBJECTS = _Schedule({1: 0.4, 4: 0.2}, 0.05, Style((0.25, 0.1)))
 
 
-@dataclass
-class Scene:
-    """Puts a patch on inputs of any layout and range."""
-
-    placing: Placing
-    bounds: tuple[float, float]
-    on_objects: bool
-
-    @staticmethod
-    def planes(x: Tensor) -> Tensor:
-        """A batch with its channels first."""
-        return x[:, None] if x.ndim == 3 else x.movedim(channel_axis(x.shape[1:]) + 1, 1)
-
-    def __call__(self, x: Tensor, y: Tensor, patch: Tensor, generator: torch.Generator) -> Tensor:
-        low, high = self.bounds
-        planes = (self.planes(x) - low) / (high - low)
-        out = self.placing.pasted(planes, patch.to(x), y if self.on_objects else None, generator)
-        out = out.clamp(0, 1) * (high - low) + low
-        return out[:, 0] if x.ndim == 3 else out.movedim(1, channel_axis(x.shape[1:]) + 1)
-
-
 class _Expected(Engine):
-    """Its one input is the patch, and its gradient that of a fresh batch of placements."""
+    """Its one input is a threat's parameters, and its gradient that over a fresh random batch."""
 
     def __init__(
-        self, runtime: Runtime, scene: Scene, batches: Iterator[tuple[Tensor, Tensor]], seed: int
+        self,
+        runtime: Runtime,
+        threat: ThreatModel,
+        batches: Iterator[tuple[Tensor, Tensor]],
+        seed: int,
     ) -> None:
         super().__init__(runtime.fast.model, runtime.fast.goal)
         self._engine = runtime.fast.pursuing(Losses(self.goal.loss))
-        self._runtime, self._scene, self._batches = runtime, scene, batches
+        self._runtime, self._threat, self._batches = runtime, threat, batches
         self._generator = torch.Generator().manual_seed(seed)
 
     def fit_smoothing(self, grey: Tensor) -> None:
         """By how far a patch of noise moves each layer, beside a grey one in the same places."""
         x, y = (part[: self._runtime.batches.size] for part in next(self._batches))
         patches = grey, torch.rand(grey.shape, generator=self._generator)
-        both = (self._scene(x, y, patch, torch.Generator().manual_seed(0)) for patch in patches)
+        both = (self._threat.apply(x, one, y, torch.Generator().manual_seed(0)) for one in patches)
         self._engine.smoothing.measure(self.model, *both)
 
     def gradient(
@@ -87,7 +71,7 @@ class _Expected(Engine):
 
         def slope(part: Tensor) -> Tensor:
             with torch.enable_grad():
-                pasted = self._scene(x[part], y[part], patch[0], self._generator)
+                pasted = self._threat.apply(x[part], patch[0], y[part], self._generator)
                 each = None if widths is None else widths.expand(len(part))
                 _, gradient = self._engine.gradient(pasted.detach(), y[part], 0 * part, each)
                 return torch.autograd.grad((pasted * gradient).sum(), patch)[0]
@@ -111,7 +95,7 @@ def _regulariser_gradient(patch: Tensor, colours: Tensor | None) -> Tensor:
 
 def train(
     runtime: Runtime,
-    scene: Scene,
+    threat: Patch,
     batches: Iterator[tuple[Tensor, Tensor]],
     channels: int,
     steps: int,
@@ -119,11 +103,11 @@ def train(
     on_step: Callable[[int, Tensor], None],
 ) -> Tensor:
     """A patch of channels × height × width, from 0 to 1. `on_step` sees it before each step."""
-    device, outline = runtime.model.device, scene.placing.outline
+    device, outline = runtime.model.device, threat.outline
     grey = torch.full((1, channels, *outline.shape), 0.5, device=device)
     colours = None if (palette := printable(channels)) is None else palette.to(device)
-    plan = _ON_OBJECTS if scene.on_objects else _ANYWHERE
-    batch = Batch(Linf(0.5), grey, grey)
+    plan = _ON_OBJECTS if threat.on_objects else _ANYWHERE
+    batch, project = Batch(Linf(0.5), grey, grey), threat.projection(grey)
     moments: dict[int, tuple[Tensor, Tensor]] = {}
 
     def adam(slope: Tensor, coarser: int, step: int) -> Tensor:
@@ -141,11 +125,11 @@ def train(
         )
         share = 0.03 + 0.97 * math.cos(math.pi / 2 * step / steps) ** 2
         change = sum(rate * adam(slope, coarser, step) for coarser, rate in plan.rates.items())
-        return batch.project(batch.points - share * change)
+        return project(batch.points - share * change)
 
     def widths(step: int) -> Tensor:
         return grey.new_full((1,), plan.smoothing.at(step, steps)[0])
 
-    engine = _Expected(runtime, scene, batches, seed)
+    engine = _Expected(runtime, threat, batches, seed)
     engine.fit_smoothing(grey[0])
     return descend(engine, batch, steps, move, None, widths)[0]

@@ -13,8 +13,6 @@ from feint.models.model import Cost
 from feint.report.section import Figure, Panel, Section, Verdict
 from feint.report.words import class_name, cost_text, percent
 from feint.runs.records import copy_fields
-from feint.tasks import task_named
-from feint.threats.patch import TURN, ZOOM
 
 if TYPE_CHECKING:
     from feint.patches.result import PatchResult, Trial
@@ -47,7 +45,7 @@ class PatchRecord(Struct):
 
 
 def section(found: PatchResult) -> Section:
-    placing, detects = found.placing, task_named(found.goal["task"]).patch_on == "objects"
+    outline, detects = found.threat.outline, found.threat.on_objects
     unit, name = "objects" if detects else "placements", partial(class_name, found.class_names)
 
     def figure(title: str, trial: Trial) -> Figure:
@@ -63,15 +61,8 @@ def section(found: PatchResult) -> Section:
     advice = "Print patch.pdf, and photograph it where the model will work."
     if found.trained.fooled <= found.random.fooled < found.random.tried:
         advice = "Training gained nothing, so do not take this for robustness; raise --steps."
-    where = "on each object's box" if detects else "in one place" if placing.centre else "anywhere"
-    moves = (
-        "with a little movement"
-        if placing.centre
-        else f"turned by up to {TURN:g}°, scaled by up to {ZOOM:.0%}, tilted"
-    )
-    threat = f"a patch over {placing.area:.1%} of the area, {where}, {moves}"
     split = "{:,} pictures to train on, {:,} held out".format(*found.pictures)
-    on_white = found.patch * placing.outline + 1 - placing.outline
+    on_white = found.patch * outline + 1 - outline
     patch = Panel(on_white[: 3 if len(on_white) > 2 else 1], 0, 1, "Patch", "")
     cards = []
     for exhibit in found.trained.gallery:
@@ -83,7 +74,7 @@ def section(found: PatchResult) -> Section:
         verdict,
         figures,
         lines=[
-            ("Threat", f"{threat}, relit, blurred and noisy"),
+            ("Threat", f"{found.threat.describe()}, relit, blurred and noisy"),
             ("Goal", found.goal["text"]),
             ("Data", f"{found.settings['data']}: {split}"),
             ("Print", f"{found.width_cm:g} cm wide"),
@@ -105,7 +96,7 @@ def record(found: PatchResult) -> PatchRecord:
         held_out=found.pictures[1],
         patch=copy_fields(TrialRecord, found.trained, success=found.success),
         random=copy_fields(TrialRecord, found.random, success=found.random_success),
-        area=found.placing.area,
-        centre=found.placing.centre,
+        area=found.threat.area,
+        centre=found.threat.centre,
         settings={**found.settings, "steps": found.steps[0]},
     )

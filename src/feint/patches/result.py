@@ -14,7 +14,7 @@ from feint.patches import report
 from feint.report.envelope import stamped
 from feint.report.reportable import Reportable
 from feint.report.section import Section, Verdict
-from feint.threats.patch import Placing
+from feint.threats.patch import Patch
 
 
 @dataclass
@@ -36,7 +36,7 @@ class PatchResult(Reportable):
 
     #: Channels × height × width, from 0 to 1, exactly as its file has it.
     patch: Tensor
-    placing: Placing
+    threat: Patch
     trained: Trial
     random: Trial
     #: How many pictures it was trained on, and how many were held out.

@@ -12,13 +12,7 @@ from torch import Tensor
 
 from feint.errors import FeintError
 from feint.runs.records import parse
-from feint.threats.audio import Psychoacoustic, Snr
-from feint.threats.lp import THREATS
-from feint.threats.tabular import Columns
-from feint.threats.threat import Threat
-
-#: The threats that are chosen by other options than `norm`, and so are not in `THREATS`.
-_UNLISTED: dict[str, type[Threat]] = {"columns": Columns, "snr": Snr, "masked": Psychoacoustic}
+from feint.threats.threat import THREATS, Threat
 
 
 class ThreatRecord(msgspec.Struct):
@@ -44,10 +38,7 @@ def _own_fields(kind: type[Threat], tensors: bool) -> dict[str, Any]:
 
 def threat_record(threat: Threat) -> dict[str, Any]:
     """A threat as plain data, apart from its tensors."""
-    names = {kind: name for name, kind in (THREATS | _UNLISTED).items()}
-    shared = ThreatRecord(
-        threat.name, threat.eps, threat.bounds, names.get(type(threat), threat.name)
-    )
+    shared = ThreatRecord(threat.name, threat.eps, threat.bounds, threat.kind)
     own = {name: getattr(threat, name) for name in _own_fields(type(threat), tensors=False)}
     return msgspec.structs.asdict(shared) | own
 
@@ -65,10 +56,10 @@ def threat_tensors(threat: Threat) -> dict[str, Tensor]:
 def threat_from(record: dict[str, Any], tensors: Mapping[str, Tensor]) -> Threat:
     """The threat that `threat_record` and `threat_tensors` stored."""
     shared = parse(ThreatRecord, record, "threat")
-    if (kind := (THREATS | _UNLISTED).get(shared.kind)) is None:
+    if (kind := THREATS.get(shared.kind)) is None:
         raise FeintError(
-            f"The run's threat.kind, {shared.kind}, is unknown; if it is a norm of your own, add "
-            "it to THREATS first."
+            f"The run's threat.kind, {shared.kind}, is unknown; if it is a norm of your own, "
+            "import it first."
         )
     hints, names = _own_fields(kind, tensors=False), record.keys() - set(shared.__struct_fields__)
     if unknown := names - hints.keys():

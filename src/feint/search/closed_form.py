@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.certify import integer_programs, linear
-from feint.goals import Duels
+from feint.goals import ScorePairs
 from feint.search.state import AttackState
 
 #: The values that are worked on at once.
@@ -19,18 +19,18 @@ _ROUNDINGS = 16
 
 
 class ClosedForm:
-    """The lowest margin of every duel of a shard's survivors, for its runtime's linear model."""
+    """The lowest margin of every pair of scores of a shard's survivors, under a linear model."""
 
     def __init__(self, state: AttackState, model: linear.Linear) -> None:
         self.state, self.model, self.inputs = state, model, state.survivors()
         self.x, self.radii = state.x[self.inputs].double(), state.radii[self.inputs]
         self.scores = state.scores[self.inputs].double()
-        duels = state.runtime.goal.duels(state.y[self.inputs], self.scores.shape[1])
-        assert duels is not None
-        self.duels: Duels = duels
-        self.clean = duels.margins(self.scores)
+        pairs = state.runtime.goal.score_pairs(state.y[self.inputs], self.scores.shape[1])
+        assert pairs is not None
+        self.pairs: ScorePairs = pairs
+        self.clean = pairs.margins(self.scores)
         self.slopes = F.pad(model.slopes, (0, 0, 0, 1))
-        self.down, self.up = linear.rooms(state.threat, self.x, self.radii)
+        self.down, self.up = state.threat.value_ranges(self.x, self.radii)
         largest = self.x.flatten(1).abs() + torch.maximum(self.up, -self.down)
         terms = (largest @ model.slopes.abs().T + self.scores.abs()).amax(1)
         unit = torch.finfo(state.runtime.model.dtype).eps
@@ -40,33 +40,33 @@ class ClosedForm:
         self.trusted = False
 
     def decide(self) -> None:
-        """Settle each input whose duels can be taken one at a time."""
+        """Settle each input whose pairs can be taken one at a time."""
         state, lowest, rows = self.state, self._lowest, torch.arange(len(self.x)).to(self.inputs)
         worst = lowest.argmin(1)
         points = torch.cat([self._attack(part, worst[part])[1] for part in self._parts(rows)])
         points = state.threat.round_inside(state.x[self.inputs], points.to(state.x), self.radii)
         # The model must do as predicted, or something in it is not what it seemed.
         moved = state.runtime.judge(points)[1].double() - self.scores
-        errors = self.duels.margins(self.scores + moved - self.model.moved(self.x, points))
+        errors = self.pairs.margins(self.scores + moved - self.model.moved(self.x, points))
         errors = (errors - self.clean).nan_to_num(0.0).abs().amax(1)
         self.trusted = bool((errors <= self.rounding + 1e-6 * moved.abs().amax(1)).all())
         if self.trusted:
             lost = (lowest <= (self.rounding + errors)[:, None]).sum(1)
-            state.prove(self.inputs[lost < self.duels.needed])
-        near = (lowest <= 0).sum(1) >= self.duels.needed
+            state.prove(self.inputs[lost < self.pairs.needed])
+        near = (lowest <= 0).sum(1) >= self.pairs.needed
         state.try_points(self.inputs[near], points[near], "closed form")
         state.on_batch(state)
 
     def solve(self) -> None:
-        """Under a box, settle by an integer program those left that must lose several duels."""
-        state, threat, duels = self.state, self.state.threat, self.duels
-        if duels.needed == 1 or type(threat) not in linear.BOXES or not self.trusted:
+        """Under a box, settle by an integer program those left where several margins must fall."""
+        state, threat, pairs = self.state, self.state.threat, self.pairs
+        if pairs.needed == 1 or not threat.box or not self.trusted:
             return
         for row in torch.isin(self.inputs, state.survivors()).nonzero()[:, 0].tolist():
             open_ = (self._lowest[row] <= self.rounding[row]).nonzero()[:, 0]
             if len(open_) * len(self.slopes[0]) > integer_programs.MOST_COEFFICIENTS:
                 continue
-            ahead, behind = duels.ahead[row, open_], duels.behind[row, open_]
+            ahead, behind = pairs.ahead[row, open_], pairs.behind[row, open_]
             free = [(one, at[row]) for one, at, held in self._choices if not held[row]]
             effects = [F.pad(one.effects - one.effects[at], (0, 1)) for one, at in free]
             found = integer_programs.lowest_together(
@@ -74,8 +74,8 @@ class ClosedForm:
                 (self.slopes[ahead] - self.slopes[behind]).cpu(),
                 self.down[row].cpu(),
                 self.up[row].cpu(),
-                duels.needed,
-                getattr(threat, "integers", ()),
+                pairs.needed,
+                threat.discrete.integers,
                 [(effect[:, ahead] - effect[:, behind]).cpu() for effect in effects],
             )
             if found is not None and found.bound > self.rounding[row]:
@@ -97,7 +97,7 @@ class ClosedForm:
         found = []
         for one in self.model.categories:
             held = torch.zeros_like(self.radii, dtype=torch.bool)
-            for group in getattr(self.state.threat, "groups", ()):
+            for group in self.state.threat.discrete.groups:
                 if one.columns[0] in group:
                     held = self.x[:, [at for at in group if at not in one.columns]].any(1)
             found.append((one, one.current(self.x), held))
@@ -105,24 +105,24 @@ class ClosedForm:
 
     @cached_property
     def _lowest(self) -> Tensor:
-        """As inputs × duels: the lowest margin, or a bound on it where that is well above zero."""
-        longest = linear.longest_moves(self.state.threat, self.slopes)
-        moves = (longest[self.duels.ahead] + longest[self.duels.behind]) * self.radii[:, None]
+        """As inputs × pairs: the lowest margin, or a bound on it where that is well above zero."""
+        longest = self.state.threat.dual_bound(self.slopes)
+        moves = (longest[self.pairs.ahead] + longest[self.pairs.behind]) * self.radii[:, None]
         lowest = (self.clean - moves).where(self.clean != torch.inf, torch.inf)
         near = ~(lowest > 2 * self.rounding[:, None])
         for part in self._parts(near.nonzero()):
-            rows, duels = part.unbind(1)
-            lowest[rows, duels] = self._attack(rows, duels)[0]
+            rows, pairs = part.unbind(1)
+            lowest[rows, pairs] = self._attack(rows, pairs)[0]
         return lowest
 
-    def _attack(self, rows: Tensor, duels: Tensor) -> tuple[Tensor, Tensor]:
-        """For one duel of each of these rows, its lowest margin and the point that has it."""
-        ahead, behind = self.duels.ahead[rows, duels], self.duels.behind[rows, duels]
-        slopes, room = self.slopes[ahead] - self.slopes[behind], (self.down[rows], self.up[rows])
-        shape = self.x.shape[1:]
-        change = linear.lowest_change(self.state.threat, slopes, *room, self.radii[rows], shape)
-        margins = self.clean[rows, duels] + (slopes * change).sum(1)
-        points = self.x[rows] + change.view(-1, *shape)
+    def _attack(self, rows: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+        """For one pair of each of these rows, its lowest margin and the point that has it."""
+        ahead, behind = self.pairs.ahead[rows, pairs], self.pairs.behind[rows, pairs]
+        slopes, x = self.slopes[ahead] - self.slopes[behind], self.x[rows]
+        ends = torch.where(slopes > 0, self.down[rows], self.up[rows]) * (slopes != 0)
+        ends, radii = ends.view_as(x), self.radii[rows]
+        change = self.state.threat.worst_change(slopes.view_as(x), ends, radii)
+        margins, points = self.clean[rows, pairs] + (slopes * change.flatten(1)).sum(1), x + change
         for one, current, held in self._choices:
             effects = F.pad(one.effects, (0, 1)).T
             effects = effects[ahead] - effects[behind]

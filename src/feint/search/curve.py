@@ -26,7 +26,7 @@ def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
     if not len(sizes):
         return [threat.eps]
     top = float(sizes.kthvalue(math.ceil(_COVERED * len(sizes))).values)
-    levels = 255 if threat.name == "linf" and threat.bounds == (0, 1) and top < 0.1 else 1
+    levels = threat.levels(top)
     rough = top * levels / _POINTS
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * digit for digit in (1, 2, 5, 10) if power * digit >= rough * 0.8)

@@ -112,7 +112,7 @@ def closed_form(
 ) -> linear.Linear | None:
     """The model as a linear one, if its operators or its estimator's steps show that it is."""
     model, goal, x = runtime.model, runtime.goal, x[:1].to(runtime.model.device)
-    if type(threat) not in linear.SOLVED or goal.duels(y[:1], runtime.outputs) is None:
+    if not threat.closed_form or goal.score_pairs(y[:1], runtime.outputs) is None:
         return None
     if runtime.random or model.readout.log:
         return None

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from feint.search import schedule
 from feint.search.state import AttackState
-from feint.threats.lp import L2, Linf
 
 #: Each input's nearest targets, which are tried whatever the others do.
 NEAREST = 9
@@ -101,7 +100,7 @@ class FirstSteps:
         unusual = spread / spread.median(1).values[:, None].clamp(min=1e-30)
         # By Cauchy and Schwarz, no change in L∞ or L2 moves a linear margin further than this.
         ceiling = torch.full_like(self.mobility, torch.inf)
-        if type(state.threat) in (Linf, L2):
+        if state.threat.bounded_by_noise:
             ceiling = (spread / own).median(0).values * math.sqrt(3 * state.x[0].numel())
         while True:
             measured = (self._drops() / own).where(self.tried & clean.isfinite(), 0.0).amax(0)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from feint.engine.engine import Engine
 from feint.search.batch import Batch, MarginTracker, Start, Tracker
-from feint.threats.lp import Linf
 from feint.threats.threat import per_row, unit_length
 
 #: From a step's number to a tensor with a row for each row that is left in the batch.
@@ -98,7 +97,7 @@ class Descent:
 
     def rules(self, batch: Batch) -> tuple[Rule, Rule | None]:
         """The move and the widths for `descend`. Each row follows the style that `runs` names."""
-        steps, separable = range(self.steps), isinstance(batch.threat, Linf)
+        steps, separable = range(self.steps), batch.threat.separable
         table = batch.x.new_tensor(
             [[style.at(step, self.steps, separable) for style in self.styles] for step in steps]
         )

@@ -15,7 +15,7 @@ _WIDEST, _GUESS = 3, 1.3
 
 def is_erratic(state: AttackState) -> bool:
     """Whether one descent says little about the next."""
-    return bool(state.threat.memory) or state.runtime.goal.ridged
+    return bool(state.threat.memory) or state.runtime.goal.several_rivals
 
 
 def search_radius(state: AttackState, effort: schedule.Effort, calibration: Findings) -> Findings:

@@ -42,13 +42,13 @@ class _OnGrid(Batch):
         levels, fits = at(high)
         if not fits.all():
             low = high.where(fits, low)
-            for _ in range(1 if threat.name == "linf" else 10):
+            for _ in range(1 if threat.box else 10):
                 middle = (low + high) / 2
                 fits = at(middle)[1]
                 low, high = middle.where(fits, low), high.where(fits, middle)
             levels, fits = at(low)
         rounded = grid.values(levels, points.dtype)
-        return rounded, fits & threat.shaped(self.x, rounded)
+        return rounded, fits & threat.meets_other_limits(self.x, rounded)
 
     def descended(self, gradient: Tensor, lengths: Tensor) -> Tensor:
         self.points = self.free

@@ -72,7 +72,7 @@ class Effort:
     climb: int = 0
 
     def widened(self) -> Effort:
-        """For a sparse threat or a ridged goal, where one run says less about the next."""
+        """For a sparse threat or several rivals, where one run says less about the next."""
         return replace(self, breadth=min(4 * self.breadth, EFFORTS["thorough"].breadth))
 
 

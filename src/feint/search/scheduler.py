@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from feint.certify.linear import BOXES
 from feint.search import checks, schedule
 from feint.search.batch import Start
 from feint.search.causes import Cause
@@ -20,7 +19,6 @@ from feint.search.state import AttackState
 from feint.search.steps.coordinate_search import CoordinateSearch, screen
 from feint.search.steps.gate_flipping import GateDescent
 from feint.search.steps.linearised import Balancing, EveryTarget
-from feint.threats.tabular import Columns
 
 #: The most sweeps of finite differences after the first, where each takes thousands of passes.
 _LINEARISATIONS = 4
@@ -141,7 +139,7 @@ class Scheduler:
     def _try_values(self, targets: int, rounds: int, start: Start) -> None:
         """If a table has categories, try each value along the survivors' closest targets."""
         state, threat = self.state, self.state.threat
-        if isinstance(threat, Columns) and threat.free_categories:
+        if threat.discrete.categories:
             self._drops = screen(state, threat) if start == "clean" else self._drops
             trying = CoordinateSearch(threat, state.runtime.batches, self._drops, rounds, (start,))
             state.run(trying, self._nearest(targets))
@@ -180,7 +178,7 @@ class Scheduler:
     def _balance(self) -> None:
         """Where several rivals must be beaten at once, solve for the nearest survivors."""
         state, runtime = self.state, self.state.runtime
-        if state.engine.goal.ridged and type(state.threat) in BOXES and runtime.linear is None:
+        if state.engine.goal.several_rivals and state.threat.box and runtime.linear is None:
             state.engine, searched = runtime.exact, state.engine
             method, inputs = Balancing(runtime.outputs), state.survivors()
             few, most = (max(4, int(s * self.effort.breadth * len(inputs))) for s in _BALANCED)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +11,12 @@ from torch import Tensor
 from feint.data.classes import name_classes
 from feint.data.shards import Shard, labelled
 from feint.data.targets import read_targets
-from feint.engine.runtime import Runtime, setup
+from feint.engine.runtime import VOTES, Runtime, setup
 from feint.goals import check_classes, make_goal
 from feint.models.calling import fitted, require_one_class, require_one_output
 from feint.models.model import Model
 from feint.tasks.task import Task
-from feint.threats.audio import in_rooms
+from feint.threats.audio import Rooms
 
 
 class Classification(Task):
@@ -36,14 +35,17 @@ class Classification(Task):
         self._folders: list[int] | None = None
         self._targets: Tensor | None = None
 
+    @property
+    def _rooms(self) -> Rooms | None:
+        return Rooms(self.source.rate or 0, VOTES) if self.options.rooms else None
+
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         source, options = self.source, self.options
         model = fitted(model, first.x, first.y if source.labelled else None)
         require_one_output(model, source.labelled)
         if not source.labelled:
             require_one_class(model, first.x)
-        if options.rooms:
-            model.medium = partial(in_rooms, rate=source.rate or 0)
+        model.medium = self._rooms
         two = len(self.classes.names) == 2 or (source.labelled and int(first.y.max()) < 2)
         runtime = setup(model, self.goal, first.x, batch_size, options.logit or two)
         check_classes(self.goal, runtime.outputs)
@@ -66,7 +68,7 @@ class Classification(Task):
 
     def describe(self) -> str:
         k, targets = self.options.top_k, self._targets
-        rooms = ", in most of 64 simulated rooms" * self.options.rooms
+        rooms = f", {self._rooms.describe()}" if self._rooms else ""
         if targets is None:
             plain = "any wrong class" if k == 1 else f"the true class is not among the highest {k}"
             return plain + rooms

@@ -18,7 +18,7 @@ from feint.data.shards import Shard
 from feint.data.targets import read_targets
 from feint.engine.runtime import Runtime
 from feint.errors import FeintError
-from feint.goals import Goal, steered
+from feint.goals import Goal, straight_through
 from feint.models.model import Model
 from feint.report.section import Figure
 from feint.report.words import percent
@@ -119,14 +119,15 @@ class Lost(Goal):
             rival = leads.masked_fill(~wanted | (overlaps < _COVERS), -20).amax(2)
             left = left + F.softplus(2 - rival)
         signed = torch.where(self.gone(scores, y), -1 / (1 + left), left + 1e-3)
-        return steered(signed, left).masked_fill(y[..., 4] < 0, torch.inf)
+        return straight_through(signed, left).masked_fill(y[..., 4] < 0, torch.inf)
 
     def loss(self, scores: Tensor, y: Tensor) -> Tensor:
         """Below zero once all objects are lost, and otherwise above the number that are left."""
         margins = self.margins(scores, y)
         finite = margins.masked_fill(margins == torch.inf, 0)
         left, total = (finite > 0).sum(1), finite.relu().sum(1)
-        return steered(torch.where(left > 0, left + total / (1 + total), -1.0), finite.sum(1))
+        signed = torch.where(left > 0, left + total / (1 + total), -1.0)
+        return straight_through(signed, finite.sum(1))
 
     def fooled(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.gone(outputs, y).any(1)

@@ -14,10 +14,10 @@ from torch.nn.utils.rnn import pad_sequence
 from feint.data.shards import Shard
 from feint.engine.runtime import Runtime
 from feint.errors import FeintError
-from feint.goals import Goal, steered
+from feint.goals import Goal, straight_through
 from feint.models.model import Model
 from feint.tasks.task import StructuredTask
-from feint.threats.audio import in_rooms
+from feint.threats.audio import Rooms
 
 _ROOMS, _BLANK = 5, "<blank>"
 
@@ -25,17 +25,17 @@ _ROOMS, _BLANK = 5, "<blank>"
 class _Frames(nn.Module):
     """A recogniser with one row of numbers for each clip, heard directly or in several rooms."""
 
-    def __init__(self, recogniser: nn.Module, letters: int, rate: int | None) -> None:
+    def __init__(self, recogniser: nn.Module, letters: int, rooms: Rooms | None) -> None:
         super().__init__()
-        self.recogniser, self.letters, self.rate = recogniser, letters, rate
+        self.recogniser, self.letters, self.rooms = recogniser, letters, rooms
 
     def forward(self, x: Tensor) -> Tensor:
         heard = x
-        if self.rate:  # gradients come from fresh rooms, and verdicts from fixed ones
+        if rooms := self.rooms:  # gradients come from fresh rooms, and verdicts from fixed ones
             fixed = None if x.requires_grad else torch.Generator().manual_seed(0)
-            clips = x.repeat_interleave(_ROOMS, 0).split(_ROOMS)
+            clips = x.repeat_interleave(rooms.count, 0).split(rooms.count)
             heard = torch.cat(
-                [in_rooms(c, self.rate, fixed and fixed.manual_seed(0)) for c in clips]
+                [rooms.apply(c, c, generator=fixed and fixed.manual_seed(0)) for c in clips]
             )
         out: Any = self.recogniser(heard)
         out = getattr(out, "logits", out[0] if isinstance(out, tuple) else out)
@@ -84,7 +84,7 @@ class Transcript(Goal):
         loss = losses.view(len(y), -1).mean(1).to(scores.device)
         left = loss if self.wanted else 1 / (1 + loss)
         signed = torch.where(self.fooled(scores, y), -1 / (1 + left), left + 1e-6)
-        return steered(signed, loss if self.wanted else -loss)[:, None]
+        return straight_through(signed, loss if self.wanted else -loss)[:, None]
 
     def answers(self, outputs: Tensor, y: Tensor) -> Tensor:
         return self.fooled(outputs, y).long()
@@ -111,6 +111,7 @@ class Transcription(StructuredTask):
                 "blank first, and | for a space."
             )
         blank = letters.index(_BLANK) if _BLANK in letters else 0
+        self._rooms = Rooms(self.source.rate or 0, _ROOMS) if self.options.rooms else None
         self.goal = Transcript(
             letters, blank, target is not None, _ROOMS if self.options.rooms else 1
         )
@@ -132,8 +133,7 @@ class Transcription(StructuredTask):
         return torch.tensor(found, dtype=torch.long)
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
-        rate = self.source.rate if self.options.rooms else None
-        module = _Frames(model.module, len(self.goal.letters), rate)
+        module = _Frames(model.module, len(self.goal.letters), self._rooms)
         return self.plain_runtime(replace(model, module=module), first, batch_size)
 
     def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
@@ -156,9 +156,7 @@ class Transcription(StructuredTask):
         return shard, pad_sequence([*meant, torch.zeros(1, dtype=torch.long)], True, -1)[:-1]
 
     def describe(self) -> str:
-        rooms = (
-            f", in most of {_ROOMS} simulated rooms that the search never saw" * self.options.rooms
-        )
+        rooms = f", {self._rooms.describe()} that the search never saw" if self._rooms else ""
         if self._wanted is None:
             return f"any other transcript{rooms}"
         return f"the transcript “{self.goal.text(self._wanted)}”{rooms}"

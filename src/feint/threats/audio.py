@@ -1,4 +1,4 @@
-"""Threats for sound: a ratio of signal to noise, and optionally what the ear would mask."""
+"""Threats for sound: a ratio of signal to noise, a masking threshold, and simulated rooms."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from feint.threats.lp import L2
-from feint.threats.threat import Projection, per_row
+from feint.threats.threat import Projection, ThreatModel, per_row
 
 #: One level of a 16-bit file. A change this faint is always allowed.
 _LEVEL = 2**-15
@@ -21,14 +21,11 @@ _MASKING_DB = 12
 _INSIDE = 0.95
 
 
-@dataclass(frozen=True)
 class Snr(L2):
     """The change's Euclidean length is at most `eps` times the input's."""
 
-    name = "snr"
-
-    def scales(self, x: Tensor) -> Tensor:
-        return self.norm(x.double())
+    name, norm_name, listed = "snr", "l2", False
+    closed_form = relative = True
 
     def size_text(self, size: float) -> str:
         return f"{-20 * math.log10(size):.4g} dB" if size else "nothing"
@@ -36,7 +33,7 @@ class Snr(L2):
     def check_radius(self, shape: tuple[int, ...]) -> None:
         """Any ratio can be asked for."""
 
-    def _limit(self) -> str:
+    def _limit_text(self) -> str:
         return f"added noise whose power is at least {self.size_text(self.eps)} below the clip's"
 
 
@@ -57,12 +54,14 @@ class Psychoacoustic(Snr):
     """
 
     rate: int = 16_000
+    kind = "masked"
 
     @property
     def _hop(self) -> int:
         return 2 ** round(math.log2(0.016 * self.rate))
 
     def _frames(self, x: Tensor) -> Tensor:
+        """Windows that overlap by half, as batch × frames × samples."""
         hop, flat = self._hop, x.flatten(1)
         return F.pad(flat, (hop, hop + -flat.shape[1] % hop)).unfold(1, 2 * hop, hop)
 
@@ -70,6 +69,7 @@ class Psychoacoustic(Snr):
         return self._frames(x) @ _basis(self._hop).to(x)
 
     def _threshold(self, x: Tensor) -> Tensor:
+        """The largest change that goes unheard, as batch × frames × frequencies."""
         hop = self._hop
         window = torch.hann_window(2 * hop, dtype=x.dtype, device=x.device)
         power = torch.fft.rfft(self._frames(x) * window)[..., :hop].abs().square() / (0.75 * hop)
@@ -91,24 +91,41 @@ class Psychoacoustic(Snr):
 
         return project
 
-    def shaped(self, x: Tensor, points: Tensor) -> Tensor:
+    def meets_other_limits(self, x: Tensor, points: Tensor) -> Tensor:
         change, limit = self._spectrum(points.double() - x), self._threshold(x.double())
         return (change.abs() <= limit + 4 * _LEVEL).flatten(1).all(1)
 
-    def _limit(self) -> str:
-        return f"{super()._limit()}, and under its masking threshold"
+    def _limit_text(self) -> str:
+        return f"{super()._limit_text()}, and under its masking threshold"
 
 
-def in_rooms(x: Tensor, rate: int, generator: torch.Generator | None = None) -> Tensor:
-    """Each clip as heard in a random room: the direct sound, and a tail of decaying noise.
+@dataclass(frozen=True)
+class Rooms(ThreatModel):
+    """Each changed clip is played in a random room: the direct sound, and decaying noise.
 
-    That is Polack's model, with 0.15 to 0.5 s of echo at 5 to 15 dB under the direct sound.
+    That is Polack's model, with 0.15 to 0.5 s of echo at 5 to 15 dB under the direct sound. The
+    parameters are the changed clips, which the audit's norm limits and the room does not.
     """
-    flat, time = x.flatten(1), torch.arange(rate // 2) / rate
-    seconds, below = torch.rand(2, len(x), 1, generator=generator)
-    tail = torch.randn(len(x), len(time), generator=generator) * (time > 0.003)
-    tail = F.normalize(tail * 10 ** (-3 * time / (0.15 + 0.35 * seconds)))
-    response = F.normalize(tail * 10 ** (-(5 + 10 * below) / 20) + (time == 0))
-    size = 2 ** (flat.shape[1] + len(time)).bit_length()
-    both = torch.fft.rfft(flat.float(), size) * torch.fft.rfft(response.to(x.device), size)
-    return torch.fft.irfft(both, size)[:, : flat.shape[1]].to(x.dtype).reshape_as(x)
+
+    rate: int
+    #: How many rooms a verdict is the majority of.
+    count: int
+
+    def apply(
+        self,
+        x: Tensor,
+        parameters: Tensor,
+        y: object = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        flat, time = parameters.flatten(1), torch.arange(self.rate // 2) / self.rate
+        seconds, below = torch.rand(2, len(x), 1, generator=generator)
+        tail = torch.randn(len(x), len(time), generator=generator) * (time > 0.003)
+        tail = F.normalize(tail * 10 ** (-3 * time / (0.15 + 0.35 * seconds)))
+        response = F.normalize(tail * 10 ** (-(5 + 10 * below) / 20) + (time == 0))
+        size = 2 ** (flat.shape[1] + len(time)).bit_length()
+        both = torch.fft.rfft(flat.float(), size) * torch.fft.rfft(response.to(x.device), size)
+        return torch.fft.irfft(both, size)[:, : flat.shape[1]].to(x.dtype).reshape_as(x)
+
+    def describe(self) -> str:
+        return f"in most of {self.count} simulated rooms"

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from feint import parsing
 from feint.errors import FeintError
-from feint.threats.threat import Projection, Threat, per_row, radius_text, unit_length
+from feint.threats.threat import THREATS, Projection, Threat, per_row, radius_text, unit_length
 
 
 class Linf(Threat):
     """Every value moves by at most `eps`."""
 
-    name = "linf"
-    stride = 2.0
-    hop = 2.0
+    name, dual, stride, random_stride = "linf", 1, 2.0, 2.0
+    closed_form = box = bounded_by_noise = separable = True
 
     def norm(self, change: Tensor) -> Tensor:
         return change.flatten(1).abs().amax(1)
@@ -31,27 +30,27 @@ class Linf(Threat):
         return lambda points: points.clamp_(low, high)
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
-        """A reach that is short by the rounding of these very sums, which spares float64."""
-        radii, unit = self.radii(x) if radii is None else radii, torch.finfo(x.dtype).eps
+        """Clamps to a radius that is short by the rounding error, so it needs no float64."""
+        radii, unit = self.radii(x, radii), torch.finfo(x.dtype).eps
         reach = per_row((radii * (1 - 2 * unit)).to(x.dtype), x).sub(x.abs(), alpha=unit / 2)
         reach.clamp_(min=0)
         return points.clamp(x - reach, reach.add_(x)).clamp_(self.low, self.high)
 
-    def size_text(self, size: float) -> str:
-        text = super().size_text(size)
-        in_levels = self.bounds == (0, 1) and size < 0.1 and "/" not in text and float(text) != size
-        return f"{size * 255:.3g}/255" if in_levels else text
+    def worst_change(self, slopes: Tensor, ends: Tensor, radii: Tensor) -> Tensor:
+        return ends
 
-    def _limit(self) -> str:
+    def levels(self, size: float) -> int:
+        return 255 if self.bounds == (0, 1) and size < 0.1 else 1
+
+    def _limit_text(self) -> str:
         return f"each value may change by up to {radius_text(self.eps)} (L∞)"
 
 
 class L2(Threat):
     """The change has Euclidean length at most `eps`."""
 
-    name = "l2"
-    stride = 4.0
-    hop = 0.25
+    name, dual, stride, random_stride = "l2", 2, 4.0, 0.25
+    closed_form = bounded_by_noise = True
 
     def norm(self, change: Tensor) -> Tensor:
         return torch.linalg.vector_norm(change.flatten(1), dim=1)
@@ -81,37 +80,52 @@ class L2(Threat):
 
         return project
 
-    def _limit(self) -> str:
+    def worst_change(self, slopes: Tensor, ends: Tensor, radii: Tensor) -> Tensor:
+        """Values move in proportion to their slopes, until they meet their bounds."""
+        steep, room, budget = slopes.flatten(1).abs(), ends.flatten(1).abs(), radii[:, None]
+        # Whichever values are taken to be at their bounds, the scale that fills the radius with the
+        # others is no larger than the true one; so the largest such scale is the true one.
+        order = (room / steep).nan_to_num(0.0).argsort(dim=1, stable=True)
+        full, weights = room.gather(1, order).square(), steep.gather(1, order).square()
+        spare, rest = budget.square() - (full.cumsum(1) - full), weights.flip(1).cumsum(1).flip(1)
+        scale = (spare / rest).nan_to_num(0.0, 0.0, 0.0).amax(1, keepdim=True).sqrt()
+        return torch.minimum(scale * steep, room).view_as(ends).copysign(ends)
+
+    def _limit_text(self) -> str:
         return f"a change of Euclidean length up to {radius_text(self.eps)} (L2)"
 
 
 class _Sparse(Threat):
     """What L1 and L0 share: their worst cases change a few values a lot."""
 
+    def steepest(self, gradient: Tensor) -> Tensor:
+        # The true steepest step moves one value, which may be at its bound. The projection makes
+        # this one sparse, and knows the bounds.
+        return unit_length(gradient)
+
     def _units(self, values: Tensor) -> Tensor:
-        """A view of a batch as input × value within a unit × unit."""
+        """A view as batch × values in a unit × units. A unit, a value or a pixel, counts once."""
         return values.reshape(len(values), 1, -1)
 
     def _spread(self, per_unit: Tensor, like: Tensor) -> Tensor:
         """One value for each unit, shaped to broadcast against the batch `like`."""
         return per_unit.view_as(like)
 
-    def sample(self, x: Tensor, generator: torch.Generator, radii: Tensor | None = None) -> Tensor:
-        noise = torch.empty_like(x).uniform_(-1, 1, generator=generator)
-        return self.projection(x, radii)(x + noise * (self.high - self.low))
+    def _scaled(self, noise: Tensor, radii: Tensor) -> Tensor:
+        return noise * (self.high - self.low)
 
-    def jumped(
+    def random_move(
         self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
     ) -> Tensor:
         """Swap a share of the changed units for others, as Sparse-RS does (Croce et al., 2022)."""
         changed = self._units(points != x).any(1)
         share = (signs != 0).flatten(1).to(x.dtype).mean(1)
         count = (share * changed.sum(1)).round_().clamp_(min=1)[:, None]
-        luck = torch.empty_like(changed, dtype=x.dtype).uniform_(1e-6, 1, generator=generator)
+        draws = torch.empty_like(changed, dtype=x.dtype).uniform_(1e-6, 1, generator=generator)
         free = self._units(self.apply_mask(torch.ones_like(x))).any(1) & ~changed
 
         def some(among: Tensor) -> Tensor:
-            return self._spread(_largest(luck * among, count) & among, x)
+            return self._spread(_largest(draws * among, count) & among, x)
 
         kept = torch.where(some(changed), x, points)
         flips = torch.empty_like(x).uniform_(self.low, self.high, generator=generator)
@@ -130,9 +144,8 @@ def _largest(values: Tensor, counts: Tensor) -> Tensor:
 class L1(_Sparse):
     """The changes to all values add up to at most `eps`."""
 
-    name = "l1"
-    stride = 1.0
-    memory = 0.6
+    name, dual, stride, memory = "l1", torch.inf, 1.0, 0.6
+    closed_form = True
 
     def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
         # Only a very long step reaches a corner, but a network is best followed with short ones.
@@ -140,11 +153,6 @@ class L1(_Sparse):
 
     def norm(self, change: Tensor) -> Tensor:
         return change.flatten(1).abs().sum(1)
-
-    def steepest(self, gradient: Tensor) -> Tensor:
-        # The true steepest step moves one value, which may be at its bound. The projection makes
-        # this one sparse, and knows the bounds.
-        return unit_length(gradient)
 
     def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
         """Every change is lessened by one amount, then clipped (Croce and Hein, 2021)."""
@@ -170,7 +178,14 @@ class L1(_Sparse):
 
         return project
 
-    def _limit(self) -> str:
+    def worst_change(self, slopes: Tensor, ends: Tensor, radii: Tensor) -> Tensor:
+        """The values with the steepest slopes move first, each as far as it can."""
+        room = ends.flatten(1).abs()
+        order = slopes.flatten(1).abs().argsort(dim=1, descending=True, stable=True)
+        before = torch.empty_like(room).scatter_(1, order, room.gather(1, order).cumsum(1)) - room
+        return (radii[:, None] - before).clamp(min=0).minimum(room).view_as(ends).copysign(ends)
+
+    def _limit_text(self) -> str:
         return f"changes that add up to at most {radius_text(self.eps)} (L1)"
 
 
@@ -181,16 +196,11 @@ class L0(_Sparse):
     #: Each value's own lowest and highest, where one range does not suit them all.
     spans: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True, compare=False)
 
-    name = "l0"
-    stride = 64.0
-    memory = 0.9
-    whole = True
+    name, stride, memory = "l0", 64.0, 0.9
+    closed_form = whole = True
 
     def norm(self, change: Tensor) -> Tensor:
         return self._units(change != 0).any(1).sum(1).to(change.dtype)
-
-    def steepest(self, gradient: Tensor) -> Tensor:
-        return unit_length(gradient)
 
     def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
         return radii.sqrt() * (shares * self.stride * (self.high - self.low))
@@ -218,22 +228,36 @@ class L0(_Sparse):
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         return self.projection(x, radii)(points.clone())
 
+    def worst_change(self, slopes: Tensor, ends: Tensor, radii: Tensor) -> Tensor:
+        """The units that lower the product most move as far as they can."""
+        ranks = self._units(slopes * ends).sum(1).argsort(dim=1, stable=True).argsort(1)
+        return ends * self._spread(ranks < radii[:, None].floor(), ends)
+
+    def dual_bound(self, slopes: Tensor) -> Tensor:
+        return slopes.abs().amax(1) * (self.high - self.low)
+
+    def within_data(self, lows: Tensor, highs: Tensor) -> Threat:
+        return replace(self, spans=(lows, highs))
+
     def check_radius(self, shape: tuple[int, ...]) -> None:
         if self.eps % 1:
             raise FeintError(f"--norm {self.name} counts changes; give a whole number as --eps.")
         super().check_radius(shape)
 
-    def _limit(self) -> str:
+    def _limit_text(self) -> str:
         return f"up to {self.eps:g} values may change by any amount (L0)"
 
-    def _range(self) -> str:
-        return super()._range() if self.spans is None else "each stays in its range in the data"
+    def _range_text(self) -> str:
+        return (
+            super()._range_text() if self.spans is None else "each stays in its range in the data"
+        )
 
 
 class PixelL0(L0):
     """At most `eps` pixels change, each in all of its channels."""
 
     name = "l0-pixel"
+    closed_form = True
 
     def _units(self, values: Tensor) -> Tensor:
         return values.movedim(channel_axis(values.shape[1:]) + 1, 1).flatten(2)
@@ -242,7 +266,10 @@ class PixelL0(L0):
         axis = channel_axis(like.shape[1:]) + 1
         return per_unit.view([1 if at == axis else n for at, n in enumerate(like.shape)])
 
-    def _limit(self) -> str:
+    def dual_bound(self, slopes: Tensor) -> Tensor:
+        return super().dual_bound(slopes) * slopes.shape[1]  # a pixel holds at most every value
+
+    def _limit_text(self) -> str:
         return f"up to {self.eps:g} pixels may change by any amount (L0)"
 
 
@@ -253,14 +280,16 @@ def channel_axis(shape: tuple[int, ...]) -> int:
     return 2 if shape[2] <= 4 < shape[0] else 0
 
 
-THREATS: dict[str, type[Threat]] = {kind.name: kind for kind in (Linf, L2, L1, L0, PixelL0)}
+def norms() -> list[str]:
+    """The names that `--norm` takes."""
+    return [name for name, kind in THREATS.items() if kind.listed]
 
 
 def make_threat(norm: str, eps: float, input_range: tuple[float, float] | None = None) -> Threat:
     """The threat that the options `norm`, `eps` and `input_range` name. By default, 0 to 1."""
     kind = THREATS.get(str(norm).lower())
-    if kind is None:
-        raise FeintError(f"--norm {norm} is unknown; choose one of {', '.join(THREATS)}.")
+    if kind is None or not kind.listed:
+        raise FeintError(f"--norm {norm} is unknown; choose one of {', '.join(norms())}.")
     low, high = (0.0, 1.0) if input_range is None else parsing.value_range(input_range)
     if high - low > 2 and (typed := radius_text(eps)).endswith("/255"):  # as if for 0 to 1
         raise FeintError(

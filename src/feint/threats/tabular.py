@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feint.threats.lp import Linf
-from feint.threats.threat import Projection, Threat
+from feint.threats.threat import Discrete, Projection, Threat
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,14 @@ class Columns(Linf):
     #: The positions in `groups` of those that may also be all 0, since a column was dropped.
     dropped: tuple[int, ...] = ()
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "dropped", tuple(self.dropped))  # a stored run gives a list
+    kind, listed = "columns", False
+    closed_form = box = True
 
     @property
-    def free_categories(self) -> list[int]:
-        limits = list(self.limits.values())
-        return [at for at in self.categories if limits[at]]
+    def discrete(self) -> Discrete:
+        fixed = [at for at, limit in enumerate(self.limits.values()) if not limit]
+        free = sorted(self.categories.keys() - fixed)
+        return Discrete(self.integers, free, self.groups, fixed)
 
     def choices(self) -> list[tuple[list[int], Tensor]]:
         """Columns with rows of values to try: the ends of the range, and then every category.
@@ -61,7 +62,7 @@ class Columns(Linf):
         return like.new_tensor(list(self.limits.values()))
 
     def _reach(self, radii: Tensor) -> Tensor:
-        """How far each column of each input may move."""
+        """How far each value may move (batch × columns)."""
         limits, free = self._limits(radii), list(self.categories)
         reach = limits * radii[:, None]
         reach[:, free] = limits[free]
@@ -69,7 +70,7 @@ class Columns(Linf):
 
     def norm(self, change: Tensor) -> Tensor:
         sizes = (change.abs() / self._limits(change)).nan_to_num(0.0, torch.inf)
-        sizes[:, self.free_categories] = 0
+        sizes[:, list(self.discrete.categories)] = 0
         return sizes.amax(1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
@@ -82,6 +83,7 @@ class Columns(Linf):
         return lambda points: self._valid(points.clamp_(low, high))
 
     def _valid(self, points: Tensor) -> Tensor:
+        """Rounds, in place, to whole numbers, one-hot groups and the nearest categories."""
         points[:, list(self.integers)] = points[:, list(self.integers)].round()
         for number, group in enumerate(map(list, self.groups)):
             values, free = points[:, group], self._limits(points)[group] > 0
@@ -100,12 +102,10 @@ class Columns(Linf):
             points[:, column] = values[nearest]
         return points
 
-    def sample(self, x: Tensor, generator: torch.Generator, radii: Tensor | None = None) -> Tensor:
-        radii = self.radii(x) if radii is None else radii
-        noise = torch.empty_like(x).uniform_(-1, 1, generator=generator)
-        return self.projection(x, radii)(x + noise * self._reach(radii.to(x.dtype)))
+    def _scaled(self, noise: Tensor, radii: Tensor) -> Tensor:
+        return noise * self._reach(radii)
 
-    def jumped(
+    def random_move(
         self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
     ) -> Tensor:
         # Half of the moves stop short: a category, or a tree's leaf, may lie between the ends.
@@ -117,6 +117,12 @@ class Columns(Linf):
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         return self._valid(Threat.round_inside(self, x, points, radii))
+
+    def dual_bound(self, slopes: Tensor) -> Tensor:
+        return torch.full_like(slopes[:, 0], torch.inf)  # categories change at any radius
+
+    def probe_steps(self, x: Tensor) -> Tensor:
+        return self._limits(x) * self.eps  # another row may have room where this one has none
 
     def widest(self, shape: tuple[int, ...]) -> float:
         return self.eps

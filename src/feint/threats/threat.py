@@ -1,11 +1,14 @@
-"""Threats: which changes to an input are allowed."""
+"""The base of all threats, and that of the threats which limit a norm of the change.
+
+`x` is a batch of clean inputs; `points`, `change` and `gradient` are shaped like it.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +16,8 @@ from torch import Tensor
 from feint.errors import FeintError
 
 Projection = Callable[[Tensor], Tensor]
+#: Every `Threat` by its `kind`. Defining a subclass with a `name` or a `kind` adds it.
+THREATS: dict[str, type[Threat]] = {}
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -29,11 +34,43 @@ def unit_length(gradient: Tensor) -> Tensor:
     return gradient.div_(per_row(length.clamp_(min=1), gradient))
 
 
+class Discrete(NamedTuple):
+    """Positions of a table's columns, by what they hold."""
+
+    integers: Sequence[int] = ()
+    #: The categorical columns that may change, and the groups of one-hot ones.
+    categories: Sequence[int] = ()
+    groups: Sequence[Sequence[int]] = ()
+    fixed: Sequence[int] = ()
+
+
+class ThreatModel(ABC):
+    """What an attacker can do: `apply(x, parameters)`, with a constraint on the parameters."""
+
+    @abstractmethod
+    def apply(
+        self,
+        x: Tensor,
+        parameters: Tensor,
+        y: Tensor | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """What the model gets in place of `x`, with labels `y`. It may be random."""
+
+    def projection(self, x: Tensor) -> Projection:
+        """A function that moves parameters into the constraint, and may overwrite them."""
+        return lambda parameters: parameters
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The threat in words."""
+
+
 @dataclass(frozen=True)
-class Threat(ABC):
+class Threat(ThreatModel):
     """Changes of size at most `eps` that keep every value between `low` and `high`.
 
-    Where a method takes `radii`, they give each input a radius of its own in place of `eps`.
+    Where a method takes `radii` (batch), they give each input its own radius in place of `eps`.
     """
 
     eps: float
@@ -42,19 +79,55 @@ class Threat(ABC):
     #: Which of an input's values may change, if not all.
     mask: Tensor | None = field(default=None, kw_only=True, compare=False)
 
+    #: The norm's name in `--norm` and in reports, and the class's in a stored run.
     name: ClassVar[str]
+    kind: ClassVar[str]
+    #: Whether `--norm` offers it. Other options choose those of sound and of tables.
+    listed: ClassVar[bool] = True
+    #: The order of the dual norm, if it is an Lp norm.
+    dual: ClassVar[float]
     #: The first step of a descent, in radii: long enough to reach a linear model's worst case.
     stride: ClassVar[float]
     #: One move of a random search, in radii.
-    hop: ClassVar[float] = 1.0
+    random_stride: ClassVar[float] = 1.0
     #: The share of what the projection cut off that a descent carries into its next step.
     memory: ClassVar[float] = 0.0
     #: Whether sizes are counts.
     whole: ClassVar[bool] = False
+    #: Whether `eps` is a share of each input's own norm.
+    relative: ClassVar[bool] = False
+    #: Whether steps follow the gradient's signs, one value independently of another.
+    separable: ClassVar[bool] = False
+
+    # Proofs and short cuts rest on these three. They are not inherited, since a subclass may allow
+    # other changes: each class must claim them itself.
+    #: Whether `value_ranges`, `worst_change` and `dual_bound` are true of it.
+    closed_form: ClassVar[bool] = False
+    #: Whether it gives each value an interval of its own.
+    box: ClassVar[bool] = False
+    #: Whether no change moves a linear function over √(3 × values) times as far as `sample` does.
+    bounded_by_noise: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        own = vars(cls)
+        if "apply" in own:  # the search would ignore it, and call the model robust
+            raise FeintError("A norm cannot have an apply of its own; derive from ThreatModel.")
+        for claim in ("closed_form", "box", "bounded_by_noise"):
+            setattr(cls, claim, own.get(claim, False))
+        if kind := own.get("kind", own.get("name")):
+            if (known := THREATS.get(kind)) and known.__module__ != cls.__module__:
+                raise FeintError(f"There is a threat called {kind} already; choose another name.")
+            cls.kind, THREATS[kind] = kind, cls
+
+    def apply(
+        self, x: Tensor, parameters: Tensor, y: object = None, generator: object = None
+    ) -> Tensor:
+        """The parameters are the points, so the search gives them straight to the model."""
+        return parameters
 
     @abstractmethod
     def norm(self, change: Tensor) -> Tensor:
-        """The size of each change in a batch."""
+        """The size of each change (batch)."""
 
     @abstractmethod
     def steepest(self, gradient: Tensor) -> Tensor:
@@ -65,24 +138,30 @@ class Threat(ABC):
         """The projection, for points that differ from `x` only inside the mask."""
 
     @abstractmethod
-    def _limit(self) -> str:
+    def _limit_text(self) -> str:
         """The limit on a change, in words."""
+
+    @property
+    def norm_name(self) -> str:
+        """The name under which an attack lists this threat among its norms."""
+        return self.name
+
+    def radii(self, x: Tensor, given: Tensor | None = None) -> Tensor:
+        """Each input's radius (batch), unless they are given."""
+        return self.scales(x).mul_(self.eps) if given is None else given
 
     def scales(self, x: Tensor) -> Tensor:
         """For each input, in float64, what `eps` is a multiple of."""
+        if self.relative:
+            return self.norm(x.double())
         return torch.ones(len(x), dtype=torch.float64, device=x.device)
 
-    def radii(self, x: Tensor) -> Tensor:
-        """Each input's radius."""
-        return self.scales(x).mul_(self.eps)
-
     def measured(self, x: Tensor, points: Tensor) -> Tensor:
-        """The size of each change, in the units of `eps`."""
-        return (self.norm(points.double() - x.double()) / self.scales(x)).nan_to_num_(
-            0.0, torch.inf
-        )
+        """The size of each change (batch), in the units of `eps`."""
+        sizes = self.norm(points.double() - x.double()) / self.scales(x)
+        return sizes.nan_to_num_(0.0, torch.inf)
 
-    def shaped(self, x: Tensor, points: Tensor) -> Tensor | bool:
+    def meets_other_limits(self, x: Tensor, points: Tensor) -> Tensor | bool:
         """Whether each change keeps to any limit that its size does not show."""
         return True
 
@@ -96,7 +175,7 @@ class Threat(ABC):
 
     def projection(self, x: Tensor, radii: Tensor | None = None) -> Projection:
         """A function that moves points into the threat around `x`, and may overwrite them."""
-        nearest = self._nearest(x, (self.radii(x) if radii is None else radii).to(x.dtype))
+        nearest = self._nearest(x, self.radii(x, radii).to(x.dtype))
         if self.mask is None:
             return nearest
         mask = self.mask.to(x.device)
@@ -120,24 +199,23 @@ class Threat(ABC):
         radii: Tensor | None = None,
     ) -> Tensor:
         """Allowed points after a step that is this share of the first step of a descent."""
-        radii = self.radii(x) if radii is None else radii
-        return self.projection(x, radii)(
-            self.unprojected_step(points, direction, self.strides(radii, share))
-        )
+        moved = self.unprojected_step(points, direction, self.strides(self.radii(x, radii), share))
+        return self.projection(x, radii)(moved)
 
     def sample(self, x: Tensor, generator: torch.Generator, radii: Tensor | None = None) -> Tensor:
         """A random allowed point around each input."""
-        radii = self.radii(x) if radii is None else radii
         noise = self.apply_mask(torch.empty_like(x).uniform_(-1, 1, generator=generator))
-        return self.projection(x, radii)(
-            x + noise * per_row(radii.to(x.dtype) / self.norm(noise), x)
-        )
+        return self.projection(x, radii)(x + self._scaled(noise, self.radii(x, radii).to(x.dtype)))
 
-    def jumped(
+    def _scaled(self, noise: Tensor, radii: Tensor) -> Tensor:
+        """Uniform noise from -1 to 1, at the size from which `sample` projects it."""
+        return noise * per_row(radii / self.norm(noise), noise)
+
+    def random_move(
         self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
     ) -> Tensor:
         """Points after one move of a random search, in the places and directions of `signs`."""
-        return self.unprojected_step(points, signs, radii * self.hop)
+        return self.unprojected_step(points, signs, radii * self.random_stride)
 
     def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         """Whether each point is allowed, in float64 and with no tolerance."""
@@ -145,8 +223,8 @@ class Threat(ABC):
         allowed = (points >= self.low) & (points <= self.high)
         if self.mask is not None:
             allowed &= self.mask.to(x.device) | (points == x)
-        small = self.norm(points - x.double()) <= (self.radii(x) if radii is None else radii)
-        return allowed.flatten(1).all(1) & small & self.shaped(x, points)
+        small = self.norm(points - x.double()) <= self.radii(x, radii)
+        return allowed.flatten(1).all(1) & small & self.meets_other_limits(x, points)
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         """Undo the rounding that leaves a projected point just outside the threat."""
@@ -156,8 +234,45 @@ class Threat(ABC):
         rounded = (wide + change).to(x.dtype)
         overshot = (rounded.double() - wide).abs() > change.abs()
         settled = torch.where(overshot, torch.nextafter(rounded, x), rounded)
-        inside = self.contains(x, points, (self.radii(x) if radii is None else radii) * (1 - 1e-12))
+        inside = self.contains(x, points, self.radii(x, radii) * (1 - 1e-12))
         return torch.where(per_row(inside, x), points, settled)
+
+    def value_ranges(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        """The furthest that each value can move down, and up, each batch × values in float64."""
+        x, far = x.double(), 2 * (self.high - self.low)
+        clip = self.projection(x, radii) if self.box else self.clipped
+        down, up = (self.apply_mask(clip(x + side * far) - x).flatten(1) for side in (-1, 1))
+        return down, up
+
+    def worst_change(self, slopes: Tensor, ends: Tensor, radii: Tensor) -> Tensor:
+        """The allowed change whose product with `slopes` is lowest. It is shaped like a batch.
+
+        So are `slopes` and `ends`, which is how far each value can move against its slope.
+        """
+        raise NotImplementedError
+
+    def dual_bound(self, slopes: Tensor) -> Tensor:
+        """For each row of rows × values, the most that a change of radius 1 moves its product."""
+        return torch.linalg.vector_norm(slopes, self.dual, dim=1)
+
+    def probe_steps(self, x: Tensor) -> Tensor:
+        """For a batch of one input, a step in each value (values) by which to measure its slope."""
+        down, up = (ends[0] for ends in self.value_ranges(x, self.radii(x)))
+        steps = torch.where(up > -down, up, down)
+        return steps.where(steps != 0, 1.0) if self.mask is None else steps
+
+    @property
+    def discrete(self) -> Discrete:
+        """The values that do not change continuously, which only tables have."""
+        return Discrete()
+
+    def choices(self) -> list[tuple[list[int], Tensor]]:
+        """A table's columns, with the values to try in them (choices × columns)."""
+        return []
+
+    def within_data(self, lows: Tensor, highs: Tensor) -> Threat:
+        """The threat for inputs with no range, given each value's extremes in the data."""
+        return self
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -165,9 +280,8 @@ class Threat(ABC):
 
     def interior(self) -> tuple[float, float]:
         """The range without its two ends."""
-        return self.low + max(1e-12, 2e-7 * abs(self.low)), self.high - max(
-            1e-12, 2e-7 * abs(self.high)
-        )
+        below, above = (max(1e-12, 2e-7 * abs(end)) for end in self.bounds)
+        return self.low + below, self.high - above
 
     def widest(self, shape: tuple[int, ...]) -> float:
         """The radius that lets any input of this shape become any other."""
@@ -183,16 +297,21 @@ class Threat(ABC):
             )
 
     def describe(self) -> str:
-        """The threat in words."""
         where = "" if self.mask is None else f", in {float(self.mask.double().mean()):.1%} of it"
-        return f"{self._limit()}{where}; {self._range()}"
+        return f"{self._limit_text()}{where}; {self._range_text()}"
+
+    def levels(self, size: float) -> int:
+        """255 if a radius of this size reads best as grey levels, and otherwise 1."""
+        return 1
 
     def size_text(self, size: float) -> str:
         """A radius or a size, in the units that suit this threat."""
         text = radius_text(size)
-        return text if len(text) < 8 or "/" in text else f"{size:.4g}"
+        text = text if len(text) < 8 or "/" in text else f"{size:.4g}"
+        in_levels = self.levels(size) == 255 and "/" not in text and float(text) != size
+        return f"{size * 255:.3g}/255" if in_levels else text
 
-    def _range(self) -> str:
+    def _range_text(self) -> str:
         return f"values stay between {self.low:g} and {self.high:g}"
 
 

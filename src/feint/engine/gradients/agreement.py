@@ -11,7 +11,6 @@ from torch import Tensor
 
 from feint.engine.engine import Engine
 from feint.randomness import seeded
-from feint.threats.tabular import Columns
 from feint.threats.threat import Threat, per_row
 
 #: A chord is searched for a jump in so many pieces, and the oddest is then halved so often.
@@ -29,9 +28,7 @@ def _chords(engine: Engine, threat: Threat, chord: Chord, x: Tensor, y: Tensor) 
         direction = -engine.gradient(x, y, engine.margins(x, y).argmin(1))[1]
     ends = x.roll(len(x) // 2, 0) if chord == "across" else threat.step(x, x, direction)
     change = threat.apply_mask(ends - x)
-    if isinstance(threat, Columns):
-        change[:, [not limit for limit in threat.limits.values()]] = 0
-        change[:, list(threat.categories)] = 0
+    change[:, [*threat.discrete.fixed, *threat.discrete.categories]] = 0
     return change
 
 

@@ -13,7 +13,6 @@ from feint.engine.engine import Engine
 from feint.engine.gradients.bpda import Unmasked
 from feint.goals import Goal
 from feint.models.model import Model
-from feint.threats.tabular import Columns
 from feint.threats.threat import Threat
 
 #: The shortest step of a finite difference, in radii.
@@ -42,8 +41,7 @@ class Differences(Engine):
         wanted = targets.view(len(points), -1)
         shares = points.new_zeros(len(points)) if widths is None else 3 * widths
         shares, least = shares.clamp(self._shortest, 1), points.new_zeros(count)
-        if isinstance(threat, Columns):
-            least[list(threat.integers)] = 1
+        least[list(threat.discrete.integers)] = 1
 
         def slopes(jobs: Tensor) -> Tensor:
             row, axis = jobs // count, jobs % count

@@ -75,7 +75,7 @@ def adam_search(state: AttackState, effort: Effort) -> Findings:
     for steps, *lengths in _RUNS[: effort.runs]:
         if len(todo):
             before = lowest.clone()
-            todo = runtime.batches.map(todo, partial(attack, steps, lengths[threat.name != "linf"]))
+            todo = runtime.batches.map(todo, partial(attack, steps, lengths[not threat.separable]))
     left, gaining = state.survivors(), before - lowest > 0.25 * lowest
     flat = ((lowest == clean) | (runtime.model.cost.backward == backward)) & (threat.eps > 0)
     state.conclude({"flat": flat, runtime.diagnosis.cause: True, "gaining": gaining})

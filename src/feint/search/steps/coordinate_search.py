@@ -12,14 +12,14 @@ from feint.engine.batching import Batches
 from feint.engine.engine import Engine
 from feint.search.batch import Batch, MarginTracker, Start
 from feint.search.state import AttackState
-from feint.threats.tabular import Columns
+from feint.threats.threat import Threat
 
 #: A column with more values than this has them all tried on a sample of the rows only. The others
 #: get so many of the worst, and all that lowered some margin by this share of what they have left.
 _MANY, _WITHIN = 300, 0.5
 
 
-def screen(state: AttackState, threat: Columns) -> dict[int, Tensor]:
+def screen(state: AttackState, threat: Threat) -> dict[int, Tensor]:
     """For each column with many values, the most that each lowered a margin of a few survivors."""
     inputs, drops = state.survivors(), {}
     sample = inputs[state.sample_positions(len(inputs), min(16, max(3, len(inputs) // 10)))]
@@ -55,7 +55,7 @@ class CoordinateSearch:
     Where columns add up, as in a linear model, one round finds the worst case.
     """
 
-    threat: Columns
+    threat: Threat
     batches: Batches
     #: What `screen` found.
     drops: Mapping[int, Tensor]

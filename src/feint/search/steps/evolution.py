@@ -100,4 +100,4 @@ def _children(
     # A region is at least one value, so an input with few values gets fewer regions.
     regions = max(1, int(sum(_MUTATIONS) * parents[0].numel()))
     signs = patchy(parents, generator, _MUTATIONS[:regions]).sign_()
-    return batch.project(batch.threat.jumped(batch.x, crossed, signs, batch.radii, generator))
+    return batch.project(batch.threat.random_move(batch.x, crossed, signs, batch.radii, generator))

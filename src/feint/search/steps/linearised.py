@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from feint.certify import integer_programs, linear
+from feint.certify import integer_programs
 from feint.engine.engine import Engine
 from feint.goals import Goal
 from feint.search.batch import Batch, MarginTracker, Start
 
 #: The linearisation is followed this far, and the best of those points is kept.
 _SHARES = (1.0, 0.5, 0.2)
-#: So many targets that promise most are tried; so many duels that are nearly level are balanced.
-_TARGETS, _DUELS = 3, 12
+#: So many targets that promise most are tried; so many pairs that are nearly level are balanced.
+_TARGETS, _PAIRS = 3, 12
 #: The values of a Jacobian that are held at once.
 _CHUNK = 2**24
 
@@ -53,16 +53,16 @@ class EveryTarget:
         return tracker
 
 
-class _Duelling(Goal):
-    """Has another goal's duels as its targets."""
+class _PairMargins(Goal):
+    """Has another goal's pairs as its targets."""
 
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
 
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
-        duels = self._goal.duels(y, scores.shape[1])
-        assert duels is not None
-        return duels.margins(scores)
+        pairs = self._goal.score_pairs(y, scores.shape[1])
+        assert pairs is not None
+        return pairs.margins(scores)
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Balancing:
 
     @property
     def passes(self) -> int:
-        return len(self.trusts) * (2 + _DUELS + len(_SHARES))
+        return len(self.trusts) * (2 + _PAIRS + len(_SHARES))
 
     def __call__(self, engine: Engine, batch: Batch, generator: torch.Generator) -> MarginTracker:
         tracker = MarginTracker(batch, engine.noise)
@@ -93,26 +93,26 @@ class Balancing:
         return tracker
 
     def _solved(self, engine: Engine, batch: Batch, trust: float) -> Tensor:
-        duels = engine.goal.duels(batch.y, self.outputs)
-        duelling = engine.pursuing(_Duelling(engine.goal))
-        assert duels is not None
-        # Duels well before the deciding one are taken as lost, and those well after it as won.
-        order = duelling.margins(batch.points, batch.y).argsort(1)[:, :-1]
-        first = max(0, min(duels.needed - _DUELS // 2, order.shape[1] - _DUELS))
-        targets = order[:, first : first + _DUELS]
-        margins, slopes = duelling.gradient(batch.points, batch.y, targets)
+        pairs = engine.goal.score_pairs(batch.y, self.outputs)
+        paired = engine.pursuing(_PairMargins(engine.goal))
+        assert pairs is not None
+        # Pairs well before the deciding one are taken as lost, and those well after it as won.
+        order = paired.margins(batch.points, batch.y).argsort(1)[:, :-1]
+        first = max(0, min(pairs.needed - _PAIRS // 2, order.shape[1] - _PAIRS))
+        targets = order[:, first : first + _PAIRS]
+        margins, slopes = paired.gradient(batch.points, batch.y, targets)
         margins, slopes = margins.gather(1, targets).double(), slopes.flatten(2).double()
-        down, up = linear.rooms(batch.threat, batch.x, batch.radii)
+        down, up = batch.threat.value_ranges(batch.x, batch.radii)
         made, room = (batch.points - batch.x).flatten(1), trust * (up - down)
         down, up = (down - made).clamp(-room, 0 * room), (up - made).clamp(0 * room, room)
         changes = torch.zeros_like(down)
         on_cpu = zip(margins.cpu(), slopes.cpu(), down.cpu(), up.cpu(), strict=True)
         for row, (margin, slope, low, high) in enumerate(on_cpu):
             lowest = margin + torch.minimum(slope * low, slope * high).sum(1)
-            useful = lowest <= margin.kthvalue(duels.needed - first).values
-            hopeless = (lowest < 0).sum() < duels.needed - first and trust == 1
+            useful = lowest <= margin.kthvalue(pairs.needed - first).values
+            hopeless = (lowest < 0).sum() < pairs.needed - first and trust == 1
             if not hopeless and int(useful.sum()) * len(low) <= integer_programs.MOST_COEFFICIENTS:
-                given = margin[useful], slope[useful], low, high, duels.needed - first
+                given = margin[useful], slope[useful], low, high, pairs.needed - first
                 if (found := integer_programs.lowest_together(*given)) is not None:
                     changes[row] = found.change
         return batch.points + changes.view_as(batch.x).to(batch.x)

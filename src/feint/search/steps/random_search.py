@@ -52,7 +52,9 @@ class RandomSearch:
             if query:
                 share = first * (last / first) ** (query / self.queries)
                 signs = windows(batch.x, share, generator)
-                jumped = batch.threat.jumped(batch.x, held.points, signs, batch.radii, generator)
+                jumped = batch.threat.random_move(
+                    batch.x, held.points, signs, batch.radii, generator
+                )
                 batch.points = batch.project(jumped)
                 if self.inside and query % 2:
                     short = torch.empty_like(batch.x).uniform_(generator=generator)
