@@ -46,7 +46,7 @@ def allowed(threat, x, points):
 class TestEveryThreat:
     @given(data=st.data())
     def test_settled_points_are_strictly_allowed(self, norm, data):
-        threat, x, points, generator = data.sample(cases(norm))
+        threat, x, points, generator = data.draw(cases(norm))
         for candidate in (threat.projection(x)(points), threat.sample(x, generator)):
             settled = threat.round_inside(x, candidate)
             assert allowed(threat, x, settled).all()
@@ -55,12 +55,12 @@ class TestEveryThreat:
 
     @given(data=st.data())
     def test_contains_agrees_with_numpy(self, norm, data):
-        threat, x, points, _ = data.sample(cases(norm))
+        threat, x, points, _ = data.draw(cases(norm))
         assert threat.contains(x, points).tolist() == allowed(threat, x, points).tolist()
 
     @given(data=st.data())
     def test_projection_keeps_allowed_points(self, norm, data):
-        threat, x, _, generator = data.sample(cases(norm))
+        threat, x, _, generator = data.draw(cases(norm))
         inside = threat.sample(x, generator)
         projected = threat.projection(x)(inside.clone())
         torch.testing.assert_close(projected, inside, rtol=0, atol=1e-5 * threat.high)
@@ -126,7 +126,7 @@ def test_l2_keeps_points_that_lie_on_the_sphere():
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 @given(data=st.data(), scale=st.sampled_from([1e-30, 1, 1e30]))
 def test_steepest_step_reaches_the_dual_norm(norm, data, scale):
-    threat, x, _, generator = data.sample(cases(norm))
+    threat, x, _, generator = data.draw(cases(norm))
     gradient = torch.randn(x.shape, generator=generator)
     step = threat.steepest(gradient * scale)
     dual = np.linalg.norm(gradient.flatten(1), {"linf": 1, "l2": 2}[norm], axis=1)
