@@ -30,9 +30,6 @@ class Snr(L2):
     def size_text(self, size: float) -> str:
         return f"{-20 * math.log10(size):.4g} dB" if size else "nothing"
 
-    def check_radius(self, shape: tuple[int, ...]) -> None:
-        """Any ratio can be asked for."""
-
     def _limit_text(self) -> str:
         return f"added noise whose power is at least {self.size_text(self.eps)} below the clip's"
 

@@ -17,6 +17,7 @@ class Linf(Threat):
 
     name, dual, stride, random_stride = "linf", 1, 2.0, 2.0
     closed_form = box = bounded_by_noise = separable = True
+    wording = "each value may change by up to {} (L∞)"
 
     def norm(self, change: Tensor) -> Tensor:
         return change.flatten(1).abs().amax(1)
@@ -42,15 +43,13 @@ class Linf(Threat):
     def levels(self, size: float) -> int:
         return 255 if self.bounds == (0, 1) and size < 0.1 else 1
 
-    def _limit_text(self) -> str:
-        return f"each value may change by up to {radius_text(self.eps)} (L∞)"
-
 
 class L2(Threat):
     """The change has Euclidean length at most `eps`."""
 
     name, dual, stride, random_stride = "l2", 2, 4.0, 0.25
     closed_form = bounded_by_noise = True
+    wording = "a change of Euclidean length up to {} (L2)"
 
     def norm(self, change: Tensor) -> Tensor:
         return torch.linalg.vector_norm(change.flatten(1), dim=1)
@@ -90,9 +89,6 @@ class L2(Threat):
         spare, rest = budget.square() - (full.cumsum(1) - full), weights.flip(1).cumsum(1).flip(1)
         scale = (spare / rest).nan_to_num(0.0, 0.0, 0.0).amax(1, keepdim=True).sqrt()
         return torch.minimum(scale * steep, room).view_as(ends).copysign(ends)
-
-    def _limit_text(self) -> str:
-        return f"a change of Euclidean length up to {radius_text(self.eps)} (L2)"
 
 
 class _Sparse(Threat):
@@ -146,6 +142,7 @@ class L1(_Sparse):
 
     name, dual, stride, memory = "l1", torch.inf, 1.0, 0.6
     closed_form = True
+    wording = "changes that add up to at most {} (L1)"
 
     def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
         # Only a very long step reaches a corner, but a network is best followed with short ones.
@@ -185,9 +182,6 @@ class L1(_Sparse):
         before = torch.empty_like(room).scatter_(1, order, room.gather(1, order).cumsum(1)) - room
         return (radii[:, None] - before).clamp(min=0).minimum(room).view_as(ends).copysign(ends)
 
-    def _limit_text(self) -> str:
-        return f"changes that add up to at most {radius_text(self.eps)} (L1)"
-
 
 @dataclass(frozen=True)
 class L0(_Sparse):
@@ -198,6 +192,7 @@ class L0(_Sparse):
 
     name, stride, memory = "l0", 64.0, 0.9
     closed_form = whole = True
+    wording = "up to {} values may change by any amount (L0)"
 
     def norm(self, change: Tensor) -> Tensor:
         return self._units(change != 0).any(1).sum(1).to(change.dtype)
@@ -244,9 +239,6 @@ class L0(_Sparse):
             raise FeintError(f"--norm {self.name} counts changes; give a whole number as --eps.")
         super().check_radius(shape)
 
-    def _limit_text(self) -> str:
-        return f"up to {self.eps:g} values may change by any amount (L0)"
-
     def _range_text(self) -> str:
         return (
             super()._range_text() if self.spans is None else "each stays in its range in the data"
@@ -258,6 +250,7 @@ class PixelL0(L0):
 
     name = "l0-pixel"
     closed_form = True
+    wording = "up to {} pixels may change by any amount (L0)"
 
     def _units(self, values: Tensor) -> Tensor:
         return values.movedim(channel_axis(values.shape[1:]) + 1, 1).flatten(2)
@@ -268,9 +261,6 @@ class PixelL0(L0):
 
     def dual_bound(self, slopes: Tensor) -> Tensor:
         return super().dual_bound(slopes) * slopes.shape[1]  # a pixel holds at most every value
-
-    def _limit_text(self) -> str:
-        return f"up to {self.eps:g} pixels may change by any amount (L0)"
 
 
 def channel_axis(shape: tuple[int, ...]) -> int:

@@ -82,6 +82,8 @@ class Threat(ThreatModel):
     #: The norm's name in `--norm` and in reports, and the class's in a stored run.
     name: ClassVar[str]
     kind: ClassVar[str]
+    #: The limit on a change in words, with {} for the radius.
+    wording: ClassVar[str] = "a change of size up to {}"
     #: Whether `--norm` offers it. Other options choose those of sound and of tables.
     listed: ClassVar[bool] = True
     #: The order of the dual norm, if it is an Lp norm.
@@ -136,10 +138,6 @@ class Threat(ThreatModel):
     @abstractmethod
     def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
         """The projection, for points that differ from `x` only inside the mask."""
-
-    @abstractmethod
-    def _limit_text(self) -> str:
-        """The limit on a change, in words."""
 
     @property
     def norm_name(self) -> str:
@@ -289,7 +287,7 @@ class Threat(ThreatModel):
 
     def check_radius(self, shape: tuple[int, ...]) -> None:
         """Refuse a radius that would let any input of this shape become any other."""
-        if self.eps >= self.widest(shape) and self.mask is None:
+        if self.eps >= self.widest(shape) and self.mask is None and not self.relative:
             fix = f"if you meant {self.eps:g} levels out of 255, write --eps {self.eps:g}/255"
             raise FeintError(
                 f"--eps {self.eps:g} lets any input become any other, since values run from "
@@ -310,6 +308,9 @@ class Threat(ThreatModel):
         text = text if len(text) < 8 or "/" in text else f"{size:.4g}"
         in_levels = self.levels(size) == 255 and "/" not in text and float(text) != size
         return f"{size * 255:.3g}/255" if in_levels else text
+
+    def _limit_text(self) -> str:
+        return self.wording.format(radius_text(self.eps))
 
     def _range_text(self) -> str:
         return f"values stay between {self.low:g} and {self.high:g}"
