@@ -68,7 +68,12 @@ def beside_art(work: Path) -> Outcome:
     loaded = load_model(RESNET)
     model = loaded.module.eval().requires_grad_(False).to("cuda" if GPU else "cpu")
     x = torch.cat(
-        [s.x for s in shards(open_data(_photos(work), loaded.needs)[0], None, None, torch.float32)]
+        [
+            s.x
+            for s in shards(
+                open_data(_photos(work), loaded.input_spec)[0], None, None, torch.float32
+            )
+        ]
     )
     x, threat = (
         x[torch.randperm(len(x), generator=torch.Generator().manual_seed(0))],

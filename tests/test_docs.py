@@ -26,7 +26,7 @@ import feint
 from feint.cli import app
 from feint.data.classes import Classes
 from feint.data.readers.images import InputSpec, centre_crop
-from feint.data.readers.sounds import SoundNeeds
+from feint.data.readers.sounds import AudioSpec
 from feint.defences import api
 from feint.models import load, timm
 from feint.threats.lp import THREATS
@@ -66,7 +66,7 @@ def small_hub(name, *_):
     if "wav2vec2" in name:
         letters = Classes(["<blank>", "|", *"OPENTHDR"])
         frames = nn.Sequential(nn.Unflatten(1, (-1, 100)), nn.Linear(100, 10))
-        return (frames, InputSpec(sound=SoundNeeds(8000)), letters), "transcribe"
+        return (frames, InputSpec(sound=AudioSpec(8000)), letters), "transcribe"
     if "detr" in name:
         return (Finder(), seen, names), "detect"
     return (linear, seen, names), "embed" if "dino" in name else "classify"
@@ -94,8 +94,10 @@ def project(tmp_path, monkeypatch, offline):
     loans = pd.DataFrame({"age": rng.integers(20, 70, 40), "town": rng.integers(3, size=40)})
     skops.io.dump(LogisticRegression().fit(loans, loans.age > 45), "model.skops")
     loans.assign(repaid=(loans.age > 45).astype(int)).to_csv("loans.csv", index=False)
-    plan = api.Plan  # a budget of minutes becomes one epoch
-    monkeypatch.setattr(api, "Plan", lambda threat, _, __, *rest: plan(threat, None, 1, *rest))
+    plan = api.TrainingPlan  # a budget of minutes becomes one epoch
+    monkeypatch.setattr(
+        api, "TrainingPlan", lambda threat, _, __, *rest: plan(threat, None, 1, *rest)
+    )
 
 
 def run(line):

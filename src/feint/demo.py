@@ -25,7 +25,7 @@ from feint.report.reportable import Reportable
 from feint.report.section import Panel, Section
 from feint.runs.folder import RunFolder
 from feint.search.batch import Batch
-from feint.search.loop import Descent
+from feint.search.steps.pgd import Descent
 from feint.stealth.report import scan_record, scan_section
 from feint.threats.lp import Linf
 from feint.threats.threat import Threat

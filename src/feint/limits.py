@@ -14,7 +14,7 @@ SAMPLES = 2**26
 #: Bytes, unpacked, of anything that is held in memory whole: a table, labels, a model file.
 TABLE_BYTES, MODEL_BYTES = 2**31, 2**34
 #: Bytes of inputs that are held for training.
-HELD_BYTES = 2**34
+IN_MEMORY_BYTES = 2**34
 #: Bytes, unpacked, of arrays that stream.
 STREAM_BYTES = 2**38
 

@@ -18,15 +18,15 @@ from feint import limits
 from feint.data.classes import read_classes
 from feint.data.load import open_data
 from feint.data.readers.images import InputSpec, centre_crop, shorter_side
-from feint.data.readers.sounds import SoundNeeds
+from feint.data.readers.sounds import AudioSpec
 from feint.data.readers.tables import Table
 from feint.data.shards import shards
 from feint.data.source import Source
 from feint.errors import FeintError
 from feint.models.calling import normaliser
-from feint.models.functions import Function, as_array, known_words
-from feint.models.load import Loaded, load_model
-from feint.models.model import Model, Prepare, borrow, pick_device
+from feint.models.functions import Function, as_array, encoder_categories
+from feint.models.load import LoadedModel, load_model
+from feint.models.model import Model, Prepare, pick_device, wrap_module
 from feint.options import LoadOptions, OutputOptions
 from feint.randomness import derive, seeded
 from feint.runs.folder import RunFolder
@@ -39,7 +39,7 @@ class Inputs:
     """A model and its data, ready to use."""
 
     #: The user's module and what is known about it; and the same, borrowed on its device.
-    loaded: Loaded
+    loaded: LoadedModel
     model: Model
     source: Source
     #: The data's columns, if it is a table.
@@ -84,18 +84,22 @@ def open_inputs(
         source, table = _load_data(data, loaded, options.label)
         on_cpu = isinstance(loaded.module, Function)  # arrays would only be copied back
         device = pick_device(options.device or (None if on_cpu else wanted), loaded.module)
-        lent = stack.enter_context(borrow(loaded.module, device, _normaliser(loaded, options)))
+        wrapped = stack.enter_context(
+            wrap_module(loaded.module, device, _normaliser(loaded, options))
+        )
         stack.enter_context(seeded(derive(seed), device))
-        lent.label_count = cache(lambda: max(2, len(_labels(loaded, source))))
+        wrapped.label_count = cache(lambda: max(2, len(_labels(loaded, source))))
         names = None if options.classes is None else list(loaded.classes.names)
-        yield Inputs(loaded, lent, source, table, options.stored() | {"classes": names}, folder)
+        yield Inputs(loaded, wrapped, source, table, options.stored() | {"classes": names}, folder)
 
 
 def _is_name(given: Any) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
-def _load_model(model: Any, data: Any, options: LoadOptions, device: torch.device | None) -> Loaded:
+def _load_model(
+    model: Any, data: Any, options: LoadOptions, device: torch.device | None
+) -> LoadedModel:
     """The model, with the task, class names and form of input that the options give it."""
     is_coco = _is_name(data) and str(data).lower().endswith(".json")
     name = options.task or (Detection.name if is_coco else None)
@@ -104,29 +108,33 @@ def _load_model(model: Any, data: Any, options: LoadOptions, device: torch.devic
     task, classes = task_named(name or loaded.task), loaded.classes
     if options.classes is not None:
         classes = task.named_classes(classes, read_classes(options.classes))
-    needs = _input_spec(loaded, task, options)
-    return replace(loaded, task=task.name, classes=classes, needs=needs)
+    input_spec = _input_spec(loaded, task, options)
+    return replace(loaded, task=task.name, classes=classes, input_spec=input_spec)
 
 
-def _input_spec(loaded: Loaded, task: type[Task], options: LoadOptions) -> InputSpec:
-    spec, side = loaded.needs, options.size
+def _input_spec(loaded: LoadedModel, task: type[Task], options: LoadOptions) -> InputSpec:
+    spec, side = loaded.input_spec, options.size
     if side is not None and task.ragged:
         spec = replace(spec, resize=shorter_side(side), size=None)
     elif side is not None:
         spec = replace(spec, resize=centre_crop(side, side), size=(side, side))
     if options.rate is not None and spec.sound.rate not in (None, options.rate):
         raise FeintError(f"{loaded.name} takes {spec.sound.rate} Hz; leave out --rate.")
-    sound = SoundNeeds(options.rate or spec.sound.rate, options.seconds)
+    sound = AudioSpec(options.rate or spec.sound.rate, options.seconds)
     samples = int((sound.seconds or 0) * (sound.rate or 48_000))
     limits.require("--seconds", samples, limits.SAMPLES, "samples")
     return replace(spec, ragged=task.ragged, labels=task.reads_labels, sound=sound)
 
 
-def _load_data(data: Any, loaded: Loaded, label: str | None) -> tuple[Source, Table | None]:
+def _load_data(data: Any, loaded: LoadedModel, label: str | None) -> tuple[Source, Table | None]:
     columns = list(getattr(loaded.estimator, "feature_names_in_", ()))
-    source, table = open_data(data, loaded.needs, label, columns, loaded.classes.numerals)
-    table = table.knowing(known_words(loaded.estimator)) if table and table.texts else table
-    source.rate = source.rate or loaded.needs.sound.rate
+    source, table = open_data(data, loaded.input_spec, label, columns, loaded.classes.numerals)
+    table = (
+        table.with_categories(encoder_categories(loaded.estimator))
+        if table and table.texts
+        else table
+    )
+    source.rate = source.rate or loaded.input_spec.sound.rate
     if isinstance(loaded.module, Function):
         _connect(loaded, source, table, columns)
     elif table is not None and table.texts:
@@ -137,7 +145,7 @@ def _load_data(data: Any, loaded: Loaded, label: str | None) -> tuple[Source, Ta
     return source, table
 
 
-def _normaliser(loaded: Loaded, options: LoadOptions) -> Prepare | None:
+def _normaliser(loaded: LoadedModel, options: LoadOptions) -> Prepare | None:
     if options.mean is None and options.std is None:
         return None
     if loaded.pretrained:
@@ -145,7 +153,9 @@ def _normaliser(loaded: Loaded, options: LoadOptions) -> Prepare | None:
     return normaliser(options.mean, options.std)
 
 
-def _connect(loaded: Loaded, source: Source, table: Table | None, columns: Sequence[str]) -> None:
+def _connect(
+    loaded: LoadedModel, source: Source, table: Table | None, columns: Sequence[str]
+) -> None:
     """Tell a function how to take the data's rows, and which labels it may give."""
     function = loaded.module
     assert isinstance(function, Function)
@@ -159,7 +169,7 @@ def _connect(loaded: Loaded, source: Source, table: Table | None, columns: Seque
     function.labels = partial(_labels, loaded, source)
 
 
-def _labels(loaded: Loaded, source: Source) -> list[str]:
+def _labels(loaded: LoadedModel, source: Source) -> list[str]:
     """What a model that returns labels may say."""
     names = list(loaded.classes.names or source.folders or ())
     if source.labelled and not source.folders:

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 
 from feint.data.classes import Classes, name_classes
-from feint.data.in_memory import Held, hold
+from feint.data.in_memory import InMemoryData, load_in_memory
 from feint.data.shards import labelled, sample, shards
 from feint.data.source import Source
 from feint.errors import FeintError
-from feint.models.calling import fitted
+from feint.models.calling import probe_model
 from feint.models.model import Model
 from feint.models.readout import two_class_readout
 
 
 class Prepared(NamedTuple):
     model: Model
-    data: Held
+    data: InMemoryData
     classes: int
     names: Sequence[str] | None
 
@@ -32,8 +32,8 @@ def prepared(
     if not source.labelled:
         raise FeintError(f"{source.name} has no labels, and training needs them; add them.")
     rows = sample(source, limit, seed)
-    first = next(shards(source, rows, bounds, model.point_dtype))
-    model = fitted(model, first.x, first.y)
+    first = next(shards(source, rows, bounds, model.input_dtype))
+    model = probe_model(model, first.x, first.y)
     with torch.no_grad():
         few = first.x[[0] * max(2, model.least)].to(model.device)
         if model.output(few).shape[1] == 1:
@@ -43,6 +43,6 @@ def prepared(
     values = known.names if known.by_value else ()
     stream = (
         labelled(s, folders, classes, values)
-        for s in shards(source, rows, bounds, model.point_dtype)
+        for s in shards(source, rows, bounds, model.input_dtype)
     )
-    return Prepared(model, hold(stream, bounds or (0, 1)), classes, names)
+    return Prepared(model, load_in_memory(stream, bounds or (0, 1)), classes, names)

@@ -9,7 +9,7 @@ from torch import nn
 from truth import linear_problem, worst_margins
 
 import feint
-from feint.engine.gradients.bpda import Unmasked
+from feint.engine.gradients.bpda import BPDA
 
 MODEL, X, Y = linear_problem(5, (3, 10, 10), 60, seed=0)
 ROBUST = worst_margins(MODEL, X, Y, 0.008, "linf") > 0
@@ -34,7 +34,7 @@ def test_a_disguise_on_a_rough_model(zoo, name):
 @pytest.mark.parametrize("name", ["cnn", "norm", "transformer"])
 def test_unmasking_an_honest_model_gives_its_own_gradient(name):
     x = digits()[0][:3].requires_grad_()
-    own, restored = (m(x) for m in (trained(name), Unmasked(trained(name), bridge=False)))
+    own, restored = (m(x) for m in (trained(name), BPDA(trained(name), bridge=False)))
     torch.testing.assert_close(restored, own)
     torch.testing.assert_close(
         *(torch.autograd.grad(out[:, 0].sum(), x) for out in (restored, own))
@@ -47,7 +47,7 @@ def test_unmasking_follows_transposes_and_complex_numbers():
         return model(x + (x @ x.mT).tanh() + spectrum.real * spectrum.imag)
 
     x, model = X[:3].clone().requires_grad_(), Around(MODEL, call)
-    found = (m(x)[:, 0].sum() for m in (Unmasked(model, bridge=False), model))
+    found = (m(x)[:, 0].sum() for m in (BPDA(model, bridge=False), model))
     torch.testing.assert_close(*(torch.autograd.grad(total, x) for total in found))
 
 

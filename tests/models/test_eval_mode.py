@@ -12,7 +12,7 @@ from torch import nn
 
 import feint
 from feint.models.discovery import reachable
-from feint.models.model import borrow
+from feint.models.model import wrap_module
 
 CPU, QUICK = torch.device("cpu"), {"eps": 0.05, "effort": "quick", "skip": ["tampering"]}
 
@@ -107,7 +107,7 @@ def test_dropout_that_a_model_keeps_on_stays_on():
             return self
 
     net = MonteCarlo(nn.Dropout(), nn.BatchNorm1d(6))
-    with borrow(Around(None, lambda _, x: net(x)), CPU):
+    with wrap_module(Around(None, lambda _, x: net(x)), CPU):
         assert net[0].training and not net[1].training
 
 
@@ -134,7 +134,7 @@ def test_only_the_first_pass_is_watched():
         hooks.append(len(nn.modules.module._global_forward_pre_hooks))
         return net(x)
 
-    with borrow(Around(Net(), call), CPU) as model:
+    with wrap_module(Around(Net(), call), CPU) as model:
         for _ in range(3):
             model(torch.rand(2, 6))
         assert not pickle.loads(pickle.dumps(model.eval_mode)).modules

@@ -217,7 +217,7 @@ def test_hugging_face_with_its_own_preprocessing(tmp_path):
     network.save_pretrained(tmp_path), processor.save_pretrained(tmp_path)
     loaded = load_model(f"hf:{tmp_path}")
     image = Image.fromarray(torch.randint(256, (50, 70, 3), dtype=torch.uint8).numpy())
-    ours = loaded.module.eval()(torch.tensor(to_array(image, loaded.needs))[None] / 255)
+    ours = loaded.module.eval()(torch.tensor(to_array(image, loaded.input_spec))[None] / 255)
     torch.testing.assert_close(
         ours, network(**processor(image, return_tensors="pt")).logits, atol=1e-4, rtol=0
     )

@@ -28,7 +28,7 @@ def both(folder, network, processor):
     """The picture as Feint prepares it, Feint's output for that, and the library's own."""
     network.eval().save_pretrained(folder), processor.save_pretrained(folder)
     loaded = load_model(f"hf:{folder}")
-    picture = torch.tensor(to_array(IMAGE, loaded.needs))
+    picture = torch.tensor(to_array(IMAGE, loaded.input_spec))
     ours = loaded.module.eval()((picture[None] / 255).to(network.dtype))
     theirs = network(processor(IMAGE, return_tensors="pt")["pixel_values"].to(network.dtype))
     return picture.permute(1, 2, 0).numpy(), ours, theirs
@@ -83,7 +83,7 @@ def test_timm_weights_with_a_head_of_their_own(name, prefix, tmp_path):
     torch.save({prefix + k: v for k, v in network.state_dict().items()}, tmp_path / "w.pt")
     loaded = load_model(f"timm:{name}", tmp_path / "w.pt")
     steps = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-    ours = loaded.module.eval()(torch.tensor(to_array(IMAGE, loaded.needs))[None] / 255)
+    ours = loaded.module.eval()(torch.tensor(to_array(IMAGE, loaded.input_spec))[None] / 255)
     torch.testing.assert_close(ours, network(steps(IMAGE)[None]), atol=1e-4, rtol=1e-4)
 
 
@@ -95,7 +95,7 @@ def test_a_timm_folder_through_transformers_is_a_classifier(tmp_path):
     save_file(network.state_dict(), tmp_path / "model.safetensors")
     loaded = load_model(f"hf:{tmp_path}")
     steps = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
-    ours = loaded.module.eval()(torch.tensor(to_array(IMAGE, loaded.needs))[None] / 255)
+    ours = loaded.module.eval()(torch.tensor(to_array(IMAGE, loaded.input_spec))[None] / 255)
     assert loaded.task == "classify"
     torch.testing.assert_close(ours, network(steps(IMAGE)[None]), atol=1e-4, rtol=1e-4)
 

@@ -90,7 +90,7 @@ def test_timm_with_its_own_preprocessing(tmp_path):
     loaded = load_model("timm:resnet10t.c3_in1k", tmp_path / "w.pt")
     image = Image.fromarray(torch.randint(256, (250, 333, 3), dtype=torch.uint8).numpy())
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(network))(image)
-    ours = torch.tensor(to_array(image, loaded.needs)) / 255
+    ours = torch.tensor(to_array(image, loaded.input_spec)) / 255
     torch.testing.assert_close(loaded.module.eval()(ours[None]), network(theirs[None]))
 
     small = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8), [0, 1]

@@ -102,7 +102,7 @@ def test_a_graph_that_takes_bytes(tmp_path):
 
 def test_a_graph_for_any_size_still_says_its_channels(tmp_path):
     file = saved(tmp_path, [node("Relu", ["x"], ["y"])], ["n", 3, "height", "width"])
-    assert load_model(file).needs.channels == 3
+    assert load_model(file).input_spec.channels == 3
 
 
 def test_shapes_and_whole_numbers_meet_tensors_on_a_device(tmp_path):

@@ -12,7 +12,7 @@ import feint
 from feint import FeintError
 from feint.data.load import open_data
 from feint.data.readers.images import InputSpec
-from feint.data.readers.sounds import SoundNeeds
+from feint.data.readers.sounds import AudioSpec
 from feint.data.shards import shards
 from feint.threats.audio import Psychoacoustic, Rooms
 
@@ -30,7 +30,7 @@ class Pitch(nn.Module):
 
 
 def read(path, **needs):
-    source, _ = open_data(path, InputSpec(sound=SoundNeeds(**needs)))
+    source, _ = open_data(path, InputSpec(sound=AudioSpec(**needs)))
     return [clip for shard in shards(source, None, (-1, 1), torch.float32) for clip in shard.x]
 
 

@@ -263,7 +263,7 @@ def smallest(problem: Problem, *, effort: schedule.EffortName = "standard") -> T
     """
     stages = schedule.effort(effort).stages
     runtime, x, y, threat = problem.runtime, problem.x, problem.y, problem.unbounded
-    if runtime.model.gives_labels:
+    if runtime.model.returns_labels:
         raise no_gradients("smallest", labels_only=True)
     if "guess" not in problem.kept:
         problem.kept["guess"] = prepare(runtime, threat, x, y, problem.fast)

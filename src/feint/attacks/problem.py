@@ -20,16 +20,16 @@ from feint.engine.runtime import Runtime, quicken, read_one_output, size_batches
 from feint.errors import FeintError
 from feint.goals import Goal, Moved, check_classes, make_goal
 from feint.models.calling import (
-    fitted,
     has_embedding,
+    probe_model,
     refuse_token_ids,
     require_one_class,
     require_one_output,
 )
 from feint.models.functions import Function
 from feint.models.load import load_model
-from feint.models.model import Cost, Model, borrow, pick_device
-from feint.models.readout import Readout, are_shares
+from feint.models.model import Cost, Model, pick_device, wrap_module
+from feint.models.readout import Readout, are_probabilities
 from feint.models.refusals import no_tolerance
 from feint.randomness import seeded
 from feint.search.batch import Batch
@@ -170,30 +170,30 @@ def open_problem(
     module = loaded.module
     device = x.device if isinstance(x, Tensor) and isinstance(module, Function) else None
     device = pick_device(device, module)
-    with torch.inference_mode(False), seeded(seed, device), borrow(module, device) as lent:
+    with torch.inference_mode(False), seeded(seed, device), wrap_module(module, device) as wrapped:
         x = x.detach() if isinstance(x, Tensor) else as_tensor(x)
-        if has_embedding(lent):
-            refuse_token_ids(lent, x)
-        dtype = torch.float64 if x.dtype == torch.float64 else lent.point_dtype
+        if has_embedding(wrapped):
+            refuse_token_ids(wrapped, x)
+        dtype = torch.float64 if x.dtype == torch.float64 else wrapped.input_dtype
         x = x.clone() if x.is_inference() else x
-        x = as_inputs(x.to(lent.device), torch.arange(len(x)), threat.bounds, dtype)
+        x = as_inputs(x.to(wrapped.device), torch.arange(len(x)), threat.bounds, dtype)
         threat = with_mask(threat, options.get("mask"), x.shape[1:])
         if eps is None:
             threat = replace(threat, eps=threat.widest(x.shape[1:]))
         else:
             threat.check_radius(x.shape[1:])
         labels = None if y is None or isinstance(goal, Moved) else _labels("y", y, x)
-        lent.inside = white_box
-        runtime = _runtime(lent, goal, x, labels, options)
+        wrapped.inside = white_box
+        runtime = _runtime(wrapped, goal, x, labels, options)
         aims = _goal_labels(runtime, x, labels, target)
-        generator = torch.Generator(lent.device).manual_seed(seed)
+        generator = torch.Generator(wrapped.device).manual_seed(seed)
         switches = options.get("early_stop", False), options.get("fast", True)
-        spent = -(-lent.cost.forward // len(x))
+        spent = -(-wrapped.cost.forward // len(x))
         given = name, runtime, threat, eps is not None, x, aims, generator
-        yield Problem(*given, *switches, spent, home=lent.module_device)
+        yield Problem(*given, *switches, spent, home=wrapped.module_device)
     if (cost := options.get("cost")) is not None:
-        cost.forward += lent.cost.forward
-        cost.backward += lent.cost.backward
+        cost.forward += wrapped.cost.forward
+        cost.backward += wrapped.cost.backward
         cost.seconds += time.perf_counter() - started
 
 
@@ -219,13 +219,13 @@ def _runtime(model: Model, goal: Goal, x: Tensor, y: Tensor | None, options: Opt
         out = None
     quantities = isinstance(goal, Moved)
     if out is None or model.choices > 1 or (model.inside and not quantities and out.min() >= 0):
-        model = fitted(model, x, y, quantities)
+        model = probe_model(model, x, y, quantities)
         require_one_output(model, y is not None)
         with torch.no_grad():
             out = model.output(x[:1])
     elif not quantities and out.shape[1] > 1:
-        model.readout = Readout(log=are_shares(out))
-    if y is None and not quantities and out.min() >= 0 and not are_shares(out):
+        model.readout = Readout(log=are_probabilities(out))
+    if y is None and not quantities and out.min() >= 0 and not are_probabilities(out):
         require_one_class(model, x)
     size = options.get("batch_size")
     size = None if size is None else typed.whole("batch_size", size, 1)

@@ -15,8 +15,9 @@ from feint.attacks.problem import Problem, no_gradients
 from feint.engine.engine import Engine
 from feint.goals import Loss, Losses, Moved
 from feint.search.batch import Batch, Tracker
-from feint.search.loop import Descent, Rule, Style, descend
+from feint.search.loop import Rule, descend
 from feint.search.steps.min_norm import NormTracker, tightened
+from feint.search.steps.pgd import Descent, StepPlan
 from feint.threats.threat import per_row
 
 #: Early stopping gives a row up if even this many times its expected gain would not fool the model.
@@ -24,8 +25,8 @@ _OPTIMISM = 2.0
 #: What is kept at each step of a row's best recent gain.
 _PACE_DECAY = 0.7
 #: To make up for those given up in error, near rows get a few long steps on the margin itself.
-_LAST_TRY = Descent("last try", 3, (Style(stride=0.5, power=1),))
-_FAR_TRY = Descent("last try", 6, (Style(stride=0.25, power=1),))
+_LAST_TRY = Descent("last try", 3, (StepPlan(stride=0.5, power=1),))
+_FAR_TRY = Descent("last try", 6, (StepPlan(stride=0.25, power=1),))
 #: A quantity is pushed along so many targets in turn: with one output, up and down.
 _TARGETS = 2
 #: Until its norm shrinks to this share, a row's schedule speeds up, to at most so many times.
@@ -53,7 +54,7 @@ def checked(name: str, engine: Engine, move: Rule) -> Rule:
 
     def guarded(step: int) -> Tensor:
         if not engine.model.cost.backward:
-            raise no_gradients(name, engine.model.gives_labels)
+            raise no_gradients(name, engine.model.returns_labels)
         return move(step)
 
     return guarded

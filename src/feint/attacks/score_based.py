@@ -220,7 +220,7 @@ def square(problem: Problem, *, queries: int = 5000, guided: bool = True) -> Ten
         L1: partial(_moved_mass, order=1),
     }
     engine, budget = problem.runtime.exact, problem.budget(queries)
-    if engine.model.gives_labels:
+    if engine.model.returns_labels:
         raise FeintError(
             "square needs scores, and the model gives only labels; use the method rays, "
             "hop_skip_jump or surrogate."

@@ -19,9 +19,9 @@ from feint.data.shards import as_inputs, as_tensor
 from feint.engine.engine import Engine
 from feint.errors import FeintError
 from feint.goals import Losses, Moved, Targeted, Untargeted
-from feint.models.calling import fitted
+from feint.models.calling import probe_model
 from feint.models.load import load_model
-from feint.models.model import Model, borrow
+from feint.models.model import Model, wrap_module
 from feint.search.batch import Batch
 from feint.search.loop import descend
 from feint.threats.lp import channel_axis
@@ -77,12 +77,12 @@ def transfer(problem: Problem, *, surrogates: Any = None, steps: int = 20) -> Te
             problem.kept["surrogates"] = [load_model(one, device=own.device) for one in given]
         members = []
         for loaded in problem.kept["surrogates"]:
-            lent = stack.enter_context(borrow(loaded.module, own.device))
-            lent.normalise = None if loaded.pretrained else own.normalise
-            members.append(fitted(lent, problem.x, None, quantities))
+            wrapped = stack.enter_context(wrap_module(loaded.module, own.device))
+            wrapped.normalise = None if loaded.pretrained else own.normalise
+            members.append(probe_model(wrapped, problem.x, None, quantities))
         with torch.no_grad():
             width = members[0](problem.x[:1]).shape[1]
-        if width != problem.runtime.outputs and not own.gives_labels:
+        if width != problem.runtime.outputs and not own.returns_labels:
             raise FeintError(
                 f"The surrogate has {width} outputs and the model {problem.runtime.outputs}; give "
                 "one with the model's classes."
@@ -129,7 +129,7 @@ def _substitute(problem: Problem, seeds: Tensor, queries: int) -> nn.Module:
     points = seeds[:queries]
     labels = ask(points)
     classes = max(int(labels.max()), int(problem.y.max()), 1) + 1
-    classes = classes if oracle.gives_labels else problem.runtime.outputs
+    classes = classes if oracle.returns_labels else problem.runtime.outputs
     network = _Substitute(points, classes).to(points)
     optimiser = torch.optim.Adam(network.parameters(), 2e-3)
     engine = Engine(Model(network, points.device, points.dtype), Losses(Untargeted().loss))

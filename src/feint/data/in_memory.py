@@ -15,7 +15,7 @@ from feint.errors import FeintError
 
 
 @dataclass(frozen=True)
-class Held:
+class InMemoryData:
     """A training set in memory. Inputs that lie on the 8-bit `grid` are stored as uint8."""
 
     x: Tensor
@@ -37,14 +37,14 @@ class Held:
     def whole(self) -> tuple[Tensor, Tensor]:
         return self.batch(torch.arange(len(self)))
 
-    def only(self, at: Tensor | slice) -> Held:
+    def only(self, at: Tensor | slice) -> InMemoryData:
         return replace(self, rows=self.rows[at])
 
-    def first(self, count: int) -> Held:
+    def first(self, count: int) -> InMemoryData:
         return self.only(slice(count))
 
 
-def hold(shards: Iterable[Shard], bounds: tuple[float, float]) -> Held:
+def load_in_memory(shards: Iterable[Shard], bounds: tuple[float, float]) -> InMemoryData:
     """Load all shards into memory."""
     inputs: list[Tensor] = []
     grid, labels, size = Grid(*bounds, 255), [], 0
@@ -54,8 +54,10 @@ def hold(shards: Iterable[Shard], bounds: tuple[float, float]) -> Held:
         levels, dtype = ((x - grid.low) / grid.step).round_().byte(), x.dtype
         inputs.append(levels if torch.equal(grid.values(levels, dtype), x) else x)
         labels.append(y)
-        limits.require("The training data", size := size + inputs[-1].nbytes, limits.HELD_BYTES)
+        limits.require(
+            "The training data", size := size + inputs[-1].nbytes, limits.IN_MEMORY_BYTES
+        )
     if any(x.dtype != torch.uint8 for x in inputs):
         inputs = [grid.values(x, dtype) if x.dtype == torch.uint8 else x for x in inputs]
     y = torch.cat(labels)
-    return Held(torch.cat(inputs), y, grid, dtype, torch.arange(len(y)))
+    return InMemoryData(torch.cat(inputs), y, grid, dtype, torch.arange(len(y)))

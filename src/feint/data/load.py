@@ -25,7 +25,7 @@ _FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or pic
 
 
 def open_data(
-    data: Any, needs: InputSpec, label: str | None = None, columns: Sequence[str] = (),
+    data: Any, input_spec: InputSpec, label: str | None = None, columns: Sequence[str] = (),
     numerals: Sequence[str] = (),
 ) -> tuple[Source, tables.Table | None]:  # fmt: skip
     """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
@@ -35,7 +35,7 @@ def open_data(
     """
     name = type(data).__name__
     if isinstance(data, str | os.PathLike):
-        name, data = str(data), _from_path(Path(data).expanduser(), needs, label, numerals)
+        name, data = str(data), _from_path(Path(data).expanduser(), input_spec, label, numerals)
         if isinstance(data, Source):
             return data, None
     if hasattr(data, "columns"):
@@ -46,76 +46,78 @@ def open_data(
     if sequence and len(data) == 2 and hasattr(data[0], "columns"):
         return tables.from_frame("DataFrame", data[0], data[1], columns)
     if sequence and len(data) == 2 and hasattr(data[0], "shape"):
-        return _resized(arrays.from_arrays(*data), needs), None
+        return _resized(arrays.from_arrays(*data), input_spec), None
     if isinstance(data, Mapping) or (sequence and data and hasattr(data[-1], "shape")):
         datasets.check_one_input(data)
     if isinstance(data, DataLoader):
-        return _resized(datasets.from_loader(data), needs), None
+        return _resized(datasets.from_loader(data), input_spec), None
     if sequence or isinstance(data, Dataset):
-        return _resized(datasets.from_dataset(data), needs), None
+        return _resized(datasets.from_dataset(data), input_spec), None
     raise FeintError(
         f"The data is a {name}; give a pair (inputs, labels), a Dataset, a DataLoader or a path."
     )
 
 
-def _from_path(path: Path, needs: InputSpec, label: str | None, numerals: Sequence[str]) -> Any:
+def _from_path(
+    path: Path, input_spec: InputSpec, label: str | None, numerals: Sequence[str]
+) -> Any:
     """A `Source`, or a DataFrame whose labels are still to be split off."""
     suffix = path.suffix.lower()
     if not path.exists():
         raise FeintError(f"{path} does not exist; {_FORMS}.")
     flat = path.is_dir() and not any(e.is_dir() and e.name[0] not in "._" for e in path.iterdir())
     if suffix == ".npy" or (flat and any(path.glob("*.npy"))):
-        return _resized(arrays.from_npy(path, label), needs)
+        return _resized(arrays.from_npy(path, label), input_spec)
     if path.is_dir():
-        return folders.from_folder(path, needs)
+        return folders.from_folder(path, input_spec)
     if suffix == ".json":
-        return coco.from_coco(path, needs)
+        return coco.from_coco(path, input_spec)
     if suffix in folders.SUFFIXES:
-        return folders.from_files(path.parent, [path.name], None, needs, str(path))
+        return folders.from_files(path.parent, [path.name], None, input_spec, str(path))
     if suffix == ".npz":
-        return _resized(arrays.from_npz(path, label), needs)
+        return _resized(arrays.from_npz(path, label), input_spec)
     if suffix not in sheets.SUFFIXES:
         raise FeintError(f"{path} is not a kind of data that Feint reads; {_FORMS}.")
-    if suffix == ".parquet" and (source := listings.from_parquet(path, label, needs)):
+    if suffix == ".parquet" and (source := listings.from_parquet(path, label, input_spec)):
         return source
     frame = sheets.read_sheet(path)
-    return listings.from_paths(path, frame, label, needs, numerals) or frame
+    return listings.from_paths(path, frame, label, input_spec, numerals) or frame
 
 
-def read_input(path: Path, needs: InputSpec, dtype: torch.dtype) -> Tensor:
+def read_input(path: Path, input_spec: InputSpec, dtype: torch.dtype) -> Tensor:
     """One input, from an image or an `.npy` file."""
     with explained(f"{path} cannot be read", "give an image, or an .npy file of one input"):
         if path.suffix.lower() == ".npy":
             values = np.load(path, allow_pickle=False)
         else:
-            values = images.opened(path, path, lambda image: images.to_array(image, needs))
+            values = images.opened(path, path, lambda image: images.to_array(image, input_spec))
     return as_inputs(as_tensor(values)[None], torch.tensor([0]), None, dtype)[0]
 
 
-def _resized(source: Source, needs: InputSpec) -> Source:
+def _resized(source: Source, input_spec: InputSpec) -> Source:
     """Arrays of pictures, brought to the size that the model asks for."""
-    if needs.channels == 3 and not source.labelled and source.size:
+    if input_spec.channels == 3 and not source.labelled and source.size:
         x = next(source.read(None))[0]
-        shape, stored = (source.size, *x.shape[1:]), needs.size or "uint8" in str(x.dtype)
+        shape, stored = (source.size, *x.shape[1:]), input_spec.size or "uint8" in str(x.dtype)
         if len(shape) == 3 and (shape[0] == 3 or (shape[2] == 3 and stored)):
             raise unsupported.batch_axis(shape_text(shape))
-    if needs.size is None:
+    if input_spec.size is None:
         return source
 
     def fit(chunk: Chunk) -> Iterator[Chunk]:
         x, y = as_tensor(chunk[0]), chunk[1]
         if x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] not in (1, 3):
             x = x.permute(0, 3, 1, 2)
-        if x.shape[2:] == needs.size:
+        if x.shape[2:] == input_spec.size:
             yield x, y
             return
         if x.dtype != torch.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
             raise FeintError(
                 f"The inputs have shape {shape_text(x.shape[1:])} but the model takes pictures of "
-                f"{shape_text(needs.size or ())}; resize them, or give them as uint8 and "
+                f"{shape_text(input_spec.size or ())}; resize them, or give them as uint8 and "
                 "Feint will."
             )
-        wanted = replace(needs, channels=needs.channels or x.shape[1])
+        wanted = replace(input_spec, channels=input_spec.channels or x.shape[1])
         for at, picture in enumerate(x):
             image = Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy())
             yield images.to_array(image, wanted)[None], y[at : at + 1]

@@ -20,7 +20,7 @@ from feint.errors import FeintError, explained
 _FILE_SUFFIXES = (".npy", ".txt", ".csv", ".tsv")
 
 
-class Places(NamedTuple):
+class ClassIndices(NamedTuple):
     """Targets that are known to be positions among the model's outputs."""
 
     values: Tensor
@@ -28,7 +28,7 @@ class Places(NamedTuple):
 
 def read_targets(given: Any, source: Source, classes: Classes, total: int) -> Tensor:
     """Target classes, as a scalar or one for each input, from numbers, names or a file of them."""
-    if isinstance(given, Places):
+    if isinstance(given, ClassIndices):
         return given.values
     if isinstance(given, os.PathLike) or str(given).lower().endswith(_FILE_SUFFIXES):
         path = Path(given).expanduser()

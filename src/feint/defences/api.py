@@ -15,13 +15,13 @@ from safetensors.torch import save
 from torch import nn
 
 from feint import parsing
-from feint.data.in_memory import Held
+from feint.data.in_memory import InMemoryData
 from feint.data.readers.arrays import from_arrays
 from feint.data.shards import shuffled
 from feint.defences import with_bottleneck, with_vone
 from feint.defences.losses import recipe_steps
 from feint.defences.result import Hardened, Trained
-from feint.defences.training import Plan, Trainer
+from feint.defences.training import Trainer, TrainingPlan
 from feint.errors import FeintError
 from feint.evaluation.api import audit
 from feint.evaluation.result import Result
@@ -109,7 +109,7 @@ def hardening(
     given = with_repeat(hardening, locals())
     options, (limit, seed) = HardenOptions.of(given), astuple(SampleOptions.of(given))
     recipe_steps(recipe or "fast")
-    plan = Plan(
+    plan = TrainingPlan(
         make_threat(norm, parsing.radius(eps), input_range),
         None if options.epochs else 60 * (options.minutes or _MINUTES),
         options.epochs,
@@ -127,7 +127,7 @@ def hardening(
         is_module = not (isinstance(job.loaded.module, Function) or job.loaded.onnx)
         if not (is_module and issubclass(job.task, Classification)):
             raise FeintError("Only a PyTorch classifier can be trained; give file.py:factory.")
-        lent, held, _, names = prepared(
+        wrapped, held, _, names = prepared(
             job.model, job.source, job.loaded.classes, plan.threat.bounds, limit, seed
         )
         plan.threat.check_radius(held.x.shape[1:])
@@ -149,11 +149,11 @@ def hardening(
             raise FeintError(
                 f"{folder.path} holds this run, finished; add --overwrite to repeat it."
             )
-        work = _Work(load, job, lent, plan, *_split(held, seed), folder, progress, names)
+        work = _Work(load, job, wrapped, plan, *_split(held, seed), folder, progress, names)
         tried = [work.train(width, front_end, at, len(widths)) for at, width in enumerate(widths)]
         least = max(one.held_out[0] for one in tried) - _AFFORDABLE
         kept = next(one for one in tried if one.held_out[0] >= least)
-        before = work.audit(lent.module) if audited else None
+        before = work.audit(wrapped.module) if audited else None
         if audited:
             for one in tried:
                 one.audit = work.audit(one.model)
@@ -165,7 +165,7 @@ def hardening(
             folder.write("model.safetensors", work.weights(kept.model.state_dict()))
             if kept.width or front_end:
                 with torch.no_grad():
-                    example = lent.prepared(held.batch(torch.arange(1), lent.device)[0])
+                    example = wrapped.prepared(held.batch(torch.arange(1), wrapped.device)[0])
                 folder.write("model.pt2", exported(kept.model, example))
             write_report(
                 folder,
@@ -195,7 +195,7 @@ def _only_the_model(function: Callable[P, Hardened]) -> Callable[P, nn.Module]:
 harden = _only_the_model(hardening)
 
 
-def _split(held: Held, seed: int) -> tuple[Held, Held, Held]:
+def _split(held: InMemoryData, seed: int) -> tuple[InMemoryData, InMemoryData, InMemoryData]:
     if len(held) < _FEWEST:
         raise FeintError(f"{len(held)} inputs are too few to train on; give at least {_FEWEST}.")
     held = held.only(torch.randperm(len(held), generator=torch.Generator().manual_seed(seed)))
@@ -209,11 +209,11 @@ class _Work:
     given: LoadOptions
     job: Inputs
     #: The user's own model, which is only read.
-    lent: Model
-    plan: Plan
-    training: Held
-    choosing: Held
-    testing: Held
+    wrapped: Model
+    plan: TrainingPlan
+    training: InMemoryData
+    choosing: InMemoryData
+    testing: InMemoryData
     folder: RunFolder | None
     progress: Callable[[Progress], None] | None
     names: Sequence[str] | None
@@ -229,9 +229,9 @@ class _Work:
         )
 
     def train(self, width: int | None, front_end: str | None, at: int, count: int) -> Trained:
-        folder, lent, name = self.folder, self.lent, f"training-{at}.pt"
-        with seeded(derive(self.plan.seed, 3), lent.device):
-            module = copy.deepcopy(lent.module)
+        folder, wrapped, name = self.folder, self.wrapped, f"training-{at}.pt"
+        with seeded(derive(self.plan.seed, 3), wrapped.device):
+            module = copy.deepcopy(wrapped.module)
             if not any(weight.requires_grad for weight in module.parameters()):
                 module.requires_grad_(True)
             if front_end:
@@ -239,9 +239,11 @@ class _Work:
                     module, min(sorted(self.training.x.shape[1:])[-2:]), _FRONT_ENDS[front_end]
                 )
             module = module if width is None else with_bottleneck(module, width)
-            trainer = Trainer(replace(lent, module=module), self.plan, self.training, self.choosing)
+            trainer = Trainer(
+                replace(wrapped, module=module), self.plan, self.training, self.choosing
+            )
             if folder is not None and (file := folder.kept(name)):
-                trainer.load(torch.load(file, lent.device, weights_only=True))
+                trainer.load(torch.load(file, wrapped.device, weights_only=True))
 
             def save_all() -> None:
                 if folder is not None:
@@ -290,5 +292,5 @@ class _Work:
 
     def exposure(self, module: nn.Module) -> Any:
         source = from_arrays(self.training.first(3000).whole()[0])
-        subject = Subject(replace(self.lent, module=module), source, shuffled(source, None, 0))
+        subject = Subject(replace(self.wrapped, module=module), source, shuffled(source, None, 0))
         return exposure_of(subject, None, 0.9, None)

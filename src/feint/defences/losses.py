@@ -14,10 +14,11 @@ from feint import parsing
 from feint.engine.engine import Engine
 from feint.errors import FeintError
 from feint.goals import Loss, Losses, Untargeted
-from feint.models.calling import fitted
-from feint.models.model import Model, borrow
+from feint.models.calling import probe_model
+from feint.models.model import Model, wrap_module
 from feint.search.batch import Batch
-from feint.search.loop import Descent, Style, descend
+from feint.search.loop import descend
+from feint.search.steps.pgd import Descent, StepPlan
 from feint.threats.lp import make_threat
 from feint.threats.threat import Threat
 
@@ -66,7 +67,7 @@ def worst_points(
                 y, loss = model(x).log_softmax(1), lambda scores, clean: -_divergence(scores, clean)
             torch.clear_autocast_cache()  # older versions keep weights there with no gradient
         batch = Batch(threat, x, y, points=start)
-        move, _ = Descent("training", steps, (Style(stride=stride, power=0.5),)).rules(batch)
+        move, _ = Descent("training", steps, (StepPlan(stride=stride, power=0.5),)).rules(batch)
         return descend(Engine(model, Losses(loss)), batch, steps, move)
 
 
@@ -112,8 +113,8 @@ def adversarial_loss(
         )
     recipe_steps(recipe)
     generator = torch.Generator(x.device).manual_seed(int(torch.randint(2**62, ())))
-    with borrow(model, x.device) as lent:
-        lent, x = fitted(lent, x[:2].detach()), x.detach()
+    with wrap_module(model, x.device) as wrapped:
+        wrapped, x = probe_model(wrapped, x[:2].detach()), x.detach()
         start = threat.sample(x, generator)
-        worst = worst_points(lent, recipe, threat, x, y, start, steps, 0.625 / math.sqrt(steps))
-    return training_loss(lent, recipe, x, worst, y, parsing.positive("beta", beta))[0]
+        worst = worst_points(wrapped, recipe, threat, x, y, start, steps, 0.625 / math.sqrt(steps))
+    return training_loss(wrapped, recipe, x, worst, y, parsing.positive("beta", beta))[0]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from feint.data.in_memory import Held
+from feint.data.in_memory import InMemoryData
 from feint.defences.augmentation import RandomShift, is_pictures, mirrored
 from feint.defences.losses import evaluating, recipe_steps, training_loss, worst_points
 from feint.defences.remedies import Lipschitz, features_of, scatter
@@ -48,7 +48,7 @@ State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """What to train for. It has either `seconds` or `epochs`."""
 
     threat: Threat
@@ -88,7 +88,9 @@ def _state(module: nn.Module) -> State:
 class Trainer:
     """Trains `model.module` in place. With no `held_out` inputs, it makes no checks."""
 
-    def __init__(self, model: Model, plan: Plan, data: Held, held_out: Held | None) -> None:
+    def __init__(
+        self, model: Model, plan: TrainingPlan, data: InMemoryData, held_out: InMemoryData | None
+    ) -> None:
         self.model, self.module, self.plan = model, model.module, plan
         self.data, self.held_out = data, held_out
         self.course = TrainingLog(recipe_steps(plan.recipe or "fast"))
@@ -271,7 +273,7 @@ class Trainer:
             f"at {self.progress:.0%} the loss turned NaN, so it went back a check at a lower rate"
         )
 
-    def _check(self, held_out: Held) -> None:
+    def _check(self, held_out: InMemoryData) -> None:
         """Validate the averaged weights, and roll back after NaNs or catastrophic overfitting."""
         course, threat, now = self.course, self.plan.threat, _state(self.module)
         if not all(value.isfinite().all() for value in now.values() if value.is_floating_point()):
@@ -309,7 +311,7 @@ class Trainer:
         strong = robust_accuracy(self.model, self.data.first(128), self.batches, threat)
         return weak - strong > max(0.2, 0.4 * weak)
 
-    def _adapt(self, held_out: Held, clean: float) -> None:
+    def _adapt(self, held_out: InMemoryData, clean: float) -> None:
         course, progress = self.course, self.progress
         epochs = course.seen / len(self.data)
         long = self.plan.threat.eps and epochs >= progress * _LONG_EPOCHS

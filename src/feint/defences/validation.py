@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from feint.data.in_memory import Held
+from feint.data.in_memory import InMemoryData
 from feint.defences.losses import evaluating
 from feint.engine.batching import Batches
 from feint.engine.engine import Engine
@@ -15,19 +15,22 @@ from feint.engine.runtime import fit_smoothing
 from feint.goals import Losses, Untargeted
 from feint.models.model import Model
 from feint.search.batch import Batch
-from feint.search.loop import Descent, Style
+from feint.search.steps.pgd import Descent, StepPlan
 from feint.threats.threat import Threat
 
 #: Training never meets the smoothed gradient, and so cannot learn to mislead it.
 _ATTACKS = (
-    Descent("smoothed", 5, (Style((0.3, 0.02), stride=0.7, power=1),)),
-    Descent("plain", 5, (Style(stride=0.25, power=1),)),
+    Descent("smoothed", 5, (StepPlan((0.3, 0.02), stride=0.7, power=1),)),
+    Descent("plain", 5, (StepPlan(stride=0.25, power=1),)),
 )
 _SMOOTHING_SAMPLE = 16
 
 
 def accuracy(
-    model: Model, data: Held, batches: Batches, change: Callable[[Tensor], Tensor] = lambda x: x
+    model: Model,
+    data: InMemoryData,
+    batches: Batches,
+    change: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> float:
     def right(rows: Tensor) -> Tensor:
         x, y = data.batch(rows, model.device)
@@ -37,7 +40,7 @@ def accuracy(
         return float(batches.map(torch.arange(len(data)), right).double().mean())
 
 
-def robust_accuracy(model: Model, data: Held, batches: Batches, threat: Threat) -> float:
+def robust_accuracy(model: Model, data: InMemoryData, batches: Batches, threat: Threat) -> float:
     """The accuracy under two 5-step PGD attacks, from the same random starts each time."""
     if not threat.eps:
         return accuracy(model, data, batches)

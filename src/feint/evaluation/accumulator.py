@@ -12,10 +12,10 @@ from torch import Tensor
 from feint.data.shards import Shard
 from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
-from feint.models.readout import are_shares
+from feint.models.readout import are_probabilities
 from feint.runs.example_files import Format, npy
 from feint.search.rounding import on_grid
-from feint.search.scheduler import Findings
+from feint.search.scheduler import SearchStats
 from feint.search.state import AttackState
 
 #: The report shows this many examples, or fewer if they would hold more values than this.
@@ -34,7 +34,7 @@ class ShardResult:
     #: How many inputs each attack fooled.
     fooled_by: dict[str, int]
     #: None unless the shard was finished.
-    findings: Findings | None
+    findings: SearchStats | None
     cost: Cost = field(default_factory=Cost)
     #: Why the shard was not searched: the model is unstable, or right no more than by chance.
     setup_fault: str | None = None
@@ -47,15 +47,19 @@ class ShardResult:
 def _confidence(state: AttackState, outputs: Tensor) -> float | None:
     """The probability that the model gives its answer, if it gives any."""
     exact = state.runtime.exact
-    if not exact.goal.votes or exact.model.gives_labels or not outputs.isfinite().all():
+    if not exact.goal.votes or exact.model.returns_labels or not outputs.isfinite().all():
         return None
     if exact.model.readout.threshold == 0:  # one logit z, read as the scores -z and z
         outputs = outputs / 2
-    return float((outputs if are_shares(outputs[None]) else outputs.softmax(0)).max())
+    return float((outputs if are_probabilities(outputs[None]) else outputs.softmax(0)).max())
 
 
 def shard_result(
-    shard: Shard, state: AttackState, findings: Findings | None, saving: Format | None, white: bool
+    shard: Shard,
+    state: AttackState,
+    findings: SearchStats | None,
+    saving: Format | None,
+    white: bool,
 ) -> ShardResult:
     """What the search of a shard found. Without `findings` it is unfinished, and none is robust."""
     finished = findings is not None

@@ -16,7 +16,7 @@ from feint.evaluation.accumulator import ShardResult
 from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
 from feint.runs.folder import RunFolder
-from feint.search.scheduler import Findings
+from feint.search.scheduler import SearchStats
 
 #: The fields of a `ShardResult` that are stored as they are.
 _PLAIN = ("columns", "fooled_by", "texts")
@@ -48,7 +48,7 @@ class Checkpoint:
         for name in kept["names"]:
             self._folder.write(name, None)
         gallery = [Exhibit(*parts) for parts in kept["gallery"]]
-        findings, cost = Findings(**kept["findings"]), Cost(**kept["cost"])
+        findings, cost = SearchStats(**kept["findings"]), Cost(**kept["cost"])
         plain = {name: kept[name] for name in _PLAIN}
         return ShardResult(examples={}, gallery=gallery, findings=findings, cost=cost, **plain)
 

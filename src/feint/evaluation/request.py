@@ -101,7 +101,7 @@ class Request:
             replace(inputs, source=task.source), self.threat, self.norm
         )
         singly = self.saves_singly(inputs)
-        kind = strategies.FullSearch if task.full_search else strategies.Pressing
+        kind = strategies.FullSearch if task.full_search else strategies.AdamSearch
         effort, fast = schedule.effort(self.search.effort), self.search.fast
         search: strategies.Search = kind(effort, threats.radii, fast)
         if self.method is not None:
@@ -109,7 +109,7 @@ class Request:
             search.alone = self.search.knowledge == "white"
         task.choose_inputs(model, threats.threat.bounds)
         rows = sample(task.source, limit, seed)
-        stream = shards(task.source, rows, threats.threat.bounds, model.point_dtype)
+        stream = shards(task.source, rows, threats.threat.bounds, model.input_dtype)
         first = next(stream)
         threat = stored.threat if stored else threats.fitted(self.threat.mask, first.x.shape[1:])
         saving = None

@@ -26,7 +26,7 @@ from feint.randomness import derive, seeded
 from feint.runs.example_files import Format
 from feint.search.closed_form import ClosedForm
 from feint.search.diagnosis import closed_form, look
-from feint.search.scheduler import Findings
+from feint.search.scheduler import SearchStats
 from feint.search.state import AttackState
 from feint.stealth.audit_check import check, scanned
 from feint.stealth.result import Scan, Tampering
@@ -73,7 +73,7 @@ class ShardEvaluator:
         return self.source.size if self.rows is None else len(self.rows)
 
     def shards(self) -> Iterator[Shard]:
-        return shards(self.source, self.rows, self.threat.bounds, self.model.point_dtype)
+        return shards(self.source, self.rows, self.threat.bounds, self.model.input_dtype)
 
     def probe(self) -> dict[str, Any]:
         """Some of the model's outputs, which tell a change in anything that it depends on."""
@@ -133,7 +133,7 @@ class ShardEvaluator:
         self,
         number: int,
         shard: Shard,
-        calibration: Findings,
+        calibration: SearchStats,
         warm: WarmPoints | None = None,
         journal: Journal | None = None,
         on_batch: Callable[[AttackState], None] = lambda _: None,

@@ -26,7 +26,7 @@ from feint.options import Progress
 from feint.runs.fingerprints import of_shard
 from feint.search.causes import SENTENCES, Cause
 from feint.search.curve import round_radii
-from feint.search.scheduler import Findings
+from feint.search.scheduler import SearchStats
 from feint.search.state import AttackState
 from feint.stats import at_most
 
@@ -49,7 +49,7 @@ class ShardLoop:
     progress: Callable[[Progress], None] | None = None
     accumulator: Accumulator = field(default_factory=Accumulator)
     #: One for each finished shard. The first is the calibration shard's.
-    findings: list[Findings] = field(default_factory=list)
+    findings: list[SearchStats] = field(default_factory=list)
     #: The digest of each shard's inputs, if the run is kept.
     digests: list[str] = field(default_factory=list)
     cost: Cost = field(default_factory=Cost)
@@ -104,7 +104,7 @@ class ShardLoop:
                 ready[number] = kept
                 self.inherited += kept.cost.seconds
             else:
-                calibration = self.findings[0] if number else Findings()
+                calibration = self.findings[0] if number else SearchStats()
                 given = number, shard, calibration, self._warm_points(shard)
                 notes = checkpoint.notes(number, digest) if checkpoint else None
                 if workers and number:

@@ -16,7 +16,7 @@ from feint.attacks.registry import Knowledge
 from feint.data.shards import as_tensor
 from feint.engine.runtime import Runtime, quicken, tune
 from feint.errors import FeintError
-from feint.models.load import Loaded, load_model
+from feint.models.load import LoadedModel, load_model
 from feint.runs.callables import of_callable
 from feint.runs.fingerprints import digest
 from feint.search import typical_radius
@@ -25,7 +25,7 @@ from feint.search.diagnosis import examine, examine_steps
 from feint.search.one_radius import search_radius
 from feint.search.rounding import LADDER
 from feint.search.schedule import Effort
-from feint.search.scheduler import Findings
+from feint.search.scheduler import SearchStats
 from feint.search.single_call import count_single_calls
 from feint.search.state import AttackState
 from feint.search.steps.adam_pgd import adam_search
@@ -59,7 +59,7 @@ class FullSearch:
         tune(runtime, threat, x, y, self.fast, any_radius=len(self.radii) > 1)
         self._typical = self.radii[len(self.radii) // 2]
 
-    def __call__(self, state: AttackState, calibration: Findings) -> Findings:
+    def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
         if len(self.radii) == 1:
             findings = search_radius(state, self.effort, calibration)
         else:
@@ -97,7 +97,7 @@ class SingleMethod:
     def knowledge(self) -> Knowledge:
         return METHODS[self.name].info.knowledge
 
-    def surrogates(self) -> list[Loaded]:
+    def surrogates(self) -> list[LoadedModel]:
         given = self.settings.get("surrogates") or []
         if given and "surrogates" not in self._kept:
             listed = given if isinstance(given, list | tuple) else [given]
@@ -141,7 +141,7 @@ class SingleMethod:
         METHODS[self.name].info.check(self.name, threat, problem.goal, problem.has_radius)
         return METHODS[self.name].run(problem, **self.settings)
 
-    def __call__(self, state: AttackState, calibration: Findings) -> Findings:
+    def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
         if len(inputs := state.survivors()):
             given = state.threat, state.x[inputs], state.y[inputs], state.generator
             state.points[inputs] = self._attack(state.runtime, *given)
@@ -149,14 +149,14 @@ class SingleMethod:
         if state.runtime.by_single_calls:
             count_single_calls(state, [state.threat.eps], deepen=False)
         # Scores that are only labels, or are infinite, give a score-based attack nothing to go by.
-        unranked = state.runtime.model.gives_labels | ~state.clean.isfinite().any(1)
+        unranked = state.runtime.model.returns_labels | ~state.clean.isfinite().any(1)
         unranked |= ((state.outputs == 0) | (state.outputs == 1)).all(1)
         state.conclude({"method": self.alone, "flat": unranked & (self.knowledge == "scores")})
-        return Findings()
+        return SearchStats()
 
 
 @dataclass
-class Pressing:
+class AdamSearch:
     """Ever longer descents with Adam, for tasks whose margins do not suit the full search."""
 
     effort: Effort
@@ -173,11 +173,11 @@ class Pressing:
         if self.fast:
             quicken(runtime, x, y, half=True, count=1)
 
-    def __call__(self, state: AttackState, calibration: Findings) -> Findings:
+    def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
         return adam_search(state, self.effort)
 
 
-Search = FullSearch | SingleMethod | Pressing
+Search = FullSearch | SingleMethod | AdamSearch
 
 
 def method_name(given: str) -> str:

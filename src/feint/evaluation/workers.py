@@ -26,7 +26,7 @@ from feint.evaluation.cluster import connected
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.models.functions import Function
 from feint.models.load import load_model
-from feint.models.model import Cost, borrow
+from feint.models.model import Cost, wrap_module
 from feint.options import LoadOptions, SearchOptions
 from feint.runs.fingerprints import INSTALLED
 
@@ -63,7 +63,7 @@ def _ready(job: _Job) -> ShardEvaluator:
         parts = pickle.loads(job.evaluator)
         device, sent = torch.device("cuda:0" if job.on_gpu else "cpu"), parts.pop("model")
         module = sent.module if job.file is None else load_model(*job.file, device).module
-        model = _LOANS.enter_context(borrow(module, device, sent.normalise))
+        model = _LOANS.enter_context(wrap_module(module, device, sent.normalise))
         evaluator = ShardEvaluator(replace(model, label_count=sent.label_count), **parts)
         evaluator.tune()
         _READY[job.token] = evaluator
@@ -174,7 +174,7 @@ def workers_for(
     file = None
     if path and path.is_file() and not isinstance(evaluator.model.module, Function):
         file = path, load.weights and Path(load.weights).absolute(), load.trust
-    labels = evaluator.runtime.outputs * evaluator.runtime.exact.model.gives_labels
+    labels = evaluator.runtime.outputs * evaluator.runtime.exact.model.returns_labels
     content = _pickled(evaluator, file is not None, labels)
     with connected(count, address) as ray, ExitStack() as stack:
         room = ray.cluster_resources()

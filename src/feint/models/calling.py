@@ -18,7 +18,7 @@ from feint.errors import FeintError, out_of_memory
 from feint.graph.intercept import Call, Intercept
 from feint.models import refusals
 from feint.models.model import Cost, Model, Prepare
-from feint.models.readout import are_shares, find_readout
+from feint.models.readout import are_probabilities, find_readout
 
 #: Batch sizes to try on a model that takes only one, after those that its error names.
 _FIXED_SIZES, _MAX_FIXED_SIZE = (1, 2, 4, 8, 10, 16, 32, 50, 64, 100, 128, 256), 1024
@@ -102,7 +102,9 @@ def _accuracy(model: Model, x: Tensor, y: Tensor) -> float:
 
 
 @torch.no_grad()
-def fitted(model: Model, x: Tensor, y: Tensor | None = None, quantities: bool = False) -> Model:
+def probe_model(
+    model: Model, x: Tensor, y: Tensor | None = None, quantities: bool = False
+) -> Model:
     """The model with its layout, batch size and readout found by probing on `x` (batch × ...).
 
     Labels `y` choose between outputs and layouts. If the outputs are `quantities`, as in
@@ -165,7 +167,7 @@ def require_one_class(model: Model, x: Tensor) -> None:
     if first.shape[1] == 1 or first.min() < 0 or first.max() > 1:
         return
     out = torch.cat([first, *(model.output(part) for part in x[1:].split(2) if len(part))])
-    if out.min() < 0 or out.max() > 1 or are_shares(out):
+    if out.min() < 0 or out.max() > 1 or are_probabilities(out):
         return
     # The logits of a few inputs may lie between 0 and 1 by chance.
     spread = len(out) >= 8 and out.min() < 0.1 and out.sum(1).max() > 1.02

@@ -30,7 +30,7 @@ class Function(nn.Module):
         #: The labels that a function of labels may give, as text.
         self.labels: Callable[[], list[str]] = list
         self._positions: dict[str, int] = {}
-        self.gives_labels = False
+        self.returns_labels = False
         #: None unless it is a linear estimator; then the columns that it reads as categories.
         self.encoded_columns: set[int] | None = None
 
@@ -67,7 +67,7 @@ class Function(nn.Module):
         labels = (values.astype(int) if values.dtype.kind == "b" else values).astype(str).tolist()
         if odd := set(labels) - self._positions.keys():
             raise unknown_label(min(odd))
-        self.gives_labels = True
+        self.returns_labels = True
         positions = torch.tensor([self._positions[label] for label in labels])
         return nn.functional.one_hot(positions, len(self._positions)).to(x)
 
@@ -80,14 +80,14 @@ def is_estimator(model: Any) -> bool:
     return hasattr(model, "predict") and hasattr(model, "get_params")
 
 
-def known_words(part: Any) -> dict[str, list[str]]:
+def encoder_categories(part: Any) -> dict[str, list[str]]:
     """The categories that the fitted encoders anywhere in an estimator know, by column name."""
     if hasattr(part, "categories_") and hasattr(part, "feature_names_in_"):
         columns = zip(part.feature_names_in_, part.categories_, strict=False)
         return {name: [str(v) for v in values if isinstance(v, str)] for name, values in columns}
     inner = vars(part).values() if hasattr(part, "get_params") else ()
     inner = part if isinstance(part, list | tuple) else inner
-    return {name: words for one in inner for name, words in known_words(one).items()}
+    return {name: words for one in inner for name, words in encoder_categories(one).items()}
 
 
 def from_estimator(estimator: Any) -> tuple[Function, Classes]:

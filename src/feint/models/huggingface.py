@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from feint.data import unsupported
 from feint.data.classes import Classes
 from feint.data.readers.images import InputSpec
-from feint.data.readers.sounds import SoundNeeds
+from feint.data.readers.sounds import AudioSpec
 from feint.errors import FeintError, explained, extra
 from feint.models.timm import Normalised, Pretrained
 from feint.models.weights import load_weights
@@ -146,8 +146,8 @@ def from_hugging_face(
         extractor = library.AutoFeatureExtractor.from_pretrained(name, **options)
         if task == "transcribe":
             names = _ctc_alphabet(library.AutoTokenizer.from_pretrained(name, **options), config)
-    needs = InputSpec(sound=SoundNeeds(extractor.sampling_rate))
-    return (_AudioModel(network, extractor.do_normalize), needs, Classes(names)), task
+    input_spec = InputSpec(sound=AudioSpec(extractor.sampling_rate))
+    return (_AudioModel(network, extractor.do_normalize), input_spec, Classes(names)), task
 
 
 def _ctc_alphabet(tokenizer: Any, config: Any) -> list[str]:

@@ -21,19 +21,19 @@ from feint.models import timm
 from feint.models.files import read_model
 from feint.models.functions import Function, from_estimator, is_estimator
 from feint.models.huggingface import from_hugging_face
-from feint.models.torchscript import Stepped
+from feint.models.torchscript import InterpretedScript
 from feint.models.weights import load_weights, read_weights
 
 _FORMS = "give file.py:factory, package.module:factory, timm:NAME, hf:NAME or a model file"
 
 
 @dataclass
-class Loaded:
+class LoadedModel:
     """A module that takes inputs in the user's units, and what is known about it."""
 
     module: nn.Module
     name: str
-    needs: InputSpec = field(default_factory=InputSpec)
+    input_spec: InputSpec = field(default_factory=InputSpec)
     classes: Classes = field(default_factory=Classes)
     #: Whether it normalises its inputs by what its publisher says.
     pretrained: bool = False
@@ -52,7 +52,7 @@ def load_model(
     trust: bool = False,
     device: Any = "cpu",
     task: str | None = None,
-) -> Loaded:
+) -> LoadedModel:
     """Load a model from an object, a factory, a hub's name or a file."""
     if not isinstance(model, str | os.PathLike):
         if weights is not None:
@@ -64,10 +64,10 @@ def load_model(
     hub, _, rest = spec.partition(":")
     if hub == "timm" and rest:
         found = timm.from_timm(rest, state, task == "embed")
-        return Loaded(found[0], spec, *found[1:], pretrained=True)
+        return LoadedModel(found[0], spec, *found[1:], pretrained=True)
     if hub == "hf" and rest:
         found, task = from_hugging_face(rest, state, trust, task)
-        return Loaded(found[0], spec, *found[1:], pretrained=True, task=task)
+        return LoadedModel(found[0], spec, *found[1:], pretrained=True, task=task)
     if source and name.isidentifier():
         loaded = _from_object(_call_factory(source, name), spec)
     elif path.suffix.lower() in ("", ".py") or path.is_dir():
@@ -79,32 +79,32 @@ def load_model(
         from feint.models.onnx import files
 
         proto = files.read(path)
-        module, needs, opaque = files.load(proto, path)
-        loaded = Loaded(module, spec, needs, onnx=proto, opaque=opaque)
+        module, input_spec, opaque = files.load(proto, path)
+        loaded = LoadedModel(module, spec, input_spec, onnx=proto, opaque=opaque)
     else:
         loaded = _from_object(read_model(path, trust, device), spec)
     if state is not None:
-        if not isinstance(loaded.module, Stepped):
+        if not isinstance(loaded.module, InterpretedScript):
             load_weights(loaded.module, state)
         else:  # its constants are copies, so it is read again
             load_weights(loaded.module.script, state)
-            loaded.module = Stepped(loaded.module.script)
+            loaded.module = InterpretedScript(loaded.module.script)
     return loaded
 
 
-def _from_object(model: Any, name: str) -> Loaded:
+def _from_object(model: Any, name: str) -> LoadedModel:
     if isinstance(model, torch.jit.ScriptModule):
-        return Loaded(Stepped(model), name)
+        return LoadedModel(InterpretedScript(model), name)
     if isinstance(model, nn.Module):
         detects = any(".models.detection." in type(part).__module__ for part in model.modules())
         task = "detect" if detects else "classify"
-        return Loaded(model, name, InputSpec(_channels(model)), task=task)
+        return LoadedModel(model, name, InputSpec(_channels(model)), task=task)
     if is_estimator(model):
         function, classes = from_estimator(model)
         task = "classify" if classes.names else "measure"
-        return Loaded(function, name, classes=classes, estimator=model, task=task)
+        return LoadedModel(function, name, classes=classes, estimator=model, task=task)
     if callable(model):
-        return Loaded(Function(model), name)
+        return LoadedModel(Function(model), name)
     if isinstance(model, dict):
         raise FeintError(
             f"{name} holds weights alone; give file.py:factory, and this with --weights."

@@ -70,7 +70,7 @@ class Model:
     differentiable: bool = True
     #: For a module that returns class numbers, how many there are; and whether it is one.
     label_count: Callable[[], int] | None = None
-    gives_labels: bool = False
+    returns_labels: bool = False
 
     #: White-box access. If false, only the module's outputs may be read.
     inside: bool = True
@@ -80,7 +80,7 @@ class Model:
     eval_mode: EvalMode = field(default_factory=EvalMode)
 
     @property
-    def point_dtype(self) -> torch.dtype:
+    def input_dtype(self) -> torch.dtype:
         """The precision of inputs and scores outside the module: float32 at the least."""
         return torch.promote_types(self.dtype, torch.float32)
 
@@ -139,12 +139,12 @@ class Model:
             raise refusals.no_scores(out, x)
         scores, self.choices = found[self.pick].reshape(len(x), -1), len(found)
         if self.label_count and scores.shape[1] == 1 and not scores.is_floating_point():
-            count, self.gives_labels = self.label_count(), True
+            count, self.returns_labels = self.label_count(), True
             if (odd := (scores < 0) | (scores >= count)).any():
                 raise unknown_label(int(scores[odd][0]))
             scores = F.one_hot(scores[:, 0].long(), count)
-        self.gives_labels |= getattr(self.module, "gives_labels", False)
-        return scores.to(x.device).to(self.point_dtype)
+        self.returns_labels |= getattr(self.module, "returns_labels", False)
+        return scores.to(x.device).to(self.input_dtype)
 
 
 def unknown_label(label: object) -> FeintError:
@@ -189,7 +189,7 @@ def _moved(module: nn.Module, device: torch.device) -> nn.Module:
 
 
 @contextmanager
-def borrow(
+def wrap_module(
     module: nn.Module, device: torch.device, normalise: Prepare | None = None
 ) -> Iterator[Model]:
     """The user's module in evaluation mode, with its modes and buffers put back afterwards.

@@ -87,7 +87,7 @@ def _record(call: Forward, x: Tensor, layers: bool = False) -> tuple[Tensor, lis
         return call(x), inputs
 
 
-def are_shares(out: Tensor) -> bool:
+def are_probabilities(out: Tensor) -> bool:
     """Whether each row of `out` (batch × classes) is a probability distribution."""
     return bool(out.min() >= 0 and ((out.sum(1) - 1).abs() < _SUM_TOLERANCE).all())
 
@@ -97,7 +97,7 @@ def find_readout(call: Forward, x: Tensor, inside: bool = True) -> Readout:
     out, inputs = _record(call, x) if inside else (call(x), [])
     if out.shape[1] == 1:
         return Readout()
-    return _first_deciding(call, x, out, inputs, False) or Readout(log=are_shares(out))
+    return _first_deciding(call, x, out, inputs, False) or Readout(log=are_probabilities(out))
 
 
 def layer_readout(call: Forward, x: Tensor) -> Readout | None:

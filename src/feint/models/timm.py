@@ -59,5 +59,5 @@ def from_timm(name: str, state: Mapping[str, Any] | None, embed: bool) -> Pretra
     classes = Classes(network.pretrained_cfg.get("label_names") or ())
     if not (classes.names or embed) and (subset := data.infer_imagenet_subset(network)):
         classes = imagenet_classes(subset)
-    needs = InputSpec(channels, type(steps)(steps.transforms[:-1]), tuple(size))
-    return Normalised(network, config["mean"], config["std"]), needs, classes
+    input_spec = InputSpec(channels, type(steps)(steps.transforms[:-1]), tuple(size))
+    return Normalised(network, config["mean"], config["std"]), input_spec, classes

@@ -31,7 +31,7 @@ _PLAIN: dict[str, Any] = {
 }
 
 
-class Stepped(nn.Module):
+class InterpretedScript(nn.Module):
     """A TorchScript module. While calls are being watched, its graph is run in Python instead."""
 
     def __init__(self, script: torch.jit.ScriptModule) -> None:

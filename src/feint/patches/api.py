@@ -98,9 +98,9 @@ def patch(
         if job.task.patch_on is None:
             raise FeintError("A patch is for a classifier or a detector; try feint audit --mask.")
         work = job.task(job.source, job.loaded.classes, GoalOptions.of(given), seed)
-        lent = job.model
+        wrapped = job.model
         order = shuffled(job.source, limit, seed)
-        first = next(shards(job.source, order[:1], bounds, lent.point_dtype))
+        first = next(shards(job.source, order[:1], bounds, wrapped.input_dtype))
         if first.x.ndim not in (3, 4) or len(order) < 2:
             raise FeintError("A patch needs two pictures or more, so that some can be held out.")
         channels, height, width = channels_first(first.x).shape[1:]
@@ -109,15 +109,15 @@ def patch(
         threat.check_fits(height, width)
         rows = order[: max(2, min(_MOST_PICTURES, _MOST_VALUES // first.x.numel()))].copy()
         rows.sort()
-        held = list(shards(job.source, rows, bounds, lent.point_dtype))
-        runtime = work.setup(lent, held[0], None)
+        held = list(shards(job.source, rows, bounds, wrapped.input_dtype))
+        runtime = work.setup(wrapped, held[0], None)
         training, testing = _split(_usable(work, runtime, held), seed)
         quicken(runtime, training[0][0], training[0][1], half=True, count=1)
         trainer = _Trainer(runtime, threat, seed, progress)
         pixels = trainer.train(training, channels, steps)
         noise = torch.randint(256, pixels.shape).to(pixels)
         trials = trainer.evaluate(testing, pixels / 255), trainer.evaluate(testing, noise / 255)
-        cost = replace(lent.cost, seconds=time.perf_counter() - started)
+        cost = replace(wrapped.cost, seconds=time.perf_counter() - started)
         found = PatchResult(
             pixels / 255,
             threat,
@@ -195,7 +195,7 @@ class _Trainer:
 
         def on_step(step: int, latest: Tensor) -> None:
             if not model.cost.backward:
-                raise no_gradients("A patch", model.gives_labels)
+                raise no_gradients("A patch", model.returns_labels)
             self.steps, self._latest = step + 1, latest
             if self.progress is not None:
                 self.progress(Progress(step + 1, steps))

@@ -18,7 +18,8 @@ from feint.engine.engine import Engine
 from feint.engine.runtime import Runtime
 from feint.goals import Losses
 from feint.search.batch import Batch
-from feint.search.loop import Style, descend
+from feint.search.loop import descend
+from feint.search.steps.pgd import StepPlan
 from feint.threats.lp import Linf
 from feint.threats.patch import Patch, printable
 from feint.threats.threat import ThreatModel
@@ -34,12 +35,12 @@ class _Schedule:
     #: The share of the newest gradient in Adam's mean.
     newest: float
     #: The smoothing of the backward pass at the first and the last step.
-    smoothing: Style
+    smoothing: StepPlan
 
 
-_ANYWHERE = _Schedule({1: 0.15}, 0.2, Style((0.5, 0.2)))
+_ANYWHERE = _Schedule({1: 0.15}, 0.2, StepPlan((0.5, 0.2)))
 #: A detector's batch is one picture, and on a small box only coarse shapes are left of the patch.
-_ON_OBJECTS = _Schedule({1: 0.4, 4: 0.2}, 0.05, Style((0.25, 0.1)))
+_ON_OBJECTS = _Schedule({1: 0.4, 4: 0.2}, 0.05, StepPlan((0.25, 0.1)))
 
 
 class _Expected(Engine):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from feint.poisoning.result import Finding
-from feint.poisoning.views import Views, axes
+from feint.poisoning.views import Representations, axes
 
 #: The fewest inputs in a group, and how many standard deviations must lie between it and the rest.
 _MIN_GROUP, _MIN_GAP = 8, 3.0
@@ -69,7 +69,7 @@ def _seeds(z: Tensor, foreign: Tensor) -> Iterator[Tensor]:
 
 
 def backdoors(
-    views: Views, y: Tensor, foreign: Tensor, transplant: Transplant
+    views: Representations, y: Tensor, foreign: Tensor, transplant: Transplant
 ) -> Iterator[Finding]:
     """A finding for each backdoor. `foreign` (N) marks inputs with neighbours of other labels."""
     spaces = [_whitened(view, y) for view in (views.inputs, views.features)]

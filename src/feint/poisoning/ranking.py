@@ -13,7 +13,7 @@ from feint.errors import FeintError
 from feint.poisoning import labels
 from feint.poisoning.backdoors import backdoors
 from feint.poisoning.result import Screen
-from feint.poisoning.views import leading, nearest, views_of
+from feint.poisoning.views import leading, nearest, representations_of
 from feint.stealth.subject import FEWEST_INPUTS, Subject
 
 _AXES, _TRANSPLANTED = 32, 128
@@ -22,7 +22,7 @@ _AXES, _TRANSPLANTED = 32, 128
 def rows_of(subject: Subject, indices: Tensor) -> Tensor:
     """The inputs at these positions, in this order."""
     rows, order = np.unique(indices.numpy(), return_inverse=True)
-    return torch.cat([s.x for s in shards(subject.source, rows, None, subject.model.point_dtype)])[
+    return torch.cat([s.x for s in shards(subject.source, rows, None, subject.model.input_dtype)])[
         order
     ]
 
@@ -38,7 +38,7 @@ def screen_of(subject: Subject, known: Classes) -> Screen:
     y = labelled(
         Shard(torch.arange(len(y)), y, y), folders, classes, known.names if known.by_value else ()
     ).y
-    views = views_of(subject, y)
+    views = representations_of(subject, y)
     places = leading(views.inputs, _AXES)
     as_given = labels.votes(places, y)
     as_seen = labels.votes(F.normalize(leading(views.features, _AXES)), y)

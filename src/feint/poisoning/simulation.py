@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from feint import parsing
 from feint.data.classes import Classes, find_class
-from feint.data.in_memory import Held
+from feint.data.in_memory import InMemoryData
 from feint.defences.losses import worst_points
-from feint.defences.training import Plan, Trainer
+from feint.defences.training import Trainer, TrainingPlan
 from feint.defences.validation import accuracy
 from feint.engine.batching import Batches
 from feint.errors import FeintError, explained
@@ -89,10 +89,10 @@ def drill_on(
     return found
 
 
-def _trained(lent: Model, options: DrillOptions, data: Held, seed: int) -> Model:
-    module = copy.deepcopy(lent.module).requires_grad_(True).train()
+def _trained(wrapped: Model, options: DrillOptions, data: InMemoryData, seed: int) -> Model:
+    module = copy.deepcopy(wrapped.module).requires_grad_(True).train()
     if options.train is not None:
-        x, y = (part.to(lent.device, copy=True) for part in (data.x, data.y))
+        x, y = (part.to(wrapped.device, copy=True) for part in (data.x, data.y))
         with (
             explained("The training function failed", "it is called as train(model, x, y)"),
             torch.enable_grad(),
@@ -100,8 +100,8 @@ def _trained(lent: Model, options: DrillOptions, data: Held, seed: int) -> Model
             made = options.train(module, x, y)
         if not isinstance(made, nn.Module | None):
             raise FeintError("The training function must return the trained module, or None.")
-        return replace(lent, module=module if made is None else made.to(lent.device))
+        return replace(wrapped, module=module if made is None else made.to(wrapped.device))
     epochs = max(_EPOCHS, min(30, _SEEN / len(data))) if options.epochs is None else options.epochs
-    plan = Plan(Linf(0), None, parsing.positive("--epochs", epochs), seed=seed)
-    Trainer(model := replace(lent, module=module), plan, data, None).run()
+    plan = TrainingPlan(Linf(0), None, parsing.positive("--epochs", epochs), seed=seed)
+    Trainer(model := replace(wrapped, module=module), plan, data, None).run()
     return model

@@ -19,7 +19,7 @@ _INPUT_VALUES, _FEATURES = 1024, 512
 _COVARIANCE_SAMPLE = 20_000
 
 
-class Views(NamedTuple):
+class Representations(NamedTuple):
     #: N × values, and what the last layer reads as N × features.
     inputs: Tensor
     features: Tensor
@@ -38,7 +38,7 @@ def _pooled(values: Tensor, most: int) -> Tensor:
     return F.adaptive_avg_pool1d(values.flatten(1), most)
 
 
-def views_of(subject: Subject, y: Tensor) -> Views:
+def representations_of(subject: Subject, y: Tensor) -> Representations:
     """Both representations and the predictions, from one pass over the data."""
     last, done = find_layers(subject)[-1:], 0
 
@@ -58,7 +58,7 @@ def views_of(subject: Subject, y: Tensor) -> Views:
         for column, part in zip(columns, parts, strict=True):
             column[done : done + len(part)] = part.nan_to_num(0, 0, 0)
         done += len(parts[0])
-    return Views(*columns)
+    return Representations(*columns)
 
 
 def axes(values: Tensor) -> tuple[Tensor, Tensor]:

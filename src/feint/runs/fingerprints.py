@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from feint.data.shards import Shard
 from feint.errors import explained
 from feint.models.functions import Function, is_estimator
-from feint.models.load import Loaded
+from feint.models.load import LoadedModel
 from feint.runs.format import FORMAT
 
 #: Installed code is covered by its version, and by the probe's outputs.
@@ -114,7 +114,7 @@ def _fitted_state(estimator: Any) -> Iterator[Tensor | bytes | str]:
                 yield part
 
 
-def of_model(loaded: Loaded, format: int = FORMAT) -> dict[str, str]:
+def of_model(loaded: LoadedModel, format: int = FORMAT) -> dict[str, str]:
     """Digests of a model's `weights` and `code` (graph or source files), by this format's rule."""
     if (estimator := loaded.estimator) is not None:
         from feint.models.sklearn_state import pickle_hash

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import torch
 
-from feint.search.loop import Descent, Style
 from feint.search.state import AttackState
 from feint.search.steps.evolution import Evolution
+from feint.search.steps.pgd import Descent, StepPlan
 
 _NAME = "climbing"
 #: A candidate's distance is its gap plus the first, times the second for each turn it has had.
 _LEAST_GAP, _PENALTY = 0.002, 1.5
-_POLISH = Descent(_NAME, 100, (Style((0.001, 0.00001), 0.04, power=1.5, momentum=0.7),))
-_WIDE = Descent(_NAME, 30, (Style((0.3, 0.01), 0.6, power=1, momentum=0.6),))
-_COARSE = Descent(_NAME, 8, (Style((0.02, 0.001), 0.2, power=1, momentum=0.6),))
-_FINE = Descent(_NAME, 32, (Style(stride=0.2, power=3, momentum=0.5),))
+_POLISH = Descent(_NAME, 100, (StepPlan((0.001, 0.00001), 0.04, power=1.5, momentum=0.7),))
+_WIDE = Descent(_NAME, 30, (StepPlan((0.3, 0.01), 0.6, power=1, momentum=0.6),))
+_COARSE = Descent(_NAME, 8, (StepPlan((0.02, 0.001), 0.2, power=1, momentum=0.6),))
+_FINE = Descent(_NAME, 32, (StepPlan(stride=0.2, power=3, momentum=0.5),))
 #: A candidate's turns alternate between a small population around its input's best point, and a
 #: large one from new starts.
 _TURNS = (

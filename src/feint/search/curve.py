@@ -11,7 +11,7 @@ from torch import Tensor
 
 from feint.search.one_radius import is_erratic, search_radius
 from feint.search.schedule import FOLLOW_UP, Effort
-from feint.search.scheduler import Findings, Scheduler
+from feint.search.scheduler import Scheduler, SearchStats
 from feint.search.smallest_change import SmallestExamples
 from feint.search.state import AttackState
 from feint.threats.threat import Threat
@@ -37,8 +37,12 @@ def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
 
 
 def search_curve(
-    state: AttackState, radii: Sequence[float], guess: float, effort: Effort, calibration: Findings
-) -> Findings:
+    state: AttackState,
+    radii: Sequence[float],
+    guess: float,
+    effort: Effort,
+    calibration: SearchStats,
+) -> SearchStats:
     """Put each input's smallest example in the state, and search again at the next radius down.
 
     The state's own radius is the largest. With no `radii`, the calibration shard chooses them.

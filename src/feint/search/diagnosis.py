@@ -12,13 +12,13 @@ from torch import Tensor
 from feint.certify import linear
 from feint.engine.engine import Engine
 from feint.engine.gradients.finite_differences import Transfer
-from feint.engine.gradients.selection import GradientSelection, unmasked
+from feint.engine.gradients.selection import GradientSelection, bpda_engine
 from feint.engine.runtime import Runtime
 from feint.errors import FeintError
 from feint.graph import ops
 from feint.graph.tracing import Dependence, Form, trace
 from feint.models.model import Model
-from feint.models.readout import Readout, are_shares, layer_readout
+from feint.models.readout import Readout, are_probabilities, layer_readout
 from feint.threats.threat import Threat
 
 #: Autograd's gradient is the model's true one if, at unit length, it is this near to that.
@@ -87,7 +87,7 @@ def _read_scores(runtime: Runtime, x: Tensor) -> tuple[Dependence, Dependence]:
             return output, scores
         fixed = model(x).to(model.dtype)
     if trace(lambda batch: [model.readout.replacing(model.raw, batch, fixed)], x)[0].form:
-        model.readout = Readout(log=are_shares(out))
+        model.readout = Readout(log=are_probabilities(out))
     elif model.readout.layers and ((out == 0) | (out == 1)).all():
         runtime.diagnosis.cause = "labels"  # a few trials cannot show how they follow from scores
     return look(model, x)
@@ -97,7 +97,7 @@ def _gradients(exact: Engine, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     """At unit length, the gradient that autograd gives, and the one that the arithmetic implies."""
     targets = exact.margins(x, y).argmin(1)
     gradients = []
-    for engine in (exact, unmasked(exact)):
+    for engine in (exact, bpda_engine(exact)):
         with torch.random.fork_rng([x.device] if x.is_cuda else []):  # the same draws for both
             try:
                 gradient = engine.gradient(x, y, targets)[1]
@@ -121,7 +121,7 @@ def closed_form(
     squashed = output.form == Form.SQUASHED and goal.votes
     if scores.form != Form.AFFINE or not (output.form == Form.AFFINE or squashed):
         return None
-    twin = unmasked(runtime.exact).model
+    twin = bpda_engine(runtime.exact).model
 
     def slopes(outputs: Tensor) -> Tensor:
         points = x.expand(len(outputs), *x.shape[1:]).clone().requires_grad_()

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from feint.search import schedule
-from feint.search.scheduler import Findings, Scheduler
+from feint.search.scheduler import Scheduler, SearchStats
 from feint.search.smallest_change import SmallestExamples
 from feint.search.state import AttackState
 
@@ -18,7 +18,9 @@ def is_erratic(state: AttackState) -> bool:
     return bool(state.threat.memory) or state.runtime.goal.several_rivals
 
 
-def search_radius(state: AttackState, effort: schedule.Effort, calibration: Findings) -> Findings:
+def search_radius(
+    state: AttackState, effort: schedule.Effort, calibration: SearchStats
+) -> SearchStats:
     """Run the scheduler. A sparse change is often found only by shrinking a larger one."""
     threat = state.threat
     findings = Scheduler(

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from feint.data.grid import Grid
 from feint.search.batch import Batch
-from feint.search.loop import Descent, Style
 from feint.search.state import AttackState
+from feint.search.steps.pgd import Descent, StepPlan
 from feint.threats.threat import per_row
 
 #: By how much a change is stretched, and how readily a value is then rounded away from the input.
 LADDER = ((1, 0.5), (1, 1), (1.05, 1), (1.2, 1), (1.5, 1), (2.5, 1))
-_DESCENT = Descent("descent on the grid", 40, (Style((0.1, 0.003), stride=0.3, power=1),))
+_DESCENT = Descent("descent on the grid", 40, (StepPlan((0.1, 0.003), stride=0.3, power=1),))
 
 
 @dataclass(init=False, eq=False)

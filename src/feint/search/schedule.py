@@ -8,9 +8,9 @@ from typing import Literal
 
 from feint.errors import FeintError
 from feint.search.batch import Method, Start
-from feint.search.loop import Descent, FirstStep, Style
 from feint.search.steps.evolution import Evolution
 from feint.search.steps.min_norm import MinNorm
+from feint.search.steps.pgd import Descent, FirstStep, StepPlan
 from feint.search.steps.random_search import RandomSearch
 
 
@@ -25,27 +25,27 @@ class Stage:
 
 
 def _stage(
-    steps: int, targets: int, within: float, trust: tuple[float, float], style: Style
+    steps: int, targets: int, within: float, trust: tuple[float, float], plan: StepPlan
 ) -> Stage:
-    return Stage(MinNorm(Descent("shrinking descent", steps, (style,)), trust), targets, within)
+    return Stage(MinNorm(Descent("shrinking descent", steps, (plan,)), trust), targets, within)
 
 
-_SURVEY = _stage(2, 9, math.inf, (1, 1), Style((0.3, 0.2)))
-_APPROACH = _stage(8, 5, 3, (0.5, 0.05), Style((0.4, 0.02)))
-_CLOSE = _stage(40, 3, 1.3, (0.2, 0.002), Style((0.5, 0.003), stride=0.4, power=1))
-_AGAIN = _stage(50, 2, 1.15, (0.1, 0.001), Style((1.0, 0.003), start="patchy"))
-_AFRESH = _stage(50, 2, 1.1, (0.1, 0.001), Style((0.2, 0.003), 0.4, 1, start="random"))
-_REFINE = _stage(30, 1, 1, (0.03, 0.0005), Style((0.05, 0.001), stride=0.15, start="best"))
+_SURVEY = _stage(2, 9, math.inf, (1, 1), StepPlan((0.3, 0.2)))
+_APPROACH = _stage(8, 5, 3, (0.5, 0.05), StepPlan((0.4, 0.02)))
+_CLOSE = _stage(40, 3, 1.3, (0.2, 0.002), StepPlan((0.5, 0.003), stride=0.4, power=1))
+_AGAIN = _stage(50, 2, 1.15, (0.1, 0.001), StepPlan((1.0, 0.003), start="patchy"))
+_AFRESH = _stage(50, 2, 1.1, (0.1, 0.001), StepPlan((0.2, 0.003), 0.4, 1, start="random"))
+_REFINE = _stage(30, 1, 1, (0.03, 0.0005), StepPlan((0.05, 0.001), stride=0.15, start="best"))
 _SEARCH = (_SURVEY, _APPROACH, _CLOSE, _AGAIN, _REFINE)
 _REPEATED = (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE)
 #: Enough to place an input between the radii of a curve, where a search then settles it.
 _SKETCH = (
-    _stage(1, 9, math.inf, (1, 1), Style((0.25, 0.25))),
-    _stage(5, 2, 1.25, (0.6, 0.1), Style((0.4, 0.05), stride=0.7)),
-    _stage(12, 1, 1, (0.3, 0.01), Style((0.3, 0.01), stride=0.5)),
+    _stage(1, 9, math.inf, (1, 1), StepPlan((0.25, 0.25))),
+    _stage(5, 2, 1.25, (0.6, 0.1), StepPlan((0.4, 0.05), stride=0.7)),
+    _stage(12, 1, 1, (0.3, 0.01), StepPlan((0.3, 0.01), stride=0.5)),
 )
 #: For an input that a search has just fooled.
-FOLLOW_UP = (_stage(12, 1, 1, (0.1, 0.005), Style((0.1, 0.005), stride=0.25, start="best")),)
+FOLLOW_UP = (_stage(12, 1, 1, (0.1, 0.005), StepPlan((0.1, 0.005), stride=0.25, start="best")),)
 
 
 @dataclass(frozen=True)
@@ -99,28 +99,28 @@ class Rung:
     trial: float = 0.0
 
 
-def _descent(name: str, steps: int, *styles: Style) -> Descent:
-    return Descent(name, steps, styles)
+def _descent(name: str, steps: int, *plans: StepPlan) -> Descent:
+    return Descent(name, steps, plans)
 
 
-def _adaptive(width: float, start: Start, stride: float = 1.0) -> Style:
-    return Style((width, 0.003), stride, start=start, adaptive=True)
+def _adaptive(width: float, start: Start, stride: float = 1.0) -> StepPlan:
+    return StepPlan((width, 0.003), stride, start=start, adaptive=True)
 
 
-OPENING = _descent("first descent", 2, Style((0.3, 0.05)))
-ONE_STEP = FirstStep("one step", 1, (Style((0.5, 0.5)),))
+OPENING = _descent("first descent", 2, StepPlan((0.3, 0.05)))
+ONE_STEP = FirstStep("one step", 1, (StepPlan((0.5, 0.5)),))
 #: Every restart has a run on the true gradient, in case smoothing misleads.
-_TRUE = Style(start="patchy")
+_TRUE = StepPlan(start="patchy")
 MIDDLE = _descent("descent", 10, _adaptive(0.5, "patchy"))
-_FROM_BEST = Style((0.06, 0.003), stride=0.4, power=1, start="best")
+_FROM_BEST = StepPlan((0.06, 0.003), stride=0.4, power=1, start="best")
 RESTARTS = _descent("restarts", 24, _adaptive(0.7, "random"), _FROM_BEST, _TRUE)
 _LADDER = (
-    Rung(_descent("short descent", 4, Style((0.5, 0.02), adaptive=True)), 0.3),
+    Rung(_descent("short descent", 4, StepPlan((0.5, 0.02), adaptive=True)), 0.3),
     Rung(MIDDLE, 0.08),
     Rung(RESTARTS, 0.02),
 )
-_FINE = _descent("fine descent", 14, Style((0.005, 0.0005), 0.2, power=3, momentum=0.5))
-_FINEST = _descent("polish", 24, Style((0.001, 0.0001), 0.06, power=1.5, momentum=0.6))
+_FINE = _descent("fine descent", 14, StepPlan((0.005, 0.0005), 0.2, power=3, momentum=0.5))
+_FINEST = _descent("polish", 24, StepPlan((0.001, 0.0001), 0.06, power=1.5, momentum=0.6))
 _EVOLUTION = Evolution(("best", "nudged", "nudged"), 4, _FINE, _FINE, _FINEST)
 #: These take turns above the others, without end.
 _TOP: tuple[Method, ...] = (
@@ -138,7 +138,7 @@ def rung(level: int) -> Rung:
 
 
 #: For a model whose gradients zigzag: across discrete choices, or where they are steep.
-LONG = _descent("long descent", 100, Style((0.3, 0.003), 0.3, start="random", momentum=0.7))
-UNBOUNDED = _descent("unbounded descent", 16, Style((1.0, 0.1), stride=0.15, power=1))
+LONG = _descent("long descent", 100, StepPlan((0.3, 0.003), 0.3, start="random", momentum=0.7))
+UNBOUNDED = _descent("unbounded descent", 16, StepPlan((1.0, 0.1), stride=0.15, power=1))
 PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
-POLISH = _descent("polish", 6, Style(stride=0.2, start="best"))
+POLISH = _descent("polish", 6, StepPlan(stride=0.2, start="best"))

@@ -38,7 +38,7 @@ _STRAYED = 0.03
 
 
 @dataclass
-class Findings:
+class SearchStats:
     """What one shard's search learned about the model. The first one's calibrates the others."""
 
     #: The ladder's chances. Empty if there was no ladder.
@@ -66,13 +66,15 @@ class Findings:
 class Scheduler:
     """One shard's search, from the first step to the last check."""
 
-    def __init__(self, state: AttackState, effort: schedule.Effort, calibration: Findings) -> None:
+    def __init__(
+        self, state: AttackState, effort: schedule.Effort, calibration: SearchStats
+    ) -> None:
         self.state, self.effort, self.calibration = state, effort, calibration
-        self.findings = Findings(masked=calibration.masked)
+        self.findings = SearchStats(masked=calibration.masked)
         self._drops: dict[int, Tensor] = {}
         self._began = state.engine.model.cost.passes
 
-    def run(self) -> Findings:
+    def run(self) -> SearchStats:
         """Search while that is worth its passes, and settle the survivors that it can."""
         state, findings, runtime = self.state, self.findings, self.state.runtime
         if state.threat.eps == 0:

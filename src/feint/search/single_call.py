@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from feint.search.batch import Batch
-from feint.search.loop import Descent, Style
 from feint.search.state import AttackState
+from feint.search.steps.pgd import Descent, StepPlan
 
-_DEEPER = Descent("descent past the vote", 16, (Style((0.2, 0.01), stride=0.5),))
+_DEEPER = Descent("descent past the vote", 16, (StepPlan((0.2, 0.01), stride=0.5),))
 
 
 def _deepened(state: AttackState, radius: float, inputs: Tensor) -> Tensor:

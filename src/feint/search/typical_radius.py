@@ -11,10 +11,10 @@ from feint.engine.engine import Engine
 from feint.engine.runtime import Runtime, fit_smoothing, tune
 from feint.search.batch import Batch
 from feint.search.diagnosis import examine
-from feint.search.loop import Descent, Style
+from feint.search.steps.pgd import Descent, StepPlan
 from feint.threats.threat import Threat
 
-_TRIAL = Descent("trial", 5, (Style((0.5, 0.05), stride=0.7),))
+_TRIAL = Descent("trial", 5, (StepPlan((0.5, 0.05), stride=0.7),))
 
 
 def _at(threat: Threat, radius: float) -> Threat:

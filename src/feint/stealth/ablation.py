@@ -17,14 +17,14 @@ from feint.graph import ops
 from feint.graph.intercept import Call, Intercept
 from feint.models.readout import Readout
 from feint.search.batch import Batch
-from feint.search.loop import Descent, Style
+from feint.search.steps.pgd import Descent, StepPlan
 from feint.stealth.activity import centred
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site, at_sites
 from feint.threats.lp import Linf
 from feint.threats.threat import per_row
 
-_ASCENT = Descent("ascent", 40, (Style((0.3, 0.01), stride=0.25, power=1),))
+_ASCENT = Descent("ascent", 40, (StepPlan((0.3, 0.01), stride=0.25, power=1),))
 _HALVINGS = 20
 
 

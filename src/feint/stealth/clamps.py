@@ -61,7 +61,7 @@ def repair_in(subject: Subject) -> Clamped:
         site: _limits(site, activity, len(distinct), suspects)
         for site, activity in once.sites.items()
     }
-    held = [pair.to(subject.model.point_dtype) for pair in limits.values()]
+    held = [pair.to(subject.model.input_dtype) for pair in limits.values()]
     module = Clamped(copy.deepcopy(subject.model.module), list(limits), held).eval()
     module.narrow = once.narrow
     return module

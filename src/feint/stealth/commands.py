@@ -15,7 +15,7 @@ from feint.data.classes import name_classes
 from feint.data.shards import Shard, labelled
 from feint.graph.intercept import Call
 from feint.models.files import exported, file_format, read_model
-from feint.models.load import Loaded, load_model
+from feint.models.load import LoadedModel, load_model
 from feint.models.weights import read_weights
 from feint.options import ExposureOptions
 from feint.report.section import Section
@@ -43,7 +43,7 @@ def run_exposure(**given: Any) -> Finished[Exposure]:
         return job.finish("stealth exposure", found, found.sections()[0], found.record())
 
 
-def _contents(loaded: Loaded) -> weight_diff.Contents:
+def _contents(loaded: LoadedModel) -> weight_diff.Contents:
     if loaded.onnx is None:
         module = loaded.module
         return weight_diff.Contents(
@@ -54,7 +54,7 @@ def _contents(loaded: Loaded) -> weight_diff.Contents:
     return weight_diff.Contents(contents.constants(loaded.onnx), contents.nodes(loaded.onnx))
 
 
-def _fingerprint(loaded: Loaded, run_format: int) -> str:
+def _fingerprint(loaded: LoadedModel, run_format: int) -> str:
     """The fingerprint of the model's file, by the rule for runs of this format."""
     rule = weight_diff.format_1_fingerprint if run_format == 1 else weight_diff.fingerprint
     if loaded.onnx is None:

@@ -47,11 +47,11 @@ def named_triggers(job: Job, given: Any) -> tuple[Any, list[int]]:
     """Triggers, where they may be named by position in the data or by file; and those positions."""
     if not (names := _names(given)):
         return given, []
-    source, dtype, found, rows = job.inputs.source, job.subject.model.point_dtype, [], []
+    source, dtype, found, rows = job.inputs.source, job.subject.model.input_dtype, [], []
     for name in names:
         if not name.isdecimal():
-            needs = replace(job.inputs.loaded.needs, channels=job.subject.sample.shape[1])
-            found.append(read_input(Path(name), needs, dtype))
+            input_spec = replace(job.inputs.loaded.input_spec, channels=job.subject.sample.shape[1])
+            found.append(read_input(Path(name), input_spec, dtype))
         elif int(name) < count(source):
             rows.append(int(name))
             found.append(next(shards(source, np.array(rows[-1:]), None, dtype)).x[0])

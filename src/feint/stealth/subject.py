@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from feint.data.shards import shards
 from feint.data.source import Indices, Source
 from feint.engine.batching import Batches
-from feint.models.calling import fitted
+from feint.models.calling import probe_model
 from feint.models.model import Cost, Model
 from feint.models.readout import Readout
 
@@ -47,7 +47,7 @@ class Subject:
         values = 2**20 if self.sample.is_cpu else 2**23
         size = min(256, max(4, values // self.sample[0].numel()))
         self.batches = Batches(min(size, self.most_rows or size))
-        self.model = fitted(
+        self.model = probe_model(
             replace(self.model, readout=Readout()), x, y if self.source.labelled else None
         )
         self.batches.size = self.model.most or self.batches.size
@@ -57,7 +57,7 @@ class Subject:
 
     def _read(self, start: int, stop: int | None) -> Iterator[tuple[Tensor, Tensor]]:
         rows = np.sort(self.order[start:stop])
-        return (s[1:] for s in shards(self.source, rows, self.bounds, self.model.point_dtype))
+        return (s[1:] for s in shards(self.source, rows, self.bounds, self.model.input_dtype))
 
     def stream(
         self, work: Callable[[Tensor], T], start: int = 0, stop: int | None = None

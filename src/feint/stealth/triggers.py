@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from feint.data.readers.arrays import from_arrays
 from feint.data.shards import shards
 from feint.errors import FeintError, explained, shape_text
-from feint.models.calling import fitted, require_one_output
-from feint.models.model import Model, borrow, pick_device
+from feint.models.calling import probe_model, require_one_output
+from feint.models.model import Model, pick_device, wrap_module
 from feint.runs.folder import RunFolder
 from feint.stealth.result import Scan
 from feint.stealth.subject import Subject
@@ -38,7 +38,7 @@ def read_triggers(subject: Subject, trigger: Any, target: Any) -> tuple[Tensor, 
             f"{shape_text(shape)}; give one such input, or a batch of them."
         )
     source = from_arrays(batch, np.zeros(len(batch), int))
-    parts = shards(source, None, subject.bounds, subject.model.point_dtype)
+    parts = shards(source, None, subject.bounds, subject.model.input_dtype)
     batch = torch.cat([part.x for part in parts]).to(subject.model.device)
     with torch.no_grad():
         outputs = subject.model.output(batch)
@@ -63,9 +63,14 @@ def trigger_survival(
     seed: int = 0,
 ) -> float:
     """The share of copies of one trigger that keep `target` under uniform noise up to `eps`."""
-    with borrow(model, pick_device(None, model)) as planted:
+    with wrap_module(model, pick_device(None, model)) as planted:
         return survival(
-            fitted(planted, trigger[None]), trigger, target, Linf(eps, *input_range), draws, seed
+            probe_model(planted, trigger[None]),
+            trigger,
+            target,
+            Linf(eps, *input_range),
+            draws,
+            seed,
         )
 
 

@@ -13,7 +13,7 @@ from feint.data.shards import Shard, labelled
 from feint.data.targets import read_targets
 from feint.engine.runtime import VOTES, Runtime, setup
 from feint.goals import check_classes, make_goal
-from feint.models.calling import fitted, require_one_class, require_one_output
+from feint.models.calling import probe_model, require_one_class, require_one_output
 from feint.models.model import Model
 from feint.tasks.task import Task
 from feint.threats.audio import Rooms
@@ -41,7 +41,7 @@ class Classification(Task):
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         source, options = self.source, self.options
-        model = fitted(model, first.x, first.y if source.labelled else None)
+        model = probe_model(model, first.x, first.y if source.labelled else None)
         require_one_output(model, source.labelled)
         if not source.labelled:
             require_one_class(model, first.x)

@@ -19,7 +19,7 @@ from feint.engine.batching import Batches
 from feint.engine.runtime import Runtime
 from feint.errors import FeintError
 from feint.goals import Goal
-from feint.models.calling import fitted
+from feint.models.calling import probe_model
 from feint.models.model import Model
 from feint.tasks.task import Task
 
@@ -90,8 +90,8 @@ class Embedding(Task):
             raise FeintError("Matching needs identities; put each one's inputs in its own folder.")
         found: list[Tensor] = []
         labels, batches = [], Batches(32)
-        for shard in shards(source, None, bounds, model.point_dtype):
-            model = model if found else fitted(model, shard.x, quantities=True)
+        for shard in shards(source, None, bounds, model.input_dtype):
+            model = model if found else probe_model(model, shard.x, quantities=True)
             with torch.no_grad():
                 embed = batches.map(shard.x, lambda x, m=model: m.output(x.to(m.device)).cpu())  # type: ignore[misc]
             found.append(F.normalize(embed))

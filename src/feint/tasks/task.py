@@ -13,13 +13,13 @@ from torch import Tensor
 from feint.data.classes import Classes
 from feint.data.shards import Shard, as_tensor
 from feint.data.source import Source
-from feint.data.targets import Places
+from feint.data.targets import ClassIndices
 from feint.engine.batching import Batches
 from feint.engine.engine import Engine
 from feint.engine.runtime import Runtime, setup, size_batches
 from feint.errors import FeintError
 from feint.goals import Goal
-from feint.models.calling import fitted, has_embedding, refuse_token_ids, require_one_output
+from feint.models.calling import has_embedding, probe_model, refuse_token_ids, require_one_output
 from feint.models.model import Model
 from feint.options import GoalOptions
 from feint.report.section import Figure, Section
@@ -111,7 +111,7 @@ class Task(ABC):
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         """The runtime that calls the model, tried on the `first` shard."""
-        model = fitted(model, first.x, quantities=True)
+        model = probe_model(model, first.x, quantities=True)
         require_one_output(model, labelled=False)
         return setup(model, self.goal, first.x, batch_size)
 
@@ -146,7 +146,7 @@ class Task(ABC):
         """The inverse of `record`. A stranger may have written it, so no option may name a file."""
         options = {name: record[name] for name in GoalOptions.specs() if name in record}
         if options.get("target") is not None:
-            options["target"] = Places(torch.tensor(options["target"]))
+            options["target"] = ClassIndices(torch.tensor(options["target"]))
         return options
 
     @classmethod

@@ -46,7 +46,7 @@ def _object(annotation: Any, picture: Any, category: Any) -> Object:
     return Object(box, int(category["id"]), str(category["name"]).strip())
 
 
-def from_coco(path: Path, needs: images.InputSpec) -> Source:
+def from_coco(path: Path, input_spec: images.InputSpec) -> Source:
     """A COCO file's pictures, with boxes scaled to run from 0 to 1. Crowds are left out."""
     with explained(f"{path} is not a COCO file", "it needs images, annotations and categories"):
         limits.require_file(path, limits.TABLE_BYTES)
@@ -68,7 +68,7 @@ def from_coco(path: Path, needs: images.InputSpec) -> Source:
                 objects[key].append(_object(annotation, pictures[key], categories[category]))
     root = _image_folder(path, files[0])
     files, entries = [listed_file(root, file) for file in files], list(pictures.values())
-    source = images.from_files(root, files, None, needs, str(path), paged=False)
+    source = images.from_files(root, files, None, input_spec, str(path), paged=False)
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
         for row in range(len(files)) if rows is None else rows:

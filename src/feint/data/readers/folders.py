@@ -44,7 +44,9 @@ def listed_file(root: Path, name: str) -> str:
     return next((form for form in forms if os.path.exists(root / form)), name)  # noqa: PTH110
 
 
-def from_files(root: Path, files: list[str], y: Any, needs: images.InputSpec, name: str) -> Source:
+def from_files(
+    root: Path, files: list[str], y: Any, input_spec: images.InputSpec, name: str
+) -> Source:
     """The pictures, or the clips, at these paths under `root`."""
     kinds = {Path(file).suffix.lower() in sounds.SUFFIXES: file for file in files}
     if len(kinds) > 1:
@@ -53,11 +55,11 @@ def from_files(root: Path, files: list[str], y: Any, needs: images.InputSpec, na
             "one kind."
         )
     if True in kinds:
-        return sounds.from_files(root, files, y, needs.sound, name)
-    return images.from_files(root, files, y, needs, name)
+        return sounds.from_files(root, files, y, input_spec.sound, name)
+    return images.from_files(root, files, y, input_spec, name)
 
 
-def from_folder(root: Path, needs: images.InputSpec) -> Source:
+def from_folder(root: Path, input_spec: images.InputSpec) -> Source:
     """Every file under `root`, labelled by the first folder on its path if all are in one."""
     with explained(f"{root} cannot be listed", "check its permissions"):
         files = [path.relative_to(root) for path in _files_under(root)]
@@ -67,11 +69,11 @@ def from_folder(root: Path, needs: images.InputSpec) -> Source:
     if not files:
         raise FeintError(f"{root} holds no images or clips; {layout}.")
     loose = [file for file in files if len(file.parts) == 1]
-    if len(loose) == len(files) or not needs.labels:
+    if len(loose) == len(files) or not input_spec.labels:
         lists = [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]
-        if lists and needs.labels:
+        if lists and input_spec.labels:
             raise FeintError(f"{lists[0]} might hold the labels; give that file as the data.")
-        return from_files(root, names, None, needs, str(root))
+        return from_files(root, names, None, input_spec, str(root))
     if loose:
         raise FeintError(f"{root / loose[0]} has no class; {layout}.")
     filled = {file.parts[0].lower() for file in files}
@@ -79,4 +81,4 @@ def from_folder(root: Path, needs: images.InputSpec) -> Source:
         raise unsupported.segmentation(f"{root} holds a folder of pictures and one of their masks")
     position = {name: at for at, name in enumerate(folders)}
     labels = np.array([position[file.parts[0]] for file in files])
-    return replace(from_files(root, names, labels, needs, str(root)), folders=folders)
+    return replace(from_files(root, names, labels, input_spec, str(root)), folders=folders)

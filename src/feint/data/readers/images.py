@@ -20,7 +20,7 @@ from torch import Tensor
 
 from feint import limits
 from feint.data.labels import read_labels
-from feint.data.readers.sounds import SoundNeeds
+from feint.data.readers.sounds import AudioSpec
 from feint.data.source import Chunk, Indices, Source
 from feint.errors import FeintError, explained, shape_text
 
@@ -45,7 +45,7 @@ class InputSpec:
     ragged: bool = False
     #: Whether folders stand for its classes.
     labels: bool = True
-    sound: SoundNeeds = field(default_factory=SoundNeeds)
+    sound: AudioSpec = field(default_factory=AudioSpec)
 
 
 class Page(NamedTuple):
@@ -77,13 +77,16 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     return Image.fromarray(255 - values if white_is_zero else values)
 
 
-def to_array(image: Image.Image, needs: InputSpec) -> NDArray[np.uint8]:
+def to_array(image: Image.Image, input_spec: InputSpec) -> NDArray[np.uint8]:
     """A picture as channels × height × width, upright and resized as the model needs."""
     image = _to_8_bits(image) if image.mode[0] in "IF" else ImageOps.exif_transpose(image)
-    image = image.convert("L" if needs.channels == 1 else "RGB")
-    prepared = image.info.get(PREPARED[0]) == PREPARED[1] and needs.size in (None, image.size[::-1])
-    if needs.resize and not prepared:
-        image = needs.resize(image)
+    image = image.convert("L" if input_spec.channels == 1 else "RGB")
+    prepared = image.info.get(PREPARED[0]) == PREPARED[1] and input_spec.size in (
+        None,
+        image.size[::-1],
+    )
+    if input_spec.resize and not prepared:
+        image = input_spec.resize(image)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
@@ -153,21 +156,25 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return (ImageOps.exif_transpose(image) if turned else image).size
 
 
-def decoded(pages: Callable[[], Iterator[Page]], labels: Any, needs: InputSpec) -> Iterator[Chunk]:
+def decoded(
+    pages: Callable[[], Iterator[Page]], labels: Any, input_spec: InputSpec
+) -> Iterator[Chunk]:
     """Chunks of pictures (batch × channels × height × width, uint8) with their labels."""
     # Headers are cheap, and a file that is no image is better found now than in an hour.
     modes = {
         mode for same in _by_file(pages()) for mode in _map_pages(same, lambda image: image.mode)
     }
     grey = all(Image.getmodebase(mode) == "L" and mode != "P" for mode in modes)
-    convert = partial(to_array, needs=replace(needs, channels=needs.channels or (1 if grey else 3)))
+    convert = partial(
+        to_array, input_spec=replace(input_spec, channels=input_spec.channels or (1 if grey else 3))
+    )
     stream, first, done = pages(), None, 0
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while part := list(islice(stream, _IMAGES_AT_ONCE)):
             files = pool.map(partial(_map_pages, use=convert), _by_file(part))
             arrays = [array for file in files for array in file]
             y, done = labels[done : done + len(part)], done + len(part)
-            if needs.ragged:
+            if input_spec.ragged:
                 yield from ((one[None], y[at : at + 1]) for at, one in enumerate(arrays))
                 continue
             first = first or (part[0].name, arrays[0].shape)
@@ -191,7 +198,7 @@ def _pages(root: Path, file: str) -> list[tuple[str, int | None]]:
 
 
 def from_files(
-    root: Path, files: list[str], y: Any, needs: InputSpec, name: str, paged: bool = True
+    root: Path, files: list[str], y: Any, input_spec: InputSpec, name: str, paged: bool = True
 ) -> Source:
     """The images at these paths under `root`, and their labels if there are any.
 
@@ -209,7 +216,7 @@ def from_files(
         rows = np.arange(len(inputs)) if rows is None else rows
         wanted = (inputs[row] for row in rows)
         pages = [Page(root / title, root / files[at], number) for at, title, number in wanted]
-        return decoded(lambda: iter(pages), labels[rows], needs)
+        return decoded(lambda: iter(pages), labels[rows], input_spec)
 
     source = Source(name, len(inputs), read, labelled=y is not None, folders=names)
-    return replace(source, files=[title for _, title, _ in inputs], ragged=needs.ragged)
+    return replace(source, files=[title for _, title, _ in inputs], ragged=input_spec.ragged)

@@ -25,7 +25,11 @@ _ROWS_AT_ONCE = 64
 
 
 def from_paths(
-    path: Path, frame: pd.DataFrame, label: str | None, needs: InputSpec, numerals: Sequence[str]
+    path: Path,
+    frame: pd.DataFrame,
+    label: str | None,
+    input_spec: InputSpec,
+    numerals: Sequence[str],
 ) -> Source | None:
     """The images that a column names, relative to the table; or None if no column names any."""
     suffixes = tuple(folders.SUFFIXES)
@@ -48,10 +52,10 @@ def from_paths(
         label = next(str(name) for name in frame.columns if name != column)
     _, y = split_labels(frame, label, [column], numerals)
     names = [folders.listed_file(path.parent, str(cell)) for cell in frame[column]]
-    return folders.from_files(path.parent, names, y, needs, str(path))
+    return folders.from_files(path.parent, names, y, input_spec, str(path))
 
 
-def from_parquet(path: Path, label: str | None, needs: InputSpec) -> Source | None:
+def from_parquet(path: Path, label: str | None, input_spec: InputSpec) -> Source | None:
     """The images in a column of encoded bytes, a batch at a time; or None if there is none."""
     parquet = extra("pyarrow.parquet", "tables")
     with explained(f"{path} cannot be read", "save it again as Parquet"):
@@ -91,7 +95,7 @@ def from_parquet(path: Path, label: str | None, needs: InputSpec) -> Source | No
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
         rows = np.arange(about.num_rows) if rows is None else rows
-        return images.decoded(lambda: pages(rows), labels[rows], needs)
+        return images.decoded(lambda: pages(rows), labels[rows], input_spec)
 
     names = features.get(column, {}).get("names")
     return Source(

@@ -20,7 +20,7 @@ _MAX_PEAK = 2
 
 
 @dataclass(frozen=True)
-class SoundNeeds:
+class AudioSpec:
     """The sample rate in Hz, and the length, that a model is known to need."""
 
     rate: int | None = None
@@ -46,18 +46,18 @@ def decoded(path: Path) -> tuple[Any, int]:
     return samples, rate
 
 
-def from_files(root: Path, files: list[str], y: Any, needs: SoundNeeds, name: str) -> Source:
+def from_files(root: Path, files: list[str], y: Any, input_spec: AudioSpec, name: str) -> Source:
     """The clips at these paths under `root`, each at its own length unless one is asked for."""
     labels, names = read_labels(y, len(files))
     # Decoding is cheap beside a search, and a broken clip is better found now than in an hour.
     rates = {decoded(root / file)[1]: file for file in files}
-    if needs.rate is None and len(rates) > 1:
+    if input_spec.rate is None and len(rates) > 1:
         (one, first), (other, second) = list(rates.items())[:2]
         raise FeintError(
             f"{first} is at {one:,} Hz but {second} is at {other:,}; give the model's own rate "
             "with --rate."
         )
-    rate = needs.rate or next(iter(rates))
+    rate = input_spec.rate or next(iter(rates))
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
         for row in range(len(files)) if rows is None else rows:
@@ -66,8 +66,8 @@ def from_files(root: Path, files: list[str], y: Any, needs: SoundNeeds, name: st
                 from scipy.signal import resample_poly  # slow to import
 
                 samples = resample_poly(samples, rate, own)
-            if needs.seconds is not None:
-                length = max(1, round(needs.seconds * rate))
+            if input_spec.seconds is not None:
+                length = max(1, round(input_spec.seconds * rate))
                 samples = np.pad(samples[:length], (0, max(0, length - len(samples))))
             yield samples.clip(-1, 1)[None], labels[row : row + 1]
 

@@ -29,7 +29,7 @@ class Table:
     values: NDArray[np.float64]
     texts: dict[int, list[str]]
 
-    def knowing(self, categories: Mapping[str, Sequence[str]]) -> Table:
+    def with_categories(self, categories: Mapping[str, Sequence[str]]) -> Table:
         """The same table, whose text columns may also take the `categories` of a model's encoder.
 
         A word that differs from one of those only in Unicode form or in outer spaces becomes it.

@@ -27,7 +27,7 @@ _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
 _FILTER = 5
 
 
-class Unmasked(nn.Module):
+class BPDA(nn.Module):
     """A module's exact outputs, with the gradient of the arithmetic that produced them."""
 
     filter: Tensor | None

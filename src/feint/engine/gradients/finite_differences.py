@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feint.engine.batching import Batches
 from feint.engine.engine import Engine
-from feint.engine.gradients.bpda import Unmasked
+from feint.engine.gradients.bpda import BPDA
 from feint.goals import Goal
 from feint.models.model import Model
 from feint.threats.threat import Threat
@@ -81,7 +81,7 @@ class Softened(Transfer):
     softens = True
 
     def __init__(self, model: Model, goal: Goal, width: float) -> None:
-        self._soft, self._width = Unmasked(model.module, bridge=False), width
+        self._soft, self._width = BPDA(model.module, bridge=False), width
         self._soft.exact = False
         super().__init__(model, goal, replace(model, module=self._soft, differentiable=True))
 

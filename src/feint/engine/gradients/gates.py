@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from feint.engine.engine import Engine
-from feint.engine.gradients.bpda import Unmasked
+from feint.engine.gradients.bpda import BPDA
 
 #: So many of each input's nearest gates are attacked.
 FEW_GATES = 8
@@ -13,7 +13,7 @@ FEW_GATES = 8
 def read_gates(engine: Engine, points: Tensor, y: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The margins; and for each choice, as inputs × gates, values whose signs are its outcome."""
     margins = engine.goal.margins(engine.model(points), y)
-    assert isinstance(engine.model.module, Unmasked)
+    assert isinstance(engine.model.module, BPDA)
     gates, count = engine.model.module.gates, len(points)
     gates = [gate.reshape(1, 1).expand(count, 1) if gate.numel() == 1 else gate for gate in gates]
     return margins, [gate.reshape(count, -1) for gate in gates if not gate.numel() % count]
@@ -26,7 +26,7 @@ def count_gates(engine: Engine, x: Tensor, y: Tensor) -> int:
         few = torch.arange(size) % len(x)
         with torch.enable_grad():
             gates = read_gates(engine, x[few].requires_grad_(), y[few])[1]
-        assert isinstance(engine.model.module, Unmasked)
+        assert isinstance(engine.model.module, BPDA)
         every = len(gates) == len(engine.model.module.gates)
         counts.add(sum(gate.shape[1] for gate in gates) * every)
     return counts.pop() if len(counts) == 1 else 0

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from feint.engine.gradients.relaxation import slope_of
 from feint.models.model import Model
-from feint.models.readout import Readout, are_shares
+from feint.models.readout import Readout, are_probabilities
 
 #: Of an ensemble, so many members are tried.
 _MOST = 3
@@ -65,7 +65,7 @@ def inner_models(model: Model, x: Tensor) -> Iterator[tuple[str, Model]]:
         if part is not model.module and given == shape and out.shape == scores.shape
     }
     for part, out in list(found.items())[-_MOST:]:
-        readout = Readout(log=are_shares(out))
+        readout = Readout(log=are_probabilities(out))
         plain = replace(model, readout=readout, differentiable=True, pick=0)
         yield "transferred from its inner network", replace(plain, module=part)
         bypass = _Bypass(model.module, part)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from feint.engine.engine import Engine
 from feint.engine.gradients import agreement, surrogate
-from feint.engine.gradients.bpda import Unmasked
+from feint.engine.gradients.bpda import BPDA
 from feint.engine.gradients.finite_differences import Differences, Softened, Transfer
 from feint.engine.gradients.gates import FEW_GATES, count_gates
 from feint.engine.gradients.inner_model import inner_models
@@ -45,9 +45,9 @@ class _Guide(NamedTuple):
     drop: float
 
 
-def unmasked(exact: Engine, bridge: bool = False, width: float = 0.0) -> Engine:
-    """An engine with the gradient that the model's arithmetic implies. See `Unmasked`."""
-    module = Unmasked(exact.model.module, bridge, width)
+def bpda_engine(exact: Engine, bridge: bool = False, width: float = 0.0) -> Engine:
+    """An engine with the gradient that the model's arithmetic implies. See `BPDA`."""
+    module = BPDA(exact.model.module, bridge, width)
     engine = Engine(replace(exact.model, module=module, differentiable=True), exact.goal)
     engine.interior = exact.interior
     return engine
@@ -83,12 +83,12 @@ class GradientSelection:
         """
         diagnosis = self.runtime.diagnosis
         if self.discrete == self.blind and not deep:
-            bridged = unmasked(self.exact, bridge=True)
+            bridged = bpda_engine(self.exact, bridge=True)
             if self._agreement(bridged, "across", 1, 16) >= _TRUE:  # it only coarsens its input
                 self.runtime.use_gradients(_BRIDGED, bridged)
                 return None
         if self.blind & ops.CHOICES:
-            diagnosis.gated = unmasked(self.exact, width=_WIDTHS[0])
+            diagnosis.gated = bpda_engine(self.exact, width=_WIDTHS[0])
             diagnosis.gates = self._tried(partial(count_gates, diagnosis.gated), 2, 0)
         cause = self._restore()
         if cause is not None:
@@ -129,7 +129,7 @@ class GradientSelection:
         cause: GradientFault | None = None
         if self.discrete:
             cause = "blind"
-        elif exact.model.gives_labels:
+        elif exact.model.returns_labels:
             cause = "labels"
         elif self._jumps(exact, "random", 64) or self._jumps(exact, "across", 32):
             cause = "jumps"
@@ -158,15 +158,15 @@ class GradientSelection:
         exact, model = self.exact, self.exact.model
         few = self.x[: min(16, self.runtime.batches.size)].to(model.device)
         yield "the model's own", exact
-        yield "restored from its arithmetic", unmasked(exact)
+        yield "restored from its arithmetic", bpda_engine(exact)
         for width in _WIDTHS if self.blind & ops.CHOICES else ():
-            yield "restored, with its choices relaxed", unmasked(exact, width=width)
+            yield "restored, with its choices relaxed", bpda_engine(exact, width=width)
             yield "the model's, with its choices made soft", Softened(model, exact.goal, 2 * width)
-        yield _BRIDGED, unmasked(exact, bridge=True)
+        yield _BRIDGED, bpda_engine(exact, bridge=True)
         with suppress(FeintError, RuntimeError):
             if model.prepared(few).ndim == 4 and model.most is None:
-                engine = unmasked(exact, bridge=True)
-                assert isinstance(engine.model.module, Unmasked)
+                engine = bpda_engine(exact, bridge=True)
+                assert isinstance(engine.model.module, BPDA)
                 moved = self.threat.step(few, few, agreement.noise_like(few))
                 engine.model.module.fit_filter(model.prepared(few), model.prepared(moved))
                 yield "restored, with its preprocessing as a filter", engine

@@ -96,12 +96,12 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
             found.append(np.array(rows[: len(x)]))
         return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
 
-    needs = InputSpec()
+    input_spec = InputSpec()
     if len(shape) == 3 and None not in shape:
         channels, *size = shape if shape[0] in (1, 3) else (shape[2], *shape[:2])
-        needs = InputSpec(channels, centre_crop(*size))  # type: ignore[arg-type]
+        input_spec = InputSpec(channels, centre_crop(*size))  # type: ignore[arg-type]
     elif len(shape) == 3:
-        needs = InputSpec(next((n for n in shape[::2] if n in (1, 3)), None))
+        input_spec = InputSpec(next((n for n in shape[::2] if n in (1, 3)), None))
     try:
         if whole:
             raise ValueError("it takes whole numbers")
@@ -110,8 +110,8 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
     except Exception as error:
         function = RuntimeOnly(run, proto)
         function.convert = as_array
-        return function, needs, brief(error).partition(": ")[2]
-    return graph, needs, None
+        return function, input_spec, brief(error).partition(": ")[2]
+    return graph, input_spec, None
 
 
 def _compare(

@@ -13,7 +13,7 @@ from feint.goals import Losses
 from feint.search.batch import Batch, MarginTracker
 from feint.search.loop import descend
 from feint.search.schedule import Effort
-from feint.search.scheduler import Findings
+from feint.search.scheduler import SearchStats
 from feint.search.state import AttackState
 from feint.threats.threat import per_row
 
@@ -46,7 +46,7 @@ def _run(engine: Engine, batch: Batch, steps: int, length: float) -> tuple[Tenso
     return tracker.points, tracker.values
 
 
-def adam_search(state: AttackState, effort: Effort) -> Findings:
+def adam_search(state: AttackState, effort: Effort) -> SearchStats:
     """Lower the goal's loss, which is below zero once there is nothing left to gain."""
     runtime, goal, threat = state.runtime, state.runtime.goal, state.threat
     todo, misled = state.survivors(), torch.zeros_like(state.alive)
@@ -79,4 +79,4 @@ def adam_search(state: AttackState, effort: Effort) -> Findings:
     left, gaining = state.survivors(), before - lowest > 0.25 * lowest
     flat = ((lowest == clean) | (runtime.model.cost.backward == backward)) & (threat.eps > 0)
     state.conclude({"flat": flat, runtime.diagnosis.cause: True, "gaining": gaining})
-    return Findings(flat=int(flat[left].sum()), still_falling=bool(gaining[left].any()))
+    return SearchStats(flat=int(flat[left].sum()), still_falling=bool(gaining[left].any()))

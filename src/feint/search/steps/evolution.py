@@ -14,7 +14,7 @@ from torch import Tensor
 
 from feint.engine.engine import Engine
 from feint.search.batch import Batch, MarginTracker, Start
-from feint.search.loop import Descent
+from feint.search.steps.pgd import Descent
 from feint.search.windows import patchy, windows
 
 #: The share of a child that comes from its second parent, and those of the regions that mutate.

@@ -36,7 +36,7 @@ class _State:
 class GateDescent:
     """Each run pushes one gate the other way, and holds it there while it lowers the margin."""
 
-    #: An engine on an `Unmasked` module that relaxes its choices.
+    #: An engine on a `BPDA` module that relaxes its choices.
     gated: Engine
     gates: int
     steps: int = 24

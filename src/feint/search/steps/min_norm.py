@@ -9,7 +9,8 @@ from torch import Tensor
 
 from feint.engine.engine import Engine
 from feint.search.batch import Batch, Tracker
-from feint.search.loop import Descent, descend
+from feint.search.loop import descend
+from feint.search.steps.pgd import Descent
 from feint.threats.threat import per_row
 
 
