@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -23,13 +24,15 @@ from torch import nn
 from typer.testing import CliRunner
 
 import feint
+from feint.attacks import METHODS
 from feint.cli import app
 from feint.data.classes import Classes
 from feint.data.readers.images import InputSpec, centre_crop
 from feint.data.readers.sounds import AudioSpec
 from feint.defences import api
 from feint.models import load, timm
-from feint.threats.lp import THREATS
+from feint.tasks import TASKS
+from feint.threats.threat import THREATS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -113,8 +116,9 @@ def run(line):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_page(page, project, monkeypatch):
-    monkeypatch.setitem(THREATS, "darkening", None)
+def test_a_page(page, project, request):
+    for registry, name in ((THREATS, "darkening"), (TASKS, "tag"), (METHODS, "brighten")):
+        request.addfinalizer(partial(registry.pop, name, None))
     names = {"feint": feint, "model": trained("mlp"), "x": X[:400], "y": Y[:400]}
     names |= {"my_training": lambda model, x, y: model, "one_input": X[1500]}
     blocks = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S)

@@ -33,6 +33,7 @@ from feint.models.readout import Readout, are_probabilities
 from feint.models.refusals import no_tolerance
 from feint.randomness import seeded
 from feint.search.batch import Batch
+from feint.tasks import task_named
 from feint.threats.lp import make_threat
 from feint.threats.threat import Threat, per_row
 
@@ -165,7 +166,7 @@ def open_problem(
     check(name, threat, goal, eps is not None)
     seed = typed.whole("seed", options.get("seed", 0), 0)
     loaded = load_model(model)
-    if loaded.task == "measure" and not isinstance(goal, Moved):
+    if "tolerance" in task_named(loaded.task).takes and not isinstance(goal, Moved):
         raise no_tolerance()
     module = loaded.module
     device = x.device if isinstance(x, Tensor) and isinstance(module, Function) else None

@@ -80,7 +80,7 @@ EffortName = Literal["quick", "standard", "thorough"]
 EFFORTS = {
     "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2),
     "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
-    "thorough": Effort(6, 2, 100_000, 800, 8000, _REPEATED, _SEARCH, runs=5, climb=9600),
+    "thorough": Effort(6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH, runs=5, climb=9600),
 }
 
 
@@ -125,6 +125,7 @@ _EVOLUTION = Evolution(("best", "nudged", "nudged"), 4, _FINE, _FINE, _FINEST)
 #: These take turns above the others, without end.
 _TOP: tuple[Method, ...] = (
     _descent("restarts", 30, _adaptive(0.15, "patchy"), _TRUE, _adaptive(0.05, "shaken", 0.5)),
+    RandomSearch("random search", 400, shares=(0.4, 0.002)),
     _EVOLUTION,
     _descent("restarts", 30, _adaptive(0.5, "random"), _TRUE, _adaptive(0.03, "patchy")),
     _EVOLUTION,

@@ -93,7 +93,8 @@ class Scheduler:
         ladder = Ladder(first_steps, self.effort, self.calibration.chances)
         # Where finite differences or single calls have the last word, its gains say little.
         estimated = runtime.diagnosis.differences is None and not runtime.by_single_calls
-        ladder.climb(persist=estimated and runtime.diagnosis.cause is None)
+        # Going on cannot settle a model that is not followed, and climbing has a budget of its own.
+        ladder.climb(persist=estimated and not runtime.diagnosis.cause and not self.effort.climb)
         findings.chances = ladder.chances().tolist()
         if first_steps.mobility.any():
             findings.mobility = [float(f"{value:.3g}") for value in first_steps.mobility.tolist()]

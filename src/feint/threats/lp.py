@@ -141,12 +141,13 @@ class L1(_Sparse):
     """The changes to all values add up to at most `eps`."""
 
     name, dual, stride, memory = "l1", torch.inf, 1.0, 0.6
+    longest_share = 0.99
     closed_form = True
     wording = "changes that add up to at most {} (L1)"
 
     def strides(self, radii: Tensor, shares: Tensor | float) -> Tensor:
         # Only a very long step reaches a corner, but a network is best followed with short ones.
-        return radii * (shares + 30 * shares**10)
+        return radii * (shares**0.5 + 30 * (shares >= 1))
 
     def norm(self, change: Tensor) -> Tensor:
         return change.flatten(1).abs().sum(1)

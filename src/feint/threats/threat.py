@@ -94,6 +94,8 @@ class Threat(ThreatModel):
     random_stride: ClassVar[float] = 1.0
     #: The share of what the projection cut off that a descent carries into its next step.
     memory: ClassVar[float] = 0.0
+    #: The longest step of a descent of more than two steps, as a share of `stride`.
+    longest_share: ClassVar[float] = 1.0
     #: Whether sizes are counts.
     whole: ClassVar[bool] = False
     #: Whether `eps` is a share of each input's own norm.

@@ -71,6 +71,8 @@ class Descent:
         table = batch.x.new_tensor(
             [[plan.at(step, self.steps, separable) for plan in self.plans] for step in steps]
         )
+        if self.steps > 2:
+            table[..., 1].clamp_(max=batch.threat.longest_share)
         momenta = batch.x.new_tensor([plan.momentum for plan in self.plans])
         shrinks = batch.x.new_tensor([_SHRINK if plan.adaptive else 1 for plan in self.plans])
         adaptive = separable and any(plan.adaptive for plan in self.plans)
