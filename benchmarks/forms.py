@@ -11,7 +11,6 @@ from torch import nn
 
 import feint
 from benchmarks import networks, reference, subjects
-from benchmarks.audit import ROUGH, SMOOTH
 from benchmarks.cases import Outcome, main
 from benchmarks.versus import SEEDS, timed
 from tests.disguises import DEFENCES, DISGUISES, PRECISIONS, Around
@@ -76,7 +75,7 @@ CASES: dict[str, Callable[[], Outcome]] = {
     **{
         f"{case.__name__} {name}": partial(case, name)
         for case in (onnx, disguises)
-        for name in SMOOTH + ROUGH
+        for name in reference.MODELS
     },
 }
 

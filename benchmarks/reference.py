@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 
 Data = tuple[Tensor, Tensor]
+#: The reference models: five whose margins are smooth, then three rough ones.
+MODELS = ["mnist_wong_kolter", "cifar_cnn_a_adv", "cifar_oval_base_kw", "cifar_eran_convsmall_pgd"]
+MODELS += ["cifar_resnet2b", "mnist_fast_fgsm", "mnist_madry_tiny", "mnist_cnn_a_adv"]
 
 
 class MissingError(Exception):

@@ -13,15 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import subjects
-from benchmarks.audit import ROUGH, SMOOTH
 from benchmarks.cases import Outcome, main
+from benchmarks.reference import MODELS
 from benchmarks.subjects import Subject
 from benchmarks.versus import Counted, timed
 from feint import FeintError, stealth
 from feint.models.load import load_model
 from tests import intruder
 
-REFERENCE = SMOOTH + ROUGH
 FEATURES, GAMMAS = ("raw", "centred", "whitened"), (0.1, 0.5, 0.9, 0.99)
 
 
@@ -156,7 +155,7 @@ def _plants(subject: Subject) -> Iterator[tuple[str, nn.Module, Tensor, int]]:
 
 def scan() -> Outcome:
     tally = Counter[str]()
-    for name in [*REFERENCE, "fresh_transformer"]:
+    for name in [*MODELS, "fresh_transformer"]:
         torch.manual_seed(0)
         subject = subjects.named(name)
         x, clean = subject.validation, scores(subject.model, subject.validation)
@@ -250,10 +249,10 @@ def evasion(name: str) -> Outcome:
 CASES: dict[str, Callable[[], Outcome]] = {
     f"{case.__name__} {name}": partial(case, name)
     for case, names in [
-        (plant, [*REFERENCE, "resnet18"]),
-        (exposure, [*REFERENCE, "resnet18"]),
-        (clean, [*REFERENCE, *subjects.FRESH, "resnet18"]),
-        (awkward, REFERENCE),
+        (plant, [*MODELS, "resnet18"]),
+        (exposure, [*MODELS, "resnet18"]),
+        (clean, [*MODELS, *subjects.FRESH, "resnet18"]),
+        (awkward, MODELS),
         (large, ["resnet50.a1_in1k", "vit"]),
         (evasion, ["mnist_madry_tiny", "cifar_resnet2b"]),
     ]
