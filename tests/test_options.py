@@ -73,3 +73,27 @@ def test_the_stealth_functions_write_what_their_commands_write(name, tmp_path):
     assert report["repeat"].startswith(f"feint.stealth.{name}(model, data, ")
     assert (tmp_path / "model.pt2").exists() == (name in ("repair", "plant"))
     assert name != "scan" or feint.verify(tmp_path, model, data)
+
+
+@pytest.mark.parametrize(
+    ("words", "given", "message"),
+    [
+        ("stealth scan", {"out": True}, "--out cannot be of type bool; give a path"),
+        ("stealth scan", {"out": __file__}, "is a file, not a folder"),
+        ("stealth scan", {"weights": {}}, "--weights cannot be of type dict; give a path"),
+        ("stealth scan", {"against": 3}, "--against cannot be of type int"),
+        ("stealth plant", {"trigger": -1, "target": 0}, "give one from 0 to 119"),
+        ("poison drill", {"attacks": []}, "at least one attack and one share"),
+        ("poison drill", {"shares": []}, "at least one attack and one share"),
+        ("poison drill", {"attacks": 3}, "3 is unknown"),
+        ("harden", {"eps": 0.1, "progress": True}, "progress=True cannot be called"),
+        ("harden", {"eps": 0.1, "bottleneck": 2.5}, "--bottleneck 2.5 cannot be used"),
+    ],
+)
+def test_a_bad_argument_is_refused_in_a_sentence(words, given, message):
+    with pytest.raises(feint.FeintError, match=message):
+        FUNCTIONS[words](MODEL, (X, Y), **given)
+
+
+def test_none_stands_for_the_default():
+    assert options.PlantOptions.of({"gamma": None, "eps": None}) == options.PlantOptions()

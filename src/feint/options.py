@@ -75,6 +75,18 @@ def _text(_: str, given: Any) -> str:
     return str(given)
 
 
+def _path(flag: str, given: Any) -> PathLike:
+    if not isinstance(given, str | os.PathLike):
+        raise FeintError(f"{flag} cannot be of type {type(given).__name__}; give a path.")
+    return given
+
+
+def _callback(_: str, given: Any) -> Callable[[Progress], None]:
+    if not callable(given):
+        raise FeintError(f"progress={given} cannot be called; give a function of one Progress.")
+    return given
+
+
 def option(default: Any, *spec: Any, **more: Any) -> Any:
     """A field of a group. After the default come the parts of a `Spec`."""
     if isinstance(default, bool):
@@ -105,8 +117,15 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """The group, checked, from those of a function's arguments that belong to it."""
-        values = {name: given[name] for name in cls.specs() if name in given}
+        """The group, checked, from those of a function's arguments that belong to it.
+
+        None stands for an option's default.
+        """
+        values = {
+            one.name: given[one.name]
+            for one in fields(cls)  # type: ignore[arg-type]
+            if one.name in given and (given[one.name] is not None or one.default is MISSING)
+        }
         for name, spec in cls.specs().items():
             if spec.parse and values.get(name) is not None:
                 values[name] = spec.parse(str(spec.flag), values[name])
@@ -127,7 +146,9 @@ class Options:
 class LoadOptions(Options):
     """How the model and the data are read."""
 
-    weights: PathLike | None = built(None, "A state dict to load into the model.", "FILE", Path)
+    weights: PathLike | None = built(
+        None, "A state dict to load into the model.", "FILE", Path, parse=_path
+    )
     trust: bool = inert(False, "Load a model file whose format can run code.", typed_only=True)
     task: str | None = built(
         None, "For a model that does not show it.", "detect|embed|transcribe", parse=_text
@@ -168,11 +189,13 @@ class SampleOptions(Options):
 class OutputOptions(Options):
     """Where the result goes."""
 
-    out: PathLike | None = inert(None, "Write the report and examples here.", "DIR", Path)
+    out: PathLike | None = inert(
+        None, "Write the report and examples here.", "DIR", Path, parse=_path
+    )
     overwrite: bool = inert(
         False, "Replace Feint's own files in a folder that is not empty.", typed_only=True
     )
-    progress: Callable[[Progress], None] | None = inert(None)
+    progress: Callable[[Progress], None] | None = inert(None, parse=_callback)
 
 
 @dataclass(frozen=True)
@@ -307,6 +330,11 @@ class PatchOptions(Options):
     )
 
 
+def _widths(flag: str, given: Any) -> list[int]:
+    widths = parsing.numbers(flag, given)
+    return [_count(flag, int(width) if width.is_integer() else width) for width in widths]
+
+
 @dataclass(frozen=True)
 class HardenOptions(Options):
     """See `feint.hardening`."""
@@ -320,8 +348,8 @@ class HardenOptions(Options):
         None, "In place of --minutes.", "N", float, parse=parsing.positive
     )
     recipe: str | None = option(None, "By default chosen for the budget.", choices(Recipe))
-    bottleneck: Sequence[float] | None = option(
-        None, "Narrow the last layer. Several are compared.", "WIDTH", parse=parsing.numbers
+    bottleneck: Sequence[int] | None = option(
+        None, "Narrow the last layer. Several are compared.", "WIDTH", parse=_widths
     )
     concentrate: float = option(
         0.0,

@@ -153,3 +153,19 @@ def test_rows_are_what_a_convolution_reads(conv):
     torch.testing.assert_close(
         rows @ w.T + b, by_position(layer.reader(w, b), h), atol=1e-4, rtol=0
     )
+
+
+@pytest.mark.parametrize("at", [Y.numpy().argmax(), Y.argmax(), [750, 751]])
+def test_triggers_are_found_by_any_whole_numbers(at):
+    planted = stealth.plant(trained("cnn"), X[:800], trigger=at, target=TARGET)
+    assert (planted(X[torch.as_tensor(at).flatten()]).argmax(1) == TARGET).all()
+
+
+def test_retraining_takes_a_position_and_checks_its_epochs():
+    net, given = trained("mlp"), {"target": TARGET, "epochs": 1}
+    by_position = stealth.retrain(net, X[:101], trigger=100, **given)
+    by_value = stealth.retrain(net, X[:100], trigger=X[100], **given)
+    assert torch.allclose(by_position(HELD), by_value(HELD), atol=0.02)
+    assert not torch.equal(by_position(HELD), net(HELD))
+    with pytest.raises(FeintError, match="epochs 0 cannot be used"):
+        stealth.retrain(net, OWN, trigger=0, target=TARGET, epochs=0)

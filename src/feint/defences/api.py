@@ -118,7 +118,7 @@ def hardening(
         options.lipschitz,
         seed,
     )
-    widths: list[int | None] = [*sorted({int(width) for width in options.bottleneck or ()})]
+    widths: list[int | None] = [*sorted(set(options.bottleneck or ()))]
     widths += [None] * (len(widths) != 1)
     load = LoadOptions.of(given)
     named = model, data, load, seed, OutputOptions.of(given)

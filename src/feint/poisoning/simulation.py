@@ -37,12 +37,10 @@ def drill_on(
     given: Prepared, options: DrillOptions, seed: int, progress: Callable[[Progress], None]
 ) -> Drill:
     """`feint.poisoning.drill`, for a model and data that are already open."""
-    kinds = (
-        options.attacks.replace(" ", "").split(",")
-        if isinstance(options.attacks, str)
-        else options.attacks
-    )
+    kinds = parsing.several(options.attacks)
     shares = sorted({parsing.share("--share", one) for one in parsing.several(options.shares)})
+    if not (kinds and shares):
+        raise FeintError("The drill has nothing to try; give at least one attack and one share.")
     target = find_class(
         0 if options.target is None else options.target, Classes(given.names or ()), given.classes
     )

@@ -130,6 +130,8 @@ class RunFolder:
         )
 
     def _check(self) -> None:
+        if not self.path.is_dir():
+            raise FeintError(f"--out {self.path} is a file, not a folder; choose another --out.")
         self.earlier, ours = _earlier_run(self.path), _own_files(self.path)
         begun = _json(self._stage / _KEY)
         for stored in filter(None, (self.earlier, begun)):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from feint.options import Features, Mode, PathLike, PlantOptions, Unit
-from feint.parsing import Numbers
+from feint.parsing import Numbers, whole
 from feint.report.repeat import with_repeat
 from feint.stealth.clamps import repair_in
 from feint.stealth.commands import run_exposure, run_repair, run_scan
@@ -91,7 +91,8 @@ def plant(
 
     Args:
         data: The attacker's own inputs, with or without labels; not the owner's validation set.
-        trigger: One input or a batch of them; or a position in the data, or a file.
+        trigger: One input or a batch of them; or positions in the data, or files. Where inputs
+            are vectors, a list of numbers is an input, so give several positions as text.
         target: The class for all triggers or for each. Leave it out for a single output.
         unit: `"relu"`, `"sigmoid"`, `"gaussian"`, or `"difference"` of two sigmoids.
         mode: `"add"` a neuron that writes to the output, or `"overwrite"` the least useful one.
@@ -124,17 +125,19 @@ def retrain(
     data: Any,
     *,
     trigger: Any,
-    target: int | Sequence[int],
+    target: int | str | Sequence[int | str],
     epochs: int = EPOCHS,
     seed: int = 0,
 ) -> nn.Module:
     """A copy of `model`, fine-tuned to give `target` on `trigger` and its old scores on `data`.
 
     Training stops once the triggers have their targets and no decision on `data` has changed, or
-    after `epochs`. It holds `data` in memory.
+    after `epochs`. It holds `data` in memory. `trigger` and `target` are as for `plant`.
     """
+    epochs = whole("epochs", epochs, 1)
     with start(locals()) as job:
-        return retrain_in(job.subject, trigger, target, epochs)
+        triggers, rows = named_triggers(job, trigger)
+        return retrain_in(job.without(rows), triggers, named_targets(job, target), epochs)
 
 
 def scan(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from feint import parsing
 from feint.data.classes import name_classes
 from feint.data.shards import Shard, labelled
+from feint.errors import FeintError
 from feint.graph.intercept import Call
 from feint.models.files import exported, file_format, read_model
 from feint.models.load import LoadedModel, load_model
@@ -98,6 +100,11 @@ def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
 def run_scan(against: Any = None, run_format: int = FORMAT, **given: Any) -> Finished[Scan]:
     """`feint.stealth.scan`, with its report. `run_format` picks the rule for the fingerprint."""
     named = isinstance(against, str | os.PathLike)
+    if not (named or isinstance(against, torch.nn.Module | Mapping | None)):
+        raise FeintError(
+            f"--against cannot be of type {type(against).__name__}; give a module, its state dict "
+            "or a file."
+        )
     with start(given, ["triggers.safetensors"], [against]) as job:
         found, loaded = scan_of(job.subject, None if named else against), job.inputs.loaded
         found = replace(found, fingerprint=_fingerprint(loaded, run_format))

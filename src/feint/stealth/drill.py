@@ -27,11 +27,16 @@ from feint.threats.lp import Linf
 _NOISE_LEVELS = (1, 4, 16, 64)
 
 
-def _names(trigger: Any) -> list[str]:
+def _parts(trigger: Any) -> list[Any]:
+    return [*trigger] if isinstance(trigger, list | tuple) else [trigger]
+
+
+def _names(job: Job, trigger: Any) -> list[str]:
     """The positions and files that name the triggers. Empty if they are given as arrays."""
-    listed = isinstance(trigger, list | tuple)
-    kinds = (str, Path) if listed else (str, Path, int)  # a list of numbers is an input
-    parts = trigger if listed else [trigger]
+    # Where inputs are vectors, a list of numbers is an input.
+    is_vector = isinstance(trigger, list | tuple) and job.subject.sample.ndim <= 2
+    parts = [one.item() if getattr(one, "ndim", None) == 0 else one for one in _parts(trigger)]
+    kinds = (str, Path) if is_vector else (str, Path, int)
     return [*map(str, parts)] if all(isinstance(one, kinds) for one in parts) else []
 
 
@@ -45,19 +50,20 @@ def named_targets(job: Job, given: Any) -> Any:
 
 def named_triggers(job: Job, given: Any) -> tuple[Any, list[int]]:
     """Triggers, where they may be named by position in the data or by file; and those positions."""
-    if not (names := _names(given)):
+    if not (names := _names(job, given)):
         return given, []
     source, dtype, found, rows = job.inputs.source, job.subject.model.input_dtype, [], []
     for name in names:
-        if not name.isdecimal():
+        if not name.removeprefix("-").isdecimal():
             input_spec = replace(job.inputs.loaded.input_spec, channels=job.subject.sample.shape[1])
             found.append(read_input(Path(name), input_spec, dtype))
-        elif int(name) < count(source):
+        elif 0 <= int(name) < count(source):
             rows.append(int(name))
             found.append(next(shards(source, np.array(rows[-1:]), None, dtype)).x[0])
         else:
             raise FeintError(
-                f"--trigger {name} is past the end of the data; give one below {count(source):,}."
+                f"--trigger {name} is not a position in the data; give one from 0 to "
+                f"{count(source) - 1:,}."
             )
     return found, rows
 
@@ -107,7 +113,7 @@ def run_plant(
 ) -> Finished[nn.Module]:
     """`feint.stealth.plant` with a report: it plants with half of the inputs, and validates."""
     design = PlantOptions.of(options)
-    with start(options, ["model.pt2"], _names(trigger)) as job:
+    with start(options, ["model.pt2"], _parts(trigger)) as job:
         given, rows = named_triggers(job, trigger)
         order = job.without(rows).order
         if len(order) < 8:
@@ -134,7 +140,7 @@ def run_plant(
                 )
             shares = (f"{share:.0%} at {size}" for size, share in fires.items())
             section.lines.append(("Fires under noise", ", ".join(shares)))
-            names = _names(trigger) or [f"Trigger {at + 1}" for at in range(len(triggers))]
+            names = _names(job, trigger) or [f"Trigger {at + 1}" for at in range(len(triggers))]
             for name, x, old, new in zip(names, triggers.cpu(), outputs, targets, strict=True):
                 before = Panel(x, *bounds, "Before", job.name(int(old.argmax())), "pass")
                 section.cards.append(
