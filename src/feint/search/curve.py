@@ -67,10 +67,10 @@ def search_curve(
     steps = smallest.sizes.new_tensor(findings.radii)
     erratic = is_erratic(state)
     # The descent has done some of the work, unless it is erratic.
-    effort = effort.widened() if erratic else replace(effort, budget=effort.budget // 2)
+    effort = effort.widened() if erratic else replace(effort, price=effort.price / 4)
     while len(fooled := fooled[smallest.sizes[fooled] > steps[0]]):
         below = steps[torch.searchsorted(steps, smallest.sizes[fooled]) - 1]
-        smaller = state.among(fooled, below)
+        smaller = state.among(fooled, below, len(state.x) * len(below.unique()))
         more = Scheduler(smaller, effort, findings if findings.chances else calibration).run()
         findings = replace(
             findings,

@@ -103,7 +103,7 @@ class Ladder:
         """The inputs likeliest to be fooled yet, if so many may be that the figure is in doubt."""
         risks = self.risks()
         count = min(at_most(float(risks.sum())), len(self.state.survivors()))
-        return risks.topk(count * (count > UNSETTLED_SHARE * len(risks))).indices
+        return risks.topk(count * (count > UNSETTLED_SHARE * self.state.outcomes)).indices
 
     def _gaps_now(self) -> Tensor:
         """Each candidate's gap, or infinity if it has yet to take its first step."""

@@ -31,7 +31,10 @@ class AttackState:
         seed: int,
         on_batch: Callable[[AttackState], None] = lambda _: None,
         radii: Tensor | None = None,
+        outcomes: int | None = None,
     ) -> None:
+        #: How many outcomes the figures count: on a curve, each of a shard's inputs at each radius.
+        self.outcomes = outcomes or len(x)
         self.radii = threat.radii(x) if radii is None else radii
         self.runtime, self.threat, self.x, self.y = runtime, threat, x, y
         self.generator = torch.Generator(x.device).manual_seed(seed)
@@ -228,8 +231,8 @@ class AttackState:
         if len(inputs):
             self.falls[name] = self.falls.get(name, 0) + len(inputs)
 
-    def among(self, inputs: Tensor, radii: Tensor) -> AttackState:
+    def among(self, inputs: Tensor, radii: Tensor, outcomes: int) -> AttackState:
         """A new state for some of the inputs, each with a radius of its own."""
         seed = int(torch.randint(2**62, (), generator=self.generator, device=self.x.device))
         given = self.threat, self.x[inputs], self.y[inputs], seed
-        return AttackState(self.runtime, *given, lambda _: self.on_batch(self), radii)
+        return AttackState(self.runtime, *given, lambda _: self.on_batch(self), radii, outcomes)
