@@ -16,6 +16,8 @@ from torch import Tensor
 from feint.graph import ops
 
 Rule = Callable[..., Tensor]
+#: How much further from zero, in widths. More would hide the quiet bands of a spectrogram.
+_FLOOR = 0.03
 
 
 def _relu(z: Tensor, sharpness: Tensor, inplace: bool = False) -> Tensor:
@@ -52,7 +54,7 @@ def _curved(function: Callable[..., Tensor], scale: float) -> Rule:
 
 def _steep(slope: Callable[[Tensor], Tensor]) -> Rule:
     """A logarithm or a root has the slope that it has a little further from zero."""
-    return lambda z, sharpness: slope(z + (0.1 / sharpness).clamp(min=torch.finfo(z.dtype).tiny))
+    return lambda z, sharpness: slope(z + (_FLOOR / sharpness).clamp(min=torch.finfo(z.dtype).tiny))
 
 
 def extreme_shares(z: Tensor, sharpness: Tensor, axes: Any, sign: int) -> Tensor:
