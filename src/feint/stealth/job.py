@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -66,9 +67,13 @@ class Job:
     inputs: Inputs
     subject: Subject
     sample: SampleOptions
-    #: How many outputs the model has.
-    classes: int
     repeat: str
+
+    @cached_property
+    def classes(self) -> int:
+        """How many outputs the model has."""
+        with torch.no_grad():
+            return self.subject.model.output(self.subject.sample[:1]).shape[1]
 
     @property
     def folder(self) -> RunFolder | None:
@@ -135,6 +140,4 @@ def start(
     ) as inputs:
         order = shuffled(inputs.source, sample.limit, sample.seed)
         subject = Subject(inputs.model, inputs.source, order)
-        with torch.no_grad():
-            classes = subject.model.output(subject.sample[:1]).shape[1]
-        yield Job(inputs, subject, sample, classes, given.get("repeat", ""))
+        yield Job(inputs, subject, sample, given.get("repeat", ""))
