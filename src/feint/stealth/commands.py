@@ -106,8 +106,8 @@ def run_scan(against: Any = None, run_format: int = FORMAT, **given: Any) -> Fin
             "or a file."
         )
     with start(given, ["triggers.safetensors"], [against]) as job:
-        found, loaded = scan_of(job.subject, None if named else against), job.inputs.loaded
-        found = replace(found, fingerprint=_fingerprint(loaded, run_format))
+        loaded, weights = job.inputs.loaded, None if named else against
+        found = scan_of(job.subject, weights, lambda _: _fingerprint(loaded, run_format))
         if named:
             trusted = _trusted(job, os.fspath(against), given.get("trust", False))
             differences = weight_diff.file_differences(_contents(loaded), trusted)

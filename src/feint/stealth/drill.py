@@ -115,7 +115,7 @@ def run_plant(
     design = PlantOptions.of(options)
     with start(options, ["model.pt2"], _parts(trigger)) as job:
         given, rows = named_triggers(job, trigger)
-        order = job.without(rows).order
+        order = job.order_without(rows)
         if len(order) < 8:
             raise FeintError("Planting needs other inputs too; give at least 8, and better 2,000.")
         own, held = (replace(job.subject, order=half) for half in np.array_split(order, 2))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from feint.data.classes import name_classes
 from feint.data.shards import shuffled
+from feint.data.source import Indices
 from feint.loading import Inputs, open_inputs
 from feint.options import LoadOptions, OutputOptions, SampleOptions
 from feint.report.envelope import stamped
@@ -95,10 +96,13 @@ class Job:
         low, high = map(float, self.subject.sample.aminmax())
         return min(0.0, low), max(1.0, high)
 
+    def order_without(self, rows: Sequence[int]) -> Indices:
+        """The subject's order of inputs, without these positions."""
+        return self.subject.order[~np.isin(self.subject.order, rows)]
+
     def without(self, rows: Sequence[int]) -> Subject:
-        """The subject, without the inputs at these positions."""
-        order = self.subject.order
-        return replace(self.subject, order=order[~np.isin(order, rows)]) if rows else self.subject
+        """The subject without these positions. Making one probes the model again."""
+        return replace(self.subject, order=self.order_without(rows)) if rows else self.subject
 
     def answers(self, subject: Subject, module: nn.Module) -> Tensor:
         return torch.cat(list(subject.stream(subject.using(module).output)))

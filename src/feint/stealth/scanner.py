@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -38,7 +40,11 @@ def too_few(subject: Subject, distinct: Subject) -> str | None:
     return f"{len(distinct)} different inputs" if len(distinct) < FEWEST_INPUTS // 2 else None
 
 
-def scan_of(subject: Subject, against: nn.Module | weight_diff.Weights | None = None) -> Scan:
+def scan_of(
+    subject: Subject,
+    against: nn.Module | weight_diff.Weights | None = None,
+    fingerprint: Callable[[nn.Module], str] = weight_diff.fingerprint,
+) -> Scan:
     """`feint.stealth.scan`, for a model and inputs that are already open."""
     module, alarms = subject.model.module, list[Alarm]()
     with subject.costed() as cost:
@@ -70,7 +76,7 @@ def scan_of(subject: Subject, against: nn.Module | weight_diff.Weights | None = 
         len(subject),
         units=sum(site.channels for site in sites),
         idle=sum(int(flags.sum()) for flags in off),
-        fingerprint=weight_diff.fingerprint(module),
+        fingerprint=fingerprint(module),
         cost=cost,
         doubt=doubt,
         differences=None if against is None else weight_diff.differences(module, against),
