@@ -28,6 +28,7 @@ Norm = Literal["linf", "l2", "l1", "l0", "l0-pixel"]
 #: A task or a goal of your own has a name of its own.
 TaskName = Literal["classify", "measure", "detect", "embed", "transcribe"] | str
 GoalName = Literal["vanish", "relabel", "dodge", "impersonate", "both"] | str
+#: What the attacker gets from the model.
 Knowledge = Literal["white", "scores", "labels", "transfer"]
 EffortName = Literal["quick", "standard", "thorough"]
 Recipe = Literal["fast", "pgd", "trades"]

@@ -13,11 +13,10 @@ from torch import Tensor
 from feint.attacks.problem import Options, Problem, open_problem
 from feint.errors import FeintError
 from feint.goals import Goal, Moved, Targeted
+from feint.options import Knowledge
 from feint.threats.lp import norms as all_norms
 from feint.threats.threat import Threat
 
-#: What the attacker gets from the model.
-Knowledge = Literal["white", "scores", "labels", "transfer"]
 Radius = float | str
 P = ParamSpec("P")
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from feint.attacks import METHODS
 from feint.attacks.problem import Problem
-from feint.attacks.registry import Knowledge
 from feint.data.shards import as_tensor
 from feint.engine.runtime import Runtime, quicken, tune
 from feint.errors import FeintError
 from feint.models.load import LoadedModel, load_model
+from feint.options import Knowledge
 from feint.runs.callables import of_callable
 from feint.runs.fingerprints import digest
 from feint.search import typical_radius

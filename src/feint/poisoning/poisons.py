@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from feint import parsing
 from feint.errors import FeintError
+from feint.options import Poison
 from feint.threats.lp import channel_axis
 
-POISONS = ("flip", "patch", "blend", "clean-label")
+POISONS = get_args(Poison)
 _BLEND_OPACITY = 0.15
 Change = Callable[[Tensor], Tensor]
 

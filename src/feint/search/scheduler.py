@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feint.search import checks, schedule
 from feint.search.batch import Start
-from feint.search.causes import Cause
+from feint.search.causes import UNSETTLED_SHARE, Cause
 from feint.search.climbing import climb
 from feint.search.closed_form import ClosedForm
 from feint.search.first_steps import NEAREST, FirstSteps
@@ -26,8 +26,6 @@ _LINEARISATIONS = 4
 _MOVES_FOR_A_VALUE = 500
 #: The gap up to which a thorough search goes on climbing.
 _CLIMBED = 0.06
-#: A last stage that fools more than this share of the inputs has not settled them.
-_SETTLED = 0.005
 #: The share of the survivors on which balancing is tried, and the most that then get it.
 _BALANCED = 0.02, 0.5
 #: Random search is tried on this share of the survivors, and run on any that descent moved by no
@@ -249,7 +247,7 @@ class Scheduler:
             if self._count() == before and not self.findings.masked:
                 return
         if self.findings.masked:
-            self.findings.still_falling = before - self._count() > _SETTLED * len(self.state.x)
+            self.findings.still_falling = before - self._count() > UNSETTLED_SHARE * len(state.x)
 
     def _finish(self) -> bool:
         """Check the survivors' best points on the user's own model. False if the copy misled."""

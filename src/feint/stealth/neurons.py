@@ -11,7 +11,6 @@ from torch.utils import _pytree as pytree
 
 from feint.stealth.features import by_position
 
-UNITS = ("relu", "sigmoid", "gaussian", "difference")
 #: Half the distance between the two sigmoids of a difference. It peaks midway between them.
 _HALF = 1.0
 

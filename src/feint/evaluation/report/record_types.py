@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, NotRequired, TypedDict
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from feint.models.model import Cost
+from feint.options import Knowledge
 from feint.report.section import Verdict
 from feint.runs.threats import ThreatRecord
 from feint.stealth.report import ScanRecord
@@ -41,7 +42,7 @@ class Settings(TypedDict):
     data: str
     device: str
     command: Literal["audit", "attack"]
-    knowledge: Literal["white", "scores", "labels", "transfer"]
+    knowledge: Knowledge
     method: dict[str, Any] | None
     loading: dict[str, Any]
     effort: str
