@@ -77,6 +77,16 @@ LINEAR = (LAYOUTS | LOOKUPS | SUMS | JOINS | AVERAGE_POOLS) | _names(
     upsample_trilinear3d upsample_bicubic2d upsample_bilinear2d_aa upsample_bicubic2d_aa"""
 )
 
+#: Those of them whose every result is a sum of its arguments' values, with no weight below zero.
+NONNEGATIVE = (LAYOUTS | LOOKUPS | JOINS | AVERAGE_POOLS) - {"embedding"} | _names(
+    """sum mean cumsum slice select narrow split split_with_sizes unsafe_split unbind flip roll
+    unfold diagonal tril triu im2col col2im pixel_shuffle pixel_unshuffle channel_shuffle
+    slice_scatter select_scatter reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d upsample_nearest_exact2d upsample_linear1d upsample_bilinear2d
+    upsample_trilinear3d upsample_bilinear2d_aa"""
+)
+
 # Continuous nonlinear operators
 
 #: Like a ReLU, with a rounded corner.
