@@ -38,6 +38,14 @@ class ScorePairs(NamedTuple):
         margins = scores.gather(1, self.ahead) - scores.gather(1, self.behind) + self.offset
         return margins.masked_fill(self.ahead == self.behind, torch.inf)
 
+    def deciding(self, margins: Tensor) -> Tensor:
+        """Of batch × pairs, each input's `needed`-th lowest. NaN counts as the lowest of all."""
+        known = margins.nan_to_num(-torch.inf, torch.inf, -torch.inf)
+        return known.kthvalue(self.needed, 1).values
+
+    def pick(self, inputs: Tensor | slice) -> ScorePairs:
+        return ScorePairs(self.ahead[inputs], self.behind[inputs], self.offset[inputs], self.needed)
+
 
 def _each_class(y: Tensor, classes: int) -> tuple[Tensor, Tensor, Tensor]:
     """As batch × classes: each input's class in `y`, every class, and zeros."""

@@ -208,6 +208,8 @@ class Progress:
     total: int | None
     #: In an audit, the share still standing, of the inputs seen so far.
     robust_accuracy: float | None = None
+    #: A sentence that should not wait for the result, such as that nothing can be proved.
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -282,6 +284,7 @@ class SearchOptions(Options):
     """How an audit searches."""
 
     effort: str = option("standard", "How hard to look.", choices(EffortName), parse=_text)
+    prove: bool = option(False, "Also prove inputs robust, for a lower bound.")
     knowledge: str = built("white", "What the attacker can see.", choices(Knowledge), parse=_text)
     queries: int | None = built(None, "An outside attacker's budget for each input.", "N", int)
     surrogate: Any = built(

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,8 @@ from torch import Tensor
 _POINTS, _REACH = 1024, 32
 #: The halvings in the search for the slope that leaves the least area beside a curve.
 _HALVINGS = 7
+#: What a split gains on the side where a line can touch the function, beside the other side.
+_LOWER_COST = 0.02
 
 
 class Lines(NamedTuple):
@@ -48,13 +50,15 @@ class Family(NamedTuple):
     most: Tensor
     #: From the slopes and the coefficients.
     line: Callable[[Tensor, Tensor], Line]
+    #: From the coefficients, about how much a split of each neuron could raise the bound.
+    cost: Callable[[Tensor], Tensor]
 
 
 class Activation(ABC):
     """A nonlinear function of each of a layer's values."""
 
-    #: Whether splitting a neuron's interval tightens its lines.
-    splits = True
+    #: What a neuron takes in one step of the optimiser, beside a multiplication.
+    work: ClassVar[int] = 150
 
     @abstractmethod
     def __call__(self, z: Tensor) -> Tensor: ...
@@ -94,12 +98,16 @@ class ReLU(Activation):
         return ~((low >= 0) | (high <= 0))
 
     def lines(self, low: Tensor, high: Tensor) -> Lines:
-        under, over = low.clamp(max=0), high.clamp(min=0)
-        chord = over / (over - under).clamp_(min=torch.finfo(low.dtype).tiny)
-        return Lines(chord.round(), torch.zeros_like(low), chord, under.mul_(chord).neg_())
+        chord, above = self._chord(low, high)
+        return Lines(chord.round(), torch.zeros_like(low), chord, above)
+
+    def _chord(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        under, over = low.clamp(max=0).neg_(), high.clamp(min=0)
+        chord = over.div_((over + under).clamp_(min=torch.finfo(low.dtype).tiny))
+        return chord, under.mul_(chord)
 
     def family(self, low: Tensor, high: Tensor) -> Family:
-        _, _, chord, above = self.lines(low, high)
+        chord, above = self._chord(low, high)
 
         def line(slopes: Tensor, coefficients: Tensor) -> Line:
             weight = coefficients.relu()
@@ -107,7 +115,11 @@ class ReLU(Activation):
             intercept = above.addcmul(above, positive, value=-1)
             return Line(chord.lerp(slopes, positive), intercept, weight)
 
-        return Family(chord.floor(), chord.ceil(), line)
+        def cost(coefficients: Tensor) -> Tensor:
+            # The best lower line loses nothing, but the other side of its neuron still matters.
+            return F.leaky_relu(-coefficients, -_LOWER_COST).mul_(above)
+
+        return Family(chord.floor(), chord.ceil(), line, cost)
 
     def split_points(self, low: Tensor, high: Tensor) -> Tensor:
         return torch.zeros_like(low)
@@ -150,6 +162,7 @@ class Curve(Activation):
 
     function: Callable[..., Tensor]
     arguments: tuple[object, ...] = ()
+    work = 4000
 
     def __call__(self, z: Tensor) -> Tensor:
         return self.function(z, *self.arguments)
@@ -209,7 +222,12 @@ class Curve(Activation):
             intercept, touch = self._support(low, high, slopes, side)
             return Line(slopes, intercept, coefficients, touch)
 
-        return Family(*self._slopes(low, high), line)
+        def cost(coefficients: Tensor) -> Tensor:
+            shares = low.new_tensor([0.25, 0.5, 0.75]).view(-1, 1, 1)
+            over_chord = self(low.lerp(high, shares)) - self(low).lerp(self(high), shares)
+            return F.leaky_relu(over_chord * coefficients, -_LOWER_COST).amax(0)
+
+        return Family(*self._slopes(low, high), line, cost)
 
 
 def gated(z: Tensor, gate: Curve, *numbers: float) -> Tensor:
@@ -223,7 +241,6 @@ class Fixed(Activation):
     """Neurons of which nothing is known but two lines each, as neurons × 1."""
 
     given: Lines
-    splits = False
 
     def __call__(self, z: Tensor) -> Tensor:
         return self.given.lower * z + self.given.below
@@ -238,7 +255,7 @@ class Fixed(Activation):
             up = coefficients > 0
             return Line(lower.where(up, upper), below.where(up, above), torch.zeros_like(slopes))
 
-        return Family(lower.expand_as(low), lower.expand_as(low), line)
+        return Family(lower.expand_as(low), lower.expand_as(low), line, torch.zeros_like)
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,11 @@ class Category(NamedTuple):
         middles = values[:-1] + values.diff() / 2
         return order[torch.bucketize(x[:, self.columns[0]].contiguous(), middles)]
 
+    def held(self, x: Tensor, threat: Threat) -> Tensor:
+        """Whether each row keeps its choice, since its 1 is in a fixed column of the group."""
+        group = next((one for one in threat.discrete.groups if self.columns[0] in one), ())
+        return x[:, [at for at in group if at not in self.columns]].any(1)
+
 
 @dataclass
 class Linear:

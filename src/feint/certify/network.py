@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -48,6 +48,18 @@ class Network:
     nodes: Sequence[Node]
     #: Whether the model goes on to a softmax or a sigmoid, which keeps the order of the scores.
     squashed: bool = False
+    #: Where `Bounds.width` keeps its answers, which hold for any region.
+    widths: dict[int, int] = field(default_factory=dict, init=False)
+
+    @property
+    def activations(self) -> list[int]:
+        """Their nodes' numbers."""
+        return [at for at, node in enumerate(self.nodes) if isinstance(node, Nonlinear)]
+
+    def activation(self, at: int) -> Nonlinear:
+        node = self.nodes[at]
+        assert isinstance(node, Nonlinear)
+        return node
 
     def values(self, x: Tensor) -> list[Tensor]:
         """Each node's, as batch × values."""

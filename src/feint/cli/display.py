@@ -42,6 +42,8 @@ def progress_bar(doing: str) -> Iterator[Callable[[options.Progress], None]]:
 
         def move(now: options.Progress) -> None:
             nonlocal began, logged
+            if now.note:
+                console.out(now.note, highlight=False)
             clock = time.monotonic()
             began, logged = began or clock, logged or clock
             text = f"{now.done / (now.total or 1):.0%} done"

@@ -75,6 +75,7 @@ def shard_result(
         "noisy": state.noisy,
         "robust": alive & finished,
         "proved": state.proved & finished,
+        "proved_radii": state.proved_radii * finished,
         "unsettled": state.unsettled & finished,
         "unfinished": alive & (not finished),
         "exempt": alive & ~state.open,

@@ -40,6 +40,7 @@ def audit(
     method: str | None = None,
     method_options: Mapping[str, Any] | None = None,
     effort: EffortName = "standard",
+    prove: bool = False,
     fail_under: float | str | None = None,
     limit: int | None = None,
     seed: int = 0,
@@ -100,6 +101,8 @@ def audit(
         method: Run only this one of `feint.attacks`, as `feint attack` does.
         method_options: Its own settings, such as `{"steps": 10}`.
         effort: `"quick"`, `"standard"` or `"thorough"`.
+        prove: Also prove the survivors robust where that can be done, which bounds the true figure
+            from below. Only proved inputs then count towards `fail_under`.
         fail_under: The least robust accuracy that passes, in percent: `80` or `"0.8%"`.
         limit: Audit a random sample of this many inputs.
         seed: Fixes the sample and the search.

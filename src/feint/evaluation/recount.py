@@ -42,11 +42,15 @@ def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[
         yield "some inputs are unfinished in a run that was not cut short"
     if (result.proved & ~result.settled).any() or (result.unsettled & ~result.robust).any():
         yield "an input is proved or unsettled without being robust, or is both"
+    whole, beyond = result.proved_radii >= result.threat.eps, result.proved_radii >= result.sizes
+    if (result.threat.eps and not whole.equal(result.proved)) or result.proved_radii[beyond].any():
+        yield "an input's proved radius does not fit its outcome"
     if result.tampering and report["tampering"]["scan"]["verdict"] != result.tampering.scan.verdict:
         yield "the scan's verdict in report.json"
     asked: dict[str, Any] = {"fail_under": result.fail_under, "format": result.format}
     asked |= {name: result.settings[name] for name in ("command", "knowledge", "method", "effort")}
-    key = {"format": 1} | report["key"]
+    asked["prove"] = result.proving
+    key = {"format": 1, "prove": False} | report["key"]
     yield from (f"the run began with another {n}" for n, value in asked.items() if key[n] != value)
 
 

@@ -67,7 +67,7 @@ class Replay:
                 examples += _unlikely_successes(kind, self.hits[kind], int(result.clean.sum()))
         found.add(f"The model's answers to {len(result):,} inputs {same}", clean)
         found.add(f"All {len(result.examples):,} examples lie in the threat and {fool}", examples)
-        if proved := int(result.proved.sum()):
+        if proved := int(result.proved_radii.count_nonzero()):
             found.add(f"All {proved:,} proofs hold", self.problems["proofs"])
 
     def _flag(self, claim: str, what: str, indices: Tensor, good: Tensor) -> None:
@@ -104,8 +104,8 @@ class Replay:
                 lead = outputs.amax(1) - outputs.masked_fill(others, -torch.inf).amax(1)
                 same &= ~(lead > self._rounding(outputs.nan_to_num(0, 0, 0)))
             self._flag("clean", "input", shard.indices, same)
-        if (claimed := result.proved[rows]).any():
-            self._flag("proofs", "input", shard.indices, evaluator.proved(shard) | ~claimed)
+        if (radii := result.proved_radii[rows]).any():
+            self._flag("proofs", "input", shard.indices, evaluator.proves(shard, radii))
         self._examples("example", shard.indices, rows, x, y)
         self._examples("file", shard.indices, rows, x, y)
 

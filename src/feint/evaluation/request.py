@@ -52,6 +52,11 @@ class Request:
             raise FeintError(
                 "--queries and --surrogate need --knowledge scores, labels or transfer."
             )
+        if self.search.prove and self.method is not None:
+            raise FeintError(
+                "--prove reads the whole model and follows the full search; leave out --knowledge "
+                "and any method."
+            )
         has_radius = parsing.several(self.threat.eps) or self.threat.snr is not None
         if self.report.fail_under is not None and not has_radius:
             raise FeintError("--fail-under needs a radius to judge at; give --eps.")
@@ -118,4 +123,4 @@ class Request:
         elif singly:
             saving = png_format(first.x[0], *threat.bounds)
         given = model, threat, task, search, rows, seed, first, saving, self.search.batch_size
-        return ShardEvaluator(*given), chain([first], stream)
+        return ShardEvaluator(*given, effort.proof * self.search.prove), chain([first], stream)

@@ -24,7 +24,7 @@ from feint.threats.threat import Threat
 
 #: The fields of a result that have a row for each input.
 COLUMNS = (
-    *("indices", "labels", "predictions", "answers", "sizes"),
+    *("indices", "labels", "predictions", "answers", "sizes", "proved_radii"),
     *("clean", "noisy", "robust", "proved", "unsettled", "unfinished", "exempt"),
 )
 
@@ -72,6 +72,8 @@ class Result(Reportable):
     exempt: Tensor
     #: The size of each example: 0 for an input that is wrong as it is, and infinite if none.
     sizes: Tensor
+    #: The largest of the audit's radii at which the input is proved robust; 0 if there is none.
+    proved_radii: Tensor
     #: From position in the data to a changed input that fools the model, for each fooled input.
     examples: Mapping[int, Tensor]
     cost: Cost
@@ -129,6 +131,11 @@ class Result(Reportable):
         return self.settings["command"] == "attack"
 
     @property
+    def proving(self) -> bool:
+        """Whether proofs were asked for, so that only proved inputs count towards a pass."""
+        return bool(self.settings.get("prove"))
+
+    @property
     def fooled(self) -> Tensor:
         """Whether the model got the input right until the search changed it."""
         return self.clean & ~self.robust & ~self.unfinished
@@ -156,6 +163,11 @@ class Result(Reportable):
         """The share of inputs for which no attack was found: an upper bound on the true share."""
         return int(self.robust.sum()) / max(len(self), 1)
 
+    @property
+    def proved_accuracy(self) -> float:
+        """The share of inputs that are proved robust: a lower bound on the true share."""
+        return int(self.proved.sum()) / max(len(self), 1)
+
     def withstood(self, radius: float) -> Tensor:
         """Whether the model gets each input right, and no example this small was found.
 
@@ -167,6 +179,15 @@ class Result(Reportable):
     def curve(self) -> dict[float, float]:
         """From each radius to the robust accuracy there."""
         return {r: int(self.withstood(r).sum()) / max(len(self), 1) for r in self.radii}
+
+    def proved_at(self, radius: float) -> Tensor:
+        """Whether each input is proved robust at this radius."""
+        return self.proved_radii >= radius if radius else self.clean
+
+    @property
+    def proved_curve(self) -> dict[float, float]:
+        """From each radius to the share of inputs that are proved robust there."""
+        return {r: int(self.proved_at(r).sum()) / max(len(self), 1) for r in self.radii}
 
     @property
     def median_size(self) -> float | None:
@@ -195,7 +216,7 @@ class Result(Reportable):
 
     @property
     def verdict(self) -> Verdict:
-        """A "pass" is earned by the settled inputs alone, and never by one named method."""
+        """A "pass" is earned by settled inputs alone, or proved ones; never by one named method."""
         if self.cut_short or self.constant:
             return "inconclusive"
         # A miss stands even under doubt, since a better search could only lower the figure.
@@ -206,7 +227,9 @@ class Result(Reportable):
         elif self.fail_under is None:
             earned = self.one_method or self.few_unsettled
         else:
-            earned = not self.one_method and self._meets_threshold(self.settled)
+            earned = not self.one_method and self._meets_threshold(
+                self.proved if self.proving else self.settled
+            )
         if not earned:
             return "inconclusive"
         return "measured" if self.fail_under is None else "pass"

@@ -126,7 +126,7 @@ def _settings(request: Request, inputs: Inputs, evaluator: ShardEvaluator) -> di
         "knowledge": search.knowledge,
         "method": search.record() if isinstance(search, SingleMethod) else None,
         "loading": inputs.loading,
-        **{name: stored[name] for name in ("effort", "limit", "seed", "fast")},
+        **{name: stored[name] for name in ("effort", "limit", "seed", "fast", "prove")},
     }
 
 

@@ -26,6 +26,7 @@ from feint.randomness import derive, seeded
 from feint.runs.example_files import Format
 from feint.search.closed_form import ClosedForm
 from feint.search.diagnosis import closed_form, look
+from feint.search.proofs import Proofs
 from feint.search.scheduler import SearchStats
 from feint.search.state import AttackState
 from feint.stealth.audit_check import check, scanned
@@ -36,6 +37,8 @@ from feint.threats.threat import Threat
 
 T = TypeVar("T")
 _TAMPERING_INPUTS = 2000
+#: Another machine may round its way into a larger tree, so a proof is checked with more work.
+_CHECKING = 4
 _PROBED, _PROBE_VALUES = 2, 32
 #: Rows of a shard, and a point to try first for each.
 WarmPoints = tuple[Tensor, Tensor]
@@ -57,12 +60,14 @@ class ShardEvaluator:
     #: How each example gets a file of its own, if it does.
     saving: Format | None = None
     batch_size: int | None = None
+    #: The work that each input's proof may take; zero if none is asked for.
+    proof_work: float = 0
 
     def __post_init__(self) -> None:
         self.model.inside = self.search.knowledge == "white"
         with seeded(derive(self.seed, 0), self.model.device):
             self.runtime = self.task.setup(self.model, self.first, self.batch_size)
-        self.tune = cache(self._tune)
+        self.tune, self.proofs = cache(self._tune), cache(self._proofs)
 
     @property
     def source(self) -> Source:
@@ -113,16 +118,29 @@ class ShardEvaluator:
             self.search.prepare(self.runtime, self.threat, x, y)
         return unstable
 
-    def proved(self, shard: Shard) -> Tensor:
-        """Whether a closed form proves each of the shard's inputs robust. There is no search."""
-        runtime, device = self.runtime, self.model.device
-        x, y = shard.x.to(device), self.task.ground_truth(runtime, shard)[1].to(device)
-        state = AttackState(runtime, self.threat, x, y, 0)
+    def _proofs(self) -> Proofs:
+        y = self.task.ground_truth(self.runtime, self.first)[1]
+        least = min(self.search.radii, default=0)
+        return Proofs.of(self.runtime, self.threat, self.first.x, y, self.proof_work, least)
+
+    def proves(self, shard: Shard, radii: Tensor) -> Tensor:
+        """Whether each of the shard's inputs is proved robust at its radius, with no search."""
+        runtime, device, claimed = self.runtime, self.model.device, radii > 0
+        x, y = (
+            shard.x[claimed].to(device),
+            self.task.ground_truth(runtime, shard)[1][claimed].to(device),
+        )
+        own = radii[claimed].to(device) * self.threat.scales(x)
+        state = AttackState(runtime, self.threat, x, y, 0, radii=own)
         model = closed_form(runtime, self.threat, x, y, *look(runtime.exact.model, x[:2]))
         if model is not None and len(state.survivors()):
             (exact := ClosedForm(state, model)).decide()
             exact.solve()
-        return state.proved.cpu()
+        if self.proof_work:
+            state.prove((~state.open).nonzero()[:, 0])
+            patient = replace(self.proofs(), work=_CHECKING * self.proof_work, checking=True)
+            patient.prove(state, state.survivors(), lambda _: None)
+        return (~claimed).masked_scatter(claimed, state.proved.cpu())
 
     def near_chance(self, labels: Tensor, predictions: Tensor) -> str | None:
         """Why the clean accuracy is near chance, if it is."""
@@ -162,7 +180,10 @@ class ShardEvaluator:
                         state.try_noise()
                     if warm is not None:
                         state.try_points(warm[0].to(device), warm[1].to(device), "warm start")
-                    findings = self.search(state, calibration)
+                    searched = self.search(state, calibration)
+                    if self.proof_work:
+                        self.proofs().prove_curve(state, searched.radii or [self.threat.eps])
+                    findings = searched
             except KeyboardInterrupt:
                 self.runtime.journal.flush()
             white = self.search.knowledge == "white"

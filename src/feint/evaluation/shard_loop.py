@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 #: The passes for each input that the progress bar expects until the first shard has been measured.
 _USUAL_PASSES = 50
+#: The share of the bar that proofs get.
+_PROVING = 0.8
 
 
 @dataclass
@@ -62,6 +64,9 @@ class ShardLoop:
     def search(self, stream: Iterable[Shard]) -> None:
         """Search each shard in order, until all are finished or one is not."""
         self.evaluator.tune()
+        if self.progress and (obstacle := self._obstacle()):
+            note = f"Nothing can be proved, because {obstacle}. The audit goes on."
+            self.progress(Progress(0, self.evaluator.total, note=note))
         setup = self.evaluator.model.cost
         self.cost = Cost(setup.forward, setup.backward)
         for digest, found in self._shard_results(stream):
@@ -75,6 +80,12 @@ class ShardLoop:
                 return
             self.findings.append(found.findings)
             self._show_progress(0, 0, 0)
+
+    def _obstacle(self) -> str | None:
+        """What stands in the way of the proofs that were asked for."""
+        evaluator = self.evaluator
+        wanted = evaluator.proof_work and evaluator.runtime.linear is None
+        return evaluator.proofs().obstacle if wanted else None
 
     def _shard_results(self, stream: Iterable[Shard]) -> Iterator[tuple[str, ShardResult]]:
         """Each shard's digest and result, in order. Work is kept as soon as it is done."""
@@ -131,9 +142,10 @@ class ShardLoop:
 
         def watch(state: AttackState) -> None:
             spent = cost.passes - before
-            self._show_progress(
-                spent / max(expected, 1.25 * spent), len(shard.x), int(state.alive.sum())
-            )
+            share = spent / max(expected, 1.25 * spent)
+            if self.evaluator.proof_work and not self._obstacle():
+                share += _PROVING * (state.proof_share - share)
+            self._show_progress(share, len(shard.x), int(state.alive.sum()))
 
         return watch if self.progress else lambda _: None
 
@@ -189,6 +201,9 @@ class ShardLoop:
             "shards": len(self.digests),
             "fooled_by": dict(accumulator.fooled_by),
             "no_gradients_because": opaque,
+            "no_proofs_because": None
+            if columns["proved"][~columns["exempt"]].any()
+            else self._obstacle(),
         }
         # Near chance, whatever was measured was not the model that was meant.
         labels, predictions = columns["labels"], columns["predictions"]

@@ -89,6 +89,7 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
         if tensors.keys() & _STATES or report.keys() & {*_STATES, "source", "gallery"}:
             raise ValueError("it claims format 1, and holds parts of a later one")
         tensors |= {name: torch.zeros_like(tensors["robust"]) for name in _STATES}
+    tensors.setdefault("proved_radii", tensors["proved"].double() * report["threat"]["eps"])
     if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
         raise ValueError("its columns differ in length")
     stored = parse(AuditRecordFormat1 if report["format"] == 1 else AuditRecord, report)

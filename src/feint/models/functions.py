@@ -13,7 +13,12 @@ from feint.data.classes import Classes
 from feint.errors import FeintError
 from feint.models.model import unknown_label
 from feint.models.refusals import lists_boxes, several_labels
-from feint.models.sklearn_pipelines import continuous_scores, encoded_columns
+from feint.models.sklearn_pipelines import (
+    Perceptron,
+    continuous_scores,
+    encoded_columns,
+    perceptron,
+)
 
 
 class Function(nn.Module):
@@ -33,6 +38,7 @@ class Function(nn.Module):
         self.returns_labels = False
         #: None unless it is a linear estimator; then the columns that it reads as categories.
         self.encoded_columns: set[int] | None = None
+        self.perceptron: Perceptron | None = None
 
     def __deepcopy__(self, _: Any) -> Function:
         return self  # it has no weights to change, and its function may not be copyable
@@ -139,4 +145,5 @@ def _estimator_module(call: Callable[[Any], Any], estimator: Any) -> Function:
         lambda x: call(x if hasattr(x, "columns") else x.reshape(len(x), -1)), torch.float64
     )
     function.convert, function.encoded_columns = as_array, encoded_columns(estimator)
+    function.perceptron = perceptron(estimator)
     return function

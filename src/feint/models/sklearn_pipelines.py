@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,12 +51,16 @@ def encoded_columns(estimator: Any) -> set[int] | None:
 
     Each of those adds a constant for each of its values. None if the estimator is not linear.
     """
-    steps, final = split(estimator)
-    if not _is_linear(final) or not hasattr(estimator, "n_features_in_"):
+    return _encoded(estimator) if _is_linear(split(estimator)[1]) else None
+
+
+def _encoded(estimator: Any) -> set[int] | None:
+    """The same for the steps before the final estimator."""
+    if not hasattr(estimator, "n_features_in_"):
         return None
     encoded: set[int] = set()
     try:
-        _trace_columns(steps, range(estimator.n_features_in_), encoded)
+        _trace_columns(split(estimator)[0], range(estimator.n_features_in_), encoded)
     except _NonlinearError:
         return None
     return encoded
@@ -102,31 +106,57 @@ def _trace_columns(steps: Sequence[Any], columns: Sequence[int] | None, encoded:
         columns = None
 
 
+def _prepared(steps: Sequence[Any], rows: Any) -> Any:
+    for step in steps:
+        rows = rows if _is_passthrough(step) else step.transform(rows)
+    return rows
+
+
+class Perceptron(NamedTuple):
+    """One of scikit-learn's MLPs, with the steps before it."""
+
+    steps: Sequence[Any]
+    #: The columns that those encode as categories; None unless they are linear in the others.
+    encoded: set[int] | None
+    #: Each layer's weights (inputs × outputs) and biases, and the name of the activation.
+    layers: list[tuple[Any, Any]]
+    activation: str
+
+    def features(self, rows: Any) -> Any:
+        """What the first layer gets, as an array."""
+        rows = rows if hasattr(rows, "columns") else rows.reshape(len(rows), -1)
+        found = _prepared(self.steps, rows)
+        return np.asarray(found.toarray() if hasattr(found, "toarray") else found, float)
+
+    def logits(self, rows: Any) -> Any:
+        z = self.features(rows)
+        for at, (weights, biases) in enumerate(self.layers):
+            z = (_ACTIVATIONS[self.activation](z) if at else z) @ weights + biases
+        return z[:, 0] if z.shape[1] == 1 else z
+
+
+def perceptron(estimator: Any) -> Perceptron | None:
+    """The estimator as an MLP whose last layer gives its logits or its quantities, if it is one."""
+    steps, final = split(estimator)
+    if _kind(final) not in ("MLPClassifier", "MLPRegressor") or final.out_activation_ == "exp":
+        return None
+    layers = list(zip(final.coefs_, final.intercepts_, strict=True))
+    return Perceptron(steps, _encoded(estimator), layers, final.activation)
+
+
 def continuous_scores(estimator: Any) -> Callable[[Any], Any] | None:
     """A function from rows to smooth scores, for an MLP or a multi-class SVM; otherwise None."""
     steps, final = split(estimator)
     kind, classes = _kind(final), len(estimator.classes_)
 
-    def prepared(rows: Any) -> Any:
-        for step in steps:
-            rows = rows if _is_passthrough(step) else step.transform(rows)
-        return rows
-
-    def logits(rows: Any) -> Any:
-        z = prepared(rows)
-        z = z.to_numpy() if hasattr(z, "to_numpy") else z
-        for at, (weights, biases) in enumerate(zip(final.coefs_, final.intercepts_, strict=True)):
-            z = (_ACTIVATIONS[final.activation](z) if at else z) @ weights + biases
-        return z[:, 0] if classes == 2 else z
-
     def one_vs_one_margins(rows: Any) -> Any:
-        margins = final._decision_function(prepared(rows))  # a column for each pair of classes
+        margins = final._decision_function(_prepared(steps, rows))  # one for each pair of classes
         scores = np.full((len(margins), classes), np.inf)
         for margin, (first, second) in zip(margins.T, combinations(range(classes), 2), strict=True):
             scores[:, first] = np.minimum(scores[:, first], margin)
             scores[:, second] = np.minimum(scores[:, second], -margin)
         return scores
 
-    if kind == "MLPClassifier":
-        return logits
+    if network := perceptron(estimator):
+        return network.logits
     return one_vs_one_margins if kind in ("SVC", "NuSVC") and classes > 2 else None

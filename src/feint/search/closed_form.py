@@ -94,14 +94,8 @@ class ClosedForm:
     @cached_property
     def _choices(self) -> list[tuple[linear.Category, Tensor, Tensor]]:
         """Each category, each input's choice in it, and whether a fixed column holds it there."""
-        found = []
-        for one in self.model.categories:
-            held = torch.zeros_like(self.radii, dtype=torch.bool)
-            for group in self.state.threat.discrete.groups:
-                if one.columns[0] in group:
-                    held = self.x[:, [at for at in group if at not in one.columns]].any(1)
-            found.append((one, one.current(self.x), held))
-        return found
+        x, threat = self.x, self.state.threat
+        return [(one, one.current(x), one.held(x, threat)) for one in self.model.categories]
 
     @cached_property
     def _lowest(self) -> Tensor:

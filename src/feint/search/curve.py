@@ -80,6 +80,7 @@ def search_curve(
         )
         for cause, flags in smaller.causes.items():
             state.doubt(cause, torch.zeros_like(state.alive).index_put_((fooled,), flags))
+        state.proved_radii[fooled[smaller.proved]] = below[smaller.proved]
         fooled = adopt(smaller, fooled)
         smallest.search(fooled, guess, FOLLOW_UP)
         effort = replace(effort, budget=effort.budget // (2 if erratic else 4))

@@ -70,6 +70,8 @@ class Effort:
     runs: int = 4
     #: The passes for each input up to which the closest survivors then go on climbing.
     climb: int = 0
+    #: The work of one input's proof, in multiplications. A core does about 4e10 in a second.
+    proof: float = 8e10
 
     def widened(self) -> Effort:
         """For a sparse threat or several rivals, where one run says less about the next."""
@@ -78,9 +80,11 @@ class Effort:
 
 EffortName = Literal["quick", "standard", "thorough"]
 EFFORTS = {
-    "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2),
+    "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2, proof=8e9),
     "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
-    "thorough": Effort(6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH, runs=5, climb=9600),
+    "thorough": Effort(
+        6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH, runs=5, climb=9600, proof=8e11
+    ),
 }
 
 
@@ -142,4 +146,5 @@ def rung(level: int) -> Rung:
 LONG = _descent("long descent", 100, StepPlan((0.3, 0.003), 0.3, start="random", momentum=0.7))
 UNBOUNDED = _descent("unbounded descent", 16, StepPlan((1.0, 0.1), stride=0.15, power=1))
 PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
+FROM_BRANCH = _descent("branch and bound", 24, _FROM_BEST)
 POLISH = _descent("polish", 6, StepPlan(stride=0.2, start="best"))

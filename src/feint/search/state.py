@@ -66,6 +66,10 @@ class AttackState:
         self.open = goal.margins(torch.zeros_like(scores), y).amin(1) != torch.inf
         #: Inputs for which it was shown that no allowed change fools the model.
         self.proved = torch.zeros_like(self.alive)
+        #: For each input, the largest radius at which that was shown, in the units of `eps`.
+        self.proved_radii = torch.zeros_like(self.radii)
+        #: How far the proofs have come that follow the search.
+        self.proof_share = 0.0
         #: Inputs that the search vouches for; and for the others that stand, why it does not.
         self.withstood = ~self.open
         self.causes: dict[Cause, Tensor] = {}
@@ -84,6 +88,7 @@ class AttackState:
 
     def prove(self, inputs: Tensor) -> None:
         self.proved[inputs] = self.alive[inputs]
+        self.proved_radii[inputs] = self.proved[inputs].double() * self.threat.eps
 
     def conclude(self, doubts: Mapping[Cause | None, Tensor | bool]) -> None:
         """The survivors have withstood the search, but for those to which a doubt applies."""
@@ -212,6 +217,15 @@ class AttackState:
         self.points[inputs] = points[standing].to(self.x).nan_to_num(0.0)
         self.confirm(inputs, name)
         self.points[inputs[self.alive[inputs]]] = before[self.alive[inputs]]
+
+    def search_from(self, inputs: Tensor, points: Tensor, method: Method) -> None:
+        """Try these points, and run a method that starts at the best point from each of them."""
+        self.try_points(inputs, points, method.name)
+        inputs, points = inputs[self.alive[inputs]], points[self.alive[inputs]]
+        if len(inputs):
+            margins = self.runtime.goal.margins(self.runtime.judge(points)[1], self.y[inputs])
+            self.points[inputs], (self.best[inputs], targets) = points, margins.min(1)
+            self.run(method, inputs * self.targets + targets)
 
     def confirm(self, inputs: Tensor, name: str) -> None:
         """Retire the inputs whose best point lies in the threat and fools the user's own model."""

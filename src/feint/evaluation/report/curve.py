@@ -18,6 +18,9 @@ def section(result: Result) -> Section:
     measure, text = "Accuracy" if result.labelled else "Stability", result.threat.size_text
     table = [["Radius", measure, "Inputs"]]
     table += [[text(radius), *share(result.withstood(radius))] for radius in result.radii]
+    if result.proving:
+        for row, radius in zip(table, [None, *result.radii], strict=True):
+            row.insert(1, "Proved" if radius is None else share(result.proved_at(radius))[0])
     along = torch.linspace(0, result.radii[-1], 200, dtype=torch.float64).tolist()
     if result.threat.whole:
         along = sorted({int(radius) for radius in along})
@@ -27,6 +30,8 @@ def section(result: Result) -> Section:
 
     lines = {"From the smallest changes found": line(along)}
     points = {"Settled radii": line(list(result.radii))}
+    if result.proving:
+        points["Proved"] = list(result.radii), [100 * one for one in result.proved_curve.values()]
     plot = Plot(f"Radius ({result.threat.name})", f"{measure} (%)", lines, points)
     median = result.median_size
     verdict = (

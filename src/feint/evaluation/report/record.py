@@ -32,6 +32,11 @@ def _share(flags: Tensor) -> Share:
     return Share(count, count / max(total, 1), interval(count, total))
 
 
+def _point(result: Result, radius: float) -> CurvePoint:
+    proved = int(result.proved_at(radius).sum()) if result.proving else UNSET
+    return copy_fields(CurvePoint, _share(result.withstood(radius)), eps=radius, proved=proved)
+
+
 def record(result: Result) -> dict[str, Any]:
     """The content of `report.json`."""
     checked = result.tampering
@@ -47,7 +52,7 @@ def record(result: Result) -> dict[str, Any]:
         fooled=int(result.fooled.sum()),
         unfinished=int(result.unfinished.sum()),
         threat=threat_record(result.threat),
-        curve=[copy_fields(CurvePoint, _share(result.withstood(r)), eps=r) for r in result.radii],
+        curve=[_point(result, radius) for radius in result.radii],
         tampering=checked
         and TamperingRecord(scan_record(checked.scan), checked.exposure.as_record(), checked.cost),
         classes=classes.per_class(result) if result.task.has_classes else UNSET,

@@ -50,6 +50,7 @@ class Settings(TypedDict):
     seed: int
     fast: Flag
     noise: bool
+    prove: NotRequired[bool]
 
 
 class SearchRecord(TypedDict):
@@ -72,6 +73,7 @@ class SearchRecord(TypedDict):
     blind: NotRequired[list[str]]
     unsettled_by: NotRequired[dict[str, int]]
     no_gradients_because: NotRequired[str | None]
+    no_proofs_because: NotRequired[str | None]
 
 
 class Probe(TypedDict):
@@ -97,7 +99,10 @@ class Share(Struct):
 
 
 class CurvePoint(Share):
+    """The robust inputs at one radius; and if proofs were asked for, how many are proved."""
+
     eps: float
+    proved: Count | UnsetType = UNSET
 
 
 class ClassCounts(Struct):

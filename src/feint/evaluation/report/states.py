@@ -33,6 +33,8 @@ def lines(result: Result) -> list[tuple[str, str]]:
     if (result.proved | result.unsettled).any():
         text = ", ".join(f"{count:,} {name}" for name, count in counts(result).items() if count)
         found.append(("Survivors", text))
+    if obstacle := result.search.get("no_proofs_because"):
+        found.append(("Proofs", f"none, because {obstacle}"))
     return found
 
 
@@ -42,8 +44,28 @@ def robust_range(result: Result) -> tuple[str, str]:
     return percent(settled, len(result)), percent(robust, len(result))
 
 
+def bracket(result: Result) -> str:
+    """Both ends of the true figure, for an audit with proofs."""
+    low, high = (percent(int(flags.sum()), len(result)) for flags in (result.proved, result.robust))
+    return f"exactly {high}" if result.robust.equal(result.proved) else f"between {low} and {high}"
+
+
+def _why_unproved(result: Result) -> str:
+    if obstacle := result.search.get("no_proofs_because"):
+        return f"Nothing was proved, because {obstacle}. Leave out --prove to judge by the search."
+    more = "a smaller --eps" if result.settings["effort"] == "thorough" else "--effort thorough"
+    return f"To prove more, try {more}, or train with feint harden --recipe provable."
+
+
 def why_inconclusive(result: Result) -> list[str]:
     """Both ends of the figure where it has any, the cause, and what would settle it."""
+    if (
+        result.proving
+        and result.fail_under is not None
+        and not (result.cut_short or result.constant)
+    ):
+        needed = f"The true figure is {bracket(result)}, and {result.fail_under:g}% must be proved."
+        return [needed, _why_unproved(result), *result.doubts]
     if result.cut_short or result.constant or not result.unsettled.any():
         return result.doubts or [_ONE_METHOD]
     needed = "" if result.fail_under is None else f", and {result.fail_under:g}% is required"
@@ -60,6 +82,11 @@ def note(result: Result) -> str:
     elif result.radii_given and not result.cut_short and result.robust.equal(result.proved):
         where = " at the largest radius" * (len(result.radii) > 1)
         kind = f"exact{where}, not just an upper bound: each input is wrong, fooled or proved"
+    elif result.proving and result.proved_radii.any() and not result.cut_short:
+        kind = (
+            "at least the proved share, where no allowed change fools the model, and at most the "
+            "share on which no attack was found"
+        )
     if result.labelled:
         return f"Robust accuracy is {kind}."
     return (
@@ -91,5 +118,6 @@ def summary(result: Result) -> str:
         "no threshold" if result.fail_under is None else f"required: {result.fail_under:g}%",
         f"threat: {threat['kind']} {threat['eps']:.6g}",
         alarms,
+        *["proofs only"] * result.proving,
     ]
     return " · ".join(parts)

@@ -49,7 +49,9 @@ def _verdict(result: Result, cards: list[Card]) -> str:
     if result.verdict == "pass":
         undecided = result.tampering is not None and result.tampering.scan.doubt is not None
         scan = " The scan for tampering could not decide." * undecided
-        if result.unsettled.any():
+        if result.proving:
+            robust = f"{int(result.proved.sum()):,} of {len(result):,} inputs are proved robust"
+        elif result.unsettled.any():
             settled = int(result.settled.sum())
             robust = f"{settled:,} of {len(result):,} inputs are settled as robust"
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
@@ -61,6 +63,8 @@ def _verdict(result: Result, cards: list[Card]) -> str:
     if result.one_method and (method := result.settings["method"]):
         tried, name = int((result.clean & ~result.exempt).sum()), method["name"]
         return f"{name} fooled {int(result.fooled.sum()):,} of the {tried:,} inputs that it tried."
+    if result.proving and result.radii_given and result.proved.any():
+        return f"Measured: the true figure is {states.bracket(result)}. No threshold was set."
     return "Measured; no threshold was set."
 
 
@@ -124,6 +128,8 @@ def _figures(result: Result) -> list[Figure]:
     if result.one_method:
         name = f"{'Accuracy' if result.labelled else name} under attack"
     figures.append((name, *_robust_share(result)))
+    if result.proving and not result.cut_short:
+        figures.append(("Proved", *share(result.proved)))
     if result.goal.get("target") is not None and not result.cut_short:
         figures.append(("Target reached", *share(result.fooled[result.clean & ~result.exempt])))
     return figures
