@@ -24,16 +24,23 @@ def through(node: Affine, known: Callable[[int], Interval]) -> Interval:
     return node(lambda at: known(at)[0]), node.product(lambda at: known(at)[1], absolute=True)
 
 
-def interval_margins(network: Network, low: Tensor, high: Tensor, pairs: ScorePairs) -> Tensor:
+def interval_margins(
+    network: Network,
+    low: Tensor,
+    high: Tensor,
+    pairs: ScorePairs,
+    visit: Callable[[Nonlinear, Interval], Interval] = lambda _, interval: interval,
+) -> Tensor:
     """Lower bounds (batch × pairs) on the margins, for inputs between `low` and `high`.
 
     They have gradients, and leave no room for rounding. The margins are bounded as functions of the
-    last activations, which is tighter than bounding each score.
+    last activations, which is tighter than bounding each score. `visit` gets each activation with
+    the interval of its input, and may return a narrower one.
     """
     known = [between(low.flatten(1), high.flatten(1))]
     for node in network.nodes[1:]:
         if isinstance(node, Nonlinear):
-            middle, radius = known[node.source]
+            middle, radius = visit(node, known[node.source])
             known.append(between(*node.activation.interval(middle - radius, middle + radius)))
         elif node is not None:
             known.append(through(node, known.__getitem__))
