@@ -31,7 +31,7 @@ GoalName = Literal["vanish", "relabel", "dodge", "impersonate", "both"] | str
 #: What the attacker gets from the model.
 Knowledge = Literal["white", "scores", "labels", "transfer"]
 EffortName = Literal["quick", "standard", "thorough"]
-Recipe = Literal["fast", "pgd", "trades"]
+Recipe = Literal["fast", "pgd", "trades", "provable"]
 FrontEnd = Literal["vone", "vone-quiet"]
 Unit = Literal["relu", "sigmoid", "gaussian", "difference"]
 Mode = Literal["add", "overwrite"]
@@ -351,7 +351,9 @@ class HardenOptions(Options):
     epochs: float | None = option(
         None, "In place of --minutes.", "N", float, parse=parsing.positive
     )
-    recipe: str | None = option(None, "By default chosen for the budget.", choices(Recipe))
+    recipe: str | None = option(
+        None, "By default chosen for the budget. provable trains for proofs.", choices(Recipe)
+    )
     bottleneck: Sequence[int] | None = option(
         None, "Narrow the last layer. Several are compared.", "WIDTH", parse=_widths
     )

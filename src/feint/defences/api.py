@@ -20,6 +20,7 @@ from feint.data.readers.arrays import from_arrays
 from feint.data.shards import shuffled
 from feint.defences import with_bottleneck, with_vone
 from feint.defences.losses import recipe_steps
+from feint.defences.provable import ProvableTrainer, check_norm
 from feint.defences.result import Hardened, Trained
 from feint.defences.training import Trainer, TrainingPlan
 from feint.errors import FeintError
@@ -96,6 +97,7 @@ def hardening(
         minutes: The time for training, which the schedule fits; 2 by default. Audits are extra.
         epochs: In place of `minutes`, the passes over the data. An unbroken run then repeats.
         recipe: `"fast"`, `"pgd"` or `"trades"`. By default `"fast"`, and `"pgd"` if time allows.
+            `"provable"` trains on bounds, for L∞ or L2, and its audits prove what they can.
         bottleneck: The width of a layer to put before the last. Given several, it trains each, and
             one without, and keeps the narrowest that costs at most a point of accuracy.
         concentrate: The weight of a penalty on the spread of each class's features, such as 1.
@@ -118,6 +120,8 @@ def hardening(
         options.lipschitz,
         seed,
     )
+    if plan.provable:
+        check_norm(plan.threat)
     widths: list[int | None] = [*sorted(set(options.bottleneck or ()))]
     widths += [None] * (len(widths) != 1)
     load = LoadOptions.of(given)
@@ -239,9 +243,8 @@ class _Work:
                     module, min(sorted(self.training.x.shape[1:])[-2:]), _FRONT_ENDS[front_end]
                 )
             module = module if width is None else with_bottleneck(module, width)
-            trainer = Trainer(
-                replace(wrapped, module=module), self.plan, self.training, self.choosing
-            )
+            kind = ProvableTrainer if self.plan.provable else Trainer
+            trainer = kind(replace(wrapped, module=module), self.plan, self.training, self.choosing)
             if folder is not None and (file := folder.kept(name)):
                 trainer.load(torch.load(file, wrapped.device, weights_only=True))
 
@@ -284,6 +287,7 @@ class _Work:
             mean=self.given.mean,
             std=self.given.std,
             seed=self.plan.seed,
+            prove=self.plan.provable,
             skip=["tampering"],
         )
         if result.interrupted:

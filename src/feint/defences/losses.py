@@ -22,8 +22,8 @@ from feint.search.steps.pgd import Descent, StepPlan
 from feint.threats.lp import make_threat
 from feint.threats.threat import Threat
 
-#: Each recipe's steps of descent for a batch.
-RECIPES = {"fast": 1, "pgd": 3, "trades": 3}
+#: Each recipe's steps of descent for a batch. `provable` follows bounds, and makes no attack.
+RECIPES = {"fast": 1, "pgd": 3, "trades": 3, "provable": 0}
 #: TRADES' weight on the divergence. Its authors advise 1 to 10.
 _BETA = 3.0
 
@@ -103,6 +103,8 @@ def adversarial_loss(
     cross-entropy plus `beta` times the worst divergence found (Zhang et al., 2019). The starts come
     from PyTorch's global generator, as dropout does.
     """
+    if not recipe_steps(recipe):
+        raise FeintError(f'The recipe "{recipe}" needs a warm-up; give it to feint.harden.')
     steps = parsing.whole("steps", steps or recipe_steps(recipe), 1)
     threat = make_threat(norm, parsing.radius(eps), input_range)
     threat.check_radius(x.shape[1:])
@@ -111,7 +113,6 @@ def adversarial_loss(
             f"The inputs lie outside {threat.low:g} to {threat.high:g}; normalise inside the "
             "model, or give input_range."
         )
-    recipe_steps(recipe)
     generator = torch.Generator(x.device).manual_seed(int(torch.randint(2**62, ())))
     with wrap_module(model, x.device) as wrapped:
         wrapped, x = probe_model(wrapped, x[:2].detach()), x.detach()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from feint.defences.provable import radius_share
 from feint.evaluation.report import checks, states
 from feint.evaluation.result import Result
 from feint.report.section import Plot, Section, Verdict
@@ -48,33 +49,54 @@ def _shares(result: Result) -> tuple[str, str]:
     return clean, robust if result.few_unsettled else f"≤ {robust}"
 
 
+def _proved(result: Result) -> str:
+    return percent(int(result.proved.sum()), len(result))
+
+
+def _held_back(course: dict[str, Any]) -> list[tuple[str, str]]:
+    """A line if training on bounds ended short of the radius."""
+    share = radius_share(course["warmth"])
+    text = (
+        f"ended at {share:.0%} of --eps, since guessing did better beyond that; try more minutes, "
+        "a shallower model or a smaller radius"
+    )
+    return [("Training radius", text)] * (share < 1)
+
+
 def sections(found: Hardened) -> list[Section]:
     course, before, after = found.kept.course, found.before, found.kept.audit
     epochs, steps = course["seen"] / found.split[0], course["steps"]
     reshaped = bool(found.kept.width or found.settings["front_end"])
     main = Section(found.settings["model"], found.verdict, "Trained, and not audited.")
     split = "{:,} to train, {:,} to choose weights, {:,} to audit".format(*found.split)
-    training = f"{course['seconds']:.0f} s, {epochs:.1f} epochs, ending on {steps}-step attacks"
+    provable = found.settings["recipe"] == "provable"
+    method = "on interval bounds" if provable else f"ending on {steps}-step attacks"
+    training = f"{course['seconds']:.0f} s, {epochs:.1f} epochs, {method}"
     main.lines = [
         ("Data", f"{found.settings['data']}: {split}"),
         ("Training", training),
+        *(_held_back(course) if provable else []),
         *(("Mended", event) for event in course["events"]),
         ("Saved", f"model.safetensors{' and model.pt2' * reshaped}, to load without Feint"),
     ]
-    shares, clean, attacked = (
+    shares, clean, robust = (
         [100 * value for value in column] for column in zip(*course["history"], strict=True)
     )
-    lines = {"Clean": (shares, clean), "Under a short attack": (shares, attacked)}
+    judge = "Under interval bounds" if provable else "Under a short attack"
+    lines = {"Clean": (shares, clean), judge: (shares, robust)}
     main.plots = [Plot("Share of the run (%)", "Held-out accuracy (%)", lines)]
     if before is not None and after is not None:
         pairs = zip(
             ("Clean accuracy", "Robust accuracy"), _shares(before), _shares(after), strict=True
         )
         main.figures = [(name, new, f"{old} before") for name, old, new in pairs]
+        main.figures += [("Proved", _proved(after), f"{_proved(before)} before")] * provable
+        proofs = f"The proved share went from {_proved(before)} to {_proved(after)}."
         unearned = after.verdict == "inconclusive"
         main.verdict = " ".join(
             [
                 f"Robust accuracy went from {_shares(before)[1]} to {_shares(after)[1]}.",
+                *[proofs] * provable,
                 *(["Inconclusive.", *states.why_inconclusive(after)] * unearned),
             ]
         )

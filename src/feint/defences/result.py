@@ -29,7 +29,7 @@ class Trained:
 
     @property
     def held_out(self) -> list[float]:
-        """The clean and the attacked accuracy on the inputs that chose the weights."""
+        """The clean and the robust accuracy on the inputs that chose the weights."""
         return self.course["chosen"]
 
 

@@ -32,7 +32,7 @@ from feint.threats.threat import Threat, per_row
 _RATE_WARMUP, _RATE_DECAY, _RADIUS_WARMUP = 0.03, 0.7, 0.3
 #: Training attacks are weaker than an audit, so their radius ends up larger by this factor.
 _RADIUS_FACTOR = 1.1
-_LEARNING_RATE, _WEIGHT_DECAY, _MAX_GRADIENT_NORM = 3e-3, 0.05, 5.0
+_LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.05
 #: The weights are averaged over about this share of the steps so far, every so many steps.
 _AVERAGE_WINDOW, _AVERAGE_EVERY = 0.05, 4
 _CHECKS, _MAX_ATTACK_STEPS, _SAVE_SECONDS = 10, 7, 20
@@ -59,6 +59,10 @@ class TrainingPlan:
     lipschitz: float | None = None
     seed: int = 0
 
+    @property
+    def provable(self) -> bool:
+        return self.recipe == "provable"
+
 
 @dataclass
 class TrainingLog:
@@ -72,11 +76,14 @@ class TrainingLog:
     rate: float = 1.0
     augment: bool = False
     mirror: bool = False
+    #: For training on bounds, how far through its warm-up the radius is, from 0 to 1.
+    warmth: float = 0.0
     #: The best held-out score so far.
     best: float = -1.0
-    #: The clean and the attacked accuracy that gave it.
+    #: The clean and the robust accuracy that gave it.
     chosen: list[float] = field(default_factory=list)
-    #: At each check: the share of the run, and the clean and attacked held-out accuracy.
+    #: At each check: the share of the run, and the clean and robust held-out accuracy. That is
+    #: under a short attack, or under bounds if it trains on those.
     history: list[list[float]] = field(default_factory=list)
     events: list[str] = field(default_factory=list)
 
@@ -88,13 +95,15 @@ def _state(module: nn.Module) -> State:
 class Trainer:
     """Trains `model.module` in place. With no `held_out` inputs, it makes no checks."""
 
+    _max_gradient_norm = 5.0
+
     def __init__(
         self, model: Model, plan: TrainingPlan, data: InMemoryData, held_out: InMemoryData | None
     ) -> None:
         self.model, self.module, self.plan = model, model.module, plan
         self.data, self.held_out = data, held_out
         self.course = TrainingLog(recipe_steps(plan.recipe or "fast"))
-        device, count = model.device, len(data) if plan.threat.eps else 0
+        device, count = model.device, len(data) if plan.threat.eps and self.course.steps else 0
         #: Each input's last perturbation, scaled to a byte (Zheng et al., 2020).
         self._perturbations = torch.zeros(count, *data.x.shape[1:], dtype=torch.int8)
         #: The recent accuracy under the training attack.
@@ -103,11 +112,7 @@ class Trainer:
         self.weights = [p for p in self.module.parameters() if p.requires_grad]
         if not self.weights:
             raise FeintError("The model has no weights to train; give a PyTorch module.")
-        groups = [
-            {"params": [p for p in self.weights if p.ndim > 1], "weight_decay": _WEIGHT_DECAY},
-            {"params": [p for p in self.weights if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.optimiser = torch.optim.AdamW(groups, fused=True)
+        self.optimiser = torch.optim.AdamW(self._groups(), weight_decay=_WEIGHT_DECAY, fused=True)
         self._rate = _LEARNING_RATE * min(1, (1e6 / sum(p.numel() for p in self.weights)) ** 0.5)
         engine, two = Engine(model, Untargeted()), data.first(2).whole()[0]
         fit_range(self.module, model, two, plan.threat.bounds)
@@ -127,6 +132,16 @@ class Trainer:
         self._checking = False
         self.average, self.best = _state(self.module), _state(self.module)
         self._last_good, self._order = self._snapshot(), (-1, torch.empty(0))
+
+    def _groups(self) -> list[dict[str, Any]]:
+        """The optimiser's groups of weights."""
+        return [
+            {"params": [p for p in self.weights if p.ndim > 1]},
+            {"params": [p for p in self.weights if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+
+    def _peak_rate(self, group: dict[str, Any]) -> float:
+        return self._rate
 
     @property
     def progress(self) -> float:
@@ -202,10 +217,10 @@ class Trainer:
         course, progress = self.course, self.progress
         rate = min((progress + 0.003) / _RATE_WARMUP, 1.0, 0.01 + (1 - progress) / _RATE_DECAY)
         for group in self.optimiser.param_groups:
-            group["lr"] = self._rate * course.rate * rate
+            group["lr"] = self._peak_rate(group) * course.rate * rate
         rows, loss = self.batches.first(self._next_batch(), self._backward)
         course.step, course.seen = course.step + 1, course.seen + len(rows)
-        length = nn.utils.clip_grad_norm_(self.weights, _MAX_GRADIENT_NORM)
+        length = nn.utils.clip_grad_norm_(self.weights, self._max_gradient_norm)
         # A GPU is asked only now and then, and the checks catch what slips by.
         if (loss.is_cpu or course.step % 16 == 0) and not (loss + length).isfinite():
             self._recover_from_nan()
@@ -220,12 +235,16 @@ class Trainer:
                 value = now[name]
                 kept.lerp_(value, share) if value.is_floating_point() else kept.copy_(value)
 
+    def _augmented(self, rows: Tensor) -> tuple[Tensor, Tensor, RandomShift | None]:
+        """The inputs at `rows` (batch × ...), their labels, and the shift that they were given."""
+        x, y = self.data.batch(rows, self.model.device)
+        shift = RandomShift(x, self.course.mirror, self.generator) if self.course.augment else None
+        return shift(x) if shift else x, y, shift
+
     def _attacked(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The inputs at `rows` (batch × ...), their labels, and their adversarial examples."""
-        x, y = self.data.batch(rows, self.model.device)
+        x, y, shift = self._augmented(rows)
         course, threat = self.course, self._threat()
-        shift = RandomShift(x, course.mirror, self.generator) if course.augment else None
-        x = shift(x) if shift else x
         if not threat.eps:
             return x, y, x
         last = self._perturbations[rows].to(x)
@@ -242,22 +261,24 @@ class Trainer:
         self._perturbations[rows] = change.round_().to("cpu", torch.int8)
         return x, y, worst
 
-    def _backward(self, rows: Tensor) -> Tensor:
+    def _loss(self, rows: Tensor) -> Tensor:
         plan, device = self.plan, self.model.device
-        self.optimiser.zero_grad()
         with ExitStack() as stack:
-            stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autocast(device.type, torch.bfloat16, self._autocast))
             x, y, worst = self._attacked(rows)
             seen = stack.enter_context(features_of(self.module)) if plan.concentrate else []
             loss, scores = training_loss(self.model, plan.recipe or "pgd", x, worst, y)
             self._train_accuracy.lerp_((scores.argmax(1) == y).float().mean(), 0.1)
-            if plan.concentrate:
-                loss = loss + plan.concentrate * scatter(seen[-1], y)
-            if not loss.requires_grad:
-                raise FeintError("The model gives no gradients, so it cannot be trained.")
+            return loss + plan.concentrate * scatter(seen[-1], y) if plan.concentrate else loss
+
+    def _backward(self, rows: Tensor) -> Tensor:
+        self.optimiser.zero_grad()
+        with torch.enable_grad():
+            loss = self._loss(rows)
+        if not loss.requires_grad:
+            raise FeintError("The model gives no gradients, so it cannot be trained.")
         loss.backward()
-        self.model.cost.backward += len(x)
+        self.model.cost.backward += len(rows)
         return loss.detach()
 
     def _recover_from_nan(self) -> None:
@@ -275,7 +296,7 @@ class Trainer:
 
     def _check(self, held_out: InMemoryData) -> None:
         """Validate the averaged weights, and roll back after NaNs or catastrophic overfitting."""
-        course, threat, now = self.course, self.plan.threat, _state(self.module)
+        course, now = self.course, _state(self.module)
         if not all(value.isfinite().all() for value in now.values() if value.is_floating_point()):
             self._recover_from_nan()
             now = _state(self.module)
@@ -289,14 +310,19 @@ class Trainer:
         self._checking = True
         self.module.load_state_dict(self.average)
         clean = accuracy(self.model, held_out, self.batches)
-        robust = robust_accuracy(self.model, held_out, self.batches, threat)
+        robust, score = self._judged(held_out, clean)
         course.history.append([min(1.0, self.progress), clean, robust])
         # Later weights win a near tie, since a few hundred inputs cannot tell them apart.
-        if (score := robust + clean / 2 + 0.02 * self.progress) > course.best:
+        if (score := score + 0.02 * self.progress) > course.best:
             course.best, course.chosen, self.best = score, [clean, robust], _state(self.module)
         self._adapt(held_out, clean)
         self.module.load_state_dict(now)
         self._last_good, self._checking = self._snapshot(), False
+
+    def _judged(self, held_out: InMemoryData, clean: float) -> tuple[float, float]:
+        """The robust accuracy, and the score by which weights are chosen."""
+        robust = robust_accuracy(self.model, held_out, self.batches, self.plan.threat)
+        return robust, robust + clean / 2
 
     def _overfitted_to_its_attack(self) -> bool:
         """Catastrophic overfitting: the training attack fails where a stronger one succeeds."""
@@ -305,7 +331,7 @@ class Trainer:
         if (
             not threat.eps
             or self.progress < _RADIUS_WARMUP + 0.05
-            or course.steps >= _MAX_ATTACK_STEPS
+            or not 0 < course.steps < _MAX_ATTACK_STEPS
         ):
             return False
         strong = robust_accuracy(self.model, self.data.first(128), self.batches, threat)
