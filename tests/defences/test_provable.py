@@ -96,9 +96,9 @@ def test_the_command_shows_the_proved_share_before_and_after(tmp_path, monkeypat
     command = "harden net.py:build d.npz --eps 0.15 --recipe provable --epochs 40 --out run"
     summary = " ".join(CliRunner().invoke(app, command.split()).stdout.split())
     report = json.loads((tmp_path / "run/report.json").read_text())
-    before, after = (report[when]["proved"]["count"] for when in ("before", "after"))
+    before, after = (report[when]["proved"] for when in ("before", "after"))
     assert before + 10 < after <= report["after"]["robust"]["correct"]
-    sentence = f"The proved share went from {2 * before}% to {2 * after}%."
+    sentence = f"The proved share went from {before / 50:.1%} to {after / 50:.1%}."
     assert sentence in summary and sentence in (tmp_path / "run/report.html").read_text()
 
 
