@@ -106,7 +106,7 @@ class Encoding:
         )
 
 
-class _Raw(nn.Module):
+class Raw(nn.Module):
     """A model's output for inputs in the user's units."""
 
     def __init__(self, model: Model) -> None:
@@ -136,7 +136,7 @@ def encode(model: Model, threat: Threat, goal: Goal, x: Tensor, y: Tensor) -> En
     if (neurons := sum(values[at].numel() for at in network.activations)) > MOST_NEURONS:
         raise Unprovable(f"the model is too large to have a chance, with {neurons:,} neurons")
     if (threshold := model.readout.threshold) is not None:
-        network = _two_classes(network, x, threshold - 0.5 * network.squashed)
+        network = two_classes(network, x, threshold - 0.5 * network.squashed)
     found = Encoding(
         network, threat, goal, (0, _RESOLVED * torch.finfo(x.dtype).eps * network.squashed)
     )
@@ -154,7 +154,7 @@ def _free(model: Model, x: Tensor) -> nn.Module:
         whole = replace(model, layout=None, normalise=None, readout=type(model.readout)())
         free = with_free_batch(model.module, model.most, prepared, whole.output)
         model = replace(model, module=free or model.module)
-    return _Raw(model)
+    return Raw(model)
 
 
 def _lowered(module: nn.Module, x: Tensor, classes: bool) -> Network:
@@ -169,7 +169,7 @@ def _lowered(module: nn.Module, x: Tensor, classes: bool) -> Network:
         raise Unprovable(f"there is no bound for one of the model's operators: {error}") from None
 
 
-def _two_classes(network: Network, like: Tensor, threshold: float) -> Network:
+def two_classes(network: Network, like: Tensor, threshold: float) -> Network:
     """A single output as the scores of two classes."""
     last = [(len(network.nodes) - 1, Dense(like.new_tensor([[-1], [1]])))]
     return replace(
@@ -206,7 +206,7 @@ def _of_perceptron(function: Function, threat: Threat, goal: Goal, x: Tensor) ->
         layers += [layer, _ACTIVATIONS[perceptron.activation]()]
     network = _lowered(nn.Sequential(*layers[:-1]), features(x), False)
     if goal.votes and len(perceptron.layers[-1][1]) == 1:
-        network = _two_classes(network, x, 0)
+        network = two_classes(network, x, 0)
     return _with_columns(
         Encoding(network, threat, goal, (_PROBED, _PROBED * goal.votes)), features, moves, x
     )

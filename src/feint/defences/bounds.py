@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from feint.certify.activations import ReLU
+from feint.certify.encoding import Raw, two_classes
 from feint.certify.intervals import Interval, interval_margins
 from feint.certify.lowering import Lowering, NoBound
 from feint.certify.network import Affine, Network, Nonlinear
 from feint.defences.losses import evaluating
 from feint.errors import FeintError
-from feint.goals import ScorePairs, Untargeted
+from feint.goals import Untargeted
 from feint.graph.capture import capture
 from feint.models.model import Model
 from feint.threats.threat import Threat
@@ -32,17 +33,6 @@ class Bounded(NamedTuple):
     middles: list[Tensor]
 
 
-class _Whole(nn.Module):
-    """A model with its preprocessing, as one module."""
-
-    def __init__(self, model: Model) -> None:
-        super().__init__()
-        self.module, self.call = model.module, model.raw
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.call(x)
-
-
 class Bounds(nn.Module):
     """Calling it gives the prover's view of the model as it is deployed, with its weights of now.
 
@@ -52,7 +42,7 @@ class Bounds(nn.Module):
     def __init__(self, model: Model, x: Tensor) -> None:
         super().__init__()
         with evaluating(model.module):
-            graph = capture(_Whole(model), x)
+            graph = capture(Raw(model), x)
         other = "or choose another --recipe"
         if graph is None:
             raise FeintError(
@@ -71,7 +61,10 @@ class Bounds(nn.Module):
             ) from error
 
     def forward(self) -> Network:
-        return self._lowering()
+        network = self._lowering()
+        if self._threshold is None:
+            return network
+        return two_classes(network, self._lowering.x, self._threshold - 0.5 * network.squashed)
 
     def having(self, buffers: Mapping[Tensor, Tensor]) -> Network:
         """The network with other values for some of the model's buffers."""
@@ -79,15 +72,6 @@ class Bounds(nn.Module):
             self._names[id(old)]: new for old, new in buffers.items() if id(old) in self._names
         }
         return torch.func.functional_call(self, named, ()) if named else self()
-
-    def _pairs(self, network: Network, y: Tensor) -> ScorePairs:
-        if self._threshold is None:
-            pairs = Untargeted().score_pairs(y, self._outputs)
-            assert pairs is not None
-            return pairs
-        second = y[:, None]  # one output stands for two classes
-        threshold = 0.0 if network.squashed else self._threshold
-        return ScorePairs(1 - second, second, threshold * (1 - 2 * second))
 
     def around(
         self,
@@ -99,7 +83,8 @@ class Bounds(nn.Module):
         directions: int = STEP_DIRECTIONS,
     ) -> Bounded:
         """Bounds over the threat around the inputs `x` (batch × ...), whose labels are `y`."""
-        pairs, middles = self._pairs(network, y), list[Tensor]()
+        pairs, middles = Untargeted().score_pairs(y, self._outputs), list[Tensor]()
+        assert pairs is not None
         slopes = {} if threat.box else _first_slopes(network, _directions(x, directions, generator))
 
         def visit(node: Nonlinear, interval: Interval) -> Interval:
