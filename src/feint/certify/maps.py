@@ -108,7 +108,7 @@ class Convolution(Map):
     @cached_property
     def _tiled(self) -> Tensor | None:
         plain = self.weight.is_cpu and (self.groups, self.dilation) == (1, (1, 1))
-        thin = plain and self.source[0] <= 8 and transposed.is_thin(self.weight, self.stride)
+        thin = plain and transposed.is_thin(self.weight, self.stride)
         return transposed.tiled_kernel(self.weight, self.stride[0]) if thin else None
 
     def _transposed(self, pictures: Tensor, padding: Pair, shape: Sequence[int]) -> Tensor:

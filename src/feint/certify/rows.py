@@ -137,6 +137,4 @@ class Rows:
 
 def dot(values: Tensor, weights: Tensor) -> Tensor:
     """Groups × rows, from groups × rows × values and groups × values."""
-    if values.shape[1] <= 2:  # a product of matrices would be slower
-        return (values * weights[:, None]).sum(2)
-    return (values @ weights[:, :, None])[..., 0]
+    return (weights[:, None] @ values.mT)[:, 0]  # several times as quick as `values @ weights`

@@ -8,6 +8,7 @@ ordinary convolution with an output channel for each place in a small tile, and 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +45,16 @@ def transposed(
     """The gradient for a convolution's inputs of this `shape` (channels, height, width)."""
     step = _step(shape[0], stride)
     phases = F.conv2d(values, kernel, stride=step, padding=[k - 1 for k in kernel.shape[2:]])
-    return cropped(F.pixel_shuffle(phases, step * stride), [p + step - 1 for p in padding], shape)
+    tile, (channels, height, width) = step * stride, shape
+    phases = phases.unflatten(1, (channels, tile, tile))
+    out = phases.new_zeros(len(phases), channels, height, width)
+    top, left = (pad + step - 1 for pad in padding)
+    for y, x in product(range(tile), repeat=2):  # three times as quick as `pixel_shuffle`
+        (down, row), (across, column) = divmod(y + top, tile), divmod(x + left, tile)
+        into, part = out[..., y::tile, x::tile], phases[:, :, row, column, down:, across:]
+        rows, columns = map(min, into.shape[2:], part.shape[2:])
+        into[..., :rows, :columns] = part[..., :rows, :columns]
+    return out
 
 
 def cropped(full: Tensor, padding: Sequence[int], shape: Sequence[int]) -> Tensor:
