@@ -137,7 +137,8 @@ def standard(name: str) -> Outcome:
     result = audit(model, data, eps=eps, prove=True)
     proved, ours = int(result.proved.sum()), result.cost.seconds
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    text = f"{proved} of {int(result.robust.sum())} against {theirs}, in {ours:.1f} s against {seconds}"
+    robust = int(result.robust.sum())
+    text = f"{proved} of {robust} against {theirs}, in {ours:.1f} s against {seconds}"
     return proved >= theirs and 3 * ours <= seconds and gigabytes < 2, f"{text}; {gigabytes:.2f} GB"
 
 

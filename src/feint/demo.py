@@ -1,4 +1,4 @@
-"""The demo: train two small networks on digits, audit both, and run the stealth drill."""
+"""The demo: train three small networks, audit them, prove one, and run the stealth drill."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from feint import stealth
+from feint.defences.api import harden
 from feint.engine.engine import Engine
 from feint.evaluation.api import audit
 from feint.goals import Untargeted
@@ -32,9 +33,11 @@ from feint.threats.threat import Threat
 
 _THREAT = Linf(2 / 16)  # two of the digits' sixteen grey levels
 _HELD_OUT, _STEPS, _BATCH = 500, 500, 128
+_PROVABLE_EPOCHS = 60
 _NETWORKS = {
-    "ordinary": ("Ordinary network", None),
-    "hardened": ("Adversarially trained network", _THREAT),
+    "ordinary": "Ordinary network",
+    "hardened": "Adversarially trained network",
+    "provable": "Network trained for proofs",
 }
 
 
@@ -151,19 +154,25 @@ def demo(
     """Write a page for the whole demo and a run folder for each audit."""
     parts: list[Section] = []
     content: dict[str, Any] = {}
-    networks = {}
+    networks = dict[str, nn.Module]()
     with ExitStack() as stack:
         folder = stack.enter_context(RunFolder(out, overwrite))
         stack.enter_context(seeded(derive(seed)))
         train, test = _split(seed)
-        for key, (name, threat) in _NETWORKS.items():
+        for key, name in _NETWORKS.items():
             print(f"{name}: training")
-            network = networks[key] = _train(train.tensors[0], train.tensors[1], threat)
+            if key == "provable":
+                plan: dict[str, Any] = {"recipe": key, "epochs": _PROVABLE_EPOCHS, "seed": seed}
+                networks[key] = harden(networks["hardened"], train, eps=_THREAT.eps, **plan)
+            else:
+                threat = _THREAT if key == "hardened" else None
+                networks[key] = _train(train.tensors[0], train.tensors[1], threat)
             print(f"{name}: auditing")
             result = audit(
-                network,
+                networks[key],
                 test,
                 eps=_THREAT.eps,
+                prove=key == "provable",
                 seed=seed,
                 out=folder.path / key,
                 overwrite=overwrite,

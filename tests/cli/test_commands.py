@@ -123,6 +123,7 @@ def test_demo(tmp_path):
     assert all(results[key]["clean"]["accuracy"] > 0.95 for key in ("ordinary", "hardened"))
     assert "Adversarially trained" in (tmp_path / "feint-demo-2/report.html").read_text()
     assert not list((tmp_path / "feint-demo").iterdir())
+    assert results["provable"]["proved"] > 0.7 * results["provable"]["inputs"]
     drill = results["stealth"]
     before, planted, repaired = drill["answers"]
     assert before == repaired != planted == drill["scan"]["alarms"][0]["target"]

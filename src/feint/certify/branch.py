@@ -15,18 +15,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from feint.certify.activations import Curve
 from feint.certify.dual import Branches, Solution, Steps, Terms, solve
 from feint.certify.reduced import Reduced
 
-# The optimiser's steps: for a margin from the start; for a child, from its parent's solution; for a
-# neuron, without and with the constraint; after that; and for a branch with nothing left to split.
+# The optimiser's steps: for a margin from the start, and for a child from its parent's solution;
 _ROOT, _CHILD = Steps(12, 0.5, 0.3, 0.8), Steps(3, 0.06, 0.4, 0.8)
-_PLAIN, _CUT = Steps(3, 0.5, 0, 0.6), Steps(7, 0.4, 0.3, 0.75)
+# for a neuron's bounds among ReLUs, among curves, and under a branch's constraints;
+_PLAIN, _CURVED, _CUT = Steps(3, 0.5, 0, 0.6), Steps(9, 0.3, 0, 0.8), Steps(7, 0.4, 0.3, 0.75)
+# for a margin after that, and for a branch with nothing left to split.
 _AFTER, _LAST = Steps(6, 0.25, 0.15, 0.75), Steps(60, 0.3, 0.5, 0.93)
 #: A branch that is so many splits from a proof is tightened, if so many have passed since it was.
 _DEEP, _EVERY = 10, 3
-#: How many neurons that takes, and the share of the gap that it must close to be repeated.
-_AT_ROOT, _BELOW_ROOT = (96, 0.1), (48, 0.25)
+#: How many neurons that takes at the root, and below it.
+_AT_ROOT, _BELOW_ROOT = 96, 48
+#: Tightening is repeated if it closes this share of the gap; at the root, also if at its pace it
+#: would close all of it within this share of the budget.
+_AGAIN, _ROOT_SHARE = 0.25, 0.5
+#: With no more activations than this, one round leaves little for the next.
+_SHALLOW = 6
 #: No neurons are tightened beyond those that have this share of the costs.
 _COVERED = 0.99
 #: The branches that are solved at once; and those of them from which examples are sought.
@@ -110,13 +117,18 @@ class Tree:
         margins = torch.arange(net.neurons, len(net.bias), device=net.bias.device)
         solved = self._solve(self._start(margins), _ROOT)
         self.look(solved.change.T)
-        left = ~(solved.branches.bounds > 0)
-        if not left.any() or len(net.hidden) < 2:
-            return solved.branches.bounds
-        chosen = _dearest(solved.costs[:, left].sum(1), net.neurons)
-        chosen = chosen[chosen >= net.hidden[0].rows.stop]  # the first layer's are exact
-        self._tighten(net.low[:, 0], net.high[:, 0], chosen, self._start, _PLAIN)
-        return self._solve(self._start(margins), _ROOT).branches.bounds.fmax(solved.branches.bounds)
+        curved = any(isinstance(one.activation, Curve) for one in net.hidden)
+        bounds, before = solved.branches.bounds, -math.inf
+        while len(net.hidden) > 1 and before * (1 - _AGAIN) < (lowest := float(bounds.min())) <= 0:
+            chosen = _dearest(solved.costs[:, bounds <= 0].sum(1), net.neurons)
+            chosen = chosen[chosen >= net.hidden[0].rows.stop]  # the first layer's are exact
+            steps = _CURVED if curved else _PLAIN
+            self._tighten(net.low[:, 0], net.high[:, 0], chosen, self._start, steps)
+            solved, before = self._solve(self._start(margins), _ROOT), lowest
+            bounds = bounds.fmax(solved.branches.bounds)
+            if len(net.hidden) <= _SHALLOW:
+                break
+        return bounds
 
     def _tighten(
         self,
@@ -161,7 +173,7 @@ class Tree:
         ends = self._solve(ends, _ROOT).branches
         self._spread = max(float(-ends.bounds.sum()), float(-ends.bounds[0]), 1e-30)
         root = self._solve(ends[rows.new_zeros(1)], _CHILD)
-        stack = self._settle(root, rows.new_full((1,), _EVERY), _AT_ROOT)
+        stack = self._settle(root, rows.new_full((1,), _EVERY), root=True)
         while stack:
             parts = [stack.pop()]
             while stack and sum(one.size for one in (*parts, stack[-1])) <= self.batch // 2:
@@ -171,7 +183,7 @@ class Tree:
             if self.budget.thrifty and parents.depths.max() > 2 + math.log2(1 + affordable):
                 raise GaveUp
             solved = self._solve(self._split(parents), _CHILD)
-            stack += self._settle(solved, parents.ages.repeat(2) + 1, _BELOW_ROOT)
+            stack += self._settle(solved, parents.ages.repeat(2) + 1)
 
     def _split(self, parents: _Open) -> Branches:
         """Two children for each, in which its neuron lies below a point, and above it."""
@@ -209,28 +221,33 @@ class Tree:
             branches, neurons, solved.coefficients[neurons, left].abs(), depths, ages
         ), costs
 
-    def _settle(self, solved: Solution, ages: Tensor, tightening: tuple[int, float]) -> list[_Open]:
+    def _settle(self, solved: Solution, ages: Tensor, root: bool = False) -> list[_Open]:
         """What is left of these branches after tightening, in batches, with the hardest last."""
-        bounds, (most, gain) = solved.branches.bounds, tightening
+        bounds = solved.branches.bounds
         if (bounds > 0).all():
             return []
         self.look(solved.change.T[bounds.topk(min(_LOOKED_AT, len(ages)), largest=False).indices])
         plans, costs = self._plan(solved, ages)
         deep = (plans.depths >= _DEEP) & (plans.ages >= _EVERY)
         found = [plans.pick((~deep).nonzero()[:, 0]) if deep.any() else plans]
-        for at in deep.nonzero():
-            one, cost, before = plans.pick(at), costs[at], -math.inf
-            while one.size and one.depths >= _DEEP and one.branches.bounds > before * (1 - gain):
-                before = float(one.branches.bounds)
-                one, cost = self._plan(
-                    self._cut(one.branches, _dearest(cost[0], most)), one.ages * 0
-                )
-            found.append(one)
+        found += [self._tightened(plans.pick(at), costs[at], root) for at in deep.nonzero()]
         plans = _Open.joined(found)
         if plans.size <= self.batch // 2:
             return [plans] * bool(plans.size)
         order = plans.branches.bounds.argsort(stable=True)
         return [plans.pick(part) for part in reversed(order.split(self.batch // 2))]
+
+    def _tightened(self, one: _Open, costs: Tensor, root: bool) -> _Open:
+        """A single branch after as many rounds as pay. It has no size if they proved it."""
+        while True:
+            before, left = float(one.branches.bounds), self.budget.left
+            neurons = _dearest(costs[0], _AT_ROOT if root else _BELOW_ROOT)
+            one, costs = self._plan(self._cut(one.branches, neurons), one.ages * 0)
+            if not one.size or one.depths < _DEEP:
+                return one
+            pace = (left - self.budget.left) / (_ROOT_SHARE * left) if root else 1
+            if not one.branches.bounds > before * (1 - min(_AGAIN, pace)):
+                return one
 
 
 def _dearest(costs: Tensor, most: int) -> Tensor:

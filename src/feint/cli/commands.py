@@ -159,9 +159,9 @@ COMMANDS = {
     ),
     "demo": Command(
         "feint.demo:demo",
-        "Train two small networks on digits, audit both, then plant a neuron, find it and disarm "
-        "it.\n\nNothing is downloaded. The report goes to a new folder, feint-demo, unless --out "
-        "names another.",
+        "Train three small networks on digits, audit them and prove one, then plant a neuron, find "
+        "it and disarm it.\n\nNothing is downloaded. The report goes to a new folder, feint-demo, "
+        "unless --out names another.",
         (OutputOptions, _Json, SampleOptions),
         omit={"limit"},
         folder="feint-demo",
