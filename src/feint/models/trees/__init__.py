@@ -1,0 +1,1 @@
+"""Tree ensembles from any library, in one form."""
