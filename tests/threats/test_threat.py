@@ -1,4 +1,5 @@
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from scipy.optimize import minimize
 import feint
 from feint import FeintError
 from feint.threats.lp import L2, Linf, make_threat, norms
+from feint.threats.tabular import Columns
 from feint.threats.threat import THREATS, per_row
 
 ORDER = {"linf": np.inf, "l2": 2, "l1": 1, "l0": 0}
@@ -169,3 +171,16 @@ def test_a_name_is_taken_once_and_only_plain_norms_are_offered():
         type("Turned", (Linf,), {"apply": lambda self, x, parameters: x.flip(-1)})
     with pytest.raises(FeintError, match="is unknown"):
         make_threat("columns", 0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("eps", [0.5, 0.7, 1.0])
+def test_the_ends_of_a_box_are_the_last_numbers_inside_it(dtype, eps):
+    x = torch.tensor([[1.0], [0.3], [-0.7], [1e-9], [41.2]], dtype=dtype)
+    for threat in (Linf(eps, -99, 99), Columns(1.0, -99, 99, {"a": eps})):
+        for side, end in zip((-1, 1), threat.ends(x), strict=True):
+            beyond = end.nextafter(end + side)
+            assert threat.contains(x, end).all() and not threat.contains(x, beyond).any()
+            for start, last, out in torch.cat([x, end, beyond], 1).tolist():
+                start = Fraction(start)
+                assert abs(Fraction(last) - start) <= eps < abs(Fraction(out) - start)

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from feint import parsing
 from feint.errors import FeintError
-from feint.threats.threat import THREATS, Projection, Threat, per_row, radius_text, unit_length
+from feint.threats.threat import (
+    THREATS,
+    Projection,
+    Threat,
+    furthest,
+    per_row,
+    radius_text,
+    unit_length,
+)
 
 
 class Linf(Threat):
@@ -30,8 +38,27 @@ class Linf(Threat):
         low, high = (x - radii).clamp_(min=self.low), (x + radii).clamp_(max=self.high)
         return lambda points: points.clamp_(low, high)
 
+    def _ends(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        low, high = (self.clipped(furthest(x, per_row(radii, x), side)) for side in (-1, 1))
+        return low, high
+
+    def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
+        inside, radii = super().contains(x, points, radii), self.radii(x, radii)
+        # A change that seems to be just the radius may have been rounded down to it.
+        sizes = self.norm(points.double() - x.double())
+        if self.box and (tied := inside & (sizes == radii)).any():
+            low, high = self.ends(x[tied].double(), radii[tied])
+            values = points[tied].flatten(1)
+            inside[tied] = ~((values < low) | (values > high)).any(1)
+        return inside
+
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
-        """Clamps to a radius that is short by the rounding error, so it needs no float64."""
+        """Clamps to a radius that is short by the rounding error, so it needs no float64.
+
+        Rows of values keep their very ends, on which a tree's threshold may lie.
+        """
+        if self.box and x.ndim == 2:
+            return points.clamp(*self.ends(x, radii))
         radii, unit = self.radii(x, radii), torch.finfo(x.dtype).eps
         reach = per_row((radii * (1 - 2 * unit)).to(x.dtype), x).sub(x.abs(), alpha=unit / 2)
         reach.clamp_(min=0)
@@ -229,6 +256,9 @@ class L0(_Sparse):
         ranks = self._units(slopes * ends).sum(1).argsort(dim=1, stable=True).argsort(1)
         return ends * self._spread(ranks < radii[:, None].floor(), ends)
 
+    def most_changed(self, radii: Tensor) -> Tensor | None:
+        return radii.floor().long() if self.closed_form else None
+
     def dual_bound(self, slopes: Tensor) -> Tensor:
         return slopes.abs().amax(1) * (self.high - self.low)
 
@@ -259,6 +289,9 @@ class PixelL0(L0):
     def _spread(self, per_unit: Tensor, like: Tensor) -> Tensor:
         axis = channel_axis(like.shape[1:]) + 1
         return per_unit.view([1 if at == axis else n for at, n in enumerate(like.shape)])
+
+    def most_changed(self, radii: Tensor) -> None:
+        """It counts pixels, not values."""
 
     def dual_bound(self, slopes: Tensor) -> Tensor:
         return super().dual_bound(slopes) * slopes.shape[1]  # a pixel holds at most every value

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from feint.threats.lp import Linf
-from feint.threats.threat import Discrete, Projection, Threat
+from feint.threats.threat import Discrete, Projection, furthest
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,14 @@ class Columns(Linf):
         low[:, whole], high[:, whole] = low[:, whole].ceil(), high[:, whole].floor()
         return lambda points: self._valid(points.clamp_(low, high))
 
+    def _ends(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        reach, whole = self._reach(radii), list(self.integers)
+        low, high = (self.clipped(furthest(x, reach, side)) for side in (-1, 1))
+        low[:, whole], high[:, whole] = low[:, whole].ceil(), high[:, whole].floor()
+        for at in self.discrete.categories:
+            low[:, at], high[:, at] = self.categories[at][0], self.categories[at][-1]
+        return low, high
+
     def _valid(self, points: Tensor) -> Tensor:
         """Rounds, in place, to whole numbers, one-hot groups and the nearest categories."""
         points[:, list(self.integers)] = points[:, list(self.integers)].round()
@@ -113,10 +121,11 @@ class Columns(Linf):
         return points + signs * self._reach(radii.to(x.dtype)) * torch.where(length > 1, 2, length)
 
     def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
-        return super().contains(x, points, radii) & (self._valid(points.clone()) == points).all(1)
+        low, high = self.ends(x.double(), radii)
+        return ((points >= low) & (points <= high) & (self._valid(points.clone()) == points)).all(1)
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
-        return self._valid(Threat.round_inside(self, x, points, radii))
+        return self._valid(points.clamp(*self.ends(x, radii)))
 
     def dual_bound(self, slopes: Tensor) -> Tensor:
         return torch.full_like(slopes[:, 0], torch.inf)  # categories change at any radius

@@ -34,6 +34,22 @@ def unit_length(gradient: Tensor) -> Tensor:
     return gradient.div_(per_row(length.clamp_(min=1), gradient))
 
 
+def furthest(x: Tensor, reach: Tensor, side: int) -> Tensor:
+    """The last float64 within `reach` of `x` in exact arithmetic: below it for -1, above for 1."""
+    step = side * reach
+    end = x + step
+    part = end - x
+    error = (x - (end - part)) + (step - part)  # what the sum lost, by Knuth's two-sum
+    return torch.where(side * error < 0, end.nextafter(x), end)
+
+
+def towards(x: Tensor, ends: Tensor) -> Tensor:
+    """Float64 `ends` in the precision of `x`, rounded towards `x`. A missing value stays so."""
+    near = ends.to(x.dtype)
+    beyond = torch.where(ends > x, near > ends, near < ends)
+    return torch.where(beyond, near.nextafter(x), near).where(x == x, x)
+
+
 class Discrete(NamedTuple):
     """Positions of a table's columns, by what they hold."""
 
@@ -236,6 +252,29 @@ class Threat(ThreatModel):
         settled = torch.where(overshot, torch.nextafter(rounded, x), rounded)
         inside = self.contains(x, points, self.radii(x, radii) * (1 - 1e-12))
         return torch.where(per_row(inside, x), points, settled)
+
+    def ends(self, x: Tensor, radii: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The lowest and highest that each value may become, each batch × values in `x`'s dtype.
+
+        For a box they are the very last numbers that `contains` accepts. A value that is fixed,
+        masked or missing has itself at both ends.
+        """
+        low, high = self._ends(x.double(), self.radii(x, radii).double())
+        if self.mask is not None:
+            low, high = (end.where(self.mask.to(x.device), x) for end in (low, high))
+        return towards(x, low).flatten(1), towards(x, high).flatten(1)
+
+    def _ends(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        """`ends` in float64, shaped like `x` and before the mask."""
+        low, high = (self.clipped(torch.full_like(x, end)) for end in self.bounds)
+        return low, high
+
+    def most_changed(self, radii: Tensor) -> Tensor | None:
+        """How many values of each input may change (batch), if that is all that a radius limits.
+
+        Each of them may then go anywhere between its `ends`. A one-hot group counts once.
+        """
+        return None
 
     def value_ranges(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
         """The furthest that each value can move down, and up, each batch × values in float64."""
