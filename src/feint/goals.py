@@ -64,6 +64,11 @@ class Goal(ABC):
     #: Whether a target must beat several rivals at once, so that a descent can stall between them.
     several_rivals: ClassVar[bool] = False
 
+    def __init_subclass__(cls) -> None:
+        # Proofs rest on the pairs, so a goal that changes what fools the model inherits none.
+        if "score_pairs" not in vars(cls) and vars(cls).keys() & {"margins", "fooled"}:
+            cls.score_pairs = Goal.score_pairs  # type: ignore[method-assign]
+
     @abstractmethod
     def margins(self, scores: Tensor, y: Tensor) -> Tensor:
         """Batch × targets: below zero when fooled, and infinite for a target that cannot occur."""

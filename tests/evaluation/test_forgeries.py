@@ -149,7 +149,8 @@ def test_the_first_line_of_a_page_keeps_the_words_of_format_2(missed):
 def test_cleared_flags_are_searched_again(tmp_path, monkeypatch):
     def blind(run, *given, told=ShardLoop.result, **more):
         result = told(run, *given, **more)
-        return replace(result, unsettled=result.robust, proved=result.proved & False)
+        unproved = {"proved": result.proved & False, "proved_radii": result.proved_radii * 0}
+        return replace(result, unsettled=result.robust, **unproved)
 
     monkeypatch.setattr(ShardLoop, "result", blind)
     result = feint.audit(MODEL, (X, Y), eps=0.01, fail_under=50, effort="quick", out=tmp_path)

@@ -22,6 +22,8 @@ _POINTS, _REACH = 1024, 32
 _HALVINGS = 7
 #: What a split gains on the side where a line can touch the function, beside the other side.
 _LOWER_COST = 0.02
+#: What max pooling pads with. It is finite, so that its bounds are.
+POOL_PADDING = -1e30
 
 
 class Lines(NamedTuple):
@@ -64,7 +66,7 @@ class Activation(ABC):
     def __call__(self, z: Tensor) -> Tensor: ...
 
     def interval(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The least and the most that it gives. Unless it says otherwise, it never falls."""
+        """Its least and greatest output. This default holds for a function that never falls."""
         return self(low), self(high)
 
     def unstable(self, low: Tensor, high: Tensor) -> Tensor:
@@ -73,7 +75,7 @@ class Activation(ABC):
 
     @abstractmethod
     def lines(self, low: Tensor, high: Tensor) -> Lines:
-        """Those that leave the least area."""
+        """The two lines that leave the least area between them and the function."""
 
     def family(self, low: Tensor, high: Tensor) -> Family:
         """The lines among which an optimiser may choose."""
@@ -199,11 +201,8 @@ class Curve(Activation):
         return slopes.amin(0), slopes.amax(0)
 
     def lines(self, low: Tensor, high: Tensor) -> Lines:
-        found, middle, (flattest, steepest) = (
-            list[Tensor](),
-            (low + high) / 2,
-            self._slopes(low, high),
-        )
+        found, middle = list[Tensor](), (low + high) / 2
+        flattest, steepest = self._slopes(low, high)
         for side in (1, -1):
             # The best line is the nearest at the middle, so it touches there or on both sides.
             slopes, step = (flattest + steepest) / 2, (steepest - flattest) / 2
@@ -274,6 +273,10 @@ class WindowMax(Activation):
 
     def __call__(self, z: Tensor) -> Tensor:
         return F.pad(self._windows(z).amax(2, keepdim=True), (0, 0, 0, self.size - 1)).flatten(1)
+
+    def interval(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        least = self(low)  # nothing is known of a window in which the padding may be the largest
+        return least.masked_fill(least < POOL_PADDING / 2, -torch.inf), self(high)
 
     def unstable(self, low: Tensor, high: Tensor) -> Tensor:
         may_lead = self._windows(high) > self._windows(low).amax(2, keepdim=True)

@@ -55,24 +55,29 @@ class Bounds:
         self._sweep()
 
     def _sweep(self) -> None:
-        known, unit = self._intervals, ROUNDINGS * torch.finfo(self.region.x.dtype).eps
-        #: Each node's rounding since the last activation, with its share of that of the next sum.
-        carried = [unit * (known[0][0].abs() + known[0][1])]
+        """Bound each node in turn, from the input on."""
+        known, precision = self._intervals, torch.finfo(self.region.x.dtype)
+        # No size counts as less than `floor`, since numbers near zero lose precision.
+        unit, floor = ROUNDINGS * precision.eps, precision.tiny**0.5
+        # For each node, the sizes of all that was added up since the last activation. Where the
+        # model could overflow they do too, and nothing is proved.
+        sizes = [known[0][0].abs() + known[0][1] + floor]
         for at, node in enumerate(self.network.nodes[1:], 1):
-            error: Tensor | float = 0.0
+            terms: Tensor | float = floor
             if isinstance(node, Affine):
                 known.append(through(node, known.__getitem__))
-                error = node.product(carried.__getitem__, absolute=True)
-                error = error if node.offset is None else error + unit * node.offset.abs()
+                terms = floor if node.offset is None else node.offset.abs() + floor
+                terms = node.product(sizes.__getitem__, absolute=True) + terms
             elif node is not None:
-                self.rounding[at], (middle, radius) = carried[node.source], known[node.source]
+                self.rounding[at], (middle, radius) = unit * sizes[node.source], known[node.source]
                 radius = radius + self.rounding[at]
-                self.low[at], self.high[at] = middle - radius, middle + radius
+                self.low[at] = (middle - radius).contiguous()
+                self.high[at] = (middle + radius).contiguous()
                 if self.linear and (len(self.low) > 1 or not self.region.is_box or self._mixed(at)):
                     self._refine(at, node)
                 known.append(between(*node.activation.interval(self.low[at], self.high[at])))
-            carried.append((known[at][0].abs() + known[at][1]).mul_(unit).add_(error))
-        self.rounding[len(known)] = carried[-1]
+            sizes.append((known[at][0].abs() + known[at][1]).add_(terms))
+        self.rounding[len(known)] = unit * sizes[-1]
 
     def _mixed(self, at: int) -> bool:
         """Whether values were mixed twice before this node, so that its intervals are not exact."""
@@ -94,7 +99,7 @@ class Bounds:
                 high.view(-1).scatter_reduce_(0, places, found.where(side < 0, torch.inf), "amin")
 
     def coefficients(self) -> Tensor:
-        """For each input, about how many it takes to give its unstable neurons linear bounds."""
+        """For each input, about how many coefficients its unstable neurons' linear bounds take."""
         total = torch.zeros_like(self.region.x[:, 0])
         for at, low in self.low.items():
             unstable = self.network.activation(at).activation.unstable(low, self.high[at])
@@ -143,6 +148,7 @@ class Bounds:
             yield rows, (inputs * count + neurons)[:, None].expand_as(sign), sign
 
     def lines(self, at: int) -> Lines:
+        """The lines below and above each neuron of an activation, as inputs × values."""
         if at not in self._lines:
             node = self.network.activation(at)
             self._lines[at] = node.activation.lines(self.low[at], self.high[at])

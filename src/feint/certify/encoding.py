@@ -27,6 +27,10 @@ MOST_WEIGHTS, MOST_NEURONS = 20_000_000, 1_000_000
 _RESOLVED = 8
 #: The share of a score by which an estimator's preprocessing may differ from its measured slopes.
 _PROBED = 1e-9
+#: The network's scores may differ from the model's by this share of their size.
+_AGREED = 1e-3
+#: Beyond this, differences of scores that are read from probabilities are lost to rounding.
+_SATURATED = 8.0
 _ACTIVATIONS = {"identity": nn.Identity, "relu": nn.ReLU, "tanh": nn.Tanh, "logistic": nn.Sigmoid}
 
 
@@ -63,6 +67,7 @@ class Encoding:
         return region if self.moves is None else self._wider(x, region)
 
     def _wider(self, x: Tensor, region: Region) -> Region:
+        """The same region over features, changes and one-hot choices."""
         assert self.features is not None and self.moves is not None
         features, down, up = self.features(x).flatten(1).clone(), region.down, region.up
         hot, lows, highs = list[Tensor](), list[Tensor](), list[Tensor]()
@@ -105,6 +110,15 @@ class Encoding:
             offset=pairs.offset.to(scores) - share * scores.abs().amax(1, True) - amount
         )
 
+    def agrees(self, x: Tensor, y: Tensor, outputs: Tensor) -> Tensor:
+        """For each input, whether the network gives these outputs of the model (batch × scores)."""
+        ours = self.network(self.region(x, x.new_zeros(len(x), dtype=torch.float64)).x)
+        size, theirs = ours.abs().amax(1) + self.pairs(y, ours).offset.abs().amax(1), outputs
+        if self.network.squashed:  # only the distances from the top score can be read back
+            theirs = outputs.log().where((outputs >= 0).all(1, keepdim=True), outputs)
+            ours, theirs = ((z - z.amax(1, True)).clamp(min=-_SATURATED) for z in (ours, theirs))
+        return (ours - theirs).abs().amax(1) <= _AGREED * (size + self.network.squashed)
+
 
 class Raw(nn.Module):
     """A model's output for inputs in the user's units."""
@@ -129,14 +143,15 @@ def encode(model: Model, threat: Threat, goal: Goal, x: Tensor, y: Tensor) -> En
     if (weights := sum(p.numel() for p in function.parameters())) > MOST_WEIGHTS:
         raise Unprovable(f"the model is too large to have a chance, with {weights:,} weights")
     if isinstance(function, Function) and function.perceptron is not None:
-        return _of_perceptron(function, threat, goal, x)
+        return _of_perceptron(model, function, threat, goal, x)
     # A softmax may round several low scores to the same zero, so it keeps only the first place.
     network = _lowered(_free(model, x), x, goal.votes and getattr(goal, "k", 1) == 1)
     values = network.values(x[:1])
     if (neurons := sum(values[at].numel() for at in network.activations)) > MOST_NEURONS:
         raise Unprovable(f"the model is too large to have a chance, with {neurons:,} neurons")
     if (threshold := model.readout.threshold) is not None:
-        network = two_classes(network, x, threshold - 0.5 * network.squashed)
+        # A sigmoid's two probabilities are the softmax of two scores that differ by its logit.
+        network = two_classes(network, x, *((0, 0.5) if network.squashed else (threshold, 1)))
     found = Encoding(
         network, threat, goal, (0, _RESOLVED * torch.finfo(x.dtype).eps * network.squashed)
     )
@@ -158,6 +173,7 @@ def _free(model: Model, x: Tensor) -> nn.Module:
 
 
 def _lowered(module: nn.Module, x: Tensor, classes: bool) -> Network:
+    """The module as a network, for inputs like `x`. Raises `Unprovable`."""
     if (graph := capture(module, x)) is None:
         raise Unprovable(
             "the model's forward pass is no fixed graph of PyTorch's operators; give a module, an "
@@ -169,9 +185,9 @@ def _lowered(module: nn.Module, x: Tensor, classes: bool) -> Network:
         raise Unprovable(f"there is no bound for one of the model's operators: {error}") from None
 
 
-def two_classes(network: Network, like: Tensor, threshold: float) -> Network:
+def two_classes(network: Network, like: Tensor, threshold: float, gain: float = 1) -> Network:
     """A single output as the scores of two classes."""
-    last = [(len(network.nodes) - 1, Dense(like.new_tensor([[-1], [1]])))]
+    last = [(len(network.nodes) - 1, Dense(like.new_tensor([[-gain], [gain]])))]
     return replace(
         network, nodes=[*network.nodes, Affine(last, like.new_tensor([2 * threshold, 0]))]
     )
@@ -180,6 +196,7 @@ def two_classes(network: Network, like: Tensor, threshold: float) -> Network:
 def _with_columns(
     encoding: Encoding, features: Callable[[Tensor], Tensor], moves: linear.Linear, x: Tensor
 ) -> Encoding:
+    """The encoding with the wider input, and the first layer that adds it up."""
     parts = [
         torch.eye(len(moves.slopes)),
         moves.slopes,
@@ -189,12 +206,15 @@ def _with_columns(
     return replace(encoding, network=encoding.network.after(first), features=features, moves=moves)
 
 
-def _of_perceptron(function: Function, threat: Threat, goal: Goal, x: Tensor) -> Encoding:
+def _of_perceptron(
+    model: Model, function: Function, threat: Threat, goal: Goal, x: Tensor
+) -> Encoding:
+    """For one of scikit-learn's MLPs, whose preprocessing is measured by probes."""
     perceptron, convert = function.perceptron, function.convert
     assert perceptron is not None and convert is not None
 
     def features(rows: Tensor) -> Tensor:
-        return torch.tensor(perceptron.features(convert(rows))).to(x)
+        return torch.tensor(perceptron.features(convert(model.prepared(rows)))).to(x)
 
     encoded = perceptron.encoded
     moves = None if encoded is None else linear.from_probes(features, threat, x[:1], encoded)
@@ -206,7 +226,7 @@ def _of_perceptron(function: Function, threat: Threat, goal: Goal, x: Tensor) ->
         layers += [layer, _ACTIVATIONS[perceptron.activation]()]
     network = _lowered(nn.Sequential(*layers[:-1]), features(x), False)
     if goal.votes and len(perceptron.layers[-1][1]) == 1:
-        network = two_classes(network, x, 0)
+        network = two_classes(network, x, model.readout.threshold or 0)
     return _with_columns(
         Encoding(network, threat, goal, (_PROBED, _PROBED * goal.votes)), features, moves, x
     )

@@ -104,7 +104,7 @@ class Replay:
                 lead = outputs.amax(1) - outputs.masked_fill(others, -torch.inf).amax(1)
                 same &= ~(lead > self._rounding(outputs.nan_to_num(0, 0, 0)))
             self._flag("clean", "input", shard.indices, same)
-        if (radii := result.proved_radii[rows]).any():
+        if ((radii := result.proved_radii[rows]) > 0).any():
             self._flag("proofs", "input", shard.indices, evaluator.proves(shard, radii))
         self._examples("example", shard.indices, rows, x, y)
         self._examples("file", shard.indices, rows, x, y)

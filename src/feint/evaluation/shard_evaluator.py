@@ -67,7 +67,9 @@ class ShardEvaluator:
         self.model.inside = self.search.knowledge == "white"
         with seeded(derive(self.seed, 0), self.model.device):
             self.runtime = self.task.setup(self.model, self.first, self.batch_size)
-        self.tune, self.proofs = cache(self._tune), cache(self._proofs)
+        self.tune, self._proofs = cache(self._tune), dict[torch.Size, Proofs]()
+        #: The model as the task set it up, before the search wraps it for other gradients.
+        self._unwrapped = self.runtime.model
 
     @property
     def source(self) -> Source:
@@ -118,10 +120,16 @@ class ShardEvaluator:
             self.search.prepare(self.runtime, self.threat, x, y)
         return unstable
 
-    def _proofs(self) -> Proofs:
-        y = self.task.ground_truth(self.runtime, self.first)[1]
-        least = min(self.search.radii, default=0)
-        return Proofs.of(self.runtime, self.threat, self.first.x, y, self.proof_work, least)
+    def proofs(self, x: Tensor | None = None, y: Tensor | None = None) -> Proofs:
+        """The model set up for proofs on inputs of this shape; by default the first shard's."""
+        x = self.first.x if x is None else x
+        if (shape := x.shape[1:]) not in self._proofs:
+            y = self.task.ground_truth(self.runtime, self.first)[1] if y is None else y
+            given = self._unwrapped, self.runtime.goal, self.threat, x, y, self.proof_work
+            # Whichever shard comes first sets it up, so that must not move its random numbers.
+            with seeded(0, self.model.device):
+                self._proofs[shape] = Proofs.of(*given, min(self.search.radii, default=0))
+        return self._proofs[shape]
 
     def proves(self, shard: Shard, radii: Tensor) -> Tensor:
         """Whether each of the shard's inputs is proved robust at its radius, with no search."""
@@ -138,7 +146,7 @@ class ShardEvaluator:
             exact.solve()
         if self.proof_work:
             state.prove((~state.open).nonzero()[:, 0])
-            patient = replace(self.proofs(), work=_CHECKING * self.proof_work, checking=True)
+            patient = replace(self.proofs(x, y), work=_CHECKING * self.proof_work, checking=True)
             patient.prove(state, state.survivors(), lambda _: None)
         return (~claimed).masked_scatter(claimed, state.proved.cpu())
 
@@ -182,7 +190,8 @@ class ShardEvaluator:
                         state.try_points(warm[0].to(device), warm[1].to(device), "warm start")
                     searched = self.search(state, calibration)
                     if self.proof_work:
-                        self.proofs().prove_curve(state, searched.radii or [self.threat.eps])
+                        radii = searched.radii or [self.threat.eps]
+                        self.proofs(state.x, state.y).prove_curve(state, radii)
                     findings = searched
             except KeyboardInterrupt:
                 self.runtime.journal.flush()

@@ -39,11 +39,12 @@ SCALINGS = BATCH_NORMS | {"div"}
 
 # Moving values about
 
-#: Their result depends on their arguments' shapes alone, or says only whether a value is a number.
-CONSTANT = _names(
+#: They say only whether a value is a finite number.
+NUMBER_TESTS = _names("isnan isinf isfinite isneginf isposinf")
+#: Those, and the operators whose result depends on their arguments' shapes alone.
+CONSTANT = NUMBER_TESTS | _names(
     """empty_like zeros_like ones_like full_like rand_like randn_like new_empty new_zeros new_ones
-    new_full new_empty_strided isnan isinf isfinite isneginf isposinf sym_size sym_stride sym_numel
-    is_same_size"""
+    new_full new_empty_strided sym_size sym_stride sym_numel is_same_size"""
 )
 #: They give values the shape that their second argument lists.
 RESHAPES = _names("view unsafe_view reshape")

@@ -38,8 +38,12 @@ def unbounded_attack_fails(state: AttackState, method: Method) -> bool:
         batch = Batch(threat, x, state.y[part], threat.radii(x) * factor, targets=targets)
         return method(state.engine, batch, state.generator).margins.amin(1)
 
+    mask, discrete = None, state.threat.discrete
+    if (kept := [*discrete.categories, *discrete.fixed]) and not state.engine.backpropagates:
+        mask = torch.ones_like(state.x[0], dtype=torch.bool)
+        mask[kept] = False  # a pipeline's encoder refuses values that it has not seen
     # Steps across the whole range may land where every score is flat, as a kernel machine's are.
-    tries = (Linf(high - low, low, high), 1), (state.threat, 8), (state.threat, 64)
+    tries = (Linf(high - low, low, high, mask=mask), 1), (state.threat, 8), (state.threat, 64)
     found = (state.runtime.batches.map(inputs, partial(attack, *one)) for one in tries)
     return all((margins > 0).all() for margins in found)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -12,16 +12,13 @@ from torch import Tensor
 from feint.certify.encoding import Encoding, Unprovable, encode
 from feint.certify.prover import Prover
 from feint.certify.region import Region
-from feint.engine.runtime import Runtime
-from feint.goals import ScorePairs
+from feint.goals import Goal, ScorePairs
+from feint.models.model import Cost, Model
 from feint.search import schedule
 from feint.search.state import AttackState
 from feint.threats.threat import Threat
 
-#: The network's margins may differ from the model's by this share of the scores' size.
-_AGREED = 1e-3
-#: Beyond this, margins read from probabilities have been lost to rounding.
-_SATURATED = 12.0
+_DIFFERENT = "the model's outputs are not those of its operators, taken one input at a time"
 _TOO_LARGE = "the model is too large to have a chance: so many neurons are unstable at this radius"
 
 
@@ -31,7 +28,7 @@ class Proofs:
 
     encoding: Encoding | None
     work: float
-    #: Follows "Nothing was proved, because ". With an encoding, it is only expected.
+    #: Follows "Nothing was proved, because ". With an encoding it is a forecast: proofs are tried.
     obstacle: str | None = None
     #: Whether the inputs were proved before, so that there is no giving up early and no search.
     checking: bool = False
@@ -39,14 +36,23 @@ class Proofs:
     @classmethod
     @torch.no_grad()
     def of(
-        cls, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, work: float, least: float
+        cls,
+        model: Model,
+        goal: Goal,
+        threat: Threat,
+        x: Tensor,
+        y: Tensor,
+        work: float,
+        least: float,
     ) -> Proofs:
         """From some inputs and their labels, and the least radius that will be asked for."""
-        x, y = x[:2].to(runtime.model.device), y[:2].to(runtime.model.device)
+        x, y = x[:2].to(model.device), y[:2].to(model.device)
         try:
-            encoding = encode(runtime.model, threat, runtime.goal, x, y)
+            encoding = encode(model, threat, goal, x, y)
         except Unprovable as reason:
             return cls(None, work, str(reason))
+        if not encoding.agrees(x, y, replace(model, cost=Cost()).output(x)).any():
+            return cls(None, work, _DIFFERENT)
         region = encoding.region(x, least * threat.scales(x))
         pairs = encoding.pairs(y, encoding.network(region.x))
         too_large = Prover(encoding.network, work).intervals(region, pairs)[1].all()
@@ -108,6 +114,7 @@ class Proofs:
             advance((at + 1) / len(parts))
 
     def _problem(self, state: AttackState, inputs: Tensor) -> tuple[Region, ScorePairs]:
+        """The regions around these inputs, and the margins that must stay above zero there."""
         assert self.encoding is not None
         region = self.encoding.region(state.x[inputs], state.radii[inputs])
         return region, self.encoding.pairs(state.y[inputs], self.encoding.network(region.x))
@@ -116,16 +123,7 @@ class Proofs:
         """Whether the network does as the user's model, at the search's best points."""
         assert self.encoding is not None
         points = state.points[inputs]
-        scores = self.encoding.network(self.encoding.region(points, state.radii[inputs]).x)
-        pairs = self.encoding.pairs(state.y[inputs], scores)
-        ours, agrees = pairs.margins(scores), torch.zeros_like(inputs, dtype=torch.bool)
-        most = _SATURATED if self.encoding.network.squashed else torch.finfo(ours.dtype).max
-        for theirs in state.runtime.judge(points):  # its outputs, and the scores read from them
-            apart = ours.clamp(-most, most) - pairs.margins(theirs.to(ours)).clamp(-most, most)
-            agrees |= apart.abs().amax(1) <= _AGREED * (
-                scores.abs().amax(1) + self.encoding.network.squashed
-            )
-        return agrees
+        return self.encoding.agrees(points, state.y[inputs], state.runtime.judge(points)[0])
 
     def _record(self, state: AttackState, inputs: Tensor, proved: Tensor, points: Tensor) -> None:
         """Keep the proofs, and search from the points of the inputs that have none."""

@@ -42,5 +42,6 @@ class Lowering:
             elif node.op == "output":
                 return builder.finish(args[0], self.classes)
             else:
+                builder.operands = fx.map_arg(node.args, self._examples.__getitem__)
                 known[node] = builder.lower(node.target, args, kwargs, self._examples[node])
         raise AssertionError("a graph has an output")

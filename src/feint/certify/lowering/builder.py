@@ -16,6 +16,9 @@ from feint.certify.network import Affine, Network, Node, Nonlinear
 from feint.certify.rows import Pair
 from feint.graph import ops
 
+#: The numbers in a spelt-out GELU or SiLU lie within this factor of 1.
+MODERATE = 8
+
 
 class NoBound(Exception):
     """The model has an operator for which the prover has no bound. The message is its name."""
@@ -77,32 +80,39 @@ class Builder:
     def __init__(self, like: Tensor) -> None:
         self.nodes, self.like = list[Node]([None]), like
         self.target: Any = None
+        #: Its result and its arguments, as tensors from one real pass.
         self.example: Any = None
+        self.operands: Any = ()
 
     def lower(self, target: Any, args: Any, kwargs: Any, example: Any) -> Any:
+        """The operator's result: a `Value` if it depends on the input, and otherwise a constant."""
         name, self.target, self.example = ops.name_of(target), target, example
         if target is getitem:
             return args[0][args[1]]
+        if getattr(target, "namespace", "aten") != "aten":  # it may do anything, whatever its name
+            raise NoBound(f"{target.namespace}::{name}")
+        if torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()):
+            raise NoBound(name)
         values = [leaf for leaf in pytree.tree_leaves((args, kwargs), is_value) if is_value(leaf)]
         if not values:
             return target(*args, **kwargs)
-        if name in ops.CONSTANT and "rand" not in name:
+        if name in ops.CONSTANT - ops.NUMBER_TESTS or example is None:
             return example
-        if isinstance(values[0], Squashed) and name in ops.COPIES - {"copy"} | {"log"}:
-            return values[0]
-        for value in values:
+        keeps_order = isinstance(values[0], Squashed) and name in ops.COPIES - {"copy"} | {"log"}
+        for value in values[keeps_order:]:
             if not isinstance(value, Value):
                 raise value if isinstance(value, NoBound) else NoBound(value.name)
         first = example[0] if isinstance(example, tuple | list) else example
-        if name not in _RULES:
+        if name not in _RULES and not keeps_order:
             raise NoBound(name)
         if not first.is_floating_point():
             raise NoBound(ops.CAST)
         if torch.finfo(first.dtype).eps > torch.finfo(self.like.dtype).eps:
             raise NoBound(f"a cast to {str(first.dtype).removeprefix('torch.')}")
-        return _RULES[name](self, *args, **kwargs)
+        return values[0] if keeps_order else _RULES[name](self, *args, **kwargs)
 
     def finish(self, out: Any, classes: bool) -> Network:
+        """The network that ends in `out`; with `classes`, before a last softmax or sigmoid."""
         if isinstance(out, Squashed) and classes:
             return Network(self.nodes, squashed=True).pruned(out.scores.node)
         if not isinstance(out, Value):
@@ -132,6 +142,7 @@ class Builder:
     def affine(
         self, terms: list[tuple[Value, Map]], offset: Any = None, shape: Sequence[int] | None = None
     ) -> Value:
+        """A new node: the sum of maps of values, plus an offset that may broadcast."""
         shape = self.example.shape if shape is None else shape
         if offset is not None:
             offset = torch.as_tensor(self.flat(offset, shape), dtype=self.like.dtype)
@@ -148,6 +159,8 @@ class Builder:
                     wider = Operator(lambda z: z.expand(shape), part.shape)
                     part = self.affine([(part, wider)], None, shape)
                 maps.append((part, Scale(self.flat(factor, shape))))
+        if not maps:
+            raise self.refuse()
         return self.affine(maps, sum(constants) if constants else None, shape)
 
     def activate(self, x: Value, activation: Activation) -> Value:
@@ -162,9 +175,14 @@ class Builder:
         return self.affine([(x, one)], given.get("offset"), shape)
 
     def scaled(self, at: int) -> tuple[int, float, float]:
-        """The earliest node of which this one is a multiple plus a number, and those two."""
+        """The earliest node of which this one is a multiple plus a number, and those two.
+
+        It stops at numbers that are not moderate, since their rounding would be lost from sight.
+        """
         match self.nodes[at]:
             case Affine([(source, Scale(float(factor)))], shift) if shift is None or not shift.ndim:
                 root, gain, bias = self.scaled(source)
-                return root, factor * gain, factor * bias + float(shift or 0)
+                gain, bias = factor * gain, factor * bias + float(shift or 0)
+                if 1 / MODERATE <= abs(gain) <= MODERATE and abs(bias) <= MODERATE:
+                    return root, gain, bias
         return at, 1.0, 0.0

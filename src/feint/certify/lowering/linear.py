@@ -62,9 +62,20 @@ def _copy(build: Builder, x: Value, *_: Any, **__: Any) -> Value:
     return Value(x.node, build.example.shape)
 
 
-@rule("copy")
-def _overwrite(build: Builder, _: Any, source: Any, non_blocking: bool = False) -> Any:
-    return build.sum((source, 1)) if isinstance(source, Value) else source.expand_as(build.example)
+@rule("as_strided")
+def _restride(build: Builder, x: Value, *_: Any) -> Value:
+    """Only where each value keeps its place, as after pooling with channels last."""
+    before, after = build.operands[0].squeeze(), build.example.squeeze()
+    if len({(one.shape, one.stride(), one.storage_offset()) for one in (before, after)}) > 1:
+        raise build.refuse()
+    return _copy(build, x)
+
+
+@rule("copy fill zero")
+def _overwrite(build: Builder, _: Any, source: Any = 0, non_blocking: bool = False) -> Any:
+    if isinstance(source, Value):
+        return build.sum((source, 1))
+    return torch.as_tensor(source).to(build.example).expand_as(build.example)
 
 
 @rule("add sub rsub")
@@ -82,7 +93,7 @@ def _negate(build: Builder, x: Value) -> Value:
 def _divide(build: Builder, a: Any, b: Any, rounding_mode: str | None = None) -> Value:
     if isinstance(b, Value) or rounding_mode:
         raise NoBound("floor" if rounding_mode else "a division by a value that changes")
-    return build.sum((a, 1 / (b.to(build.like) if isinstance(b, Tensor) else b)))
+    return build.sum((a, 1 / torch.as_tensor(b, dtype=build.like.dtype, device=build.like.device)))
 
 
 @rule("mm bmm mv dot")
@@ -154,12 +165,19 @@ def _pad(build: Builder, x: Value, edges: Sequence[int], value: float = 0) -> Va
     return build.affine([(x, Operator(lambda z: F.pad(z, edges), x.shape))], offset)
 
 
+@rule("avg_pool3d")
+def _any_average(build: Builder, *args: Any) -> Value:
+    if len(args) < 7 or (args[6] or 1) > 0:  # the divisor, which may be given
+        return _nonnegative(build, *args)
+    return build.sum((_nonnegative(build, *args[:6], -args[6]), -1))
+
+
 @rule("avg_pool2d")
 def _average(
     build: Builder, x: Value, size: Any, stride: Any = (), padding: Any = 0, *more: Any
 ) -> Value:
     if len(x.shape) != 4 or x.shape[0] != 1:
-        return _nonnegative(build, x, size, stride, padding, *more)
+        return _any_average(build, x, size, stride, padding, *more)
     ones, shape = build.like.new_ones(x.shape), build.example.shape
     settings = both(stride or size), both(padding), (1, 1), x.shape[1]
     totals = build.convolve(x, ones.new_ones(x.shape[1], 1, *both(size)), shape, *settings)

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from feint.certify.activations import Curve, ReLU, WindowMax, gated
+from feint.certify.activations import POOL_PADDING, Curve, ReLU, WindowMax, gated
 from feint.certify.lowering.builder import (
+    MODERATE,
     Builder,
     NoBound,
     Squashed,
@@ -22,10 +23,8 @@ from feint.certify.lowering.builder import (
 from feint.certify.network import Affine, Nonlinear
 from feint.graph import ops
 
-#: The numbers in a spelt-out GELU or SiLU lie within this factor of 1.
-_MODERATE = 8
-#: What max pooling pads with. It is finite, so that its bounds are.
-_NEVER_LARGEST = -1e30
+#: Softplus turns linear at a threshold. Under these it jumps there, and over them it overflows.
+_THRESHOLDS = 20, 80
 
 
 @rule("max_pool2d max_pool2d_with_indices")
@@ -47,7 +46,7 @@ def _max_pool(
     assert isinstance(node, Affine)
     inside = node.product(lambda _: build.like.new_ones(1, x.shape.numel())).view(wide)
     if not inside.all():
-        windows = build.sum((windows, 1), (inside < 0.5, _NEVER_LARGEST), shape=wide)
+        windows = build.sum((windows, 1), (inside < 0.5, POOL_PADDING), shape=wide)
     kept = build.activate(windows, WindowMax(count, shape[-2:].numel()))
     adding = (1, 1), (0, 0), (1, 1), channels
     out = build.convolve(
@@ -87,7 +86,9 @@ def _clamp(build: Builder, x: Any, min: Any = None, max: Any = None) -> Value:
     for side, limit in ((1, min), (-1, max)):
         if limit is None or (isinstance(limit, float) and limit == -side * math.inf):
             continue
-        if isinstance(limit, int | float) and (side, limit) == (1, 0):
+        if not isinstance(x, Value) and not isinstance(limit, Value):
+            x = x.clamp(min=limit)  # the upper limit is what changes
+        elif isinstance(limit, int | float) and (side, limit) == (1, 0):
             x = _relu(build, x)
         else:
             x = build.sum((limit, 1), (_relu(build, build.sum((x, side), (limit, -side))), side))
@@ -132,14 +133,14 @@ def _gaussian(build: Builder, x: Value, approximate: str = "none") -> Value:
 
 @rule("elu celu")
 def _elu(build: Builder, x: Value, alpha: float = 1, scale: float = 1, inner: float = 1) -> Value:
-    if inner != 1 or (ops.name_of(build.target) == "celu" and alpha != 1) or abs(alpha) > _MODERATE:
+    if inner != 1 or (ops.name_of(build.target) == "celu" and alpha != 1) or abs(alpha) > MODERATE:
         raise build.refuse()
     return build.sum((build.activate(x, Curve(F.elu, (float(alpha),))), scale))
 
 
 @rule("softplus")
 def _softplus(build: Builder, x: Value, beta: float = 1, threshold: float = 20) -> Value:
-    if threshold < 20:  # it jumps there
+    if not _THRESHOLDS[0] <= threshold <= _THRESHOLDS[1] or not beta:
         raise build.refuse()
     return build.sum((build.activate(build.sum((x, beta)), Curve(F.softplus)), 1 / beta))
 
@@ -153,6 +154,7 @@ def _softmax(build: Builder, x: Value, axis: int, *_: Any) -> Squashed:
 
 @rule("mul")
 def _multiply(build: Builder, a: Any, b: Any) -> Value:
+    """By a constant; or a value by a gate of itself, as an export spells out GELU or SiLU."""
     if not isinstance(a, Value) or not isinstance(b, Value):
         return build.sum((a, b) if isinstance(a, Value) else (b, a))
     for line, bent in ((a, b), (b, a)) if a.shape == b.shape else ():
@@ -160,9 +162,9 @@ def _multiply(build: Builder, a: Any, b: Any) -> Value:
         gate = build.nodes[at]
         if isinstance(gate, Nonlinear) and gate.activation in _GATES:
             same, scale, shift = build.scaled(gate.source)
-            if same == root and 1 / _MODERATE <= abs(scale) <= _MODERATE:
+            if same == root:
                 numbers = slope / scale, intercept - slope * shift / scale, gain, bias
-                if max(map(abs, (*numbers, shift))) <= _MODERATE:
+                if max(map(abs, (*numbers, shift))) <= MODERATE:
                     curve = Curve(gated, (gate.activation, *numbers))
                     return build.activate(Value(gate.source, a.shape), curve)
     raise NoBound("a product of two values that change")
