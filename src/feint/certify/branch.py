@@ -34,6 +34,8 @@ _AT_ROOT, _BELOW_ROOT = 96, 48
 _AGAIN, _ROOT_SHARE = 0.25, 0.5
 #: With no more activations than this, one round leaves little for the next.
 _SHALLOW = 6
+#: A branch with nothing left to split is solved again while that closes this share of its gap.
+_GAINING = 0.02
 #: No neurons are tightened beyond those that have this share of the costs.
 _COVERED = 0.99
 #: The branches that are solved at once; and those of them from which examples are sought.
@@ -205,12 +207,14 @@ class Tree:
 
     def _plan(self, solved: Solution, ages: Tensor) -> tuple[_Open, Tensor]:
         """The branches that are still open, and their neurons' costs (branches × neurons)."""
-        for last_try in (False, True):
+        gap = math.inf
+        while True:
             left = (~(solved.branches.bounds > 0)).nonzero()[:, 0]
             costs, branches, ages = solved.costs.T[left], solved.branches[left], ages[left]
             if (costs > 0).any(1).all():
                 break
-            if last_try:  # the network is linear on this branch, and the margin reaches zero
+            before, gap = gap, -float(branches.bounds[~(costs > 0).any(1)].sum())
+            if not gap < before * (1 - _GAINING):  # a linear branch, whose margin reaches zero
                 self.look(solved.change.T[left])
                 raise GaveUp
             solved = self._solve(branches, _LAST)
