@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -25,6 +27,8 @@ _MOST_WEIGHTS = 2**24
 _SPLITTING = {8: 0.5, 24: 0.01}
 #: The most margins that are kept, of those that must all fall together.
 _TOGETHER = 16
+#: The most sets of such margins that are tried one by one, and the most tries for a set.
+_SETS, _LEADERS = 20, 3
 
 
 @dataclass(frozen=True)
@@ -99,10 +103,25 @@ def _prove(tree: Tree, needed: int) -> None:
     """Show that no `needed` of the margins are at most zero together, or raise `GaveUp`."""
     bounds = tree.roots()
     left = bounds.argsort(stable=True)[: int((~(bounds > 0)).sum())]
-    if needed == 1:  # the hardest first, so that little is spent if it fails
-        for margin in left.split(1) if len(left) else ():
-            tree.prove(margin)
-    elif len(left) >= needed:
+    if needed == 1 or math.comb(len(left), needed) <= _SETS:
+        # The hardest set first, so that little is spent if it fails.
+        for places in combinations(range(len(left)), needed):
+            _prove_together(tree, left[list(places)])
+    else:  # the easier margins must hold alone
         for margin in left[needed:].flip(0):
             tree.prove(margin[None])
-        tree.prove(left[:needed].flip(0))
+        _prove_together(tree, left[:needed])
+
+
+def _prove_together(tree: Tree, margins: Tensor) -> None:
+    """Show that these margins, the hardest first, are never all at most zero; or raise `GaveUp`.
+
+    The first is bounded, with the others as constraints. That stalls where it plays no part, so
+    another may take its place.
+    """
+    order = margins.flip(0)
+    for _ in range(min(len(order), _LEADERS) - 1):
+        with suppress(GaveUp):  # it comes again at once if the budget is spent, or for an example
+            return tree.prove(order)
+        order = order.roll(-1)
+    return tree.prove(order)
