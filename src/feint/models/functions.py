@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ from feint.models.sklearn_pipelines import (
     encoded_columns,
     perceptron,
 )
+from feint.models.sklearn_steps import transformed
+from feint.models.trees import boosters
+from feint.models.trees.categories import with_category_types
+from feint.models.trees.ensemble import Trees
+from feint.models.trees.estimators import read_trees, unwrap
 
 
 class Function(nn.Module):
@@ -39,6 +45,8 @@ class Function(nn.Module):
         #: None unless it is a linear estimator; then the columns that it reads as categories.
         self.encoded_columns: set[int] | None = None
         self.perceptron: Perceptron | None = None
+        #: Its trees, read when first asked for; None if it has none. May raise `Unreadable`.
+        self.read_trees: Callable[[], Trees | None] = lambda: None
 
     def __deepcopy__(self, _: Any) -> Function:
         return self  # it has no weights to change, and its function may not be copyable
@@ -141,9 +149,12 @@ def _has_several_labels(classifier: Any) -> bool:
 
 
 def _estimator_module(call: Callable[[Any], Any], estimator: Any) -> Function:
+    steps, final, _ = unwrap(estimator)
+    known = {} if steps else boosters.categories(final)
     function = Function(
-        lambda x: call(x if hasattr(x, "columns") else x.reshape(len(x), -1)), torch.float64
+        lambda x: call(transformed((), with_category_types(x, known))), torch.float64
     )
     function.convert, function.encoded_columns = as_array, encoded_columns(estimator)
     function.perceptron = perceptron(estimator)
+    function.read_trees = cache(partial(read_trees, estimator, known))
     return function
