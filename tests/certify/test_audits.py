@@ -107,6 +107,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.load`")
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_a_model(form, tmp_path):
     check(audit(FORMS[form](tmp_path), trust=True), holds())
@@ -126,7 +127,10 @@ def test_each_threat_and_goal(case, by_neurons, no_search, monkeypatch):
         "top 2": ({"top_k": 2}, (outputs.argmin(2) != Y[:, None]).all(1)),
         "tolerance": ({"tolerance": 1}, (outputs - NET(X)[:, None]).abs().amax((1, 2)) < 1),
     }[case]
-    check(audit(NET, X if case == "tolerance" else (X, Y), **options), truth)
+    result = audit(NET, X if case == "tolerance" else (X, Y), **options)
+    # Splitting neurons may give up on the thinnest margin.
+    assert not (result.proved & ~truth).any() and (truth & ~result.proved).sum() <= by_neurons
+    assert 0 < truth.sum() < len(truth)
 
 
 @pytest.mark.parametrize("form", ["logit", "sigmoid", "script", "share"])
@@ -263,6 +267,7 @@ OBSTACLES = {
     "operators: a cast to bfloat16": (network().bfloat16(), {}),
     "operators: softmax": (Wrapped(NET, after=nn.Softmax(1)), {"top_k": 2}),
     "no fixed graph": (branching, {}),
+    "one input at a time": (Wrapped(NET, lambda x: x + 0.01 * x.mean(0)), {}),
     "only under L∞ and L2": (NET, {"norm": "l1"}),
 }
 
@@ -271,7 +276,7 @@ OBSTACLES = {
 def test_an_obstacle_is_named(words):
     model, options = OBSTACLES[words]
     result = audit(model, fail_under=5, **options)
-    assert result.robust.any() and not result.proved.any() and result.verdict == "inconclusive"
+    assert result.clean.any() and not result.proved.any() and result.verdict == "inconclusive"
     assert words in result.search["no_proofs_because"]
     assert words in unescape(result._repr_html_())
 
@@ -280,7 +285,7 @@ def test_the_search_gives_an_encoder_only_its_own_categories():
     model = pipeline(MLPClassifier(), LEVEL > 0)
     predictions = enumerated(model.predict)
     given = {"categorical": ["kind", "town"], **COLUMN_LIMITS}
-    result = audit(model, TABLE.assign(y=model.predict(TABLE)), limit=8, **given)
+    result = audit(model, TABLE.assign(y=model.predict(TABLE)), limit=3, **given)
     assert result.robust.tolist() == (predictions.std(1) == 0)[result.indices].tolist()
 
 

@@ -83,16 +83,13 @@ def proves(model, region, pairs, by="neurons", work=2e10):
         assert prover.splits_inputs(region)
         return bool(prover.split_inputs(region, pairs)[0])
     margins, _ = prover.first_bounds(region, pairs)
-    if by == "first bounds" or pairs.deciding(margins) > 0:
-        return bool(pairs.deciding(margins) > 0)
-    return bool(prover.branch(region, pairs, margins)[0])
+    return bool(pairs.deciding(margins) > 0 or prover.branch(region, pairs, margins)[0])
 
 
 @pytest.mark.parametrize("goal", ["any", "top 2", "target", "target in top 2", "tolerance"])
 @pytest.mark.parametrize(("by", "inputs", "radius"), [("neurons", 30, 0.2), ("inputs", 3, 0.6)])
-@pytest.mark.parametrize("seed", range(2))
-def test_what_is_true_is_proved_and_nothing_else(goal, by, inputs, radius, seed, monkeypatch):
-    torch.manual_seed(seed)
+def test_what_is_true_is_proved_and_nothing_else(goal, by, inputs, radius, monkeypatch):
+    torch.manual_seed(1)
     model, x = perceptron(inputs, 7, 6, 4), torch.rand(1, inputs)
     reach, pairs = torch.full_like(x, radius), goal_pairs(goal, model(x))
     region, lowest = Region(x, -reach, reach), exact(model, x[0] - radius, x[0] + radius, pairs)

@@ -165,7 +165,7 @@ def test_proofs_are_made_again(tmp_path):
     found = feint.verify(tmp_path / "linear", MODEL, (X, Y))
     assert found and any("proofs" in claim for claim in found.checks)
     result = feint.audit(trained("mlp"), DATA, eps=0.02, out=tmp_path / "mlp", **QUICK)
-    forge(tmp_path / "mlp", proved=result.settled)
+    forge(tmp_path / "mlp", proved=result.settled, proved_radii=result.settled.double() * 0.02)
     assert "proofs" in failed(feint.verify(tmp_path / "mlp", trained("mlp"), DATA))[0]
 
 
