@@ -10,49 +10,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from forging import edit, failed, forge
 from small_models import Wrapped, digits, trained
 from truth import linear_problem
 
 import feint
 from feint import FeintError
 from feint.evaluation import recount, replay
-from feint.evaluation.report import record, states, summary
+from feint.evaluation.report import states
 from feint.evaluation.shard_loop import ShardLoop
-from feint.evaluation.storage import table_of
 from feint.report import plots
-from feint.report.page import page
 from feint.stealth.commands import run_scan
 
 STORED = Path(__file__).parent / "format-1"
 MODEL, X, Y = linear_problem(3, (1, 5, 5), 60, seed=0)
 DATA = tuple(part[:300] for part in digits())
 QUICK = {"effort": "quick", "limit": 30}
-
-
-def edit(folder, **changes):
-    report = json.loads((folder / "report.json").read_text())
-    (folder / "report.json").write_text(json.dumps(report | changes))
-
-
-def forge(folder, key=None, **changes):
-    """Change the result, and write every file again as Feint would, so that they all agree."""
-    result, report = feint.load_run(folder), json.loads((folder / "report.json").read_text())
-    result = replace(result, **changes)
-    shown = summary.sections(result, cards=record.captioned(report["gallery"]))
-    for section in shown:
-        section.cards = [
-            (title, [one._replace(values=torch.ones(4), low=0, high=1) for one in panels])
-            for title, panels in section.cards
-        ]
-    (folder / "report.html").write_bytes(page("Feint audit", shown, report["repeat"]).encode())
-    (folder / "inputs.csv").write_bytes(record.table(result).encode())
-    (folder / "inputs.safetensors").write_bytes(table_of(result))
-    edit(folder, **result.record(), key=report["key"] | (key or {}))
-    return result
-
-
-def failed(found):
-    return [claim for claim, problems in found.checks.items() if problems]
 
 
 @cache

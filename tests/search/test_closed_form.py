@@ -132,7 +132,7 @@ def test_a_pipeline_against_every_corner(final):
         truth &= model.predict(moved) == labels
     result = audit(model, (table, labels), eps="income=2,debts=1.5", integer="debts")
     assert 20 < truth.sum() < 100 and result.proved.tolist() == result.robust.tolist() == [*truth]
-    assert result.cost.passes < 10 * len(table)
+    assert result.cost.passes < 10 * len(table) + 50 * len(result.examples)  # to simplify those
 
 
 @pytest.mark.parametrize(

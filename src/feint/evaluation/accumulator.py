@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from feint.data.shards import Shard
+from feint.evaluation.changes import Edits
 from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
 from feint.models.readout import are_probabilities
@@ -42,6 +43,8 @@ class ShardResult:
     texts: list[tuple[str, str]] = field(default_factory=list)
     #: Single examples as files, by name.
     files: dict[str, bytes] = field(default_factory=dict)
+    #: For a table, the values that the examples change.
+    edits: Edits | None = None
 
 
 def _confidence(state: AttackState, outputs: Tensor) -> float | None:
@@ -130,6 +133,7 @@ class Accumulator:
         self.fooled_by: Counter[str] = Counter()
         self.gallery: list[Exhibit] = []
         self.texts: list[tuple[str, str]] = []
+        self.edits: list[Edits] = []
 
     def trim(self, found: ShardResult) -> None:
         """Leave the next shard only as many exhibits as the gallery has room for."""
@@ -145,6 +149,7 @@ class Accumulator:
             self._kinds[name] = column.dtype
         self.fooled_by.update(found.fooled_by)
         self.texts += found.texts
+        self.edits += [] if found.edits is None else [found.edits]
         self.inputs += len(found.columns["clean"])
         self.robust += int((found.columns["robust"] | found.columns["unfinished"]).sum())
 

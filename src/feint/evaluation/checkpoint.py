@@ -13,6 +13,7 @@ from safetensors.torch import save
 from feint.engine.journal import Note
 from feint.errors import explained
 from feint.evaluation.accumulator import ShardResult
+from feint.evaluation.changes import Edits
 from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
 from feint.runs.folder import RunFolder
@@ -50,6 +51,7 @@ class Checkpoint:
         gallery = [Exhibit(*parts) for parts in kept["gallery"]]
         findings, cost = SearchStats(**kept["findings"]), Cost(**kept["cost"])
         plain = {name: kept[name] for name in _PLAIN}
+        plain["edits"] = kept["edits"] and Edits(*kept["edits"])
         return ShardResult(examples={}, gallery=gallery, findings=findings, cost=cost, **plain)
 
     def save(self, number: int, digest: str, found: ShardResult) -> None:
@@ -66,6 +68,7 @@ class Checkpoint:
             kept = {name: getattr(found, name) for name in _PLAIN}
             kept |= {"findings": asdict(found.findings), "cost": asdict(found.cost)}
             kept |= {"gallery": list(map(tuple, found.gallery)), "names": list(files)}
+            kept["edits"] = found.edits and tuple(found.edits)
             self._keep(f"shards/{number}", kept | {"digest": digest})
             for file in self._folder.staged("journal").glob(f"{number}-*"):
                 file.unlink()

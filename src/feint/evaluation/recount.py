@@ -20,7 +20,7 @@ from feint.runs.fingerprints import of_feint
 
 #: The parts of `report.json` that follow from the inputs' outcomes, in every format and from 2 on.
 _DERIVED = ("command", "verdict", "inputs", "clean", "noisy", "robust", "fooled", "unfinished")
-_DERIVED_TABLES = ("curve", "classes", "confusions", "objects", "median_size")
+_DERIVED_TABLES = ("curve", "classes", "confusions", "objects", "median_size", "ranking")
 _STATES = ("proved", "withstood", "unsettled")
 
 

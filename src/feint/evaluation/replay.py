@@ -15,6 +15,7 @@ from feint.data.readers import images, sounds
 from feint.data.shards import Shard, as_inputs, as_tensor
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError, explained
+from feint.evaluation.changes import Edits
 from feint.evaluation.evidence import Verification
 from feint.evaluation.result import Result
 from feint.evaluation.shard_evaluator import ShardEvaluator
@@ -67,6 +68,11 @@ class Replay:
                 examples += _unlikely_successes(kind, self.hits[kind], int(result.clean.sum()))
         found.add(f"The model's answers to {len(result):,} inputs {same}", clean)
         found.add(f"All {len(result.examples):,} examples lie in the threat and {fool}", examples)
+        if result.changes is not None:
+            renamed = ["the names differ"] * (result.changes.header != evaluator.header)
+            found.add(
+                "The changes in words are the examples' own", renamed + self.problems["edits"]
+            )
         if proved := int(result.proved_radii.count_nonzero()):
             found.add(f"All {proved:,} proofs hold", self.problems["proofs"])
 
@@ -122,6 +128,8 @@ class Replay:
         self.problems["examples"] += [
             f"{what} {int(indices[row])} has another shape" for row in sorted({*stored} - {*these})
         ]
+        if exact and result.changes is not None:
+            self._edits(indices, x, {row: stored[row] for row in these})
         if not these:
             return
         points, x, y = torch.stack([stored[row].to(x) for row in these]), x[these], y[these]
@@ -138,6 +146,17 @@ class Replay:
             if exact and not task.exact_margins:  # nothing is a tie, so the answer must repeat too
                 good &= task.goal.answers(outputs, y) == result.answers[rows][these].to(x.device)
         self._flag("examples", what, indices[these], good)
+
+    def _edits(self, indices: Tensor, x: Tensor, examples: dict[int, Tensor]) -> None:
+        """Check that the stored edits, from which words and ranking follow, are the examples'."""
+        assert self.result.changes is not None
+        if self.evaluator.header is None:
+            return
+        for row, index in enumerate(indices.tolist()):
+            point = examples.get(row, x[row]).to(x)
+            true = Edits.between(indices[[row]], x[[row]], point[None])
+            if not all(map(torch.equal, true, self.result.changes.of(index))):
+                self.problems["edits"].append(f"input {index}")
 
 
 def _hits(rates: Tensor) -> list[int]:

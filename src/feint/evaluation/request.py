@@ -11,6 +11,7 @@ from feint import parsing
 from feint.data.shards import Shard, sample, shards
 from feint.errors import FeintError
 from feint.evaluation import strategies
+from feint.evaluation.changes import Header
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.goals import make_goal
 from feint.loading import Inputs
@@ -25,6 +26,8 @@ from feint.options import (
 )
 from feint.runs.example_files import png_format, wav_format
 from feint.search import schedule
+from feint.tasks.classification import Classification
+from feint.tasks.regression import Regression
 from feint.threat_options import Threats, requested_threat
 
 
@@ -123,4 +126,18 @@ class Request:
         elif singly:
             saving = png_format(first.x[0], *threat.bounds)
         given = model, threat, task, search, rows, seed, first, saving, self.search.batch_size
-        return ShardEvaluator(*given, effort.proof * self.search.prove), chain([first], stream)
+        evaluator = ShardEvaluator(*given, effort.proof * self.search.prove, _header(inputs, first))
+        return evaluator, chain([first], stream)
+
+
+def _header(inputs: Inputs, first: Shard) -> Header | None:
+    """The names in a table, or in an estimator's flat rows, if answers are classes or numbers."""
+    if not issubclass(inputs.task, Classification | Regression):
+        return None
+    if inputs.table is not None:
+        words = {at: list(map(str, words)) for at, words in inputs.table.texts.items()}
+        return Header(list(inputs.table.names), words)
+    if inputs.loaded.estimator is None or first.x.ndim != 2 or inputs.source.rate is not None:
+        return None
+    names = list(map(str, getattr(inputs.loaded.estimator, "feature_names_in_", ())))
+    return Header(names or [f"column {at}" for at in range(first.x.shape[1])])

@@ -8,10 +8,14 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from feint.errors import FeintError
+from feint.evaluation.changes import Changes
 from feint.evaluation.report import record, summary
-from feint.evaluation.report.record_types import GoalRecord, SearchRecord, Settings
+from feint.evaluation.report.changes import sentence
+from feint.evaluation.report.record_types import ColumnCounts, GoalRecord, SearchRecord, Settings
 from feint.models.model import Cost
 from feint.report.reportable import Reportable
 from feint.report.section import Section, Verdict
@@ -107,6 +111,8 @@ class Result(Reportable):
     rate: int | None = None
     #: What the model says of each input and of its example, where that is text.
     texts: Sequence[tuple[str, str]] = ()
+    #: For a table, the values that each example changes.
+    changes: Changes | None = None
     #: Of the model's `weights`, `code` and `probe` and of the `data`, if the run has a folder.
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
     #: The format of the folder that it was read from. Format 1 has no proved or unsettled inputs.
@@ -240,6 +246,33 @@ class Result(Reportable):
             return answer if isinstance(answer, str) else class_name(self.class_names, answer)
         values = answer if isinstance(answer, list) else [answer]
         return ", ".join(f"{value:.5g}" for value in values[:6]) + ", …" * (len(values) > 6)
+
+    def explain(self, index: int) -> str:
+        """A table's example in words. `index` is the row's position in the data, as in `examples`.
+
+        Such as "income 41,200 → 42,000 turns refused into approved".
+        """
+        if self.changes is None:
+            raise FeintError(
+                "This run has no examples in words; audit a classifier or a regressor on a table."
+            )
+        if int(index) not in self.examples:
+            raise FeintError(f"Input {int(index)} was not fooled; choose one in result.examples.")
+        return sentence(self, int(torch.searchsorted(self.indices, int(index))))
+
+    @property
+    def ranking(self) -> list[ColumnCounts]:
+        """A table's columns, by how many examples change them.
+
+        It is empty unless the examples were cut down to the columns that they need, which takes a
+        finished search of a model that is not random, and some columns stand out.
+        """
+        simplified = self.settings["method"] is None and self.search["draws"] == 1
+        if self.changes is None or self.cut_short or not simplified:
+            return []
+        width = len(self.changes.header.names)
+        free = self.threat.apply_mask(torch.ones(1, width))[0].nonzero()[:, 0].tolist()
+        return self.changes.ranking({*free} - {*self.threat.discrete.fixed})
 
     def sections(self, brief: bool = False) -> list[Section]:
         return summary.sections(self, brief)

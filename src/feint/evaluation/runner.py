@@ -171,7 +171,7 @@ def _write(
 ) -> None:
     folder.write("inputs.csv", record.table(result))
     folder.write(TABLE, table_of(result))
-    if inputs.table is not None and result.examples:
+    if (inputs.table is not None or result.changes) and result.examples:
         shards = (load_file(folder.staged(name)) for name in sorted(folder.examples.marks))
         folder.write("examples.csv", record.rows(inputs.table, result, shards))
     if result.tampering is not None:

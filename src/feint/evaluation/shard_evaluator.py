@@ -17,8 +17,9 @@ from feint.data.source import Indices, Source
 from feint.engine.journal import Journal
 from feint.errors import FeintError
 from feint.evaluation.accumulator import ShardResult, shard_result
+from feint.evaluation.changes import Edits, Header
 from feint.evaluation.sanity import near_chance
-from feint.evaluation.strategies import Search
+from feint.evaluation.strategies import FullSearch, Search
 from feint.goals import Targeted
 from feint.models.consistency import inconsistency
 from feint.models.model import Cost, Model
@@ -28,6 +29,7 @@ from feint.search.closed_form import ClosedForm
 from feint.search.diagnosis import closed_form, look
 from feint.search.proofs import Proofs
 from feint.search.scheduler import SearchStats
+from feint.search.simplify import simplify
 from feint.search.state import AttackState
 from feint.stealth.audit_check import check, scanned
 from feint.stealth.result import Scan, Tampering
@@ -62,6 +64,8 @@ class ShardEvaluator:
     batch_size: int | None = None
     #: The work that each input's proof may take; zero if none is asked for.
     proof_work: float = 0
+    #: For a table, whose examples are simplified and put in words.
+    header: Header | None = None
 
     def __post_init__(self) -> None:
         self.model.inside = self.search.knowledge == "white"
@@ -78,6 +82,12 @@ class ShardEvaluator:
     @property
     def total(self) -> int | None:
         return self.source.size if self.rows is None else len(self.rows)
+
+    @property
+    def _simplifies(self) -> bool:
+        """One method's examples stay its own, and a random model cannot judge a small step."""
+        full = isinstance(self.search, FullSearch)
+        return self.header is not None and full and not self.runtime.random
 
     def shards(self) -> Iterator[Shard]:
         return shards(self.source, self.rows, self.threat.bounds, self.model.input_dtype)
@@ -192,11 +202,18 @@ class ShardEvaluator:
                     if self.proof_work:
                         radii = searched.radii or [self.threat.eps]
                         self.proofs(state.x, state.y).prove_curve(state, radii)
+                    if self._simplifies:
+                        simplify(state, self.batch_size)
                     findings = searched
             except KeyboardInterrupt:
                 self.runtime.journal.flush()
             white = self.search.knowledge == "white"
             found = shard_result(shard, state, findings, self.saving, white)
+        if self.header is not None:
+            fooled = state.correct & ~state.alive
+            found.edits = Edits.between(
+                shard.indices[fooled.cpu()], state.x[fooled], state.points[fooled]
+            )
         seconds = time.perf_counter() - started
         found.cost = Cost(cost.forward - before.forward, cost.backward - before.backward, seconds)
         found.setup_fault = setup_fault

@@ -16,6 +16,7 @@ from feint.engine.journal import Journal, Note
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError
 from feint.evaluation.accumulator import Accumulator, ShardResult
+from feint.evaluation.changes import Changes, Edits
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.report.record_types import SearchRecord, Settings
 from feint.evaluation.result import Result
@@ -214,6 +215,7 @@ class ShardLoop:
             constant = one_answer(labels, predictions, source.labelled)
         stopped = f"The run was cut short after reaching {accumulator.inputs:,} inputs."
         doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *self._search_doubts()]
+        header, groups = evaluator.header, evaluator.threat.discrete.groups
         return Result(
             evaluator.threat,
             task.goal_record(),
@@ -224,6 +226,7 @@ class ShardLoop:
             labelled=source.labelled or source.objects is not None,
             rate=source.rate,
             texts=accumulator.texts,
+            changes=Changes(header, groups, Edits.joined(accumulator.edits)) if header else None,
             cut_short=self.interrupted or fault is not None,
             interrupted=self.interrupted,
             constant=constant is not None,

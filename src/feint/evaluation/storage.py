@@ -13,20 +13,24 @@ from safetensors.torch import load, save
 
 from feint import limits
 from feint.errors import FeintError, explained
+from feint.evaluation.changes import Changes, Edits, Header
 from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1, TamperingRecord
 from feint.evaluation.result import COLUMNS, Result
 from feint.report.envelope import Envelope
 from feint.runs.examples import StoredExamples, own_file
 from feint.runs.folder import FORMATS, newer_format
-from feint.runs.records import copy_fields, parse
+from feint.runs.records import as_data, copy_fields, parse
 from feint.runs.threats import threat_from, threat_tensors
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import Alarm, Difference, Exposure, Scan, Tampering
 from feint.tasks import TASKS
+from feint.threats.threat import Threat
 
 TABLE = "inputs.safetensors"
 #: The columns that format 1 lacks.
 _STATES = ("proved", "unsettled")
+#: The tensors that hold a table's `Edits`.
+_EDITS = ("edit_places", "edit_values")
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,15 @@ class StoredRun:
 
 def table_of(result: Result) -> bytes:
     """The content of `inputs.safetensors`: all that a result has for each input."""
-    names = {
+    names: dict[str, Any] = {
         "classes": result.class_names and list(result.class_names),
         "files": result.files and list(result.files),
         "texts": list(result.texts),
     }
     tensors = {name: getattr(result, name) for name in COLUMNS}
+    if result.changes is not None:
+        names["header"] = as_data(result.changes.header)
+        tensors |= dict(zip(_EDITS, result.changes.edits, strict=True))
     tensors["names"] = torch.frombuffer(bytearray(json.dumps(names).encode()), dtype=torch.uint8)
     tensors |= threat_tensors(result.threat)
     return save({name: tensor.contiguous().clone() for name, tensor in tensors.items()})
@@ -99,13 +106,15 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
             "defines it first."
         )
     examples = StoredExamples.found_in(folder, parse(list[str], report.get("files"), "files"))
+    threat = threat_from(report["threat"], tensors)
     return copy_fields(
         Result,
         stored,
         **{name: tensors[name] for name in COLUMNS},
         # Parsing drops keys that it does not know, and a user's own task or norm may add some.
         **{name: report[name] for name in ("goal", "settings", "search", "format")},
-        threat=threat_from(report["threat"], tensors),
+        threat=threat,
+        changes=_changes(names, tensors, threat),
         examples=examples,
         saved=examples.singles,
         labelled=stored.measure == "accuracy",
@@ -116,6 +125,16 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
         tampering=stored.tampering and _tampering(folder, stored.tampering),
         radii=[point.eps for point in stored.curve],
     )
+
+
+def _changes(names: dict[str, Any], tensors: dict[str, Any], threat: Threat) -> Changes | None:
+    if "header" not in names:
+        return None
+    edits = Edits(*(tensors[name] for name in _EDITS))
+    changes = Changes(parse(Header, names["header"], "header"), threat.discrete.groups, edits)
+    if not changes.fit(tensors["indices"]):
+        raise ValueError("the changes that it lists do not fit its inputs")
+    return changes
 
 
 def load_result(run: Result | str | os.PathLike[str]) -> Result:

@@ -57,6 +57,7 @@ def record(result: Result) -> dict[str, Any]:
         and TamperingRecord(scan_record(checked.scan), checked.exposure.as_record(), checked.cost),
         classes=classes.per_class(result) if result.task.has_classes else UNSET,
         confusions=classes.confusions(result, _LISTED) if result.task.has_classes else UNSET,
+        ranking=result.ranking or UNSET,
         gallery=UNSET,
     )
     return stamped(result.settings["command"], result.task.totals(result) | as_data(content))
@@ -101,8 +102,12 @@ def _outcomes(result: Result) -> Iterator[list[object]]:
         yield [index, as_text(file), *truth, prediction, outcome, *example, state]
 
 
-def rows(columns: Table, result: Result, shards: Iterable[Mapping[str, Tensor]]) -> str:
-    """The content of `examples.csv`: each example in the table's own units and words."""
+def rows(columns: Table | None, result: Result, shards: Iterable[Mapping[str, Tensor]]) -> str:
+    """The content of `examples.csv`: each example in the table's own units and words.
+
+    An estimator's flat rows have no `columns`.
+    """
+    names = result.changes.header.names if result.changes else columns.names if columns else []
     answers = dict(zip(result.indices.tolist(), result.answers.tolist(), strict=True))
 
     def cell(value: Any) -> str:
@@ -111,8 +116,12 @@ def rows(columns: Table, result: Result, shards: Iterable[Mapping[str, Tensor]])
     def lines() -> Iterator[list[str]]:
         for examples in shards:
             order = sorted(examples, key=int)
-            frame = columns.frame(torch.stack([examples[index] for index in order]).double())
-            for index, row in zip(order, frame.itertuples(index=False), strict=True):
-                yield [index, *map(cell, row), as_text(result.class_name(answers[int(index)]))]
+            values = torch.stack([examples[index] for index in order]).double()
+            cells = columns.frame(values).itertuples(index=False) if columns else values.tolist()
+            for index, row in zip(order, cells, strict=True):
+                said = [result.class_name(answers[int(index)])]
+                said += [result.explain(int(index))] if result.changes else []
+                yield [index, *map(cell, row), *map(as_text, said)]
 
-    return csv_text(["index", *map(as_text, columns.names), "fooled_into"], lines())
+    last = ["fooled_into", *["in_words"] * bool(result.changes)]
+    return csv_text(["index", *map(as_text, names), *last], lines())

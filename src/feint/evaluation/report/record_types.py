@@ -122,6 +122,14 @@ class Confusion(Struct):
     inputs: Count
 
 
+class ColumnCounts(Struct):
+    """How many examples change a table's column, and how many change it `alone`."""
+
+    name: str
+    examples: Count
+    alone: Count
+
+
 class CardRecord(TypedDict):
     """The captions of one example on the page."""
 
@@ -173,4 +181,5 @@ class AuditRecord(AuditRecordFormat1, kw_only=True):
     unsettled: Count
     interrupted: bool
     constant: bool
+    ranking: list[ColumnCounts] | UnsetType = UNSET
     gallery: list[CardRecord] | UnsetType = UNSET

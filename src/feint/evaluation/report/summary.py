@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from feint.evaluation.report import checks, classes, curve, states
+from feint.evaluation.report import changes, checks, classes, curve, states
 from feint.report.section import Card, Figure, Panel, Section
 from feint.report.words import percent, share
 from feint.stealth import report as tampering
@@ -57,6 +57,8 @@ def _verdict(result: Result, cards: list[Card]) -> str:
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
     if headline := result.task.headline(result):
         return headline
+    if len(result) == 1 and result.changes and result.fooled.all():
+        return f"Fooled: {changes.sentence(result, 0, changes.NAMED)}."
     if len(result) == 1 and cards:
         before, _, after = (panel.label for panel in cards[0][1])
         return f"Fooled: {before} became {after}."
@@ -142,8 +144,8 @@ def _saved(result: Result) -> str:
 
 
 def cards_of(result: Result) -> list[Card]:
-    """The examples that the report shows."""
-    return [_card(result, exhibit) for exhibit in result.gallery]
+    """The examples that the report shows as pictures. A table's are put in words instead."""
+    return [] if result.changes else [_card(result, exhibit) for exhibit in result.gallery]
 
 
 def sections(result: Result, brief: bool = False, cards: list[Card] | None = None) -> list[Section]:
@@ -164,6 +166,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
         figures=_figures(result) if len(result) > 1 or not result.one_method else [],
         lines=[
             *states.lines(result),
+            *changes.lines(result),
             ("Threat", result.threat.describe() if result.radii_given else "no limit on a change"),
             ("Goal", _goal(result)),
             ("Attacker", _attacker(result)),
@@ -199,7 +202,8 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
     if brief:
         main.cards = gallery.cards
     else:
-        parts += [gallery] * bool(shown) + [checks.section(result)] * (settings["method"] is None)
+        parts += [*changes.sections(result), *[gallery] * bool(shown)]
+        parts += [checks.section(result)] * (settings["method"] is None)
     main.lines += states.random_model(result)
     if result.search["gradients"] != "the model's own":
         main.lines.append(("Gradients", result.search["gradients"]))

@@ -1,0 +1,37 @@
+"""Edits to a run folder, for tests of `verify`."""
+
+import json
+from dataclasses import replace
+
+import torch
+
+import feint
+from feint.evaluation.report import record, summary
+from feint.evaluation.storage import table_of
+from feint.report.page import page
+
+
+def edit(folder, **changes):
+    report = json.loads((folder / "report.json").read_text())
+    (folder / "report.json").write_text(json.dumps(report | changes))
+
+
+def forge(folder, key=None, **changes):
+    """Change the result, and write every file again as Feint would, so that they all agree."""
+    result, report = feint.load_run(folder), json.loads((folder / "report.json").read_text())
+    result = replace(result, **changes)
+    shown = summary.sections(result, cards=record.captioned(report["gallery"]))
+    for section in shown:
+        section.cards = [
+            (title, [one._replace(values=torch.ones(4), low=0, high=1) for one in panels])
+            for title, panels in section.cards
+        ]
+    (folder / "report.html").write_bytes(page("Feint audit", shown, report["repeat"]).encode())
+    (folder / "inputs.csv").write_bytes(record.table(result).encode())
+    (folder / "inputs.safetensors").write_bytes(table_of(result))
+    edit(folder, **result.record(), key=report["key"] | (key or {}))
+    return result
+
+
+def failed(found):
+    return [claim for claim, problems in found.checks.items() if problems]
