@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feint.certify.solver import Program
+
 #: A program with more coefficients than this is not tried, and one stops after so many branches.
 MOST_COEFFICIENTS, _MOST_NODES = 2**20, 2000
 
@@ -35,8 +37,6 @@ def lowest_together(
     Each value of the change lies between `down` and `up`. From each of `effects`, which are choices
     × margins, one row is added too. Returns None if the solver finds nothing.
     """
-    from scipy.optimize import Bounds, LinearConstraint, milp  # slow to import
-
     rows, values = slopes.shape
     # In units of each value's room and of the margins' span, to which HiGHS's tolerances apply.
     unit = torch.maximum(up, -down).clamp(min=1e-30).index_fill(0, torch.tensor(integers).long(), 1)
@@ -51,20 +51,13 @@ def lowest_together(
     under = np.c_[terms, -2 * np.eye(rows), -np.ones(rows)]
     groups = np.r_[np.full(values, -1), np.repeat(np.arange(len(sizes) + 1), [*sizes, rows]), -1]
     counts = [*[1] * len(sizes), rows - needed]
-    found = milp(
-        np.eye(1, len(low), len(low) - 1)[0],
-        constraints=[
-            LinearConstraint(under, ub=-margins.numpy() / scale),
-            LinearConstraint(groups == np.arange(len(counts))[:, None], counts, counts),
-        ],
-        integrality=whole,
-        bounds=Bounds(low, high),
-        options={"node_limit": _MOST_NODES},
-    )
+    program = Program(np.eye(1, len(low), len(low) - 1)[0], low, high, whole)
+    program.require([(*np.nonzero(under), under[under != 0])], high=-margins.numpy() / scale)
+    program.require([(groups[groups >= 0], np.flatnonzero(groups >= 0), 1)], counts, counts)
+    found = program.solve(_MOST_NODES)
     if found.x is None:
         return None
     best = torch.tensor(found.x)
     tables = best[values : values + choices].split(sizes) if sizes else ()
     chosen = [int(table.argmax()) for table in tables]
-    bound = found.fun if found.mip_dual_bound is None else found.mip_dual_bound
-    return Solution(best[:values] * unit, chosen, (bound - 1e-5) * scale)
+    return Solution(best[:values] * unit, chosen, (found.bound - 1e-5) * scale)

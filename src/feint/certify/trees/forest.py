@@ -17,6 +17,8 @@ from feint.models.trees.ensemble import Flags, Floats, Integers, Trees
 
 #: The values of a table that is handed to the model's steps at once.
 _TABLE_VALUES = 2**20
+#: Shares of a vote with this denominator add up without rounding.
+_SHARES = 64
 
 
 class Category(NamedTuple):
@@ -70,6 +72,29 @@ class Forest:
         self._find_thresholds(numeric, ranges, whole)
         self._number_slots(numeric, splits, whole)
         self._number_leaves()
+        self._measure_rounding()
+
+    def _measure_rounding(self) -> None:
+        """A library may add leaves in float32, in any order, and then squash the sum."""
+        sizes, base = np.abs(self.values), self.ensemble.base
+        count = len(self.ensemble.roots)
+        largest = np.maximum.reduceat(sizes.max(1), self.first_leaf[self.ensemble.roots]).sum()
+        #: How far that may move a margin.
+        self.rounding = float((count + 16) * 2.0**-23 * (largest + np.abs(base).max()) + 1e-6 * min(largest, 1))
+        #: If every leaf is a vote of one weight, or a simple share of one: the margins' least step.
+        self.quantum = 0.0
+        #: Whether those votes add up exactly, so that the first of two equal scores is the answer.
+        self.exact = False
+        for unit in (1.0, 1 / count):
+            steps = np.r_[self.values.ravel(), base] / unit * _SHARES
+            if np.abs(steps - steps.round()).max() < 1e-9 and steps.any():
+                self.quantum, self.exact = unit / _SHARES * np.gcd.reduce(steps.round().astype(int)), True
+        if not self.exact and len(weights := np.unique(sizes[sizes > 0])) == 1:
+            one_way = not ((self.values > 0).any(0) & (self.values < 0).any(0)).any()
+            votes = (base[:, None] - base) / weights[0]
+            self.quantum = weights[0] * (one_way and np.abs(votes - votes.round()).max() < 1e-4)
+        if self.quantum < 4 * self.rounding:
+            self.quantum, self.exact = 0.0, False
 
     def _sends_left(self, nodes: Integers, values: NDArray[Any], rows: Integers) -> Flags:
         """Whether nodes send these values of their own columns left.

@@ -134,6 +134,10 @@ class Choices:
         """For each state, that of the branches that rule it out."""
         return _covering(self.run_start, self.run_stop, amounts[self.run_branch], len(self.value))
 
+    def leaves_at(self, states: Flags) -> Flags:
+        """The leaves to which one state of each variable leads."""
+        return self.on_leaves(self.of_states(states.astype(float))) < 0.5
+
     def of_leaves(self, weights: Floats) -> Floats:
         """For each branch, the sum of its leaves' weights."""
         totals = np.r_[0, weights.cumsum()]
@@ -143,7 +147,7 @@ class Choices:
         """For each branch, that of the states that it rules out."""
         totals = np.r_[0, weights.cumsum()]
         runs = totals[self.run_stop] - totals[self.run_start]
-        return runs if len(runs) == len(self.first) else np.bincount(self.run_branch, runs)
+        return np.bincount(self.run_branch, runs, len(self.first))
 
 
 def _covering(starts: Integers, stops: Integers, amounts: Floats, count: int) -> Floats:
