@@ -37,7 +37,7 @@ _TINY_BYTES = 2**11
 _DRAWS, VOTES = 8, 64
 T = TypeVar("T")
 #: Why gradients cannot be relied on. `search/causes.py` puts each in words.
-GradientFault = Literal["blind", "jumps", "closed", "labels"]
+GradientFault = Literal["blind", "jumps", "closed", "labels", "trees"]
 
 
 @dataclass
@@ -48,6 +48,8 @@ class Diagnosis:
     cause: GradientFault | None = "blind"
     #: The operators between input and scores that it does not follow by itself.
     blind: frozenset[str] = frozenset()
+    #: Why a tree ensemble could not be decided exactly. It follows "because".
+    trees: str = ""
     #: Other gradients to try besides the runtime's own.
     guides: list[Engine] = field(default_factory=list)
     #: The engine that shows the model's discrete choices, and how many each input has.

@@ -68,7 +68,6 @@ def shard_result(
     finished = findings is not None
     goal, alive, indices = state.runtime.exact.goal, state.alive, shard.indices.tolist()
     fooled = (state.correct & ~alive).nonzero()[:, 0]
-    sizes = state.threat.measured(state.x, state.points)
     columns = {
         "indices": shard.indices,
         "labels": shard.y,
@@ -82,7 +81,7 @@ def shard_result(
         "unsettled": state.unsettled & finished,
         "unfinished": alive & (not finished),
         "exempt": alive & ~state.open,
-        "sizes": sizes.masked_fill(alive, torch.inf).masked_fill(~state.correct, 0),
+        "sizes": state.sizes(),
     }
     if findings is not None:
         findings.causes = {cause: int(flags.sum()) for cause, flags in state.causes.items()}

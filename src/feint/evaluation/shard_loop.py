@@ -162,9 +162,10 @@ class ShardLoop:
 
     def _search_doubts(self) -> list[str]:
         """Why the search cannot vouch for some inputs, and what would settle them."""
-        blind = ", ".join(sorted(self.evaluator.runtime.diagnosis.blind)[:6])
+        diagnosis = self.evaluator.runtime.diagnosis
+        details = {"blind": ", ".join(sorted(diagnosis.blind)[:6]), "trees": diagnosis.trees}
         return [
-            f"For {count:,} input{'s' * (count > 1)}, {SENTENCES[cause].format(blind=blind)}"
+            f"For {count:,} input{'s' * (count > 1)}, {SENTENCES[cause].format(**details)}"
             for cause, count in self._unsettled().most_common()
         ]
 

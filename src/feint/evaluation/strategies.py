@@ -16,12 +16,14 @@ from feint.data.shards import as_tensor
 from feint.engine.runtime import Runtime, quicken, tune
 from feint.errors import FeintError
 from feint.models.load import LoadedModel, load_model
+from feint.models.trees import Unreadable
 from feint.options import Knowledge
 from feint.runs.callables import of_callable
 from feint.runs.fingerprints import digest
 from feint.search import typical_radius
 from feint.search.curve import search_curve
 from feint.search.diagnosis import examine, examine_steps
+from feint.search.exact_trees import ExactTrees
 from feint.search.one_radius import search_radius
 from feint.search.rounding import LADDER
 from feint.search.schedule import Effort
@@ -43,6 +45,8 @@ class FullSearch:
     radii: Sequence[float]
     fast: bool
     knowledge: Knowledge = "white"
+    #: Takes the place of the search, for a tree ensemble.
+    trees: ExactTrees | None = None
     _typical: float = 0.0
 
     @property
@@ -52,14 +56,28 @@ class FullSearch:
 
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
         runtime.averaged = getattr(runtime.goal, "k", 1) > 1
-        if not self.radii:
+        try:
+            self.trees = ExactTrees.of(runtime, threat, x, y, self.effort.nodes) if threat.eps else None
+        except Unreadable as reason:
+            runtime.diagnosis.trees = str(reason)
+        if self.trees is None:
+            self._prepare_search(runtime, threat, x, y)
+        else:
+            runtime.gradients = "none, since the trees are decided exactly"
+
+    def _prepare_search(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        if self.radii:
+            examine(runtime, threat, x, y)
+            tune(runtime, threat, x, y, self.fast, any_radius=len(self.radii) > 1)
+            self._typical = self.radii[len(self.radii) // 2]
+        else:
             self._typical = typical_radius.prepare(runtime, threat, x, y, self.fast)
-            return
-        examine(runtime, threat, x, y)
-        tune(runtime, threat, x, y, self.fast, any_radius=len(self.radii) > 1)
-        self._typical = self.radii[len(self.radii) // 2]
+        if runtime.diagnosis.trees:
+            runtime.diagnosis.cause = "trees"
 
     def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
+        if self.trees is not None:
+            return self.trees.search(state, self.radii, calibration)
         if len(self.radii) == 1:
             findings = search_radius(state, self.effort, calibration)
         else:

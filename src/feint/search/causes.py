@@ -10,7 +10,7 @@ from feint.engine.runtime import GradientFault
 #: The largest share of unsettled inputs with which a run that has no threshold is "measured".
 UNSETTLED_SHARE = Fraction(5, 1000)
 
-Cause = Literal[GradientFault, "flat", "masked", "unbounded", "gaining", "method"]
+Cause = Literal[GradientFault, "flat", "masked", "unbounded", "gaining", "solver", "method"]
 
 #: Each follows "For 12 inputs, ". `{blind}` stands for the operators that were not followed.
 SENTENCES: dict[Cause, str] = {
@@ -30,5 +30,8 @@ SENTENCES: dict[Cause, str] = {
     "Audit the model without the step that hides its gradients.",
     "gaining": "the search was still gaining when it ran out, so the true figure is probably "
     "lower. Try --effort thorough.",
+    "solver": "the integer program over the trees was not solved within its budget. Try --effort "
+    "thorough, or a smaller --eps.",
+    "trees": "the trees were only searched, and not decided, because {trees}.",
     "method": "only one method was tried, and one method is not an audit. Run feint audit.",
 }

@@ -72,6 +72,8 @@ class Effort:
     climb: int = 0
     #: The work of one input's proof, in multiplications. A core does about 4e10 in a second.
     proof: float = 8e10
+    #: The most branches of the integer program for one row of a tree ensemble.
+    nodes: int = 2000
 
     def widened(self) -> Effort:
         """For a sparse threat or several rivals, where one run says less about the next."""
@@ -80,10 +82,10 @@ class Effort:
 
 EffortName = Literal["quick", "standard", "thorough"]
 EFFORTS = {
-    "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2, proof=8e9),
+    "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2, proof=8e9, nodes=100),
     "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
     "thorough": Effort(
-        6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH, runs=5, climb=9600, proof=8e11
+        6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH, runs=5, climb=9600, proof=8e11, nodes=50_000
     ),
 }
 

@@ -82,6 +82,11 @@ class AttackState:
         """The inputs that are still to be searched."""
         return (self.alive & self.open & ~self.proved).nonzero()[:, 0]
 
+    def sizes(self) -> Tensor:
+        """The size of each input's example: infinite if it has none, and 0 if it is wrong."""
+        sizes = self.threat.measured(self.x, self.points)
+        return sizes.masked_fill(self.alive, torch.inf).masked_fill(~self.correct, 0)
+
     def sample_positions(self, among: int, count: int) -> Tensor:
         """So many different random positions among so many."""
         return torch.randperm(among, generator=self.generator, device=self.x.device)[:count]

@@ -73,7 +73,7 @@ class Decider:
         #: A margin above this is safe. One within `forest.rounding` of zero is left to the model.
         self._levels = np.full_like(self._fixed, forest.rounding)
         self._ties = forest.quantum > 0 and not goal.offset.any()
-        if self._ties and forest.exact:
+        if self._ties and forest.exact and len(base) > 3:  # of two classes, a tie may go to either
             self._levels = np.where(goal.ahead < goal.behind, -0.5, 0.5) * forest.quantum
 
     @property

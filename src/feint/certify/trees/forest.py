@@ -8,7 +8,7 @@ left unused after each variable, and each branch of a tree rules out some runs o
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +21,8 @@ _TABLE_VALUES = 2**20
 _SHARES = 64
 
 
-class Category(NamedTuple):
-    """Columns that take one of some rows of values (choices × columns)."""
-
-    columns: list[int]
-    values: Floats
+#: Columns, and the rows of values (choices × columns) of which they take one.
+Category = tuple[list[int], Floats]
 
 
 class NotOrdered(Exception):
@@ -55,8 +52,8 @@ class Forest:
         self.columns = count = sample.shape[1]
         #: Each column's variable. Categories are numbered after the columns.
         self.variable_of = np.arange(count)
-        for at, one in enumerate(categories):
-            self.variable_of[one.columns] = count + at
+        for at, (columns, _) in enumerate(categories):
+            self.variable_of[columns] = count + at
         splits = np.flatnonzero(ensemble.left >= 0)
         #: For each node: its variable; and for a number, the largest value on its low side.
         self.variable = np.zeros(len(ensemble.left), np.intp)
@@ -70,7 +67,7 @@ class Forest:
         if odd.any():
             raise NotOrdered(int(self.variable[numeric[odd][0]]))
         self._find_thresholds(numeric, ranges, whole)
-        self._number_slots(numeric, splits, whole)
+        self._number_slots(splits, whole)
         self._number_leaves()
         self._measure_rounding()
 
@@ -130,7 +127,7 @@ class Forest:
         rounded = nodes[np.isin(columns, whole)]
         self.threshold[rounded] = np.floor(self.threshold[rounded])
 
-    def _number_slots(self, numeric: Integers, splits: Integers, whole: Sequence[int]) -> None:
+    def _number_slots(self, splits: Integers, whole: Sequence[int]) -> None:
         dtype, lows, highs = self._sample.dtype, list[Floats](), list[Floats]()
         runs, first = list[tuple[Integers, Integers, Integers]](), [0]
         #: For a test on a category, whether some choice takes each side (nodes × 2).
@@ -167,8 +164,8 @@ class Forest:
 
     def _choices_left(self, category: Category, nodes: Integers) -> Flags:
         """Nodes × choices: whether each sends each left."""
-        table = np.repeat(self._sample, len(category.values), 0)
-        table[:, category.columns] = category.values
+        table = np.repeat(self._sample, len(category[1]), 0)
+        table[:, category[0]] = category[1]
         tested = self.features(table).T[self.ensemble.feature[nodes]]
         every = np.repeat(nodes, tested.shape[1])
         return self.ensemble.goes_left(every, tested.ravel()).reshape(tested.shape)

@@ -1,0 +1,108 @@
+"""Decides the inputs of a tree ensemble exactly: each is fooled, or proved robust."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.certify.trees.decider import Decider, Misread
+from feint.certify.trees.encoding import TreeEncoding
+from feint.engine.runtime import Runtime
+from feint.models.trees.ensemble import Flags, Floats, Integers
+from feint.search.curve import round_radii
+from feint.search.scheduler import SearchStats
+from feint.search.state import AttackState
+from feint.threats.threat import Threat
+
+_NAME = "exact search"
+#: For a curve with no radii: the halvings that place each row, and the octaves that they cover.
+_HALVINGS, _OCTAVES = 7, 14
+
+
+@dataclass
+class ExactTrees:
+    encoding: TreeEncoding
+    #: The most branches of one integer program.
+    nodes: int
+
+    @classmethod
+    def of(cls, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, nodes: int) -> ExactTrees | None:
+        """From some inputs and labels; None if the model has no trees. Raises `Unreadable`."""
+        if runtime.random or runtime.goal.score_pairs(y[:1], runtime.outputs) is None:
+            return None
+        if (encoding := TreeEncoding.of(runtime.model, threat, runtime.goal, x)) is None:
+            return None
+        ranks = not runtime.model.returns_labels
+        encoding.check(x, threat.radii(x), lambda points: runtime.judge(points)[0], ranks)
+        return cls(encoding, nodes)
+
+    def search(self, state: AttackState, radii: Sequence[float], calibration: SearchStats) -> SearchStats:
+        """Decide the shard at each of these ascending radii. With none, it chooses them."""
+        curve = list(radii or calibration.radii)
+        if not radii:
+            self._place(state)
+            curve = curve or round_radii(state.sizes(), state.threat)
+        undecided = torch.zeros_like(state.alive)
+        for radius in sorted({*curve, state.threat.eps}):
+            rows = (state.correct & state.open & (state.sizes() > radius)).nonzero()[:, 0]
+            proved = self.decide(state, rows, state.threat.scales(state.x[rows]) * radius)
+            state.proved_radii[rows[proved]] = radius
+            undecided[rows[~proved & (state.sizes()[rows] > radius)]] = True
+        state.prove(rows[proved])
+        state.prove((~state.open).nonzero()[:, 0])
+        if len(curve) > 1 or not radii:
+            undecided &= ~state.proved
+        state.doubt("solver", undecided)
+        return SearchStats(remaining=None if undecided.any() else 0.0, radii=curve * (len(radii) != 1))
+
+    def _place(self, state: AttackState) -> None:
+        """Find each row a small example, by bisection with the cheapest bounds alone."""
+        threat, rows = state.threat, (state.correct & state.open).nonzero()[:, 0]
+        high = state.radii[rows]
+        low = high.clamp(max=1) if threat.whole else high * 2.0**-_OCTAVES
+        for _ in range(_HALVINGS):
+            middle = (low * high).sqrt()
+            self.decide(state, rows, middle.floor() if threat.whole else middle, quick=True)
+            found = state.sizes()[rows] <= middle
+            low, high = low.where(found, middle), middle.where(found, high)
+
+    def decide(self, state: AttackState, rows: Tensor, radii: Tensor, quick: bool = False) -> Tensor:
+        """Whether each row is proved at its radius. Any smaller example goes into the state."""
+        proved = torch.zeros_like(rows, dtype=torch.bool)
+        if not len(at := (state.sizes()[rows] > radii).nonzero()[:, 0]):
+            return proved
+        rows, radii = rows[at], radii[at]
+        x, y, runtime = state.x[rows], state.y[rows], state.runtime
+        boxes, points, after = self.encoding.boxes(x, radii), x.clone(), state.outputs[rows]
+
+        def judge(part: Integers, values: Floats) -> Flags:
+            tried = self.encoding.inputs(x[part], boxes.own[part], values)
+            if not state.threat.contains(x[part], tried, radii[part]).all():
+                raise Misread
+            points[part], after[part] = tried, runtime.judge(tried)[0]
+            return runtime.goal.fooled(after[part], y[part]).cpu().numpy()
+
+        decider = Decider(self.encoding.forest, boxes, self.encoding.margins(y), judge)
+        decider.bound(1 if quick else 3)
+
+        def solve(row: int) -> tuple[Tensor, ...]:
+            decider.solve(row, self.nodes)
+            flags = torch.tensor([decider.fooled[row], decider.safe[row].all()])
+            return flags, points[row], after[row]
+
+        for done, row in enumerate(left := [] if quick else decider.open_rows().tolist()):
+            flags, points[row], after[row] = runtime.once(rows[[row]], state.generator, partial(solve, row))
+            decider.fooled[row], safe = flags.tolist()
+            decider.safe[row] |= safe
+            state.proof_share = (done + 1) / len(left)
+            state.on_batch(state)
+        fooled = torch.from_numpy(np.flatnonzero(decider.fooled)).to(rows)
+        state.points[rows[fooled]], state.after[rows[fooled]] = points[fooled], after[fooled]
+        state.mark_fooled(rows[fooled][state.alive[rows[fooled]]], state.points, state.after, _NAME)
+        proved[at] = torch.from_numpy(decider.proved).to(proved)
+        return proved
