@@ -52,7 +52,8 @@ def lowest_together(
     groups = np.r_[np.full(values, -1), np.repeat(np.arange(len(sizes) + 1), [*sizes, rows]), -1]
     counts = [*[1] * len(sizes), rows - needed]
     program = Program(np.eye(1, len(low), len(low) - 1)[0], low, high, whole)
-    program.require([(*np.nonzero(under), under[under != 0])], high=-margins.numpy() / scale)
+    row, column = np.nonzero(under)
+    program.require([(row, column, under[row, column])], high=-margins.numpy() / scale)
     program.require([(groups[groups >= 0], np.flatnonzero(groups >= 0), 1)], counts, counts)
     found = program.solve(_MOST_NODES)
     if found.x is None:

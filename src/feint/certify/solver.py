@@ -19,7 +19,9 @@ class Solved(NamedTuple):
 class Program:
     """The least `costs @ x`, for `x` between `low` and `high`, of which some are `whole`."""
 
-    def __init__(self, costs: NDArray[Any], low: ArrayLike, high: ArrayLike, whole: ArrayLike) -> None:
+    def __init__(
+        self, costs: NDArray[Any], low: ArrayLike, high: ArrayLike, whole: ArrayLike
+    ) -> None:
         import highspy
 
         self._highs = highs = highspy.Highs()
@@ -34,7 +36,7 @@ class Program:
     ) -> None:
         """Keep each row of a matrix times `x` between `low` and `high`.
 
-        Its entries come in parts, as rows, columns and values that broadcast. Those that meet add up.
+        Its entries come in parts: rows, columns and values that broadcast. Any that meet add up.
         """
         from scipy.sparse import csr_array  # slow to import
 
@@ -42,9 +44,9 @@ class Program:
         rows, columns, values = map(np.concatenate, parts)
         if len(rows):
             matrix = csr_array((values.astype(float), (rows, columns)))
-            ends = (np.full(matrix.shape[0], end, float) for end in (low, high))
+            lows, highs = (np.full(matrix.shape[0], end, float) for end in (low, high))
             given = matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data
-            self._highs.addRows(matrix.shape[0], *ends, *given)
+            self._highs.addRows(matrix.shape[0], lows, highs, *given)
 
     def solve(self, nodes: int, any_will_do: bool = False) -> Solved:
         """Within so many branches. If `any_will_do`, it stops at the first solution."""

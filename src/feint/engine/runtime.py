@@ -37,7 +37,7 @@ _TINY_BYTES = 2**11
 _DRAWS, VOTES = 8, 64
 T = TypeVar("T")
 #: Why gradients cannot be relied on. `search/causes.py` puts each in words.
-GradientFault = Literal["blind", "jumps", "closed", "labels", "trees"]
+GradientFault = Literal["blind", "jumps", "closed", "labels", "trees", "misread"]
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from feint.certify.trees.decider import Misread
 from feint.data.shards import Shard, shards, shuffled
 from feint.data.source import Indices, Source
 from feint.engine.journal import Journal
@@ -23,11 +25,14 @@ from feint.evaluation.strategies import FullSearch, Search
 from feint.goals import Targeted
 from feint.models.consistency import inconsistency
 from feint.models.model import Cost, Model
+from feint.models.trees import Unreadable
 from feint.randomness import derive, seeded
 from feint.runs.example_files import Format
 from feint.search.closed_form import ClosedForm
 from feint.search.diagnosis import closed_form, look
+from feint.search.exact_trees import ExactTrees
 from feint.search.proofs import Proofs
+from feint.search.schedule import EFFORTS
 from feint.search.scheduler import SearchStats
 from feint.search.simplify import simplify
 from feint.search.state import AttackState
@@ -88,6 +93,11 @@ class ShardEvaluator:
         """One method's examples stay its own, and a random model cannot judge a small step."""
         full = isinstance(self.search, FullSearch)
         return self.header is not None and full and not self.runtime.random
+
+    @property
+    def trees(self) -> ExactTrees | None:
+        """What decides a tree ensemble, once the search is prepared."""
+        return self.search.trees if isinstance(self.search, FullSearch) else None
 
     def shards(self) -> Iterator[Shard]:
         return shards(self.source, self.rows, self.threat.bounds, self.model.input_dtype)
@@ -154,8 +164,12 @@ class ShardEvaluator:
         if model is not None and len(state.survivors()):
             (exact := ClosedForm(state, model)).decide()
             exact.solve()
-        if self.proof_work:
-            state.prove((~state.open).nonzero()[:, 0])
+        state.prove((~state.open).nonzero()[:, 0])
+        with suppress(Unreadable, Misread):
+            nodes, rows = EFFORTS["thorough"].nodes, state.survivors()
+            if trees := ExactTrees.of(runtime, self.threat, x, y, nodes):
+                state.prove(rows[trees.decide(state, rows, own[rows])])
+        if self.proof_work and len(state.survivors()):
             patient = replace(self.proofs(x, y), work=_CHECKING * self.proof_work, checking=True)
             patient.prove(state, state.survivors(), lambda _: None)
         return (~claimed).masked_scatter(claimed, state.proved.cpu())
@@ -199,7 +213,7 @@ class ShardEvaluator:
                     if warm is not None:
                         state.try_points(warm[0].to(device), warm[1].to(device), "warm start")
                     searched = self.search(state, calibration)
-                    if self.proof_work:
+                    if self.proof_work and not self.trees:
                         radii = searched.radii or [self.threat.eps]
                         self.proofs(state.x, state.y).prove_curve(state, radii)
                     if self._simplifies:

@@ -85,7 +85,7 @@ class ShardLoop:
     def _obstacle(self) -> str | None:
         """What stands in the way of the proofs that were asked for."""
         evaluator = self.evaluator
-        wanted = evaluator.proof_work and evaluator.runtime.linear is None
+        wanted = evaluator.proof_work and evaluator.runtime.linear is None and not evaluator.trees
         return evaluator.proofs().obstacle if wanted else None
 
     def _shard_results(self, stream: Iterable[Shard]) -> Iterator[tuple[str, ShardResult]]:
@@ -144,7 +144,9 @@ class ShardLoop:
         def watch(state: AttackState) -> None:
             spent = cost.passes - before
             share = spent / max(expected, 1.25 * spent)
-            if self.evaluator.proof_work and not self._obstacle():
+            if self.evaluator.trees:
+                share = state.proof_share
+            elif self.evaluator.proof_work and not self._obstacle():
                 share += _PROVING * (state.proof_share - share)
             self._show_progress(share, len(shard.x), int(state.alive.sum()))
 
@@ -187,6 +189,9 @@ class ShardLoop:
         evaluator, accumulator = self.evaluator, self.accumulator
         source, task, runtime = evaluator.source, evaluator.task, evaluator.runtime
         columns, given = accumulator.columns(), evaluator.search.radii
+        if self._unsettled()["misread"]:  # in any shard
+            columns["unsettled"] |= columns["proved"]
+            columns["proved"][:], columns["proved_radii"][:] = False, 0
         search: SearchRecord = {
             "ran_on": runtime.path,
             "gradients": runtime.gradients,

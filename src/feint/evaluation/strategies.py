@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feint.attacks import METHODS
 from feint.attacks.problem import Problem
+from feint.certify.trees.decider import Misread
 from feint.data.shards import as_tensor
 from feint.engine.runtime import Runtime, quicken, tune
 from feint.errors import FeintError
@@ -57,7 +58,9 @@ class FullSearch:
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
         runtime.averaged = getattr(runtime.goal, "k", 1) > 1
         try:
-            self.trees = ExactTrees.of(runtime, threat, x, y, self.effort.nodes) if threat.eps else None
+            self.trees = (
+                ExactTrees.of(runtime, threat, x, y, self.effort.nodes) if threat.eps else None
+            )
         except Unreadable as reason:
             runtime.diagnosis.trees = str(reason)
         if self.trees is None:
@@ -77,7 +80,12 @@ class FullSearch:
 
     def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
         if self.trees is not None:
-            return self.trees.search(state, self.radii, calibration)
+            try:
+                return self.trees.search(state, self.radii, calibration)
+            except Misread:
+                state.proved_radii.zero_()
+                self._prepare_search(state.runtime, state.threat, state.x, state.y)
+                state.runtime.diagnosis.cause = "misread"
         if len(self.radii) == 1:
             findings = search_radius(state, self.effort, calibration)
         else:

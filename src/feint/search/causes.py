@@ -33,5 +33,7 @@ SENTENCES: dict[Cause, str] = {
     "solver": "the integer program over the trees was not solved within its budget. Try --effort "
     "thorough, or a smaller --eps.",
     "trees": "the trees were only searched, and not decided, because {trees}.",
+    "misread": "the model did not do what its trees say, so no proof counts, and it was only "
+    "searched. Audit the ensemble without whatever changes its answers.",
     "method": "only one method was tried, and one method is not an audit. Run feint audit.",
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feint.certify.trees.decider import Decider, Misread
 from feint.certify.trees.encoding import TreeEncoding
+from feint.certify.trees.reach import Boxes
 from feint.engine.runtime import Runtime
 from feint.models.trees.ensemble import Flags, Floats, Integers
 from feint.search.curve import round_radii
@@ -31,7 +32,9 @@ class ExactTrees:
     nodes: int
 
     @classmethod
-    def of(cls, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, nodes: int) -> ExactTrees | None:
+    def of(
+        cls, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, nodes: int
+    ) -> ExactTrees | None:
         """From some inputs and labels; None if the model has no trees. Raises `Unreadable`."""
         if runtime.random or runtime.goal.score_pairs(y[:1], runtime.outputs) is None:
             return None
@@ -41,7 +44,9 @@ class ExactTrees:
         encoding.check(x, threat.radii(x), lambda points: runtime.judge(points)[0], ranks)
         return cls(encoding, nodes)
 
-    def search(self, state: AttackState, radii: Sequence[float], calibration: SearchStats) -> SearchStats:
+    def search(
+        self, state: AttackState, radii: Sequence[float], calibration: SearchStats
+    ) -> SearchStats:
         """Decide the shard at each of these ascending radii. With none, it chooses them."""
         curve = list(radii or calibration.radii)
         if not radii:
@@ -55,10 +60,10 @@ class ExactTrees:
             undecided[rows[~proved & (state.sizes()[rows] > radius)]] = True
         state.prove(rows[proved])
         state.prove((~state.open).nonzero()[:, 0])
-        if len(curve) > 1 or not radii:
-            undecided &= ~state.proved
-        state.doubt("solver", undecided)
-        return SearchStats(remaining=None if undecided.any() else 0.0, radii=curve * (len(radii) != 1))
+        state.doubt("solver", undecided := undecided & ~state.proved)
+        return SearchStats(
+            remaining=None if undecided.any() else 0.0, radii=curve * (len(radii) != 1)
+        )
 
     def _place(self, state: AttackState) -> None:
         """Find each row a small example, by bisection with the cheapest bounds alone."""
@@ -71,7 +76,9 @@ class ExactTrees:
             found = state.sizes()[rows] <= middle
             low, high = low.where(found, middle), middle.where(found, high)
 
-    def decide(self, state: AttackState, rows: Tensor, radii: Tensor, quick: bool = False) -> Tensor:
+    def decide(
+        self, state: AttackState, rows: Tensor, radii: Tensor, quick: bool = False
+    ) -> Tensor:
         """Whether each row is proved at its radius. Any smaller example goes into the state."""
         proved = torch.zeros_like(rows, dtype=torch.bool)
         if not len(at := (state.sizes()[rows] > radii).nonzero()[:, 0]):
@@ -87,8 +94,16 @@ class ExactTrees:
             points[part], after[part] = tried, runtime.judge(tried)[0]
             return runtime.goal.fooled(after[part], y[part]).cpu().numpy()
 
+        def boxes_at(part: Integers, values: Floats) -> Boxes:
+            moved = self.encoding.inputs(x[part], boxes.own[part], values)
+            own = self.encoding.boxes(moved, radii[part])
+            return replace(boxes[part], own=own.own, features=own.features)
+
         decider = Decider(self.encoding.forest, boxes, self.encoding.margins(y), judge)
-        decider.bound(1 if quick else 3)
+        if boxes.counted:
+            decider.change_greedily(boxes_at)
+        if not (quick and boxes.counted):
+            decider.bound(1 if quick else 3)
 
         def solve(row: int) -> tuple[Tensor, ...]:
             decider.solve(row, self.nodes)
@@ -96,7 +111,9 @@ class ExactTrees:
             return flags, points[row], after[row]
 
         for done, row in enumerate(left := [] if quick else decider.open_rows().tolist()):
-            flags, points[row], after[row] = runtime.once(rows[[row]], state.generator, partial(solve, row))
+            flags, points[row], after[row] = runtime.once(
+                rows[[row]], state.generator, partial(solve, row)
+            )
             decider.fooled[row], safe = flags.tolist()
             decider.safe[row] |= safe
             state.proof_share = (done + 1) / len(left)

@@ -82,7 +82,9 @@ class Effort:
 
 EffortName = Literal["quick", "standard", "thorough"]
 EFFORTS = {
-    "quick": Effort(0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2, proof=8e9, nodes=100),
+    "quick": Effort(
+        0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2, proof=8e9, nodes=100
+    ),
     "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
     "thorough": Effort(
         6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH, runs=5, climb=9600, proof=8e11, nodes=50_000

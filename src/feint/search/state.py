@@ -68,7 +68,7 @@ class AttackState:
         self.proved = torch.zeros_like(self.alive)
         #: For each input, the largest radius at which that was shown, in the units of `eps`.
         self.proved_radii = torch.zeros_like(self.radii)
-        #: How far the proofs have come that follow the search.
+        #: How far the proofs have come.
         self.proof_share = 0.0
         #: Inputs that the search vouches for; and for the others that stand, why it does not.
         self.withstood = ~self.open

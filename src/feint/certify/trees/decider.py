@@ -12,6 +12,7 @@ from feint.certify.trees.forest import Forest
 from feint.certify.trees.program import RowProgram
 from feint.certify.trees.reach import Boxes, Choices, reach, starts_of
 from feint.certify.trees.relaxation import relax
+from feint.certify.trees.single_changes import single_changes
 from feint.models.trees.ensemble import Flags, Floats, Integers
 
 #: The leaves that are worked on at once.
@@ -69,7 +70,9 @@ class Decider:
         self._bounds = np.zeros_like(self._fixed)
         #: As rows × margins: the leaves of the trees that can; and which those are, as packed bits.
         self._sizes = np.zeros_like(goal.ahead)
-        self._varying = np.zeros((*goal.ahead.shape, (len(forest.ensemble.roots) + 7) // 8), np.uint8)
+        self._varying = np.zeros(
+            (*goal.ahead.shape, (len(forest.ensemble.roots) + 7) // 8), np.uint8
+        )
         #: A margin above this is safe. One within `forest.rounding` of zero is left to the model.
         self._levels = np.full_like(self._fixed, forest.rounding)
         self._ties = forest.quantum > 0 and not goal.offset.any()
@@ -83,12 +86,36 @@ class Decider:
     def open_rows(self) -> Integers:
         return np.flatnonzero(~self.proved & ~self.fooled)
 
+    def change_greedily(self, boxes_at: Callable[[Integers, Floats], Boxes]) -> None:
+        """Where changes are counted, make the best single one again and again.
+
+        That is exact for a single change. `boxes_at` gives the boxes of rows with other values.
+        """
+        points, rows = self.boxes.own.copy(), np.flatnonzero(self.boxes.most > 0)
+        excess = np.full(len(points), np.inf)
+        for step in range(1, self.boxes.most.max() + 1):
+            boxes, before = boxes_at(rows, points[rows]), excess[rows]
+            for part, done in _adapting(np.arange(len(rows))):
+                owners, variables, values, scores = single_changes(self.forest, boxes[part])
+                at = rows[part][owners]
+                ahead, behind = (np.take_along_axis(scores, side[at], 1) for side in self.goal[:2])
+                over = ahead - behind + self.goal.offset[at] - self._levels[at]
+                over = np.sort(np.where(self.safe[at], np.inf, over))[:, self.goal.needed - 1]
+                best = np.lexsort((over, owners))[starts_of(owners)]
+                excess[at[best]], points[at[best], variables[best]] = over[best], values[best]
+                done(4 * len(over))
+            if len(low := rows[excess[rows] <= 0]):
+                self.fooled[low] = self.judge(low, points[low])
+            if step == 1:
+                self.safe[rows[(self.boxes.most[rows] == 1) & (excess[rows] > 0)]] = True
+            going = (self.boxes.most[rows] > step) & (excess[rows] < before) & ~self.fooled[rows]
+            if not len(rows := rows[going]):
+                return
+
     def bound(self, rounds: int = len(_ROUNDS)) -> None:
         """Settle what can be settled for all rows at once."""
-        start, step = 0, 1
-        while start < len(self.boxes):
-            leaves = self._extremes(slice(start, start + step))
-            start, step = start + step, int(np.clip(_LEAVES * step / leaves, 1, 8 * step))
+        for rows, done in _adapting(self.open_rows()):
+            done(self._extremes(rows))
         for steps, nearest in _ROUNDS[:rounds]:
             rows = self.open_rows()
             wanted = ~self.safe[rows]
@@ -96,11 +123,14 @@ class Decider:
                 lowest = np.where(wanted, self._bounds[rows], np.inf).argmin(1)
                 wanted = lowest[:, None] == np.arange(wanted.shape[1])
             at, margins = np.nonzero(wanted & (self._sizes[rows] > 0))
-            found = [self._relax(rows[at[part]], margins[part], steps) for part in _parts(self._sizes[rows[at], margins])]
+            found = [
+                self._relax(rows[at[part]], margins[part], steps)
+                for part in _parts(self._sizes[rows[at], margins])
+            ]
             if found:
                 self._try(*map(np.concatenate, zip(*found, strict=True)))
 
-    def _extremes(self, rows: slice) -> int:
+    def _extremes(self, rows: Integers) -> int:
         """Bound each margin by each tree's least leaf. Returns how many values that took."""
         forest, boxes, count = self.forest, self.boxes[rows], len(self.forest.ensemble.roots)
         every = np.divmod(np.arange(len(boxes) * count), count)
@@ -131,7 +161,9 @@ class Decider:
         values = (ahead - behind) * own[row, :, forest.tree[leaf]]
         return _Sums(boxes, choices, values, self._levels[at] - self._fixed[at])
 
-    def _relax(self, rows: Integers, margins: Integers, steps: int) -> tuple[Integers, Floats, Floats]:
+    def _relax(
+        self, rows: Integers, margins: Integers, steps: int
+    ) -> tuple[Integers, Floats, Floats]:
         """Returns the rows on which a margin fell far enough, how far, and their points."""
         sums = self._sums(rows, margins[:, None])
         bounds, reached, states = relax(sums.choices, sums.values[:, 0], steps)
@@ -178,10 +210,20 @@ class Decider:
                 raise Misread
             if self._ties and self.goal.needed == 1 and abs(reached[0]) <= forest.rounding:
                 # All ties of equal votes round alike, and this one fell the right way.
-                program = RowProgram(sums.choices, sums.values, -forest.quantum / 2 - self._fixed[row, margins], 1)
+                program = RowProgram(
+                    sums.choices, sums.values, -forest.quantum / 2 - self._fixed[row, margins], 1
+                )
             else:
                 program.rule_out(hit)
         return False
+
+
+def _adapting(rows: Integers) -> Iterator[tuple[Integers, Callable[[int], None]]]:
+    """Runs of the rows, each with a function that takes how many leaves it came to."""
+    start, step, taken = 0, 1, list[int]()
+    while start < len(rows):
+        yield rows[start : start + step], taken.append
+        start, step = start + step, int(np.clip(_LEAVES * step / taken.pop(), 1, 8 * step))
 
 
 def _parts(sizes: Integers) -> Iterator[Integers]:

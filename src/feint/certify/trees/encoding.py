@@ -48,24 +48,34 @@ class TreeEncoding:
             raise Unreadable("its single output is read as two classes; give the classifier itself")
         numbered = torch.arange(x[0].numel()).view_as(x[:1])
         if model.layout and not model.layout(numbered).flatten().equal(numbered.flatten()):
-            raise Unreadable("it takes its inputs' axes in another order; give the data in that one")
+            raise Unreadable(
+                "it takes its inputs' axes in another order; give the data in that one"
+            )
         convert = function.convert
         assert convert is not None
 
         def features(rows: Any) -> Floats:
-            return trees.features(convert(model.prepared(torch.from_numpy(rows).view(-1, *x.shape[1:]))))
+            return trees.features(
+                convert(model.prepared(torch.from_numpy(rows).view(-1, *x.shape[1:])))
+            )
 
         free = set(threat.discrete.categories)
         choices = [one for one in threat.choices() if one[0] and one[0][0] in free]
         categories = [Category(columns, values, values[:, :0]) for columns, values in choices]
         sample = x.flatten(1).nan_to_num(nan=0.0)[:1].numpy()
-        moves = np.ones(sample.shape[1], bool) if threat.mask is None else threat.mask.expand(x.shape[1:]).flatten().numpy().copy()
+        moves = (
+            np.ones(sample.shape[1], bool)
+            if threat.mask is None
+            else threat.mask.expand(x.shape[1:]).flatten().numpy().copy()
+        )
         moves[[*free, *threat.discrete.fixed]] = False
         low, high = (np.where(moves, end, 0).astype(sample.dtype) for end in threat.bounds)
         tables = [(columns, values.numpy()) for columns, values in choices]
         try:
             with explained("The model's steps fail on values within the threat", "give --range"):
-                forest = Forest(trees, features, sample, (low, high), tables, threat.discrete.integers)
+                forest = Forest(
+                    trees, features, sample, (low, high), tables, threat.discrete.integers
+                )
         except NotOrdered as column:
             raise Unreadable(
                 f"it reads column {column} as a category, which the threat moves as a number; list "
@@ -82,11 +92,11 @@ class TreeEncoding:
             missing = flat[:, one.columns].isnan().any(1)
             own.append(one.current(flat.double().nan_to_num())[:, None].double())
             pinned.append((missing | one.held(flat, self.threat))[:, None])
-        low, high = (torch.cat([end.double(), *own[1:]], 1).numpy() for end in (low, high))
+        lows, highs = (torch.cat([end.double(), *own[1:]], 1).numpy() for end in (low, high))
         most = self.threat.most_changed(radii)
-        counts = np.full(len(x), low.shape[1]) if most is None else most.numpy()
-        features = self.forest.features(flat.numpy())
-        return Boxes(torch.cat(own, 1).numpy(), low, high, torch.cat(pinned, 1).numpy(), features, counts)
+        counts = np.full(len(x), lows.shape[1]) if most is None else most.numpy()
+        values, held = torch.cat(own, 1).numpy(), torch.cat(pinned, 1).numpy()
+        return Boxes(values, lows, highs, held, self.forest.features(flat.numpy()), counts)
 
     def inputs(self, x: Tensor, own: Floats, values: Floats) -> Tensor:
         """The inputs `x`, whose variables are `own`, with these other values for them."""
@@ -94,7 +104,9 @@ class TreeEncoding:
         points = torch.from_numpy(values[:, :count]).to(x, copy=True)
         for at, one in enumerate(self.categories, count):
             rows = torch.from_numpy(np.flatnonzero(values[:, at] != own[:, at]))
-            points[rows[:, None], one.columns] = one.values[values[rows.numpy(), at].astype(int)].to(x)
+            points[rows[:, None], one.columns] = one.values[
+                values[rows.numpy(), at].astype(int)
+            ].to(x)
         return points.view_as(x)
 
     def margins(self, y: Tensor) -> Margins:
@@ -108,7 +120,9 @@ class TreeEncoding:
                 offset = np.nan_to_num(side * ensemble.link(side * offset), nan=1e300)
         return Margins(ahead, behind, offset.astype(float), pairs.needed)
 
-    def check(self, x: Tensor, radii: Tensor, outputs: Callable[[Tensor], Tensor], ranks: bool) -> None:
+    def check(
+        self, x: Tensor, radii: Tensor, outputs: Callable[[Tensor], Tensor], ranks: bool
+    ) -> None:
         """Raise `Unreadable` unless the model does as its trees say, also right at thresholds.
 
         `ranks` says that its `outputs` move with its scores, and are not just labels.
@@ -121,9 +135,18 @@ class TreeEncoding:
         rows, nodes = found.rows[numeric[:_PROBES]], found.forks[numeric[:_PROBES]]
         at = np.arange(len(rows)), forest.variable[nodes]
         below, above = boxes.own[rows], boxes.own[rows]
-        below[at], above[at] = forest.threshold[nodes], forest.slot_low[forest.run_start[forest.run_first[forest.children[nodes, 0]]]]
+        below[at], above[at] = (
+            forest.threshold[nodes],
+            forest.slot_low[forest.run_start[forest.run_first[forest.children[nodes, 0]]]],
+        )
         probes = [self.inputs(x[rows], boxes.own[rows], values) for values in (below, above)]
-        points = torch.cat([*probes, x, self.threat.sample(x, torch.Generator(x.device).manual_seed(0), radii[:_PROBES])])
+        points = torch.cat(
+            [
+                *probes,
+                x,
+                self.threat.sample(x, torch.Generator(x.device).manual_seed(0), radii[:_PROBES]),
+            ]
+        )
         ours = forest.ensemble.scores(forest.features(points.flatten(1).cpu().numpy()))
         theirs = outputs(points).double().cpu().numpy()
         if ours.shape != theirs.shape or not self._agree(ours, theirs, len(rows) * ranks):
@@ -139,4 +162,7 @@ class TreeEncoding:
         shown = leads.max(1)[below] < _SATURATED
         moved = shown & (np.abs(leads[below] - leads[above]).max(1) > max(8 * rounding, 1e-3))
         crossed = (theirs[below] != theirs[above]).any(1)
-        return bool((leads[np.arange(len(ours)), theirs.argmax(1)] <= rounding).all() and crossed[moved].all())
+        return bool(
+            (leads[np.arange(len(ours)), theirs.argmax(1)] <= rounding).all()
+            and crossed[moved].all()
+        )

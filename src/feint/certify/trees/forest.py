@@ -46,7 +46,7 @@ class Forest:
         categories: Sequence[Category],
         whole: Sequence[int],
     ) -> None:
-        """`ranges` has the lowest and highest value of each column. They are equal if it is fixed."""
+        """`ranges` has each column's lowest and highest value, which are equal if it is fixed."""
         self.ensemble = ensemble = trees.ensemble
         self.features, self.categories, self._sample = features, categories, sample
         self.columns = count = sample.shape[1]
@@ -77,7 +77,9 @@ class Forest:
         count = len(self.ensemble.roots)
         largest = np.maximum.reduceat(sizes.max(1), self.first_leaf[self.ensemble.roots]).sum()
         #: How far that may move a margin.
-        self.rounding = float((count + 16) * 2.0**-23 * (largest + np.abs(base).max()) + 1e-6 * min(largest, 1))
+        self.rounding = float(
+            (count + 16) * 2.0**-23 * (largest + np.abs(base).max()) + 1e-6 * min(largest, 1)
+        )
         #: If every leaf is a vote of one weight, or a simple share of one: the margins' least step.
         self.quantum = 0.0
         #: Whether those votes add up exactly, so that the first of two equal scores is the answer.
@@ -85,7 +87,10 @@ class Forest:
         for unit in (1.0, 1 / count):
             steps = np.r_[self.values.ravel(), base] / unit * _SHARES
             if np.abs(steps - steps.round()).max() < 1e-9 and steps.any():
-                self.quantum, self.exact = unit / _SHARES * np.gcd.reduce(steps.round().astype(int)), True
+                self.quantum, self.exact = (
+                    unit / _SHARES * np.gcd.reduce(steps.round().astype(int)),
+                    True,
+                )
         if not self.exact and len(weights := np.unique(sizes[sizes > 0])) == 1:
             one_way = not ((self.values > 0).any(0) & (self.values < 0).any(0)).any()
             votes = (base[:, None] - base) / weights[0]
@@ -134,11 +139,17 @@ class Forest:
         self.possible = np.zeros((len(self.variable), 2), bool)
         order = splits[np.argsort(self.variable[splits], kind="stable")]
         count = self.columns + len(self.categories)
-        for at, nodes in enumerate(np.split(order, np.searchsorted(self.variable[order], range(1, count)))):
+        for at, nodes in enumerate(
+            np.split(order, np.searchsorted(self.variable[order], range(1, count)))
+        ):
             if at < self.columns:
                 nodes = nodes[np.isfinite(self.threshold[nodes])]
                 cuts, ranks = np.unique(self.threshold[nodes], return_inverse=True)
-                after = cuts + 1 if at in whole else np.nextafter(cuts.astype(dtype), dtype.type(np.inf))
+                after = (
+                    cuts + 1
+                    if at in whole
+                    else np.nextafter(cuts.astype(dtype), dtype.type(np.inf))
+                )
                 lows.append(np.r_[-np.inf, after, np.nan])
                 highs.append(np.r_[cuts, np.inf, np.nan])
                 cut, start = first[-1] + ranks + 1, np.full_like(ranks, first[-1])
@@ -151,7 +162,12 @@ class Forest:
                 highs.append(lows[-1])
                 for side, barred in enumerate((~left, left)):
                     rows, edges = np.nonzero(np.diff(barred, prepend=False, append=False))
-                    runs.append((self.children[nodes[rows[::2]], side], *(first[-1] + edges.reshape(-1, 2).T)))
+                    runs.append(
+                        (
+                            self.children[nodes[rows[::2]], side],
+                            *(first[-1] + edges.reshape(-1, 2).T),
+                        )
+                    )
             first.append(first[-1] + len(lows[-1]))
         #: Each slot's variable; and its lowest and highest value, or the number of its choice.
         self.slot_variable = np.repeat(np.arange(count), np.diff(first))
@@ -186,7 +202,9 @@ class Forest:
         self.first_leaf, self.last_leaf = first, first + counts
         leaves = np.flatnonzero((self.children[:, 0] < 0) & (first >= 0))
         self.tree = np.repeat(np.arange(len(roots)), counts[roots])
-        self.values = np.pad(self.ensemble.values[leaves[np.argsort(first[leaves])]], ((0, 0), (0, 1)))
+        self.values = np.pad(
+            self.ensemble.values[leaves[np.argsort(first[leaves])]], ((0, 0), (0, 1))
+        )
 
 
 def _ordinal(values: NDArray[Any]) -> NDArray[np.int64]:
@@ -196,4 +214,6 @@ def _ordinal(values: NDArray[Any]) -> NDArray[np.int64]:
 
 
 def _float(places: NDArray[np.int64], dtype: np.dtype[Any]) -> NDArray[Any]:
-    return np.copysign(np.abs(places).astype(f"i{dtype.itemsize}").view(dtype), places).astype(dtype)
+    return np.copysign(np.abs(places).astype(f"i{dtype.itemsize}").view(dtype), places).astype(
+        dtype
+    )

@@ -33,7 +33,9 @@ class RowProgram:
         trees = np.cumsum(np.isin(np.arange(leaves), choices.trees)) - 1
         program.require([(trees, np.arange(leaves), 1)], 1, 1)
         later = upto[~first]
-        program.require([(np.arange(len(later)), later, 1), (np.arange(len(later)), later - 1, -1)], 0)
+        program.require(
+            [(np.arange(len(later)), later, 1), (np.arange(len(later)), later - 1, -1)], 0
+        )
         counts, inner = choices.last - choices.first, ~first[choices.run_start]
         branches = [
             (np.repeat(np.arange(len(counts)), counts), spans(choices.first, counts), 1),

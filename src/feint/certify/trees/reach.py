@@ -51,7 +51,7 @@ def reach(forest: Forest, boxes: Boxes, rows: Integers, trees: Integers) -> Reac
     low, high, pinned = boxes.low.ravel(), boxes.high.ravel(), boxes.pinned.ravel()
     some_pinned, counted = pinned.any(), boxes.counted
     nodes, leaves, forks, owners = ensemble.roots[trees], [rows[:0]], [rows[:0]], [rows[:0]]
-    # The variables that a path has changed, as bits. Any that share a bit count once, which is safe.
+    # The variables that a path has changed, as bits. Two that share one count once, which is safe.
     changed, spare = (np.zeros_like(rows), boxes.most[rows]) if counted else (rows[:0], rows[:0])
     while len(nodes):
         at = rows * width + (variables := forest.variable[nodes])
@@ -79,7 +79,9 @@ def reach(forest: Forest, boxes: Boxes, rows: Integers, trees: Integers) -> Reac
             bits = (1 << variables[going] % 63) * np.r_[~own[first], own[second]]
             spare = spare[going] - (bits & ~changed[going] != 0)
             kept = spare >= 0
-            nodes, rows, spare, changed = (a[kept] for a in (nodes, rows, spare, changed[going] | bits))
+            nodes, rows, spare, changed = (
+                a[kept] for a in (nodes, rows, spare, changed[going] | bits)
+            )
     return Reach(np.sort(np.concatenate(leaves)), np.concatenate(forks), np.concatenate(owners))
 
 
@@ -112,7 +114,10 @@ class Choices:
         runs = spans(forest.run_first[branches], counts)
         #: For each run of states that is ruled out: its branch, its first state and its end.
         self.run_branch = np.repeat(np.arange(len(branches)), counts)
-        ends = np.stack([forest.run_start[runs], forest.run_stop[runs]]) + rows[self.run_branch] * slots
+        ends = (
+            np.stack([forest.run_start[runs], forest.run_stop[runs]])
+            + rows[self.run_branch] * slots
+        )
         edges, places = np.unique(ends, return_inverse=True)
         real = ~np.isnan(forest.slot_low[edges % slots])  # the others end a variable
         self.run_start, self.run_stop = (real.cumsum() - real)[places.reshape(ends.shape)]
@@ -128,11 +133,11 @@ class Choices:
 
     def on_leaves(self, amounts: Floats) -> Floats:
         """For each leaf, the sum of the amounts of the branches that lead to it."""
-        return _covering(self.first, self.last, amounts, len(self.leaf))
+        return covering(self.first, self.last, amounts, len(self.leaf))
 
     def on_states(self, amounts: Floats) -> Floats:
         """For each state, that of the branches that rule it out."""
-        return _covering(self.run_start, self.run_stop, amounts[self.run_branch], len(self.value))
+        return covering(self.run_start, self.run_stop, amounts[self.run_branch], len(self.value))
 
     def leaves_at(self, states: Flags) -> Flags:
         """The leaves to which one state of each variable leads."""
@@ -147,9 +152,15 @@ class Choices:
         """For each branch, that of the states that it rules out."""
         totals = np.r_[0, weights.cumsum()]
         runs = totals[self.run_stop] - totals[self.run_start]
-        return np.bincount(self.run_branch, runs, len(self.first))
+        return totals_by(self.run_branch, runs, len(self.first))
 
 
-def _covering(starts: Integers, stops: Integers, amounts: Floats, count: int) -> Floats:
+def covering(starts: Integers, stops: Integers, amounts: Floats, count: int) -> Floats:
+    """For so many places, the sum of the amounts of the runs that cover each."""
     steps = np.bincount(starts, amounts, count + 1) - np.bincount(stops, amounts, count + 1)
     return steps[:-1].cumsum()
+
+
+def totals_by(labels: Integers, amounts: Floats | Flags, count: int) -> Floats:
+    """The sum of the amounts that have each of so many labels."""
+    return np.bincount(labels, amounts, count).astype(float, copy=False)

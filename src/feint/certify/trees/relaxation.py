@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feint.certify.trees.reach import Choices
+from feint.certify.trees.reach import Choices, totals_by
 from feint.models.trees.ensemble import Flags, Floats, Integers
 
 #: The softened minimum's first and last temperature, in a tree's usual range of values.
@@ -48,8 +48,8 @@ class _Groups:
         chosen[tops[np.diff(self.group[tops], prepend=-1) > 0]] = True
         return chosen
 
-    def total(self, amounts: Floats) -> Floats:
-        return np.bincount(self.rows, amounts, self.count)
+    def total(self, amounts: Floats | Flags) -> Floats:
+        return totals_by(self.rows, amounts, self.count)
 
     def ranks(self, amounts: Floats) -> Integers:
         """Each group's place in its row, from the least amount."""
@@ -71,7 +71,9 @@ def relax(choices: Choices, values: Floats, steps: int) -> Relaxed:
     for step in range(1, steps + 1):
         temperature = _HOT * (_COLD / _HOT) ** (step / steps)
         of_trees, leaves = trees.choose(values + choices.on_leaves(prices), temperature)
-        of_variables, states = _choose_states(choices, variables, choices.on_states(prices), temperature)
+        of_variables, states = _choose_states(
+            choices, variables, choices.on_states(prices), temperature
+        )
         paid = np.bincount(choices.branch_row, prices, choices.count)
         bounds = np.maximum(bounds, trees.total(of_trees) + variables.total(of_variables) - paid)
         excess = choices.of_leaves(leaves) + choices.of_states(states) - 1
