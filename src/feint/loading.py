@@ -24,7 +24,7 @@ from feint.data.shards import shards
 from feint.data.source import Source
 from feint.errors import FeintError
 from feint.models.calling import normaliser
-from feint.models.functions import Function, as_array, encoder_categories
+from feint.models.functions import Function, as_array, column_names, encoder_categories
 from feint.models.load import LoadedModel, load_model
 from feint.models.model import Model, Prepare, pick_device, wrap_module
 from feint.options import LoadOptions, OutputOptions
@@ -127,7 +127,7 @@ def _input_spec(loaded: LoadedModel, task: type[Task], options: LoadOptions) -> 
 
 
 def _load_data(data: Any, loaded: LoadedModel, label: str | None) -> tuple[Source, Table | None]:
-    columns = list(getattr(loaded.estimator, "feature_names_in_", ()))
+    columns = column_names(loaded.estimator)
     source, table = open_data(data, loaded.input_spec, label, columns, loaded.classes.numerals)
     table = (
         table.with_categories(encoder_categories(loaded.estimator))

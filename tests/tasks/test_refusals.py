@@ -159,9 +159,12 @@ def test_a_detector_with_several_targets():
     ],
 )
 @pytest.mark.parametrize("trust", [False, True])
-def test_a_file_of_boosted_trees(name, start, library, trust, tmp_path):
+def test_a_file_of_boosted_trees_that_is_cut_short(name, start, library, trust, tmp_path):
     (tmp_path / name).write_bytes(start)
-    with pytest.raises(feint.FeintError, match=f"{library}'s own format.*file.py:factory"):
+    with pytest.raises(
+        feint.FeintError,
+        match=rf"{name} (cannot be loaded|ends before)|{library.lower()} is needed",
+    ):
         feint.audit(tmp_path / name, ROWS, trust=trust, **QUICK)
 
 

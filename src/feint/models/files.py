@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import copy
 import io
-import re
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -16,38 +14,16 @@ from torch import Tensor, nn
 from feint import limits
 from feint.errors import FeintError, explained, extra
 from feint.models.eval_mode import allow_modes
-
-#: For each library of boosted trees: how its own files begin, and the code that loads one.
-_BOOSTERS = {
-    "XGBoost": (
-        rb'binf|\{\s*"learner"|\{.{2,9}learner',
-        "an xgboost.XGBClassifier() after its load_model(FILE)",
-    ),
-    "LightGBM": (
-        rb"tree\s+version=",
-        "a function that hands numpy.asarray(x) to lightgbm.Booster(model_file=FILE).predict",
-    ),
-    "CatBoost": (
-        rb'CBM1|\{\s*"(ctr_data|features_info)"',
-        "a catboost.CatBoostClassifier() after its load_model(FILE)",
-    ),
-}
+from feint.models.trees import boosters
 
 
-def _refuse_foreign(path: Path) -> None:
-    """Refuse the files of tree libraries, and JSON, which would be mistaken for pickles."""
-    with path.open("rb") as file:
-        start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
-    for library, (mark, loaded) in _BOOSTERS.items():
-        if re.match(mark, start, re.DOTALL):
-            raise FeintError(
-                f"{path} is in {library}'s own format, which Feint lacks a reader for; give "
-                f"file.py:factory, with a factory that returns {loaded}."
-            )
-    if start[:1] in (b"", b"{"):  # no pickle begins so
+def _refuse_text(path: Path) -> None:
+    """Refuse JSON and empty files, which would be mistaken for pickles."""
+    if (start := boosters.beginning(path)[:1]) in (b"", b"{", b"["):  # no pickle begins so
         raise FeintError(
             f"{path} is {'JSON' if start else 'empty'}, and holds no model that Feint can read; "
-            "give file.py:factory, with a factory that loads the model with its own library."
+            "save boosted trees with save_model, or give file.py:factory, with a factory that "
+            "loads the model with its own library."
         )
 
 
@@ -78,7 +54,9 @@ def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
                     "trust the file."
                 )
             return skops.load(path, trusted=unknown)
-        _refuse_foreign(path)
+        if (trees := boosters.read_file(path)) is not None:
+            return trees
+        _refuse_text(path)
         kind = file_format(path)
         if not trust:
             raise FeintError(

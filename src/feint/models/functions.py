@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,15 @@ from feint.models.sklearn_pipelines import (
     encoded_columns,
     perceptron,
 )
-from feint.models.sklearn_steps import transformed
+from feint.models.sklearn_steps import kind_of, split, transformed
 from feint.models.trees import boosters
-from feint.models.trees.categories import with_category_types
+from feint.models.trees.categories import LOST, with_category_types
 from feint.models.trees.ensemble import Trees
 from feint.models.trees.estimators import read_trees, unwrap
+from feint.models.trees.from_sklearn import BOOSTING, FORESTS
+
+#: Scores of boosted trees that are closer than this may swap places as they become probabilities.
+_ROUNDING = 1e-5
 
 
 class Function(nn.Module):
@@ -45,8 +49,17 @@ class Function(nn.Module):
         #: None unless it is a linear estimator; then the columns that it reads as categories.
         self.encoded_columns: set[int] | None = None
         self.perceptron: Perceptron | None = None
-        #: Its trees, read when first asked for; None if it has none. May raise `Unreadable`.
-        self.read_trees: Callable[[], Trees | None] = lambda: None
+        self.tree_reader: Callable[[], Trees | None] | None = None
+        self._trees: Trees | None = None
+
+    def read_trees(self) -> Trees | None:
+        """Its trees, read when first asked for; None if it has none. May raise `Unreadable`."""
+        if self._trees is None and self.tree_reader is not None:
+            self._trees = self.tree_reader()
+        return self._trees
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_trees": None}  # a worker reads them again
 
     def __deepcopy__(self, _: Any) -> Function:
         return self  # it has no weights to change, and its function may not be copyable
@@ -94,11 +107,23 @@ def is_estimator(model: Any) -> bool:
     return hasattr(model, "predict") and hasattr(model, "get_params")
 
 
+def column_names(estimator: Any) -> list[str]:
+    """The names of the columns that an estimator was fitted on, if they had any."""
+    steps, final, _ = unwrap(estimator)
+    if not steps and boosters.library(final):
+        return boosters.column_names(final)
+    return list(getattr(estimator, "feature_names_in_", ()))
+
+
 def encoder_categories(part: Any) -> dict[str, list[str]]:
-    """The categories that the fitted encoders anywhere in an estimator know, by column name."""
+    """The categories that the encoders and the trees anywhere in an estimator know, by column."""
     if hasattr(part, "categories_") and hasattr(part, "feature_names_in_"):
         columns = zip(part.feature_names_in_, part.categories_, strict=False)
         return {name: [str(v) for v in values if isinstance(v, str)] for name, values in columns}
+    if boosters.library(part) and (known := boosters.categories(part)):
+        names = boosters.column_names(part)
+        words = {names[at]: map(str, values) for at, values in known.items()}
+        return {name: [word for word in words[name] if LOST not in word] for name in words}
     inner = vars(part).values() if hasattr(part, "get_params") else ()
     inner = part if isinstance(part, list | tuple) else inner
     return {name: words for one in inner for name, words in encoder_categories(one).items()}
@@ -106,16 +131,13 @@ def encoder_categories(part: Any) -> dict[str, list[str]]:
 
 def from_estimator(estimator: Any) -> tuple[Function, Classes]:
     """A fitted regressor or classifier as a module. A classifier's top score is its prediction."""
-    if not hasattr(estimator, "classes_"):
-        from sklearn.base import is_regressor
-
-        if not is_regressor(estimator) or not hasattr(estimator, "n_features_in_"):
+    if (classes := getattr(estimator, "classes_", None)) is None or not len(classes):
+        if not _is_fitted_regressor(estimator):
             raise FeintError(
                 f"The {type(estimator).__name__} is not a fitted classifier or regressor; fit one."
             )
         return _estimator_module(lambda x: estimator.predict(x).astype(float), estimator), Classes()
-    final = getattr(estimator, "best_estimator_", estimator)
-    final = final.steps[-1][1] if hasattr(final, "steps") else final
+    final = split(estimator)[1]
     if _has_several_labels(final):
         raise several_labels("audit a classifier for each label in turn")
     names = [f"{c:g}" if isinstance(c, float) else str(c) for c in estimator.classes_.tolist()]
@@ -123,19 +145,48 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
     rule = next(method for method in methods if hasattr(estimator, method))
     rank = continuous_scores(estimator) or getattr(estimator, rule)
     tuned_threshold = hasattr(final, "best_threshold_") or hasattr(final, "threshold")
+    doubt = _doubtful_lead(final)
+
+    def predicted(x: Any) -> Any:
+        return estimator.predict(x).reshape(-1, 1) == classes
 
     def scores(x: Any) -> Any:
-        chosen = estimator.predict(x).reshape(-1, 1) == estimator.classes_
         if rule == "predict":
-            return chosen.astype(float)
+            return predicted(x).astype(float)
         out = rank(x).astype(float)
         out = np.stack([-out, out], 1) if out.ndim == 1 else out
+        if doubt is None:
+            chosen = predicted(x)
+        else:
+            chosen = out.argmax(1)[:, None] == np.arange(len(classes))
+            if (close := (out > out.max(1, keepdims=True) - doubt).sum(1) > 1).any():
+                chosen[close] = predicted(x[close])
         if tuned_threshold:  # the scores still show the way, but not where the answer changes
             return out / (1 + np.abs(out)) + 2 * chosen
         # `predict` has the last word, as where a support vector machine's votes tie.
         return np.where(chosen, np.nextafter(out.max(1, keepdims=True), np.inf), out)
 
     return _estimator_module(scores, estimator), Classes(names, by_value=True)
+
+
+def _is_fitted_regressor(estimator: Any) -> bool:
+    if isinstance(estimator, boosters.Booster):
+        return True
+    if boosters.library(estimator) == "catboost":
+        return estimator.is_fitted()
+    from sklearn.base import is_regressor
+
+    return is_regressor(estimator) and hasattr(estimator, "n_features_in_")
+
+
+def _doubtful_lead(classifier: Any) -> float | None:
+    """How far a score must lead for `predict` to be sure to give its class; None if not known."""
+    kind, home = kind_of(classifier), boosters.library(classifier)
+    if kind in FORESTS or isinstance(classifier, boosters.Booster):
+        return 0
+    if kind in BOOSTING or kind == "AdaBoostClassifier" or home in ("xgboost", "lightgbm"):
+        return _ROUNDING
+    return _ROUNDING if home and classifier.get_probability_threshold() == 0.5 else None
 
 
 def _has_several_labels(classifier: Any) -> bool:
@@ -156,5 +207,5 @@ def _estimator_module(call: Callable[[Any], Any], estimator: Any) -> Function:
     )
     function.convert, function.encoded_columns = as_array, encoded_columns(estimator)
     function.perceptron = perceptron(estimator)
-    function.read_trees = cache(partial(read_trees, estimator, known))
+    function.tree_reader = partial(read_trees, estimator, known)
     return function

@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,7 @@ from feint.models.files import read_model
 from feint.models.functions import Function, from_estimator, is_estimator
 from feint.models.huggingface import from_hugging_face
 from feint.models.torchscript import InterpretedScript
+from feint.models.trees import boosters
 from feint.models.weights import load_weights, read_weights
 
 _FORMS = "give file.py:factory, package.module:factory, timm:NAME, hf:NAME or a model file"
@@ -76,11 +78,13 @@ def load_model(
         raise FeintError(f"{spec} does not exist; check the path to the model.")
     elif path.suffix.lower() == ".onnx":
         extra("onnx", "onnx"), extra("onnxruntime", "onnx")
-        from feint.models.onnx import files
+        from feint.models.onnx import files, trees
 
         proto = files.read(path)
         module, input_spec, opaque = files.load(proto, path)
         loaded = LoadedModel(module, spec, input_spec, onnx=proto, opaque=opaque)
+        loaded.classes = _tree_classes(trees.class_names(proto))
+        loaded.task = "measure" if trees.measures(proto) else "classify"
     else:
         loaded = _from_object(read_model(path, trust, device), spec)
     if state is not None:
@@ -92,6 +96,12 @@ def load_model(
     return loaded
 
 
+def _tree_classes(labels: Sequence[str]) -> Classes:
+    """Labels that count from 0 are no names: some libraries are trained on positions alone."""
+    named = list(labels) != [str(at) for at in range(len(labels))]
+    return Classes(labels, by_value=True) if named else Classes()
+
+
 def _from_object(model: Any, name: str) -> LoadedModel:
     if isinstance(model, torch.jit.ScriptModule):
         return LoadedModel(InterpretedScript(model), name)
@@ -99,9 +109,10 @@ def _from_object(model: Any, name: str) -> LoadedModel:
         detects = any(".models.detection." in type(part).__module__ for part in model.modules())
         task = "detect" if detects else "classify"
         return LoadedModel(model, name, InputSpec(_channels(model)), task=task)
-    if is_estimator(model):
+    if is_estimator(model := boosters.as_estimator(model)):
         function, classes = from_estimator(model)
         task = "classify" if classes.names else "measure"
+        classes = Classes() if isinstance(model, boosters.Booster) else classes  # it names none
         return LoadedModel(function, name, classes=classes, estimator=model, task=task)
     if callable(model):
         return LoadedModel(Function(model), name)
@@ -109,7 +120,7 @@ def _from_object(model: Any, name: str) -> LoadedModel:
         raise FeintError(
             f"{name} holds weights alone; give file.py:factory, and this with --weights."
         )
-    if hasattr(model, "predict"):  # such as a Booster of XGBoost or LightGBM
+    if hasattr(model, "predict"):
         raise FeintError(
             f"The model is a {type(model).__name__}, which cannot be called; pass a function from "
             "a NumPy array to what its predict method gives."
@@ -154,7 +165,8 @@ def _call_factory(source: str, name: str) -> Any:
     if factory is None:
         raise FeintError(f"{source} defines no {name}; name a function that returns the model.")
     with explained(f"{name}() failed", "it must build the model when called with no arguments"):
-        module = factory if isinstance(factory, nn.Module) or is_estimator(factory) else factory()
+        built = isinstance(factory, nn.Module) or is_estimator(boosters.as_estimator(factory))
+        module = boosters.as_estimator(factory if built else factory())
     if not (callable(module) or is_estimator(module)):
         raise FeintError(
             f"{name}() returned a {type(module).__name__}; return an nn.Module, an estimator or a "

@@ -20,8 +20,11 @@ from feint import limits
 from feint.data.readers.images import InputSpec, centre_crop
 from feint.errors import FeintError, brief, explained
 from feint.models.functions import Function, as_array
-from feint.models.onnx import contents
+from feint.models.onnx import contents, trees
 from feint.models.onnx.graph import Graph
+
+#: The version of the ordinary operators, for a graph that names none.
+_PLAIN_OPSET = 13
 
 
 class RuntimeOnly(Function):
@@ -53,14 +56,33 @@ def read(path: Path) -> ModelProto:
     return proto
 
 
-def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | None]:
-    """The graph as a module, what it wants of pictures, and why it has no gradients, if so."""
+def _session(proto: ModelProto, path: Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     with explained(f"ONNX Runtime cannot load {path}", "export it again"):
-        session = onnxruntime.InferenceSession(
+        return onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
         )
+
+
+def _up_to(proto: ModelProto, value: str) -> ModelProto:
+    """The part of the graph that computes this value."""
+    needed, nodes = {value}, []
+    for node in reversed(proto.graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            nodes.append(node)
+    last = helper.make_node("Identity", [value], [result := f"{value}/read"])
+    outputs, whole = [helper.make_empty_tensor_value_info(result)], proto.graph
+    graph = helper.make_graph([*nodes[::-1], last], value, whole.input, outputs, whole.initializer)
+    opsets = {"": _PLAIN_OPSET} | {one.domain: one.version for one in proto.opset_import}
+    imports = [helper.make_opsetid(*one) for one in opsets.items()]
+    return helper.make_model(graph, ir_version=proto.ir_version, opset_imports=imports)
+
+
+def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | None]:
+    """The graph as a module, what it wants of pictures, and why it has no gradients, if so."""
+    session = _session(proto, path)
     if len(session.get_inputs()) != 1:
         raise FeintError(f"{path} takes {len(session.get_inputs())} inputs; export it with one.")
     (entry,) = session.get_inputs()
@@ -75,7 +97,7 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
     batch, *shape = (n if isinstance(n, int) and n > 0 else None for n in entry.shape)
     whole, in_doubt = dtype.kind in "iu", dtype == np.uint8
 
-    def run(x: Any) -> Any:
+    def run(x: Any, session: Any = session, results: list[str] | None = results) -> Any:
         nonlocal in_doubt
         in_doubt = in_doubt and x.max() <= 1
         if in_doubt and (x % 1).any():
@@ -92,9 +114,13 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
         for output in zip(*parts, strict=True):
             if step == 1 and np.shape(output[0])[:1] != (1,):  # its batch axis was squeezed out
                 output = tuple([part] for part in output)
-            rows = [list(r.values()) if isinstance(r, dict) else r for part in output for r in part]
-            found.append(np.array(rows[: len(x)]))
+            if isinstance(output[0], list) and isinstance(output[0][0], dict):
+                output = tuple([list(row.values()) for row in part] for part in output)
+            found.append(np.concatenate(output)[: len(x)])
         return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
+
+    def runner(value: str) -> Callable[[Any], Any]:
+        return partial(run, session=_session(_up_to(proto, value), path), results=None)
 
     input_spec = InputSpec()
     if len(shape) == 3 and None not in shape:
@@ -110,6 +136,7 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
     except Exception as error:
         function = RuntimeOnly(run, proto)
         function.convert = as_array
+        function.tree_reader = partial(trees.read_trees, proto, results, runner)
         return function, input_spec, brief(error).partition(": ")[2]
     return graph, input_spec, None
 

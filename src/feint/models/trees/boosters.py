@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from feint.errors import FeintError, extra
-from feint.models.trees import from_catboost, from_lightgbm, from_xgboost
+from feint.models.trees import Unreadable, from_catboost, from_lightgbm, from_xgboost
 from feint.models.trees.categories import Known
 from feint.models.trees.nodes import Reading
 
 #: How each library's own files begin.
 _MARKS = {
-    "xgboost": rb'binf|\{\s*"(learner|version)"|\{.{2,9}learner',
+    "xgboost": rb'binf|\{\s*"(learner"|version"\s*:\s*\[)|\{.{2,9}learner',
     "lightgbm": rb"tree\s+version=",
     "catboost": rb'CBM1|\{\s*"(ctr_data|features_info)"',
 }
@@ -43,6 +43,7 @@ class Booster:
             self.objective, shape = config["objective"]["name"], config["learner_model_param"]
             classifies = self.objective.startswith(("binary:", "multi:")) and not regressor
             classes, self.multilabel_ = int(shape["num_class"]), int(shape["num_target"]) > 1
+            self.is_linear = config["gradient_booster"]["name"] == "gblinear"
             self.n_features_in_, names = booster.num_features(), booster.feature_names
         else:
             self.objective = from_lightgbm.header(booster).get("objective", "custom").split()[0]
@@ -60,12 +61,13 @@ class Booster:
     def _outputs(self, rows: Any, margins: bool = False) -> Any:
         if library(self) == "lightgbm":
             return self.booster.predict(rows)
-        import xgboost
-
-        return self.booster.predict(
-            xgboost.DMatrix(rows, enable_categorical=True),
-            output_margin=margins,
-            iteration_range=(0, self.rounds or 0),
+        if self.is_linear:
+            return self.booster.predict(
+                extra("xgboost", "trees").DMatrix(rows), output_margin=margins
+            )
+        kind = "margin" if margins else "value"
+        return self.booster.inplace_predict(
+            rows, iteration_range=(0, self.rounds or 0), predict_type=kind
         )
 
     def predict_proba(self, rows: Any) -> Any:
@@ -98,6 +100,15 @@ def native(model: Any) -> Any:
     return model.get_booster() if library(model) == "xgboost" else model.booster_
 
 
+def column_names(model: Any) -> list[str]:
+    """The names of the columns that a model of these libraries was trained on, if they had any."""
+    home = library(model)
+    names = model.feature_names_ if home == "catboost" else getattr(model, "feature_names_in_", ())
+    names, prefix = [str(name) for name in names], "" if home == "catboost" else "Column_"
+    numbered = names == [f"{prefix}{at}" for at in range(len(names))]
+    return [] if numbered and not categories(model) else names
+
+
 def categories(model: Any) -> Known:
     """The pandas categories that a model of XGBoost or LightGBM was trained on."""
     reader = {"xgboost": from_xgboost, "lightgbm": from_lightgbm}.get(library(model) or "")
@@ -108,6 +119,8 @@ def read(model: Any) -> Reading | None:
     """The trees of a model from one of these libraries; None for any other."""
     home, classifies = library(model), len(getattr(model, "classes_", ())) > 0
     if home == "lightgbm":
+        if model.get_params().get("pred_early_stop"):
+            raise Unreadable("it may stop before its last tree; set pred_early_stop=False")
         return from_lightgbm.read(native(model), classifies)
     if home == "catboost":
         return from_catboost.read(model, classifies)
@@ -127,10 +140,15 @@ def _best(booster: Any) -> int | None:
     return None if best is None else int(best) + 1
 
 
+def beginning(path: Path) -> bytes:
+    """The first bytes of a file, by which to tell its format."""
+    with path.open("rb") as file:
+        return file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
+
+
 def read_file(path: Path) -> Any:
     """The model in one of these libraries' own files, which hold no code; None for other files."""
-    with path.open("rb") as file:
-        start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip()
+    start = beginning(path)
     home = next((name for name, mark in _MARKS.items() if re.match(mark, start, re.DOTALL)), None)
     if home is None:
         return None
@@ -139,7 +157,9 @@ def read_file(path: Path) -> Any:
         return Booster(module.Booster(model_str=_lightgbm_text(path)))
     if home == "catboost":
         kind = "cbm" if start.startswith(b"CBM1") else "json"
-        classifies = len(module.CatBoost().load_model(str(path), kind).classes_) > 0
+        if not (plain := module.CatBoost().load_model(str(path), kind)).tree_count_:
+            raise FeintError(f"{path} ends before its first tree; save the model again.")
+        classifies = len(plain.classes_) > 0
         model = module.CatBoostClassifier() if classifies else module.CatBoostRegressor()
         return model.load_model(str(path), kind)
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()

@@ -24,7 +24,7 @@ def read_trees(estimator: Any, known: Known) -> Trees | None:
     steps, final, wrapper = unwrap(estimator)
     reading = from_sklearn.read(final) or boosters.read(final)
     if reading is None:
-        if any(map(_is_trees, parts(final))):
+        if not boosters.library(final) and any(map(_is_trees, parts(final))):
             raise Unreadable(
                 f"a {type(final).__name__} decides what their answers mean; audit the tree model "
                 "by itself"
@@ -41,6 +41,8 @@ def read_trees(estimator: Any, known: Known) -> Trees | None:
         raise Unreadable(f"Feint cannot follow a column through its {step}; {fix}") from None
     if any(feature.source is None for feature in found.features):
         raise Unreadable(f"its {found.mixer} mixes the columns; {fix}")
+    for at in boosters.categories(final):  # the order of their codes is not that of their values
+        found.features[at] = found.features[at]._replace(ordered=False)
     return with_features(
         reading, found, lambda x: transformed(steps, with_category_types(x, known))
     )

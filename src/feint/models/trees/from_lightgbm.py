@@ -68,6 +68,11 @@ def read(booster: Any, classifies: bool) -> Reading:
             f"Feint does not know what its objective {objective} predicts here; train it with "
             "a usual one, such as binary or regression"
         )
+    if booster.pandas_categorical and not categories(booster):
+        raise Unreadable(
+            "it does not show which of its columns are ordered categories; train it on "
+            "categories that are not ordered"
+        )
     if any(block.get("is_linear") == "1" for block in blocks):
         raise Unreadable("its leaves hold linear models; train it without linear_tree")
     each = int(head["num_tree_per_iteration"])
@@ -85,7 +90,7 @@ def read(booster: Any, classifies: bool) -> Reading:
         partial(_numbers, lists=booster.pandas_categorical or []),
         missing=dict.fromkeys(zero_is_missing, (np.nextafter(-_ZERO, -1), _ZERO)),
         score_at=partial(logistic_score, slope=slope) if objective == "binary" else None,
-        truncates=True,
+        as_category=np.trunc,
     )
 
 

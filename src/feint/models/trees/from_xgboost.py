@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from feint.errors import extra
 from feint.models.trees import Unreadable
-from feint.models.trees.categories import Known, as_codes
+from feint.models.trees.categories import LOST, Known, as_codes
 from feint.models.trees.nodes import Reading, Tree, in_float32, log, logistic_score, logit
 
 _LINKS = {"reg:logistic": logit, "binary:logistic": logit}
@@ -47,20 +48,37 @@ def _categories(saved: Mapping[str, Any]) -> Known:
     known = {}
     for at, column in enumerate(_model(saved).get("cats", {}).get("enc", ())):
         values, ends = column["values"], column.get("offsets")
-        if values and ends:
-            text = bytes(byte % 256 for byte in values)
-            values = [text[start:end].decode(errors="replace") for start, end in pairwise(ends)]
-        if values:
+        values = _names(bytes(byte % 256 for byte in values), ends) if ends else values
+        if values and len(set(values)) == len(values):
             known[at] = values
     return known
 
 
-def read(booster: Any, rounds: int | None, missing: float | None, classifies: bool) -> Reading:
-    """The trees of the first `rounds` of boosting, or of all of them."""
+def _names(joined: bytes, ends: list[int]) -> list[str]:
+    if joined.isascii() or not _counts_characters():
+        return [joined[start:end].decode(errors="replace") for start, end in pairwise(ends)]
+    text = joined.decode(errors="ignore").ljust(ends[-1], LOST)
+    return [text[start:end] for start, end in pairwise(ends)]
+
+
+@cache
+def _counts_characters() -> bool:
+    """Whether this XGBoost takes a name's characters for its bytes, and so loses the last ones."""
+    import xgboost
+
+    frame = extra("pandas", "tables").DataFrame({"name": ["é"]}, dtype="category")
+    booster = xgboost.train({}, xgboost.DMatrix(frame, [0], enable_categorical=True), 1)
+    return _model(learner(booster))["cats"]["enc"][0]["offsets"][-1] == 1
+
+
+def read(
+    booster: Any, rounds: int | None, missing: float | None, classifies: bool
+) -> Reading | None:
+    """The trees of the first `rounds` of boosting, or of all of them. None if it is linear."""
     saved = learner(booster)
     objective, shape = saved["objective"]["name"], saved["learner_model_param"]
     if saved["gradient_booster"]["name"] == "gblinear":
-        raise Unreadable('its booster is linear, and has none; train it with booster="gbtree"')
+        return None
     scores = max(int(shape["num_class"]), int(shape.get("num_target", 1)))
     two = classifies and scores == 1
     if objective not in (_CUTS if two else _UNLINKED | _LINKS.keys()):

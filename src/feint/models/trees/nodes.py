@@ -49,8 +49,8 @@ class Reading:
     sparse_is_missing: bool = False
     #: For two classes, the second's score at which the given class has the given probability.
     score_at: Callable[[int, float], float] | None = None
-    #: A negative fraction is rounded toward zero, and so is the category 0.
-    truncates: bool = False
+    #: Which category a number stands for, if it is a fraction too. A negative one is none.
+    as_category: Callable[[Floats], Floats] = np.floor
 
 
 def in_float32(threshold: Any, strict: bool = False) -> Floats:
@@ -109,12 +109,14 @@ def join(reading: Reading) -> Ensemble:
         for node, members in tree.categories.items():
             by_category[root + node] = True
             sets.append((root + node) * _CATEGORIES + np.asarray(members, np.int64))
-    listed, truncates = np.sort(np.concatenate(sets)), reading.truncates
+    listed, as_category = np.sort(np.concatenate(sets)), reading.as_category
+
+    any_sets = by_category.any()
 
     def goes_left(nodes: Integers, x: Floats) -> Flags:
         answer = x <= threshold[nodes]
-        if len(sets) > 1 and (tested := by_category[nodes]).any():
-            codes = np.trunc(x[tested]) if truncates else np.floor(x[tested])
+        if any_sets and (tested := by_category[nodes]).any():
+            codes = as_category(x[tested])
             valid = (codes >= 0) & (codes < _CATEGORIES)
             keys = nodes[tested] * _CATEGORIES + np.where(valid, codes, 0).astype(np.int64)
             answer[tested] = valid & (listed[np.searchsorted(listed, keys, "right") - 1] == keys)
