@@ -71,6 +71,8 @@ def find_column(names: Sequence[str], wanted: str, option: str) -> str:
     """The column with this name, in any letter case or Unicode form if no other fits."""
     alike = [name for name in names if _plain(name).casefold() == _plain(wanted).casefold()]
     found = [name for name in alike if name == wanted] or alike
+    if not found:  # LightGBM saves a space in a name as an underscore
+        found = [name for name in names if name.replace(" ", "_") == wanted]
     if len(found) != 1:
         raise FeintError(f"{option} {wanted} is not a column; some are {', '.join(names[:20])}.")
     return found[0]
