@@ -168,7 +168,9 @@ def test_a_file_of_boosted_trees_that_is_cut_short(name, start, library, trust, 
         feint.audit(tmp_path / name, ROWS, trust=trust, **QUICK)
 
 
-@pytest.mark.parametrize(("content", "words"), [("", "is empty"), ('{"version": 3}', "is JSON")])
+@pytest.mark.parametrize(
+    ("content", "words"), [("", "is empty"), ("// trees", "is text"), ('{"version": 3}', "is JSON")]
+)
 def test_a_file_that_cannot_be_a_pickle(content, words, tmp_path):
     (tmp_path / "m.json").write_text(content)
     with pytest.raises(feint.FeintError, match=words):

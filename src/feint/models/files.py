@@ -18,10 +18,12 @@ from feint.models.trees import boosters
 
 
 def _refuse_text(path: Path) -> None:
-    """Refuse JSON and empty files, which would be mistaken for pickles."""
-    if (start := boosters.beginning(path)[:1]) in (b"", b"{", b"["):  # no pickle begins so
+    """Refuse JSON, text and empty files, which would be mistaken for pickles."""
+    start = boosters.beginning(path)[:1]
+    kind = {b"": "empty", b"{": "JSON", b"[": "JSON"}.get(start)  # no pickle begins so
+    if kind or (path.suffix.lower() in (".json", ".txt") and start.isascii()):
         raise FeintError(
-            f"{path} is {'JSON' if start else 'empty'}, and holds no model that Feint can read; "
+            f"{path} is {kind or 'text'}, and holds no model that Feint can read; "
             "save boosted trees with save_model, or give file.py:factory, with a factory that "
             "loads the model with its own library."
         )

@@ -19,7 +19,7 @@ from feint.models.trees.nodes import Reading
 _MARKS = {
     "xgboost": rb'binf|\{\s*"(learner"|version"\s*:\s*\[)|\{.{2,9}learner',
     "lightgbm": rb"tree\s+version=",
-    "catboost": rb'CBM1|\{\s*"(ctr_data|features_info)"',
+    "catboost": rb'CBM1|\{\s*"(ctr_data|features_info|model_info|oblivious_trees|scale_and_bias)"',
 }
 
 
