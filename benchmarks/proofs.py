@@ -35,12 +35,12 @@ from feint.threats.lp import Linf
 #: Of the first 100 inputs, with 10 seconds for each on one thread: α,β-CROWN's proofs, the inputs
 #: that it leaves undecided, and its seconds; then auto_LiRPA's first proofs, and its ms an input.
 PEERS = {
-    "mnist_wong_kolter": (96, 0, 3.4, 96, 18.6),
-    "cifar_oval_base_kw": (59, 1, 13.9, 54, 11.3),
+    "mnist_wong_kolter": (96, 0, 3.5, 96, 18.6),
+    "cifar_oval_base_kw": (60, 0, 9.3, 54, 11.3),
     "cifar_cnn_a_adv": (42, 5, 67.5, 33, 24.7),
-    "cifar_eran_convsmall_pgd": (43, 6, 81.1, 34, 28.2),
+    "cifar_eran_convsmall_pgd": (44, 5, 91.2, 34, 28.2),
     "cifar_resnet2b": (39, 21, 330, 23, 232),
-    "mnist_cnn_a_adv": (25, 47, 575, 1, 26.8),
+    "mnist_cnn_a_adv": (55, 17, 421, 1, 26.8),
 }
 #: Of each generated network's broken inputs, so many go to the prover: those broken most narrowly.
 _NARROWEST = 12
@@ -50,7 +50,7 @@ audit = partial(feint.audit, skip=["tampering"])
 def _set_up(module: nn.Module, data: Data, eps: float, effort: str) -> tuple[Proofs, AttackState]:
     model = probe_model(Model(module, data[0].device, torch.float32), *data)
     runtime, threat = setup(model, Untargeted(), data[0], None), Linf(eps)
-    proofs = Proofs.of(runtime, threat, *data, EFFORTS[effort].proof, eps)
+    proofs = Proofs.of(model, runtime.goal, threat, *data, EFFORTS[effort].proof, eps)
     return proofs, AttackState(runtime, threat, *data, 0)
 
 
