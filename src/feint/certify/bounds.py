@@ -24,6 +24,8 @@ from feint.goals import ScorePairs
 ROUNDINGS = 4
 #: The coefficients that are worked on at once: a CPU is quickest within its cache.
 _CPU_VALUES, _GPU_VALUES = 2**19, 2**26
+#: Up to this many coefficients in a row, both sides of a neuron are quicker at once.
+_NARROW = 200
 
 
 def room(x: Tensor) -> int:
@@ -89,7 +91,8 @@ class Bounds:
         """Give the unstable neurons linear bounds: first on the side that may make them stable."""
         low, high, reference = self.low[at], self.high[at], self.reference[node.source]
         signs = torch.ones_like(low).copysign_(reference)
-        for sides in [torch.stack([signs, -signs], 2)] if node.pictures else [signs, -signs]:
+        together = node.pictures and self.width(at) <= _NARROW
+        for sides in [torch.stack([signs, -signs], 2)] if together else [signs, -signs]:
             wanted = node.activation.unstable(low, high)
             for rows, places, side in self.neuron_rows(at, wanted, sides):
                 fall = self.lowest(node.source, rows) - self.rounding[at].take(places)
