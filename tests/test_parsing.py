@@ -42,26 +42,25 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("call", ["audit", "attack", "harden"])
+@pytest.mark.parametrize("call", ["attack", "harden"])
 @pytest.mark.parametrize("eps", [X[0] / 9, np.full((3, 1, 1), 0.1), [[[0.1]], [[0.2]], [[0.3]]]])
 def test_radii_for_channels_or_values_are_refused(call, eps):
-    with pytest.raises(FeintError, match="no radius for each channel or value"):
+    with pytest.raises(FeintError, match="only an audit takes a radius for each channel or value"):
         CALLS[call](eps=eps)
 
 
 def test_only_a_flat_list_or_an_array_unlike_an_input_is_a_curve():
     data, radii = (X.mean((2, 3)), Y), [0.01, 0.02, 0.03]
     assert several(np.array(radii)) == radii == feint.audit(nn.Identity(), data, eps=radii).radii
-    with pytest.raises(FeintError, match="shaped like an input"):
-        feint.audit(nn.Identity(), data, eps=np.array(radii))
+    assert feint.audit(nn.Identity(), data, eps=np.array(radii)).threat.limits.tolist() == radii
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", ["attack", "harden", "patch"])
 @pytest.mark.parametrize(
     "ends", [(torch.zeros(3), torch.ones(3)), ([0, 0, 0], 1), (0, X[0].numpy())]
 )
 def test_ranges_for_channels_or_values_are_refused(call, ends):
-    with pytest.raises(FeintError, match="no range for each channel or value"):
+    with pytest.raises(FeintError, match="only an audit takes a range for each channel or value"):
         CALLS[call](input_range=ends)
 
 

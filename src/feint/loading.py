@@ -19,7 +19,7 @@ from feint.data.classes import read_classes
 from feint.data.load import open_data
 from feint.data.readers.images import InputSpec, centre_crop, shorter_side
 from feint.data.readers.sounds import AudioSpec
-from feint.data.readers.tables import Table
+from feint.data.readers.tables import Expected, Table
 from feint.data.shards import shards
 from feint.data.source import Source
 from feint.errors import FeintError
@@ -27,6 +27,7 @@ from feint.models.calling import normaliser
 from feint.models.functions import Function, as_array, column_names, encoder_categories
 from feint.models.load import LoadedModel, load_model
 from feint.models.model import Model, Prepare, pick_device, wrap_module
+from feint.models.sklearn_steps import split
 from feint.options import LoadOptions, OutputOptions
 from feint.randomness import derive, seeded
 from feint.runs.folder import RunFolder
@@ -128,12 +129,10 @@ def _input_spec(loaded: LoadedModel, task: type[Task], options: LoadOptions) -> 
 
 def _load_data(data: Any, loaded: LoadedModel, label: str | None) -> tuple[Source, Table | None]:
     columns = column_names(loaded.estimator)
-    source, table = open_data(data, loaded.input_spec, label, columns, loaded.classes.numerals)
-    table = (
-        table.with_categories(encoder_categories(loaded.estimator))
-        if table and table.texts
-        else table
-    )
+    # Where no encoder comes first, the estimator itself tells categories by their type.
+    typed = encoder_categories(split(loaded.estimator)[1]).keys()
+    expected = Expected(columns, encoder_categories(loaded.estimator), typed)
+    source, table = open_data(data, loaded.input_spec, label, expected, loaded.classes.numerals)
     source.rate = source.rate or loaded.input_spec.sound.rate
     if isinstance(loaded.module, Function):
         _connect(loaded, source, table, columns)
@@ -161,7 +160,7 @@ def _connect(
     assert isinstance(function, Function)
     if table is not None:
         function.double()
-    if table is not None and (columns or table.texts):
+    if table is not None and (columns or table.texts or table.dtypes):
         function.convert = lambda x: table.frame(as_array(x))
     elif columns:
         function.convert = lambda x: Table(list(columns), np.empty(0), {}).frame(as_array(x))

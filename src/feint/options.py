@@ -23,7 +23,9 @@ if TYPE_CHECKING:
     from feint.evaluation.result import Result
 
 PathLike = str | os.PathLike[str]
-Radii = float | str | Sequence[float | str] | Mapping[str, float | str]
+#: Beside these, an array with as many axes as an input gives each channel or value its own.
+Radii = float | str | PathLike | Sequence[Any] | Mapping[str, float | str | tuple[float, float]]
+Range = str | PathLike | Sequence[Any] | Mapping[str, str | tuple[float | None, float | None]]
 Norm = Literal["linf", "l2", "l1", "l0", "l0-pixel"]
 #: A task or a goal of your own has a name of its own.
 TaskName = Literal["classify", "measure", "detect", "embed", "transcribe"] | str
@@ -226,11 +228,10 @@ class ThreatOptions(Options):
     mask: Any = built(None, "A picture or .npy: white may change.", "FILE", Path)
     snr: float | str | None = built(None, "For sound: how much quieter the change must be.", "DB")
     masking: bool = built(False, "Hide the noise under the sound.")
-    input_range: tuple[float, float] | None = built(
+    input_range: Range | None = built(
         None,
-        "The values of inputs; for pixels 0 1.",
+        "The values of inputs; for pixels 0 1. Or none, or by column: age=18..100,debt=down.",
         "LOW HIGH",
-        tuple[float, float],
         flag="--range",
     )
     fixed: str | Sequence[str] = built((), "Columns that may not change.", "A,B")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -31,8 +32,8 @@ def radius(eps: float | str, option: str = "--eps") -> float:
     """A radius from a number, or from text such as `0.03` or `8/255`."""
     if len(values := _flat(eps)) > 1:
         raise FeintError(
-            f"{option} has {len(values):,} values, but Feint has no radius for each channel or "
-            "value; give one number."
+            f"{option} has {len(values):,} values, but only an audit takes a radius for each "
+            "channel or value; give one number."
         )
     eps = values[0] if values else eps
     try:
@@ -72,38 +73,52 @@ def decibels(snr: float | str) -> float:
     return 10 ** (-positive("--snr", str(snr).lower().removesuffix("db")) / 20)
 
 
-def radii_by_value() -> FeintError:
-    """The error for radii that are laid out like an input, or like its channels."""
-    return FeintError(
-        "--eps is shaped like an input, but Feint has no radius for each channel or value; give "
-        "one radius, a flat list for a curve, or for a table a radius by each column's name."
-    )
+def is_npy(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike) and str(given).lower().endswith(".npy")
+
+
+def is_shaped(given: Any) -> bool:
+    """Whether it has an entry for each channel or value: an array, its file, or `3x1x1:a,b,c`."""
+    typed = isinstance(given, str) and re.match(r"\s*\d+([x×]\d+)*\s*:", given)
+    return bool(typed) or is_npy(given) or _is_array(given)
+
+
+def is_shaped_range(given: Any) -> bool:
+    """The same for a range, whose two ends are then arrays."""
+    if _is_array(given):
+        return len(_flat(given)) > 2 and any(map(_is_array, given))
+    return is_shaped(given)
+
+
+def by_name(given: Any) -> bool:
+    """Whether it has an entry for each of some columns: a mapping, or `name=entry` pairs."""
+    return isinstance(given, Mapping) or (isinstance(given, str) and "=" in given)
 
 
 def several(eps: Any) -> list[Any]:
-    """Each radius that `eps` lists, as it was given: none, one or more."""
+    """Each radius that `eps` lists, as it was given. Radii laid out like an input count as one."""
     if hasattr(eps, "to_dict") and all(isinstance(key, str) for key in eps.to_dict()):
         return [eps.to_dict()]  # a pandas Series by column, such as `frame.std()`
     if _is_array(eps):
         parts = list(eps)
-        if any(map(_is_array, parts)) and len(_flat(parts)) > 1:
-            raise radii_by_value()
+        if any(map(_is_array, parts)) and (len(values := _flat(parts)) > 1 or "sd" in str(values)):
+            return [eps if hasattr(eps, "shape") else parts]
         return [one for part in parts for one in several(part)]
     if not isinstance(eps, str):
         return [] if eps is None else [eps]
     if re.fullmatch(r"\s*0,\d+(sd)?\s*", eps):
         raise FeintError(f"--eps {eps} has a decimal comma; write {eps.replace(',', '.')}.")
-    return [eps] if "=" in eps else [part.strip() for part in eps.split(",")]
+    return [eps] if "=" in eps or is_shaped(eps) else [part.strip() for part in eps.split(",")]
 
 
 def value_range(given: Any) -> tuple[float, float]:
     """The lowest and the highest value of an input."""
-    ends = _flat(given)
-    if len(ends) > 2 and any(map(_is_array, given)):
+    if is_shaped_range(given) or by_name(given):
         raise FeintError(
-            "--range has several values at an end, but Feint has no range for each channel or "
-            "value; give two numbers, and any normalisation as --mean and --std."
+            "--range has several values at an end, but only an audit takes a range for each "
+            "channel or value; give two numbers, and any normalisation as --mean and --std."
         )
+    ends = re.split(r"\.\.|[\s,]+", given.strip()) if isinstance(given, str) else _flat(given)
     with explained(f"--range {given} is no range", "give two numbers, lowest first"):
         low, high = map(float, ends)
     if not (math.isfinite(high - low) and low < high):

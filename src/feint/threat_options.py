@@ -9,20 +9,21 @@ from typing import Any, NamedTuple
 import torch
 
 from feint import parsing
-from feint.data.column_threat import column_threat, listed_columns
+from feint.data.column_threat import ColumnRules
 from feint.data.masks import with_mask
 from feint.data.readers.tables import Table
-from feint.data.shards import shards
+from feint.data.value_threat import Statistics, value_threat
 from feint.errors import FeintError
 from feint.loading import Inputs
 from feint.options import ThreatOptions
 from feint.threats.audio import Psychoacoustic, Snr
 from feint.threats.lp import make_threat
-from feint.threats.tabular import Columns
 from feint.threats.threat import Threat
 
 #: With no radius, a table is searched up to this many standard deviations.
 _WIDEST_SD = 8
+#: Inputs with fewer axes are rows or series, which have no range beside radii of their own.
+_PICTURE_AXES = 3
 
 
 class Threats(NamedTuple):
@@ -42,7 +43,8 @@ class Threats(NamedTuple):
 
 def requested_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
     """Pixels lie between 0 and 1, and sound between -1 and 1. Tables have no range."""
-    eps, bounds = options.eps, options.input_range
+    eps = options.eps
+    bounds: Any = options.input_range
     kinds = {name: getattr(options, name) for name in ("fixed", "integer", "categorical")}
     if bounds is None and (job.source.rate is not None or options.snr is not None):
         bounds = (-1, 1)
@@ -53,36 +55,82 @@ def requested_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
         if job.source.rate is None:
             raise FeintError("--masking needs the sound's rate; give --rate.")
         return Threats(Psychoacoustic(ratio, low, high, job.source.rate), [ratio])
-    given, plain = parsing.several(eps), make_threat(norm, 0.0, bounds)
-    bounds = None if bounds is None else parsing.value_range(bounds)
-    if len(given) > 1 and (shape := getattr(eps, "shape", None)):
-        first = next(job.source.read(None), None)
-        if first and tuple(first[0].shape[1:]) == tuple(shape):
-            raise parsing.radii_by_value()
-    if job.table is not None and norm.lower() == "linf":
-        if len(given) == 1:
-            return Threats(
-                column_threat(job.table, given[0], bounds and plain.bounds, **kinds), [1]
-            )
-        return _by_column(job, given, bounds and plain.bounds, kinds)
-    by_column = any(
-        isinstance(one, Mapping) or "=" in str(one) or "sd" in str(one) for one in given
-    )
-    by_column |= any(value for kind, value in kinds.items() if kind != "fixed" or job.table is None)
-    if by_column or (job.table is not None and job.table.texts):
+    given, norm = parsing.several(eps), make_threat(norm, 0.0).name
+    first = next(job.source.read(None), None) if _needs_input(job, options) else None
+    shape = tuple(first[0].shape[1:]) if first else ()
+    if len(given) > 1 and tuple(getattr(eps, "shape", ())) == shape != ():
+        given = [eps]  # a flat array that is laid out like an input
+    unbounded = isinstance(bounds, str) and bounds.strip().lower() == "none"
+    bounds = None if unbounded else bounds
+    if job.table is not None:
+        return _for_table(job, given, norm, bounds, kinds)
+    if any(map(parsing.by_name, [*given, bounds])) or any(kinds.values()):
         raise FeintError(
-            "Radii and kinds of columns need a table and --norm linf; give those, or one plain "
-            "--eps."
+            "Radii, ranges and kinds of columns need a table; give a DataFrame or a table's file, "
+            "or one plain --eps."
         )
+    unbounded |= bounds is None and job.loaded.estimator is not None
+    in_levels = first is not None and "uint8" in str(first[0].dtype)
+    if in_levels and (unbounded or parsing.is_shaped_range(bounds)):
+        raise FeintError("The inputs are uint8; give the model's own range with --range LOW HIGH.")
+    if any(map(_is_own, given)) or parsing.is_shaped_range(bounds):
+        if norm != "linf":
+            raise FeintError("Radii and ranges for channels or values need --norm linf.")
+        if bounds is None and not unbounded and (in_levels or len(shape) >= _PICTURE_AXES):
+            bounds = (0, 1)
+        return Threats(*value_threat(job.source, shape, given, bounds))
+    threat, radii = _plain(given, norm, bounds)
+    return Threats(_unbounded(job, threat) if unbounded else threat, radii)
+
+
+def _needs_input(job: Inputs, options: ThreatOptions) -> bool:
+    """Whether the threat may depend on the inputs' shape or type."""
+    own = hasattr(options.eps, "shape") or any(map(_is_own, parsing.several(options.eps)))
+    return own or options.input_range is not None or job.loaded.estimator is not None
+
+
+def _is_own(radius: Any) -> bool:
+    """Whether it gives channels or values a radius of their own."""
+    return parsing.is_shaped(radius) or str(radius).endswith("sd")
+
+
+def _plain(given: list[Any], norm: str, bounds: Any) -> Threats:
+    """One norm and one range for all values."""
     radii = sorted({parsing.radius(one) for one in given})
     threat = make_threat(norm, max(radii, default=0.0), bounds)
-    if plain.whole and any(radius % 1 for radius in radii):
-        raise FeintError(f"--norm {plain.name} counts changes; give whole numbers as --eps.")
-    if bounds is None and (job.table is not None or job.loaded.estimator is not None):
-        threat = _unbounded(job, threat)
-    if job.table is not None:
-        threat = _holding(job.table, threat, listed_columns(job.table, "fixed", kinds["fixed"]))
+    if threat.whole and any(radius % 1 for radius in radii):
+        raise FeintError(f"--norm {threat.name} counts changes; give whole numbers as --eps.")
     return Threats(threat, radii)
+
+
+def _for_table(
+    job: Inputs, given: list[Any], norm: str, bounds: Any, kinds: Mapping[str, Any]
+) -> Threats:
+    table = job.table
+    assert table is not None
+    if any(map(parsing.is_shaped, given)) or parsing.is_shaped_range(bounds):
+        raise FeintError(
+            "A table's radii and ranges go by the columns' names; write them like age=2,*=0.1sd, "
+            "or give a mapping."
+        )
+    ranges, bounds = (bounds, None) if parsing.by_name(bounds) else (None, bounds)
+    whole = None if bounds is None else make_threat(norm, 0.0, bounds).bounds
+    rules = ColumnRules(table, job.source, ranges, whole, **kinds)
+    if norm == "linf":
+        return Threats(rules.box(given[0]), [1]) if len(given) == 1 else _curve(rules, given)
+    if any(parsing.by_name(one) or _is_own(one) for one in given):
+        raise FeintError("Radii by column need --norm linf; give that, or one plain --eps.")
+    threat, radii = _plain(given, norm, bounds)
+    if norm == "l0":
+        return Threats(rules.sparse(threat.eps), radii)
+    categories = (table.texts | table.levels).keys() | rules.categorical
+    if ranges or rules.integer or categories - rules.fixed:
+        raise FeintError(
+            f"--norm {norm} cannot keep categories, whole numbers or a column's own range; use "
+            "--norm linf or l0, or list those columns in --fixed."
+        )
+    threat = _unbounded(job, threat) if bounds is None else threat
+    return Threats(_holding(table, threat, rules.fixed), radii)
 
 
 def _holding(table: Table, threat: Threat, fixed: set[int]) -> Threat:
@@ -91,36 +139,28 @@ def _holding(table: Table, threat: Threat, fixed: set[int]) -> Threat:
         if group.sure and (moving := [at for at in group.columns if at not in fixed]):
             raise FeintError(
                 f"The columns {table.naming(moving)} are one-hot, which --norm {threat.name} "
-                "cannot keep them; use --norm linf, or list them in --fixed."
+                "cannot keep them; use --norm linf or l0, or list them in --fixed."
             )
     free = [at not in fixed for at in range(len(table.names))]
     return replace(threat, mask=torch.tensor(free)) if fixed else threat
 
 
-def _by_column(
-    job: Inputs, given: list[Any], bounds: tuple[float, float] | None, kinds: Mapping[str, Any]
-) -> Threats:
+def _curve(rules: ColumnRules, given: list[Any]) -> Threats:
     """A curve for a table, in the columns' own units or in their standard deviations."""
-    assert job.table is not None
     texts = [str(one).strip() for one in given]
     units = {"sd" * text.endswith("sd") for text in texts} or {"sd"}
     if len(units) > 1 or any("=" in text or ":" in text for text in texts):
         raise FeintError("A curve needs radii of one kind, such as --eps 0.1sd,0.2sd,0.5sd.")
     radii = sorted({parsing.radius(text.removesuffix("sd")) for text in texts})
     top, unit = max(radii, default=_WIDEST_SD), units.pop()
-    widest = column_threat(job.table, f"{top}{unit}", bounds, **kinds)
-    limits = column_threat(job.table, f"{int(top > 0)}{unit}", bounds, **kinds).limits
-    threat: Columns = replace(widest, eps=top, limits=limits, unit=unit)
-    return Threats(threat, radii)
+    widest, one = rules.box(f"{top}{unit}"), rules.box(f"{int(top > 0)}{unit}")
+    return Threats(replace(widest, eps=top, limits=one.limits, sides=one.sides, unit=unit), radii)
 
 
 def _unbounded(job: Inputs, threat: Threat) -> Threat:
     """The threat with a range that no change reaches; under L0, each value's range in the data."""
-    if (first := next(job.source.read(None), None)) and "uint8" in str(first[0].dtype):
-        raise FeintError("The inputs are uint8; give the model's own range with --range LOW HIGH.")
-    parts = (shard.x.aminmax(dim=0) for shard in shards(job.source, None, None, torch.float64))
-    lows, highs = map(torch.stack, zip(*parts, strict=True))
-    low, high = float(lows.min()), float(highs.max())
+    found = Statistics.of(job.source)
+    low, high = float(found.lows.min()), float(found.highs.max())
     reach = 0 if threat.whole else threat.eps or high - low
     wide = make_threat(threat.name, 0, (low - reach - 1, high + reach + 1))
-    return replace(wide, eps=threat.eps).within_data(lows.amin(0), highs.amax(0))
+    return replace(wide, eps=threat.eps).within_data(found.lows, found.highs)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from feint.threats.threat import Threat
+from feint.threats.threat import Threat, difference
 
 
 class Category(NamedTuple):
@@ -24,15 +24,16 @@ class Category(NamedTuple):
     def current(self, x: Tensor) -> Tensor:
         """The choice that each row has."""
         if len(self.columns) > 1:
-            return torch.cdist(x[:, self.columns], self.values).argmin(1)
+            return torch.cdist(x[:, self.columns].nan_to_num(0.0), self.values).argmin(1)
         values, order = self.values[:, 0].sort()
         middles = values[:-1] + values.diff() / 2
         return order[torch.bucketize(x[:, self.columns[0]].contiguous(), middles)]
 
     def held(self, x: Tensor, threat: Threat) -> Tensor:
-        """Whether each row keeps its choice, since its 1 is in a fixed column of the group."""
+        """Whether each row keeps its choice: it is missing, or its 1 is in a fixed column."""
         group = next((one for one in threat.discrete.groups if self.columns[0] in one), ())
-        return x[:, [at for at in group if at not in self.columns]].any(1)
+        fixed = [at for at in group if at not in self.columns]
+        return x[:, fixed].any(1) | x[:, self.columns].isnan().any(1)
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Linear:
     def moved(self, x: Tensor, points: Tensor) -> Tensor:
         """By how much the scores differ at `points` from those at `x`."""
         x, points = x.double(), points.double()
-        change = (points - x).flatten(1) @ self.slopes.T
+        change = difference(x, points).flatten(1) @ self.slopes.T
         for one in self.categories:
             change += one.effects[one.current(points)] - one.effects[one.current(x)]
         return change
@@ -86,10 +87,11 @@ def from_probes(
     The scores must be a sum over columns, and linear in all but the `encoded` ones. Returns None
     if the threat moves one of those like a number.
     """
-    steps, choices = threat.probe_steps(x), _choices(threat)
+    steps, choices = threat.probe_steps(filled := threat.filled(x)), _choices(threat)
     steps[[at for columns, _ in choices for at in columns]] = 0
     if steps[list(encoded)].any():
         return None
+    x = filled.where(steps.view_as(x) != 0, x)  # other inputs have the values that this one lacks
     base, free = scores(x), steps.nonzero()[:, 0]
     slopes = x.new_zeros(base.shape[1], len(steps))
     for part in free.split(max(1, 2**22 // len(steps))) if len(free) else ():

@@ -84,6 +84,8 @@ def _words(parameter: Any, value: Any) -> list[str]:
         return [*map(str, values)]
     if isinstance(value, bool):
         return [flag] if value else parameter.secondary_opts[:1]
+    if flag == "--range" and all(map(_is_number, ends := value.replace(",", " ").split())):
+        return [flag, *ends]
     if parameter.multiple:
         return [word for one in values for word in (flag, str(one))]
     return [flag, *map(str, values)]
@@ -109,6 +111,25 @@ def from_project(context: Any) -> str:
     return f"{shlex.join(words)} from {os.path.relpath(_table()[0])}" if words else ""
 
 
+def _is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
+
+
+def _with_one_range(args: list[str]) -> list[str]:
+    """`--range LOW HIGH` with its two numbers as one word, as its other forms are."""
+    words: list[str] = []
+    for word in args:
+        follows = words[-2:-1] == ["--range"] or (words and words[-1].startswith("--range="))
+        if follows and _is_number(word) and _is_number(words[-1].removeprefix("--range=")):
+            word = f"{words.pop()} {word}"
+        words.append(word)
+    return words
+
+
 class ProjectCommand(TyperCommand):
     """A command that reads the project's settings, and lets its report say how it was called."""
 
@@ -118,7 +139,7 @@ class ProjectCommand(TyperCommand):
                 ctx.default_map = defaults(ctx, self)
             except FeintError as error:
                 ctx.fail(str(error))
-        return super().parse_args(ctx, args)
+        return super().parse_args(ctx, _with_one_range(args))
 
     def invoke(self, ctx: Any) -> Any:
         command, settings = COMMAND.set(typed(ctx)), FROM_PROJECT.set(from_project(ctx))

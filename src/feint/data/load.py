@@ -25,26 +25,27 @@ _FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or pic
 
 
 def open_data(
-    data: Any, input_spec: InputSpec, label: str | None = None, columns: Sequence[str] = (),
-    numerals: Sequence[str] = (),
+    data: Any, input_spec: InputSpec, label: str | None = None,
+    expected: tables.Expected | None = None, numerals: Sequence[str] = (),
 ) -> tuple[Source, tables.Table | None]:  # fmt: skip
     """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
 
-    `label` names the labels' column, array or file. A table comes back with its columns, of which
-    `columns` are those that the model asks for. `numerals` are class names that are numbers.
+    `label` names the labels' column, array or file. A table comes back with its columns, as they
+    are `expected` by the model. `numerals` are class names that are numbers.
     """
-    name = type(data).__name__
+    name, expected, typed = type(data).__name__, expected or tables.Expected(), False
     if isinstance(data, str | os.PathLike):
+        typed = Path(data).suffix.lower() != ".parquet"
         name, data = str(data), _from_path(Path(data).expanduser(), input_spec, label, numerals)
         if isinstance(data, Source):
             return data, None
     if hasattr(data, "columns"):
-        frame, y = tables.split_labels(data, label, columns, numerals)
-        return tables.from_frame(name, frame, y, columns)
+        frame, y = tables.split_labels(data, label, expected.columns, numerals)
+        return tables.from_frame(name, frame, y, expected, typed)
     data = (data, None) if hasattr(data, "shape") else data
     sequence = isinstance(data, tuple | list)
     if sequence and len(data) == 2 and hasattr(data[0], "columns"):
-        return tables.from_frame("DataFrame", data[0], data[1], columns)
+        return tables.from_frame("DataFrame", data[0], data[1], expected)
     if sequence and len(data) == 2 and hasattr(data[0], "shape"):
         return _resized(arrays.from_arrays(*data), input_spec), None
     if isinstance(data, Mapping) or (sequence and data and hasattr(data[-1], "shape")):

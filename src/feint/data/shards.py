@@ -12,7 +12,7 @@ from torch import Tensor
 
 from feint.data import unsupported
 from feint.data.grid import Grid
-from feint.data.source import Indices, Source
+from feint.data.source import Indices, Source, place_text
 from feint.errors import FeintError, explained, shape_text
 
 #: A shard holds this many inputs, or as many as fit in this many values.
@@ -54,7 +54,7 @@ def shards(
             continue
         positions = torch.arange(seen, seen + len(raw_x))
         indices = positions if rows is None else torch.from_numpy(rows)[positions]
-        x = as_inputs(as_tensor(raw_x), indices, bounds, dtype)
+        x = as_inputs(as_tensor(raw_x), indices, bounds, dtype, source)
         if source.ragged and x.shape[1:] != shape:
             yield from [_join(held)] if waiting else []
             held, waiting, shape = [], 0, None
@@ -91,8 +91,17 @@ def as_tensor(values: Any) -> Tensor:
         return torch.from_numpy(values.astype(values.dtype.newbyteorder("="), order="C"))
 
 
-def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dtype) -> Tensor:
-    """`x` (batch × ...) as finite floats within `bounds`. Errors name an input by `indices`."""
+def as_inputs(
+    x: Tensor,
+    indices: Tensor,
+    bounds: Bounds | None,
+    dtype: torch.dtype,
+    source: Source | None = None,
+) -> Tensor:
+    """`x` (batch × ...) as floats within `bounds`. Errors name an input by `indices`.
+
+    Values may be missing only if they come from a `source` that allows it.
+    """
     if x.ndim < 2 or not x.numel() or x.is_complex():
         raise FeintError(
             f"The inputs are {x.dtype} of shape {tuple(x.shape)}; give real numbers, with one row "
@@ -106,11 +115,18 @@ def as_inputs(x: Tensor, indices: Tensor, bounds: Bounds | None, dtype: torch.dt
     least, most = map(float, x.aminmax())
     if math.isfinite(most - least) and not (bounds and (least < floor or most > ceiling)):
         return x
-    lowest, highest = x.flatten(1).amin(1).double(), x.flatten(1).amax(1).double()
-    if (bad := ~(lowest.isfinite() & highest.isfinite())).any():
+    flat, shape = x.flatten(1), x.shape[1:]
+    allowed = source is not None and source.missing and x.ndim <= 3
+    for row, place in (flat.isinf() if allowed else ~flat.isfinite()).nonzero()[:1].tolist():
+        index, lacking = int(indices[row]), bool(flat[row, place].isnan())
+        if source is not None and lacking:
+            raise FeintError(f"{source.lacks(index, place, shape)}; fill it in, or remove the row.")
         raise FeintError(
-            f"Input {int(indices[bad.cpu()][0])} holds NaN or infinity; repair or remove it."
+            f"Input {index} holds {'NaN' if lacking else 'infinity'} {place_text(place, shape)}; "
+            "put a number in its place, or remove the input."
         )
+    lowest = flat.nan_to_num(torch.inf).amin(1).double()
+    highest = flat.nan_to_num(-torch.inf).amax(1).double()
     if bounds and (bad := (lowest < floor) | (highest > ceiling)).any():
         low, high = float(lowest.min()), float(highest.max())
         if ids and low >= 0 and high > 255:

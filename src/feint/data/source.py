@@ -48,6 +48,18 @@ class Source:
     #: For a detector, each picture's labelled objects.
     objects: Sequence[Sequence[Object]] | None = None
 
+    #: Whether rows and series may have missing values, as NaN.
+    missing: bool = False
+    #: For a table, what messages call its rows and its columns.
+    row_names: Sequence[Any] | None = None
+    column_names: Sequence[str] | None = None
+
+    def lacks(self, index: int, place: int, shape: Sequence[int]) -> str:
+        """Says that an input of this shape has no value at a `place`, which is counted flat."""
+        if self.row_names is not None and self.column_names is not None:
+            return f"Row {self.row_names[index]} has no value for {self.column_names[place]}"
+        return f"Input {index} has a missing value (NaN) {place_text(place, shape)}"
+
     def unlabelled(self) -> Source:
         """The same inputs, with every label replaced by the placeholder 0."""
 
@@ -55,6 +67,12 @@ class Source:
             return ((x, np.zeros(len(x), int)) for x, _ in self.read(rows))
 
         return replace(self, read=read, labelled=False, folders=None)
+
+
+def place_text(place: int, shape: Sequence[int]) -> str:
+    """Where a value is in an input of this shape, from its flat position."""
+    axes = [int(at) for at in np.unravel_index(place, shape)]
+    return f"in column {place}" if len(shape) == 1 else f"at {axes}"
 
 
 def pick(chunks: Iterator[Chunk], rows: Indices | None) -> Iterator[Chunk]:

@@ -11,7 +11,17 @@ from feint import parsing
 from feint.evaluation.request import Request
 from feint.evaluation.result import Result
 from feint.evaluation.runner import run_audit
-from feint.options import EffortName, GoalName, Knowledge, Norm, PathLike, Progress, Radii, TaskName
+from feint.options import (
+    EffortName,
+    GoalName,
+    Knowledge,
+    Norm,
+    PathLike,
+    Progress,
+    Radii,
+    Range,
+    TaskName,
+)
 from feint.report.repeat import repeat_text
 from feint.tasks.regression import Regression
 
@@ -52,7 +62,7 @@ def audit(
     size: int | None = None,
     rate: int | None = None,
     seconds: float | None = None,
-    input_range: tuple[float, float] | None = None,
+    input_range: Range | None = None,
     mean: parsing.Numbers | None = None,
     std: parsing.Numbers | None = None,
     label: str | None = None,
@@ -78,7 +88,9 @@ def audit(
         data: `(inputs, labels)`, a Dataset, a DataLoader, a DataFrame, or the path of arrays, a
             table or a folder of images. Without labels, the audit measures stability.
         eps: The radius, in the inputs' units: a number, or text such as `"8/255"`. For a table
-            also `"0.5sd"`, or a radius for each column. Several radii, or none, give a curve.
+            also `"0.5sd"`, or a radius for each column, such as `{"age": "+5", "*": "0.1sd"}`. An
+            array with as many axes as an input gives each channel or value its own. Several
+            radii, or none, give a curve.
         norm: `"linf"`, which is the default, `"l2"`, `"l1"`, `"l0"` or `"l0-pixel"`.
         snr: For sound, in place of `eps`: how many dB quieter than the clip a change must be.
         masking: With `snr`, keep the change under what the clip masks for a listener.
@@ -116,7 +128,8 @@ def audit(
         rate: The samples in a second that the model takes. Clips are resampled to it.
         seconds: Cut or pad each clip to this length.
         input_range: The lowest and highest value that the model takes. By default 0 and 1, and
-            none for a table or an estimator.
+            `"none"` for a table or an estimator. Also two arrays with as many axes as an input, or
+            for a table a mapping such as `{"age": (18, 100), "debt": "down"}`.
         mean: With `std`, the normalisation for a model that lacks it.
         label: The column, array or `.npy` file that holds the labels, or `"none"`.
         fixed: A table's columns that may not change.

@@ -15,21 +15,22 @@ from feint.evaluation.result import Result
 from feint.evaluation.storage import load_result
 from feint.options import PathLike
 from feint.runs.fingerprints import digest
-from feint.runs.threats import threat_record
+from feint.runs.threats import threat_record, threat_tensors
 
 _CLEAN = "Clean accuracy"
 
 
 def _conditions(result: Result) -> dict[str, Any]:
     """What must be the same for two runs' figures to mean the same."""
-    threat, mask = threat_record(result.threat), result.threat.mask
+    threat, tensors = threat_record(result.threat), threat_tensors(result.threat)
     own = "text", *result.task.model_specific
     return {
         "threat": (
             threat["norm"],
             threat["eps"],
             dict(threat.get("limits", {})),
-            None if mask is None else digest([mask]),
+            [dict(threat.get(name, {})) for name in ("sides", "ranges")],
+            digest(tensors.values()),
         ),
         "goal": {key: value for key, value in result.goal.items() if key not in own},
         "attacker": (result.settings["knowledge"], result.settings["method"]),

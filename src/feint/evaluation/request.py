@@ -104,6 +104,7 @@ class Request:
     ) -> tuple[ShardEvaluator, Iterator[Shard]]:
         """The evaluator and all of its shards; for a `stored` run's threat, if one is given."""
         limit, seed, model = self.sample.limit, self.sample.seed, inputs.model
+        inputs.source.missing = inputs.task.full_search
         task = inputs.task(inputs.source, inputs.loaded.classes, self.goal, seed)
         threats = stored or requested_threat(
             replace(inputs, source=task.source), self.threat, self.norm

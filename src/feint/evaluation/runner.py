@@ -31,7 +31,7 @@ from feint.report.output import write_report
 from feint.runs import fingerprints
 from feint.runs.folder import RunFolder
 from feint.runs.format import FORMAT
-from feint.runs.threats import threat_record
+from feint.runs.threats import threat_record, threat_tensors
 from feint.stealth.result import Tampering
 from feint.stealth.triggers import write_triggers
 
@@ -141,11 +141,11 @@ def _key(
     threat, task, search = evaluator.threat, evaluator.task, evaluator.search
     digest, objects = fingerprints.digest, repr(task.source.objects)
     surrogates = search.surrogates() if isinstance(search, SingleMethod) else []
-    mask = threat.mask is not None and digest([threat.mask])
+    tensors = list(threat_tensors(threat).values())
     return {
         **fingerprints.of_model(inputs.loaded),
         "data": [evaluator.total, fingerprints.of_shard(evaluator.first), digest([objects])],
-        "threat": [threat_record(threat), search.radii, mask],
+        "threat": [threat_record(threat), search.radii, bool(tensors) and digest(tensors)],
         "goal": digest([json.dumps([task.record(), task.names and list(task.names)])]),
         **{name: settings[name] for name in ("command", "knowledge", "method", "loading")},
         **request.stored(),

@@ -20,6 +20,7 @@ from feint.engine.journal import Journal
 from feint.errors import FeintError
 from feint.evaluation.accumulator import ShardResult, shard_result
 from feint.evaluation.changes import Edits, Header
+from feint.evaluation.missing_values import completed, require_taken
 from feint.evaluation.sanity import near_chance
 from feint.evaluation.strategies import FullSearch, Search
 from feint.goals import Targeted
@@ -75,7 +76,9 @@ class ShardEvaluator:
     def __post_init__(self) -> None:
         self.model.inside = self.search.knowledge == "white"
         with seeded(derive(self.seed, 0), self.model.device):
-            self.runtime = self.task.setup(self.model, self.first, self.batch_size)
+            first = self.first._replace(x=completed(self.first.x))
+            self.runtime = self.task.setup(self.model, first, self.batch_size)
+            require_taken(self.runtime, self.source, self.first)
         self.tune, self._proofs = cache(self._tune), dict[torch.Size, Proofs]()
         #: The model as the task set it up, before the search wraps it for other gradients.
         self._unwrapped = self.runtime.model
@@ -119,6 +122,7 @@ class ShardEvaluator:
         """Where it is cheap, find a bad label now rather than in an hour."""
         if self.source.cheap and self.source.labelled:
             for shard in self.shards():
+                require_taken(self.runtime, self.source, shard)
                 self.task.ground_truth(self.runtime, shard)
 
     def _tune(self) -> str | None:
@@ -193,6 +197,7 @@ class ShardEvaluator:
         cost, device, started = self.model.cost, self.model.device, time.perf_counter()
         before, findings, self.runtime.journal = replace(cost), None, journal or Journal()
         with seeded(derive(self.seed, 1, number), device):
+            require_taken(self.runtime, self.source, shard)
             shard, truth = self.task.ground_truth(self.runtime, shard)
             given = shard.x.to(device), truth.to(device), derive(self.seed, 2, number), on_batch
             state = AttackState(self.runtime, self.threat, *given)

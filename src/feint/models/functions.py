@@ -20,7 +20,7 @@ from feint.models.sklearn_pipelines import (
     encoded_columns,
     perceptron,
 )
-from feint.models.sklearn_steps import kind_of, split, transformed
+from feint.models.sklearn_steps import imputed_categories, kind_of, split, transformed
 from feint.models.trees import boosters
 from feint.models.trees.categories import LOST, with_category_types
 from feint.models.trees.ensemble import Trees
@@ -115,18 +115,18 @@ def column_names(estimator: Any) -> list[str]:
     return list(getattr(estimator, "feature_names_in_", ()))
 
 
-def encoder_categories(part: Any) -> dict[str, list[str]]:
+def encoder_categories(part: Any) -> dict[str, list[Any]]:
     """The categories that the encoders and the trees anywhere in an estimator know, by column."""
     if hasattr(part, "categories_") and hasattr(part, "feature_names_in_"):
         columns = zip(part.feature_names_in_, part.categories_, strict=False)
-        return {name: [str(v) for v in values if isinstance(v, str)] for name, values in columns}
+        return {name: values.tolist() for name, values in columns}
     if boosters.library(part) and (known := boosters.categories(part)):
         names = boosters.column_names(part)
-        words = {names[at]: map(str, values) for at, values in known.items()}
-        return {name: [word for word in words[name] if LOST not in word] for name in words}
+        return {names[at]: [v for v in own if LOST not in str(v)] for at, own in known.items()}
     inner = vars(part).values() if hasattr(part, "get_params") else ()
     inner = part if isinstance(part, list | tuple) else inner
-    return {name: words for one in inner for name, words in encoder_categories(one).items()}
+    found = {name: words for one in inner for name, words in encoder_categories(one).items()}
+    return found | imputed_categories(part)
 
 
 def from_estimator(estimator: Any) -> tuple[Function, Classes]:

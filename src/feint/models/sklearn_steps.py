@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,24 @@ def kind_of(step: Any) -> str:
 
 def _is_passthrough(step: Any) -> bool:
     return step is None or isinstance(step, str)
+
+
+def imputed_categories(part: Any) -> dict[str, list[Any]]:
+    """By column, the categories of an encoder that follows an imputer, and so knows no names.
+
+    A constant that only stands for a missing value is none of them.
+    """
+    found = {}
+    steps = [step for _, step in part.steps] if kind_of(part) == "Pipeline" else []
+    for imputer, encoder in pairwise(steps):
+        named = kind_of(imputer) == "SimpleImputer" and hasattr(imputer, "feature_names_in_")
+        if named and kind_of(encoder) in _ENCODERS:
+            fills = dict(zip(imputer.feature_names_in_, imputer.statistics_, strict=True))
+            names = imputer.get_feature_names_out()
+            for name, values in zip(names, encoder.categories_, strict=True):
+                fill = fills.get(name) if imputer.strategy == "constant" else None
+                found[name] = [v for v in values.tolist() if not isinstance(v, str) or v != fill]
+    return found
 
 
 def split(estimator: Any) -> tuple[list[Any], Any]:

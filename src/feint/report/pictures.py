@@ -40,7 +40,7 @@ def player(samples: Tensor, rate: int) -> str:
 
 def picture(values: Tensor, low: float, high: float) -> str:
     """A data URI: a PNG for an image, and for any other input a line through its values."""
-    scaled = ((values.double() - low) / (high - low)).clamp(0, 1)
+    scaled = ((values.double() - low) / (high - low)).clamp(0, 1).nan_to_num(0.0)
     if (pixels := as_picture(scaled)) is not None:
         image = to_image(pixels.mul(255).round())
         image.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))

@@ -11,7 +11,7 @@ from torch import Tensor
 from feint.search.batch import Batch, Method
 from feint.search.state import AttackState
 from feint.threats.lp import Linf
-from feint.threats.threat import Threat
+from feint.threats.threat import Threat, difference
 
 #: The unbounded attack is tried on so many survivors.
 _TRIED = 4
@@ -66,5 +66,5 @@ def flat(state: AttackState) -> Tensor:
         points = threat.step(x, x, side * noise, radii=radii)
         margins = state.engine.goal.margins(state.runtime.judge(points)[1], state.y[inputs])
         moved |= ((margins - clean[inputs]).abs() > rounding[inputs]).any(1)
-        changed |= (points != x).flatten(1).any(1)
+        changed |= (difference(x, points) != 0).flatten(1).any(1)
     return found.index_put_((inputs,), changed & ~moved)

@@ -31,7 +31,7 @@ class ClosedForm:
         self.clean = pairs.margins(self.scores)
         self.slopes = F.pad(model.slopes, (0, 0, 0, 1))
         self.down, self.up = state.threat.value_ranges(self.x, self.radii)
-        largest = self.x.flatten(1).abs() + torch.maximum(self.up, -self.down)
+        largest = self.x.flatten(1).abs().nan_to_num(0.0) + torch.maximum(self.up, -self.down)
         terms = (largest @ model.slopes.abs().T + self.scores.abs()).amax(1)
         unit = torch.finfo(state.runtime.model.dtype).eps
         #: For each input, how far rounding may move a margin.
@@ -114,14 +114,21 @@ class ClosedForm:
         ahead, behind = self.pairs.ahead[rows, pairs], self.pairs.behind[rows, pairs]
         slopes, x = self.slopes[ahead] - self.slopes[behind], self.x[rows]
         ends = torch.where(slopes > 0, self.down[rows], self.up[rows]) * (slopes != 0)
-        ends, radii = ends.view_as(x), self.radii[rows]
-        change = self.state.threat.worst_change(slopes.view_as(x), ends, radii)
-        margins, points = self.clean[rows, pairs] + (slopes * change.flatten(1)).sum(1), x + change
+        threat, radii, gains, bests = self.state.threat, self.radii[rows], [], []
         for one, current, held in self._choices:
             effects = F.pad(one.effects, (0, 1)).T
             effects = effects[ahead] - effects[behind]
-            best = effects.argmin(1).where(~held[rows], current[rows])
-            margins += effects.gather(1, torch.stack([current[rows], best], 1)).diff()[:, 0]
-            kept = points[:, one.columns]
-            points[:, one.columns] = one.values[best].where(~held[rows, None], kept)
+            bests.append(effects.argmin(1).where(~held[rows], current[rows]))
+            gains.append(effects.gather(1, torch.stack([current[rows], bests[-1]], 1)).diff())
+        if gains and (most := threat.most_changed(radii)) is not None:
+            # Categories and numbers share one count, which goes to those that gain most.
+            ranks = torch.cat([*gains, slopes * ends], 1).argsort(dim=1, stable=True).argsort(1)
+            taken = ranks < most[:, None]
+            ends = ends * taken[:, len(gains) :]
+            gains = [gain * taken[:, [at]] for at, gain in enumerate(gains)]
+        change = threat.worst_change(slopes.view_as(x), ends.view_as(x), radii)
+        margins, points = self.clean[rows, pairs] + (slopes * change.flatten(1)).sum(1), x + change
+        for (one, _, _), best, gain in zip(self._choices, bests, gains, strict=True):
+            margins += gain[:, 0]
+            points[:, one.columns] = one.values[best].where(gain < 0, points[:, one.columns])
         return margins, points

@@ -35,7 +35,7 @@ class SmallestExamples:
         """Keep those of these points, one for each input, that are examples and smaller."""
         threat, goal, x = self.threat, self.runtime.goal, self.x[inputs]
         points = threat.round_inside(x, points)
-        sizes = threat.norm(points.double() - x.double())
+        sizes = threat.size(x, points)
         new = ((sizes < self.sizes[inputs]) & threat.contains(x, points)).nonzero()[:, 0]
         if len(new):
             outputs, _ = self.runtime.judge(points[new])
@@ -46,7 +46,7 @@ class SmallestExamples:
         """Keep examples that have been confirmed already."""
         self.points[inputs], self.outputs[inputs] = points, outputs
         if len(inputs):
-            self.sizes[inputs] = self.threat.norm(points.double() - self.x[inputs].double())
+            self.sizes[inputs] = self.threat.size(self.x[inputs], points)
 
     def found(self) -> Tensor:
         """The inputs that have an example."""

@@ -13,10 +13,12 @@ from feint.threats.threat import (
     THREATS,
     Projection,
     Threat,
+    difference,
     furthest,
     per_row,
     radius_text,
     unit_length,
+    within,
 )
 
 
@@ -45,11 +47,8 @@ class Linf(Threat):
     def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         inside, radii = super().contains(x, points, radii), self.radii(x, radii)
         # A change that seems to be just the radius may have been rounded down to it.
-        sizes = self.norm(points.double() - x.double())
-        if self.box and (tied := inside & (sizes == radii)).any():
-            low, high = self.ends(x[tied].double(), radii[tied])
-            values = points[tied].flatten(1)
-            inside[tied] = ~((values < low) | (values > high)).any(1)
+        if self.box and (tied := inside & (self.size(x, points) == radii)).any():
+            inside[tied] = within(points[tied], *self.ends(x[tied].double(), radii[tied]))
         return inside
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
@@ -141,7 +140,7 @@ class _Sparse(Threat):
         self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
     ) -> Tensor:
         """Swap a share of the changed units for others, as Sparse-RS does (Croce et al., 2022)."""
-        changed = self._units(points != x).any(1)
+        changed = self._units(difference(x, points) != 0).any(1)
         share = (signs != 0).flatten(1).to(x.dtype).mean(1)
         count = (share * changed.sum(1)).round_().clamp_(min=1)[:, None]
         draws = torch.empty_like(changed, dtype=x.dtype).uniform_(1e-6, 1, generator=generator)
@@ -151,9 +150,12 @@ class _Sparse(Threat):
             return self._spread(_largest(draws * among, count) & among, x)
 
         kept = torch.where(some(changed), x, points)
+        return torch.where(some(free), self._random_values(x, generator), kept).to(x)
+
+    def _random_values(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """Each value goes to an end of its range, and likelier to the far one."""
         flips = torch.empty_like(x).uniform_(self.low, self.high, generator=generator)
-        # Each value goes to an end of its range, and likelier to the far one.
-        return torch.where(some(free), torch.where(flips > x, self.high, self.low), kept).to(x)
+        return torch.where(flips > x, self.high, self.low)
 
 
 def _largest(values: Tensor, counts: Tensor) -> Tensor:
@@ -239,14 +241,19 @@ class L0(_Sparse):
         def project(points: Tensor) -> Tensor:
             clipped = self.clipped(points)
             moved = clipped - x
-            gain = self._units(points.sub_(x).mul_(2).sub_(moved).mul_(moved)).sum(1)
-            return torch.where(self._spread(_largest(gain, radii[:, None]), x), clipped, x)
+            gain = points.sub_(x).mul_(2).sub_(moved).mul_(moved)
+            return self._keep_best(x, clipped, gain, radii)
 
         return project
 
+    def _keep_best(self, x: Tensor, points: Tensor, gain: Tensor, radii: Tensor) -> Tensor:
+        """`x`, with the units of `points` whose values have the most `gain`."""
+        best = _largest(self._units(gain).sum(1), radii[:, None])
+        return torch.where(self._spread(best, x), points, x)
+
     def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
-        spanned = (self.clipped(points) == points).flatten(1).all(1)
-        return super().contains(x, points, radii) & spanned
+        spanned = self.clipped(points).flatten(1)
+        return super().contains(x, points, radii) & within(points, spanned, spanned)
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         return self.projection(x, radii)(points.clone())

@@ -1,35 +1,48 @@
-"""The threat for tables: a radius for each column, and columns that must stay valid."""
+"""The threats for tables, whose columns must stay valid: a radius for each, or a count of them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from feint.threats.lp import Linf
-from feint.threats.threat import Discrete, Projection, furthest
+from feint.threats.boxes import ScaledBox
+from feint.threats.lp import L0
+from feint.threats.threat import (
+    Discrete,
+    Projection,
+    Threat,
+    difference,
+    furthest,
+    unit_length,
+    within,
+)
+
+#: So many columns are named in a description.
+_LISTED = 12
 
 
 @dataclass(frozen=True)
-class Columns(Linf):
-    """Each column moves by at most `eps` times its own limit. Categories change freely."""
+class Tabular(Threat):
+    """What each column of a table may hold. Categories change freely."""
 
-    #: By column name, in the order of the inputs. A fixed column has 0.
+    #: By column name, in the order of the inputs, how far it may move. A fixed column has 0.
     limits: Mapping[str, float] = field(default_factory=dict)
     integers: tuple[int, ...] = ()
     #: For each categorical column, the values that it may take, in ascending order.
     categories: Mapping[int, tuple[float, ...]] = field(default_factory=dict)
-    #: What the limits are, if they are all one of something.
-    unit: str = ""
     #: Categorical columns of which exactly one is 1 and the rest are 0.
     groups: tuple[tuple[int, ...], ...] = ()
     #: The positions in `groups` of those that may also be all 0, since a column was dropped.
     dropped: tuple[int, ...] = ()
-
-    kind, listed = "columns", False
-    closed_form = box = True
+    #: For a column whose limits down and up differ, those two. `limits` has the larger.
+    sides: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    #: For a column with a range of its own, its lowest and highest value. None is no bound.
+    ranges: Mapping[int, tuple[float | None, float | None]] = field(default_factory=dict)
 
     @property
     def discrete(self) -> Discrete:
@@ -55,39 +68,41 @@ class Columns(Linf):
             choices.append((free, torch.eye(count, len(free), dtype=torch.float64)))
         return choices
 
-    def size_text(self, size: float) -> str:
-        return f"{size:.4g}{self.unit}"
+    @cached_property
+    def _table(self) -> Tensor:
+        """As 4 × columns: the limits down and up, and the lowest and the highest value."""
+        rows = []
+        for at, limit in enumerate(self.limits.values()):
+            low, high = self.ranges.get(at, self.bounds)
+            if values := self.categories.get(at):  # which a model may get in float32
+                first, last = torch.tensor([values[0], values[-1]], dtype=torch.float32).tolist()
+                low, high = min(first, values[0]), max(last, values[-1])
+            span = self.low if low is None else low, self.high if high is None else high
+            rows.append((*self.sides.get(at, (limit, limit)), *span))
+        return torch.tensor(rows, dtype=torch.float64).T
 
     def _limits(self, like: Tensor) -> Tensor:
-        return like.new_tensor(list(self.limits.values()))
+        return self._table[:2].amax(0).to(like)
 
-    def _reach(self, radii: Tensor) -> Tensor:
-        """How far each value may move (batch × columns)."""
-        limits, free = self._limits(radii), list(self.categories)
-        reach = limits * radii[:, None]
-        reach[:, free] = limits[free]
-        return reach
+    def clipped(self, points: Tensor) -> Tensor:
+        return points.clamp(*self._table[2:].to(points))
 
-    def norm(self, change: Tensor) -> Tensor:
-        sizes = (change.abs() / self._limits(change)).nan_to_num(0.0, torch.inf)
-        sizes[:, list(self.discrete.categories)] = 0
-        return sizes.amax(1)
-
-    def steepest(self, gradient: Tensor) -> Tensor:
-        return gradient.sign_() * self._limits(gradient)
-
-    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
-        reach, whole = self._reach(radii), list(self.integers)
-        low, high = (x - reach).clamp_(min=self.low), (x + reach).clamp_(max=self.high)
-        low[:, whole], high[:, whole] = low[:, whole].ceil(), high[:, whole].floor()
-        return lambda points: self._valid(points.clamp_(low, high))
+    def _unclipped_ends(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        """The ends of the columns of numbers, before their ranges."""
+        raise NotImplementedError
 
     def _ends(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
-        reach, whole = self._reach(radii), list(self.integers)
-        low, high = (self.clipped(furthest(x, reach, side)) for side in (-1, 1))
+        (low, high), kinds = self._unclipped_ends(x, radii), self.discrete
+        free, whole = list(kinds.categories), list(self.integers)
+        low[:, free], high[:, free] = -torch.inf, torch.inf
+        # In float32, a value that is on its bound may have been rounded past it.
+        low, high = self.clipped(low).minimum(x), self.clipped(high).maximum(x)
         low[:, whole], high[:, whole] = low[:, whole].ceil(), high[:, whole].floor()
-        for at in self.discrete.categories:
-            low[:, at], high[:, at] = self.categories[at][0], self.categories[at][-1]
+        for group in map(list, self.groups):
+            fixed = [at for at in group if at in kinds.fixed]
+            held = (x[:, fixed].any(1) | x[:, group].isnan().any(1))[:, None]
+            for end in (low, high):
+                end[:, group] = torch.where(held, x[:, group], end[:, group])
         return low, high
 
     def _valid(self, points: Tensor) -> Tensor:
@@ -98,54 +113,44 @@ class Columns(Linf):
             # A fixed column keeps the 1 if it has it, and otherwise never gets it.
             top, hot = values.where(free, (values - 0.5) * torch.inf).max(1, keepdim=True)
             ones = top > 0.5 if number in self.dropped else torch.ones_like(top)
-            points[:, group] = torch.zeros_like(values).scatter_(1, hot, ones.to(values))
+            rounded = torch.zeros_like(values).scatter_(1, hot, ones.to(values))
+            points[:, group] = torch.where(top.isnan(), values, rounded)
         grouped = {at for group in self.groups for at in group}
         for column, allowed in self.categories.items():
             if column in grouped:
                 continue
-            values = points.new_tensor(allowed)
-            nearest = torch.bucketize(
-                points[:, column].contiguous(), (values[1:] + values[:-1]) / 2
-            )
-            points[:, column] = values[nearest]
+            values, own = points.new_tensor(allowed), points[:, column].contiguous()
+            nearest = values[torch.bucketize(own, (values[1:] + values[:-1]) / 2)]
+            points[:, column] = torch.where(own.isnan(), own, nearest)
         return points
 
-    def _scaled(self, noise: Tensor, radii: Tensor) -> Tensor:
-        return noise * self._reach(radii)
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        """Each column on its own."""
+        low, high = self.ends(x, radii)
+        return lambda points: self._valid(points.clamp_(low, high))
 
-    def random_move(
-        self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
-    ) -> Tensor:
-        # Half of the moves stop short: a category, or a tree's leaf, may lie between the ends.
-        length = torch.empty_like(signs).uniform_(0, 2, generator=generator)
-        return points + signs * self._reach(radii.to(x.dtype)) * torch.where(length > 1, 2, length)
+    def projection(self, x: Tensor, radii: Tensor | None = None) -> Projection:
+        return self._nearest(x, self.radii(x, radii))  # `ends` holds what is masked or missing
 
     def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
-        low, high = self.ends(x.double(), radii)
-        return ((points >= low) & (points <= high) & (self._valid(points.clone()) == points)).all(1)
+        valid = self._valid(points.clone())
+        return within(points, *self.ends(x.double(), radii)) & within(points, valid, valid)
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
-        return self._valid(points.clamp(*self.ends(x, radii)))
+        return self.projection(x, radii)(points.clone())
 
     def dual_bound(self, slopes: Tensor) -> Tensor:
         return torch.full_like(slopes[:, 0], torch.inf)  # categories change at any radius
 
-    def probe_steps(self, x: Tensor) -> Tensor:
-        return self._limits(x) * self.eps  # another row may have room where this one has none
+    def _number_text(self, at: int) -> str:
+        """How a column of numbers may change, to follow its name."""
+        raise NotImplementedError
 
-    def widest(self, shape: tuple[int, ...]) -> float:
-        return self.eps
-
-    def check_radius(self, shape: tuple[int, ...]) -> None:
-        """Each column's radius was checked against that column."""
-
-    def describe(self) -> str:
+    def _columns_text(self) -> str:
         names, limits = list(self.limits), list(self.limits.values())
 
-        def words(at: int, name: str, radius: float) -> str:
-            if not radius or (
-                at in self.integers and radius * self.eps < 1 and at not in self.categories
-            ):
+        def words(at: int, name: str) -> str:
+            if not limits[at]:
                 return f"{name} is fixed"
             for number, group in enumerate(self.groups):
                 if at in group:
@@ -155,8 +160,150 @@ class Columns(Linf):
                     return whole if at == free[0] else ""
             if at in self.categories:
                 return f"{name} may take any of its {len(self.categories[at])} values"
-            return f"{name} ± {radius * self.eps:.4g}" + " in whole numbers" * (at in self.integers)
+            return f"{name} {self._number_text(at)}"
 
-        parts = [text for at, pair in enumerate(self.limits.items()) if (text := words(at, *pair))]
-        more = f"; and {len(parts) - 12} more columns" if len(parts) > 12 else ""
-        return "; ".join(parts[:12]) + more
+        parts = [text for at, name in enumerate(names) if (text := words(at, name))]
+        more = f"; and {len(parts) - _LISTED} more columns" if len(parts) > _LISTED else ""
+        return "; ".join(parts[:_LISTED]) + more
+
+    def _span_text(self, at: int) -> str:
+        """A column's range and whether it is whole, each after a space or a comma."""
+        low, high = self.ranges.get(at, (None, None))
+        whole = " in whole numbers" * (at in self.integers)
+        if low is not None and high is not None:
+            return f"{whole}, between {low:g} and {high:g}"
+        bound = f", at least {low:g}" if low is not None else ""
+        return whole + (f", at most {high:g}" if high is not None else bound)
+
+
+@dataclass(frozen=True)
+class Columns(Tabular, ScaledBox):
+    """Each column moves by at most `eps` times its own limit."""
+
+    kind, listed = "columns", False
+    closed_form = box = True
+
+    def _reach(self, like: Tensor, radii: Tensor) -> Tensor:
+        reach, free = super()._reach(like, radii), list(self.categories)
+        reach[:, free] = self._limits(like)[free]
+        return reach
+
+    def norm(self, change: Tensor) -> Tensor:
+        down, up = self._table[:2].to(change)
+        sizes = (change.abs() / torch.where(change < 0, down, up)).nan_to_num(0.0, torch.inf)
+        sizes[:, list(self.discrete.categories)] = 0
+        return sizes.amax(1)
+
+    def _unclipped_ends(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        down, up = self._table[:2, None].to(x) * radii[:, None]
+        return furthest(x, down, -1), furthest(x, up, 1)
+
+    def random_move(
+        self, x: Tensor, points: Tensor, signs: Tensor, radii: Tensor, generator: torch.Generator
+    ) -> Tensor:
+        # Half of the moves stop short: a category, or a tree's leaf, may lie between the ends.
+        length = torch.empty_like(signs).uniform_(0, 2, generator=generator)
+        return points + signs * self._reach(x, radii) * torch.where(length > 1, 2, length)
+
+    def widest(self, shape: tuple[int, ...]) -> float:
+        return self.eps
+
+    def check_radius(self, shape: tuple[int, ...]) -> None:
+        """Each column's radius was checked against that column."""
+
+    def _number_text(self, at: int) -> str:
+        down, up = (self._table[:2, at] * self.eps).tolist()
+        if at in self.integers and max(down, up) < 1:
+            return "is fixed"
+        ways = [f"may fall by {down:.4g}"] * (down > 0) + [f"may rise by {up:.4g}"] * (up > 0)
+        return (f"± {up:.4g}" if down == up else " or ".join(ways)) + self._span_text(at)
+
+    def describe(self) -> str:
+        return self._columns_text()
+
+
+@dataclass(frozen=True)
+class SparseColumns(Tabular, L0):
+    """At most `eps` columns change, each to any valid value. A one-hot group counts as one.
+
+    A column's limit is the width of its range.
+    """
+
+    kind, listed = "sparse-columns", False
+    closed_form = True
+    wording = "up to {} columns may change (L0)"
+
+    @cached_property
+    def _members(self) -> tuple[Tensor, Tensor]:
+        """Each unit's columns (columns × units, padded with their count); each column's unit."""
+        count = len(self.limits)
+        singles = sorted(set(range(count)).difference(*self.groups))
+        units = [torch.tensor(unit) for unit in (*zip(singles, strict=True), *self.groups)]
+        owners = torch.empty(count, dtype=torch.long)
+        for number, unit in enumerate(units):
+            owners[unit] = number
+        return torch.nn.utils.rnn.pad_sequence(units, padding_value=count), owners
+
+    def _units(self, values: Tensor) -> Tensor:
+        return F.pad(values, (0, 1))[:, self._members[0].to(values.device)]
+
+    def _spread(self, per_unit: Tensor, like: Tensor) -> Tensor:
+        return per_unit[:, self._members[1].to(like.device)]
+
+    def _unclipped_ends(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        down, up = self._table[:2].to(x) > 0
+        return x.masked_fill(down, -torch.inf), x.masked_fill(up, torch.inf)
+
+    def steepest(self, gradient: Tensor) -> Tensor:
+        shares = self._limits(gradient) / (self.high - self.low)
+        return unit_length(gradient.mul_(shares)).mul_(shares)
+
+    def _scaled(self, noise: Tensor, radii: Tensor) -> Tensor:
+        return noise * self._limits(noise)
+
+    def _nearest(self, x: Tensor, radii: Tensor) -> Projection:
+        """Distances are shares of each column's range."""
+        valid, scale = super()._nearest(x, radii), self._limits(x).square()
+
+        def project(points: Tensor) -> Tensor:
+            wanted, rounded = points - x, valid(points)
+            gain = (2 * wanted - (rounded - x)) * (rounded - x) / scale
+            return self._keep_best(x, rounded, gain.nan_to_num_(0.0), radii)
+
+        return project
+
+    def contains(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
+        return super().contains(x, points, radii) & (self.size(x, points) <= self.radii(x, radii))
+
+    def _random_values(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """Any category; and numbers at an end half of the time, as a tree's leaf may be between."""
+        shares, free = torch.empty_like(x).uniform_(generator=generator), list(self.categories)
+        spread = 2 * shares - 0.5
+        spread[:, free] = shares[:, free]
+        return torch.lerp(*self.ends(x), spread)
+
+    def with_room(
+        self, x: Tensor, points: Tensor, columns: list[int], radii: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A point that has used up its count comes once without each of its changes."""
+        changed = self._units(difference(x, points) != 0).any(1)
+        changed[:, own := self._members[1][columns[0]]] = False
+        undone = changed & (changed.sum(1) >= radii.floor())[:, None]
+        undone[:, own] = ~undone.any(1)
+        rows, units = undone.nonzero().unbind(1)
+        back = self._members[1].to(units) == units[:, None]
+        return rows, torch.where(back, x[rows], points[rows])
+
+    def value_ranges(self, x: Tensor, radii: Tensor) -> tuple[Tensor, Tensor]:
+        down, up = (difference(x.double(), end) for end in self.ends(x.double(), radii))
+        return down, up
+
+    def probe_steps(self, x: Tensor) -> Tensor:
+        return self._limits(x)
+
+    def _number_text(self, at: int) -> str:
+        down, up = self._table[:2, at].tolist()
+        return f"may {'move' if down and up else 'rise' if up else 'fall'}{self._span_text(at)}"
+
+    def describe(self) -> str:
+        return f"{self._limit_text()}: {self._columns_text()}"

@@ -1,6 +1,7 @@
 """The base of all threats, and that of the threats which limit a norm of the change.
 
-`x` is a batch of clean inputs; `points`, `change` and `gradient` are shaped like it.
+`x` is a batch of clean inputs; `points`, `change` and `gradient` are shaped like it. A missing
+value is NaN. It stays missing, and no other value becomes so.
 """
 
 from __future__ import annotations
@@ -32,6 +33,22 @@ def unit_length(gradient: Tensor) -> Tensor:
     gradient /= per_row(gradient.flatten(1).abs().amax(1).clamp_(min=tiny), gradient)
     length = torch.linalg.vector_norm(gradient.flatten(1), dim=1)
     return gradient.div_(per_row(length.clamp_(min=1), gradient))
+
+
+def missing(x: Tensor) -> Tensor | None:
+    """Which values are missing (NaN), if any are. Rows and series may lack some; pictures never."""
+    return x.isnan() if x.ndim <= 3 and x.sum().isnan() else None
+
+
+def difference(x: Tensor, points: Tensor) -> Tensor:
+    """The change from `x` to `points`, which is zero where a value is missing."""
+    return points - x if (gaps := missing(x)) is None else (points - x).masked_fill_(gaps, 0)
+
+
+def within(points: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Whether each point lies between these ends (batch × values), or is missing as they are."""
+    values = points.flatten(1)
+    return (((values >= low) & (values <= high)) | (values.isnan() & low.isnan())).all(1)
 
 
 def furthest(x: Tensor, reach: Tensor, side: int) -> Tensor:
@@ -169,12 +186,16 @@ class Threat(ThreatModel):
     def scales(self, x: Tensor) -> Tensor:
         """For each input, in float64, what `eps` is a multiple of."""
         if self.relative:
-            return self.norm(x.double())
+            return self.norm(x.double().nan_to_num(0.0))
         return torch.ones(len(x), dtype=torch.float64, device=x.device)
+
+    def size(self, x: Tensor, points: Tensor) -> Tensor:
+        """The norm of each change (batch), in float64."""
+        return self.norm(difference(x.double(), points.double()))
 
     def measured(self, x: Tensor, points: Tensor) -> Tensor:
         """The size of each change (batch), in the units of `eps`."""
-        sizes = self.norm(points.double() - x.double()) / self.scales(x)
+        sizes = self.size(x, points) / self.scales(x)
         return sizes.nan_to_num_(0.0, torch.inf)
 
     def meets_other_limits(self, x: Tensor, points: Tensor) -> Tensor | bool:
@@ -189,8 +210,15 @@ class Threat(ThreatModel):
         """The points, with each value inside its range."""
         return points.clamp(self.low, self.high)
 
+    def filled(self, x: Tensor) -> Tensor:
+        """The inputs, with some value of the range in place of each missing one."""
+        return torch.where(x.isnan(), self.clipped(torch.zeros_like(x)), x)
+
     def projection(self, x: Tensor, radii: Tensor | None = None) -> Projection:
         """A function that moves points into the threat around `x`, and may overwrite them."""
+        if (gaps := missing(x)) is not None:
+            inner = self.projection(filled := self.filled(x), radii)
+            return lambda points: inner(filled.where(gaps, points)).masked_fill_(gaps, torch.nan)
         nearest = self._nearest(x, self.radii(x, radii).to(x.dtype))
         if self.mask is None:
             return nearest
@@ -239,7 +267,9 @@ class Threat(ThreatModel):
         allowed = (points >= self.low) & (points <= self.high)
         if self.mask is not None:
             allowed &= self.mask.to(x.device) | (points == x)
-        small = self.norm(points - x.double()) <= self.radii(x, radii)
+        if (gaps := missing(x)) is not None:
+            allowed = torch.where(gaps, points.isnan(), allowed)
+        small = self.size(x, points) <= self.radii(x, radii)
         return allowed.flatten(1).all(1) & small & self.meets_other_limits(x, points)
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
@@ -280,8 +310,8 @@ class Threat(ThreatModel):
         """The furthest that each value can move down, and up, each batch × values in float64."""
         x, far = x.double(), 2 * (self.high - self.low)
         clip = self.projection(x, radii) if self.box else self.clipped
-        down, up = (self.apply_mask(clip(x + side * far) - x).flatten(1) for side in (-1, 1))
-        return down, up
+        down, up = (difference(x, clip(x + side * far)) for side in (-1, 1))
+        return self.apply_mask(down).flatten(1), self.apply_mask(up).flatten(1)
 
     def worst_change(self, slopes: Tensor, ends: Tensor, radii: Tensor) -> Tensor:
         """The allowed change whose product with `slopes` is lowest. It is shaped like a batch.
@@ -308,6 +338,12 @@ class Threat(ThreatModel):
     def choices(self) -> list[tuple[list[int], Tensor]]:
         """A table's columns, with the values to try in them (choices × columns)."""
         return []
+
+    def with_room(
+        self, x: Tensor, points: Tensor, columns: list[int], radii: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Points like these in which `columns` may change too, after the ascending rows of each."""
+        return torch.arange(len(x), device=x.device), points
 
     def within_data(self, lows: Tensor, highs: Tensor) -> Threat:
         """The threat for inputs with no range, given each value's extremes in the data."""

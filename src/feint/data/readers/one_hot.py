@@ -39,11 +39,13 @@ def find_groups(
 
     Columns that the user `listed` as categorical need less evidence.
     """
-    flags = {at: values[:, at] == 1 for at in columns if np.isin(values[:, at], (0, 1)).all()}
+    gaps = np.isnan(values)
+    binary = (gaps | (values == 0) | (values == 1)).all(0) & ~gaps.all(0)
+    flags = {at: values[:, at] == 1 for at in columns if binary[at]}
     strict, groups = _SIGNIFICANCE / max(1, len(flags)), list[Group]()
 
     def take(members: Sequence[int], unlikely: bool, named: bool) -> None:
-        full = sum(int(flags.pop(at).sum()) for at in members) == len(values)
+        full = bool(np.any([gaps[:, at] | flags.pop(at) for at in members], 0).all())
         meant = all(at in listed for at in members)
         sure = (unlikely and (full or named or meant)) or (full and meant)
         groups.append(Group(tuple(members), not full, sure))

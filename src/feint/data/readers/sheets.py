@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feint import limits
 from feint.errors import FeintError, explained, extra
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
-_MISSING = {"", "na", "n/a", "nan", "null", "#n/a", "?", "-"}
+#: What stands for a missing value in any column, and what does where no word is expected.
+NOT_AVAILABLE = {"", "na", "n/a", "nan", "null", "#n/a", "<na>"}
+MISSING = NOT_AVAILABLE | {"?", "-"}
 #: The delimiter is the one that splits most of so many lines into the same number of cells.
 _SNIFFED_LINES = 200
 
@@ -96,6 +99,11 @@ def _frame(path: Path, rows: list[list[str]]) -> pd.DataFrame:
     # The first column has no name where it is a saved index.
     keep = [at for at, name in enumerate(header) if name and not name.startswith("Unnamed: ")]
     for at, row in body.items():
+        if keep and len(row) <= keep[-1]:
+            raise FeintError(
+                f"Line {at} of {path} ends before the column {header[keep[-1]]}; give it a cell "
+                "for each column, empty where a value is missing, or remove it."
+            )
         if any(cell for place, cell in enumerate(row) if place and place not in keep):
             raise FeintError(
                 f"Line {at} of {path} has a value under no heading; name or remove it."
@@ -103,25 +111,33 @@ def _frame(path: Path, rows: list[list[str]]) -> pd.DataFrame:
     names = [header[at] for at in keep]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise FeintError(f"{path} has two columns called {repeated[0]}; rename one.")
-    cells = [[row[at] if at < len(row) else "" for at in keep] for row in body.values()]
+    cells = [[row[at] for at in keep] for row in body.values()]
     return extra("pandas", "tables").DataFrame(cells, index=list(body), columns=names, dtype=object)
+
+
+def _is_missing(column: pd.Series[Any]) -> pd.Series[bool]:
+    if column.dtype.kind in "biuf":
+        return column.isna()
+    return column.isna() | column.astype(str).str.lower().isin(MISSING)
 
 
 def require_filled(column: pd.Series[Any]) -> None:
     """Refuse a column with a missing value."""
-    missing = column.isna() | column.astype(str).str.lower().isin(_MISSING)
-    if missing.any():
+    if (missing := _is_missing(column)).any():
         raise FeintError(
             f"Row {column.index[missing][0]} has no value for {column.name}; fill it in, or "
             "remove the row."
         )
 
 
-def as_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
-    """The column as numbers, or None if it is text. A mixture is an error."""
-    require_filled(column)
-    numbers = _parse_numbers(column)
-    if numbers is not None and (infinite := np.isinf(numbers.to_numpy())).any():
+def as_numbers(column: pd.Series[Any]) -> NDArray[np.float64] | None:
+    """The column as numbers, NaN where missing, or None if it is text. A mixture is an error."""
+    present, numbers = ~_is_missing(column).to_numpy(), np.full(len(column), np.nan)
+    if present.any():
+        if (parsed := _parse_numbers(column[present])) is None:
+            return None
+        numbers[present] = parsed
+    if (infinite := np.isinf(numbers)).any():
         raise FeintError(
             f"Row {column.index[infinite][0]} has an infinite value for {column.name}; put a "
             "number in its place, or remove the row."

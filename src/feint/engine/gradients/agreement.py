@@ -27,7 +27,7 @@ def _chords(engine: Engine, threat: Threat, chord: Chord, x: Tensor, y: Tensor) 
     if chord == "downhill":
         direction = -engine.gradient(x, y, engine.margins(x, y).argmin(1))[1]
     ends = x.roll(len(x) // 2, 0) if chord == "across" else threat.step(x, x, direction)
-    change = threat.apply_mask(ends - x)
+    change = threat.apply_mask(ends - x).nan_to_num_(0.0)  # a value may be missing at either end
     change[:, [*threat.discrete.fixed, *threat.discrete.categories]] = 0
     return change
 

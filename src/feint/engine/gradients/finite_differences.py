@@ -52,7 +52,7 @@ class Differences(Engine):
             project = threat.projection(start)
             up, down = project(start + steps), project(start - steps)
             rise = self.margins(up, y[row]) - self.margins(down, y[row])
-            return rise.gather(1, wanted[row]) / (up - down).flatten(1).sum(1, keepdim=True)
+            return rise.gather(1, wanted[row]) / (up - down).flatten(1).nansum(1, keepdim=True)
 
         found = self._batches.map(torch.arange(len(points) * count, device=points.device), slopes)
         found = found.nan_to_num_(0, 0, 0).view(len(points), count, -1).mT

@@ -27,7 +27,8 @@ class Surrogate(nn.Module):
     def __init__(self, points: Tensor, outputs: int) -> None:
         super().__init__()
         rows = self._coarse(points)
-        self.register_buffer("mean", rows.mean(0))
+        self.register_buffer("mean", rows.nanmean(0).nan_to_num(0.0))
+        rows = torch.where(rows.isnan(), self.mean, rows)
         self.register_buffer("scale", rows.std(0, correction=0).clamp(min=1e-6))
         self.direct = nn.Linear(rows.shape[1], outputs)
         self.hidden, self.out = nn.Linear(rows.shape[1], _WIDTH), nn.Linear(_WIDTH, outputs)
@@ -41,7 +42,7 @@ class Surrogate(nn.Module):
         return x.flatten(1).float()
 
     def forward(self, x: Tensor) -> Tensor:
-        rows = (self._coarse(x) - self.mean) / self.scale
+        rows = ((self._coarse(x) - self.mean) / self.scale).nan_to_num(0.0)
         return self.direct(rows) + self.out(F.relu(self.hidden(rows)))
 
 

@@ -111,6 +111,8 @@ def rows(columns: Table | None, result: Result, shards: Iterable[Mapping[str, Te
     answers = dict(zip(result.indices.tolist(), result.answers.tolist(), strict=True))
 
     def cell(value: Any) -> str:
+        if value is None or value != value:  # it is missing
+            return ""
         return as_text(value) if isinstance(value, str) else repr(float(value)).removesuffix(".0")
 
     def lines() -> Iterator[list[str]]:

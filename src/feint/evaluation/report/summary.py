@@ -91,7 +91,11 @@ def panels(
 
 
 def _card(result: Result, exhibit: Exhibit) -> Card:
-    threat, row, change = result.threat, exhibit.row, exhibit.example - exhibit.original
+    threat, row, change = (
+        result.threat,
+        exhibit.row,
+        (exhibit.example - exhibit.original).nan_to_num(),
+    )
     size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
     largest = max(float(change.abs().max()), 1e-30)
     before, after = panels(result.class_name, exhibit, threat.bounds)

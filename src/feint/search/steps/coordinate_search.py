@@ -82,15 +82,17 @@ class CoordinateSearch:
     def _column(
         self, engine: Engine, batch: Batch, held: _State, columns: list[int], values: Tensor
     ) -> None:
-        def points(row: Tensor, value: Tensor) -> Tensor:
-            trial = held.points[row]
+        owners, bases = self.threat.with_room(batch.x, held.points, columns, batch.radii)
+
+        def points(base: Tensor, value: Tensor) -> Tensor:
+            trial, row = bases[base], owners[base]
             trial[:, columns] = values[value]
             return self.threat.projection(batch.x[row], batch.radii[row])(trial)
 
         def margins(pairs: Tensor) -> Tensor:
-            """For each pair of a row and a value, the margin of every target."""
-            row, value = pairs.unbind(1)
-            found = engine.margins(points(row, value), batch.y[row])
+            """For each pair of a point and a value, the margin of every target."""
+            base, value = pairs.unbind(1)
+            found = engine.margins(points(base, value), batch.y[owners[base]])
             return found.nan_to_num(-torch.inf, torch.inf, -torch.inf)
 
         every = torch.arange(len(batch), device=batch.x.device)
@@ -98,15 +100,15 @@ class CoordinateSearch:
         if (drops := self.drops.get(columns[0])) is not None:
             wanted = drops >= _WITHIN * held.margins.amin(1, keepdim=True)
             wanted[:, drops.topk(_MANY).indices] = True
-        row, value = (pairs := wanted.nonzero()).unbind(1)
-        found = self.batches.map(pairs, margins)
+        base, value = (pairs := wanted[owners].nonzero()).unbind(1)
+        row, found = owners[base], self.batches.map(pairs, margins)
 
         def best(by: Tensor) -> tuple[Tensor, Tensor]:
             """Each row's point and margins, for its value with the least of these."""
             order = by.argsort(stable=True)
             order = order[row[order].argsort(stable=True)]
             first = order[torch.searchsorted(row.contiguous(), every)]
-            return points(every, value[first]), found[first]
+            return points(base[first], value[first]), found[first]
 
         own = batch.targets[:, None]
         batch.points, batch.margins = best(found.amin(1))

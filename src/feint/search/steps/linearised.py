@@ -11,6 +11,7 @@ from feint.certify import integer_programs
 from feint.engine.engine import Engine
 from feint.goals import Goal
 from feint.search.batch import Batch, MarginTracker, Start
+from feint.threats.threat import difference
 
 #: The linearisation is followed this far, and the best of those points is kept.
 _SHARES = (1.0, 0.5, 0.2)
@@ -45,7 +46,7 @@ class EveryTarget:
             margins, slopes = self.differences.gradient(start[part], batch.y[part], targets)
             x, radii = (one[part].repeat_interleave(count, 0) for one in (batch.x, batch.radii))
             corners = threat.step(x, x, -slopes.flatten(0, 1), radii=radii).view_as(slopes)
-            expected = margins + (slopes * (corners - start[part, None])).flatten(2).sum(2)
+            expected = margins + (slopes * (corners - start[part, None])).flatten(2).nansum(2)
             best = expected.topk(min(_TARGETS, count), largest=False).indices
             ends.append(corners[torch.arange(len(part))[:, None], best])
         for end in torch.cat(ends).unbind(1):
@@ -103,7 +104,7 @@ class Balancing:
         margins, slopes = paired.gradient(batch.points, batch.y, targets)
         margins, slopes = margins.gather(1, targets).double(), slopes.flatten(2).double()
         down, up = batch.threat.value_ranges(batch.x, batch.radii)
-        made, room = (batch.points - batch.x).flatten(1), trust * (up - down)
+        made, room = difference(batch.x, batch.points).flatten(1), trust * (up - down)
         down, up = (down - made).clamp(-room, 0 * room), (up - made).clamp(0 * room, room)
         changes = torch.zeros_like(down)
         on_cpu = zip(margins.cpu(), slopes.cpu(), down.cpu(), up.cpu(), strict=True)

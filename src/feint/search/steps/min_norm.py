@@ -11,7 +11,7 @@ from feint.engine.engine import Engine
 from feint.search.batch import Batch, Tracker
 from feint.search.loop import descend
 from feint.search.steps.pgd import Descent
-from feint.threats.threat import per_row
+from feint.threats.threat import difference, per_row
 
 
 @dataclass(init=False)
@@ -30,7 +30,7 @@ class NormTracker(Tracker):
         self.noise, self.last = noise, batch.attach(_Last())
 
     def value(self, batch: Batch) -> Tensor:
-        self.last.sizes = batch.threat.norm(batch.points - batch.x)
+        self.last.sizes = batch.threat.norm(difference(batch.x, batch.points))
         self.last.fooled = self.margin(batch) < -self.noise
         return self.last.sizes.masked_fill(~self.last.fooled, torch.inf)
 

@@ -128,7 +128,7 @@ class FirstStep(Descent):
                 batch.margins.gather(1, batch.targets[:, None])[:, 0],
             )
             points = move(step)
-            rise = (points - batch.points).mul_(slope).flatten(1).sum(1) / engine.gain
+            rise = (points - batch.points).mul_(slope).flatten(1).nansum(1) / engine.gain
             tracker.predicted[batch.indices] = (
                 (own + rise).nan_to_num(torch.inf).to(tracker.predicted)
             )
