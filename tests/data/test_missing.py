@@ -84,6 +84,15 @@ def test_arrays_under_every_norm(norm, dual, closed):
         assert example.isnan().tolist() == np.isnan(X[at]).tolist()
 
 
+@pytest.mark.parametrize("knowledge", ["scores", "labels"])
+def test_outside_attackers(knowledge):
+    model = make_pipeline(SimpleImputer(), LogisticRegression()).fit(X, Y)
+    result = feint.audit(model, (X, Y), eps=0.4, knowledge=knowledge, queries=200, **QUICK)
+    assert result.robust.equal(feint.audit(model, (X, Y), eps=0.4, **QUICK).proved)
+    with pytest.raises(feint.FeintError, match="cannot work with missing values"):
+        feint.audit(model, (X, Y), eps=0.4, knowledge="transfer")
+
+
 def test_a_value_that_the_model_does_not_take_is_named():
     steps = make_column_transformer((SimpleImputer(), ["a"]), (StandardScaler(), ["b"]))
     model = make_pipeline(steps, LogisticRegression()).fit(FULL[["a", "b"]], Y)

@@ -116,7 +116,7 @@ def test_pandas_categories(model, name, tmp_path):
             np.testing.assert_array_equal(loaded.module.function(rows), model.predict(x))
             np.testing.assert_array_equal(trees.features(rows), trees.features(x))
         known = encoder_categories(loaded.estimator)  # XGBoost may lose the end of the last name
-        assert (known["town"][:4], known["plan"]) == (TOWNS[:4], ["30", "10", "20"])
+        assert (known["town"][:4], known["plan"]) == (TOWNS[:4], [30, 10, 20])
 
 
 def test_an_ordered_category_in_lightgbm():

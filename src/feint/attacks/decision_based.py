@@ -15,7 +15,7 @@ from feint.data.shards import as_inputs, as_tensor
 from feint.goals import Moved, TopK, Untargeted
 from feint.search.batch import Batch
 from feint.threats.lp import channel_axis
-from feint.threats.threat import per_row, unit_length
+from feint.threats.threat import difference, per_row, unit_length
 
 #: RayS tries a flip at this share of the best radius, and bisects to this relative width. Its first
 #: probe lies this share below the top.
@@ -47,7 +47,7 @@ class _Oracle:
             outputs = self.problem.runtime.model.output(points)
             answers[asked] = fooled = self.problem.goal.fooled(outputs, self.y[inputs])
             self.left[inputs] -= 1
-            sizes = self.threat.norm(points - self.x[inputs]).double()
+            sizes = self.threat.norm(difference(self.x[inputs], points)).double()
             nearer = (fooled & (sizes < self.sizes[inputs])).nonzero()[:, 0]
             self.points[inputs[nearer]], self.sizes[inputs[nearer]] = points[nearer], sizes[nearer]
             self.left[inputs[nearer[sizes[nearer] <= self._enough * (1 - 1e-6)]]] = 0
@@ -136,11 +136,11 @@ def hop_skip_jump(problem: Problem, *, queries: int = 5000, starts: Any = None) 
                 return
             x = ask.x[inputs]
             trial = pool[order[inputs, at]] if at < order.shape[1] else threat.sample(x, generator)
-            ask(inputs, threat.projection(x)(trial))
+            ask(inputs, threat.projection(x)(torch.where(trial.isnan(), x, trial)))
 
     def boundary(ask: _Oracle, inputs: Tensor, points: Tensor) -> Tensor:
         x, threat = ask.x[inputs], ask.threat
-        high, change = threat.norm(points - x), points - x
+        high = threat.norm(change := difference(x, points))
         low, whole = torch.zeros_like(high), high.clamp(min=1e-30)
 
         def at(radii: Tensor) -> Tensor:
@@ -160,7 +160,7 @@ def hop_skip_jump(problem: Problem, *, queries: int = 5000, starts: Any = None) 
         held, turn = ask.points.clone(), 0
         while len(inputs := ask.going()):
             turn, points = turn + 1, boundary(ask, inputs, held[inputs])
-            change = points - batch.x[inputs]
+            change = difference(batch.x[inputs], points)
             probe = per_row(torch.linalg.vector_norm(change.flatten(1), dim=1) / 8, points)
             samples, votes = int(_PROBES * math.sqrt(turn)), torch.zeros_like(probe)
             total, signed = torch.zeros_like(points), torch.zeros_like(points)
@@ -168,7 +168,7 @@ def hop_skip_jump(problem: Problem, *, queries: int = 5000, starts: Any = None) 
                 direction = unit_length(threat.apply_mask(_noise(points, problem.generator)))
                 trial = points.addcmul(direction, probe).clamp_(*threat.bounds)
                 side = per_row(ask(inputs, trial) * 2.0 - 1, points).to(points)
-                trial -= points
+                trial = difference(points, trial)
                 total, signed, votes = total.add_(trial), signed.addcmul_(trial, side), votes + side
             normal = signed - total * (votes / samples) * (votes.abs() < samples)
             lengths, held[inputs] = threat.norm(change) / math.sqrt(turn), points

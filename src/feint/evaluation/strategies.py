@@ -32,9 +32,11 @@ from feint.search.scheduler import SearchStats
 from feint.search.single_call import count_single_calls
 from feint.search.state import AttackState
 from feint.search.steps.adam_pgd import adam_search
-from feint.threats.threat import Threat
+from feint.threats.threat import Threat, missing
 
 _FLAGS = {"surrogates": "surrogate"}
+#: The knowledge and the kind of the methods that leave a missing value alone.
+_TAKE_MISSING = {("white", "within_radius"), ("scores", "within_radius"), ("labels", "min_norm")}
 
 
 @dataclass
@@ -156,6 +158,12 @@ class SingleMethod:
         self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, generator: torch.Generator,
         prepare_only: bool = False,
     ) -> Tensor:  # fmt: skip
+        info = METHODS[self.name].info
+        if missing(x) is not None and (info.knowledge, info.kind) not in _TAKE_MISSING:
+            raise FeintError(
+                f"{self.name} cannot work with missing values; fill them in, use the method pgd, "
+                "square or rays, or run a full audit."
+            )
         if self.knowledge != "white" and runtime.random:  # a query is one draw
             once = runtime.exact.pursuing(runtime.goal)
             once.model = replace(once.model, draws=1)
@@ -164,7 +172,7 @@ class SingleMethod:
         problem = Problem(
             self.name, runtime, threat, len(self.radii) == 1, x, y, generator, *switches
         )
-        METHODS[self.name].info.check(self.name, threat, problem.goal, problem.has_radius)
+        info.check(self.name, threat, problem.goal, problem.has_radius)
         return METHODS[self.name].run(problem, **self.settings)
 
     def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:

@@ -120,8 +120,10 @@ def encoder_categories(part: Any) -> dict[str, list[Any]]:
     if hasattr(part, "categories_") and hasattr(part, "feature_names_in_"):
         columns = zip(part.feature_names_in_, part.categories_, strict=False)
         return {name: values.tolist() for name, values in columns}
-    if boosters.library(part) and (known := boosters.categories(part)):
-        names = boosters.column_names(part)
+    if boosters.library(part):
+        fitted = not hasattr(part, "__sklearn_is_fitted__") or part.__sklearn_is_fitted__()
+        known = boosters.categories(part) if fitted and hasattr(part, "get_params") else {}
+        names = boosters.column_names(part) if known else []
         return {names[at]: [v for v in own if LOST not in str(v)] for at, own in known.items()}
     inner = vars(part).values() if hasattr(part, "get_params") else ()
     inner = part if isinstance(part, list | tuple) else inner

@@ -90,6 +90,11 @@ class Values(ScaledBox):
     def dual_bound(self, slopes: Tensor) -> Tensor:
         return super().dual_bound(slopes) * self._limits(slopes).max()
 
+    def widest(self, shape: tuple[int, ...]) -> float:
+        if self.limits is None or not self.limits.any():
+            return self.high - self.low
+        return (self.high - self.low) / float(self.limits[self.limits > 0].min())
+
     def check_radius(self, shape: tuple[int, ...]) -> None:
         if self.limits is None:
             super().check_radius(shape)
