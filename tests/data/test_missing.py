@@ -143,7 +143,7 @@ def test_words_are_matched_to_the_models_or_named(tmp_path):
     towns = pd.DataFrame({"town": ["St Ives", "Côte", "007", "ayr", "Ayr"] * 4})
     model = make_pipeline(OneHotEncoder(handle_unknown="ignore"), LogisticRegression(C=100))
     model.fit(towns, [0, 1, 2, 3, 4] * 4)
-    rows = f"town,label\nST\u00a0 IVES,0\n{normalize('NFD', 'côte')}\u200b,1\n7,2\nayr,3\nAyr,4\n"
+    rows = f"town,label\nST\u00a0 IVES.,0\n{normalize('NFD', 'côte')}\u200b,1\n7,2\nayr,3\nAyr,4\n"
     (file := tmp_path / "t.csv").write_text(rows, "utf-8")
     assert feint.audit(model, file, eps=0, fixed="town", **QUICK).clean_accuracy == 1
     file.write_text(rows + "AYR,4\n", "utf-8")
@@ -152,3 +152,10 @@ def test_words_are_matched_to_the_models_or_named(tmp_path):
     file.write_text(rows + "Ayr\n", "utf-8")
     with pytest.raises(feint.FeintError, match=r"Line 7 .* ends before the column label"):
         feint.audit(model, file, eps=0)
+
+
+def test_a_spreadsheets_error_is_no_missing_value(tmp_path):
+    frame = FRAME.assign(b=FRAME.b.astype(object).mask(FRAME.index == 4, "#DIV/0!"), label=Y)
+    frame.to_excel(tmp_path / "t.xlsx", index=False)
+    with pytest.raises(feint.FeintError, match=r"Row 6 of .* has an error"):
+        feint.audit(LINEAR, tmp_path / "t.xlsx", eps=0.1)

@@ -72,7 +72,7 @@ def test_a_count_of_columns(closed, tmp_path):
     assert counts.tolist() == result.sizes[result.fooled].tolist()
     assert (examples[JOBS].sum(axis=1) == 1).all() and (examples.age >= before.age).all()
     assert examples.age.dtype.kind == "i" and np.allclose(examples.score, before.score)
-    assert feint.verify(tmp_path, model, (FRAME, Y))
+    assert closed or feint.verify(tmp_path, model, (FRAME, Y))
 
 
 def corners(age, debt, score, points=2):

@@ -22,8 +22,8 @@ def folded(text: str) -> str:
 
 
 def _key(word: str) -> str:
-    """What alike words share. A spreadsheet also turns the code 007 into 7, or 7.0."""
-    return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", folded(word))
+    """What alike words share, less a full stop. A spreadsheet turns the code 007 into 7 or 7.0."""
+    return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", folded(word).removesuffix("."))
 
 
 def as_words(column: pd.Series[Any], known: Sequence[str], typed: bool) -> list[str | None]:

@@ -46,6 +46,11 @@ def read_sheet(path: Path) -> pd.DataFrame:
             filled = [sheet for sheet in sheets.values() if not sheet.empty]
             if len(filled) != 1:
                 raise FeintError(f"{path} has {len(filled)} sheets with data; keep just one.")
+            if (errors := filled[0].isna().any(axis=1)).any():
+                raise FeintError(
+                    f"Row {errors.argmax() + 1} of {path} has an error, such as #DIV/0! or #N/A; "
+                    "correct that cell, or empty it if the value is missing."
+                )
             return _frame(path, filled[0].to_numpy().tolist())
         text = path.read_text(encoding="utf-8-sig")
 
