@@ -112,7 +112,8 @@ def generated() -> Outcome:
         model, (x, y), eps = strength.subject(seed)
         found = audit(model, (x[:100], y[:100]), eps=[eps / 4, eps], effort="quick")
         sizes, rows = found.sizes.where(found.fooled, torch.inf).sort()
-        rows = rows[sizes.isfinite()][:_NARROWEST]
+        if not len(rows := rows[sizes.isfinite()][:_NARROWEST]):
+            continue
         proofs, state = _set_up(model, (x[rows], y[rows]), eps, "quick")
         if proofs.encoding is not None:
             state.radii = found.sizes[rows]

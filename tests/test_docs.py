@@ -16,6 +16,7 @@ import sklearn.datasets
 import skops.io
 import soundfile
 import torch
+import xgboost
 import yaml
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
@@ -97,6 +98,8 @@ def project(tmp_path, monkeypatch, offline):
     loans = pd.DataFrame({"age": rng.integers(20, 70, 40), "town": rng.integers(3, size=40)})
     skops.io.dump(LogisticRegression().fit(loans, loans.age > 45), "model.skops")
     loans.assign(repaid=(loans.age > 45).astype(int)).to_csv("loans.csv", index=False)
+    boosted = xgboost.XGBClassifier(n_estimators=3, n_jobs=1).fit(loans, loans.age > 45)
+    boosted.save_model("xgboost.json")
     plan = api.TrainingPlan  # a budget of minutes becomes one epoch
     monkeypatch.setattr(
         api, "TrainingPlan", lambda threat, _, __, *rest: plan(threat, None, 1, *rest)

@@ -1,11 +1,17 @@
 """Each method does what its paper does, judged by closed forms and by its authors' code."""
 
+from functools import partial
+
+import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import make_classification
+from sklearn.linear_model import LogisticRegression
 from small_models import Wrapped, digits, trained
 from torch import nn
 from truth import linear_problem, worst_margins
 
+import feint
 from feint import attacks
 
 
@@ -90,3 +96,12 @@ def test_a_quantity_is_pushed_the_way_that_it_goes_furthest(name, outputs):
     tolerance = float(reach.sort().values[59:61].mean())
     points = attacks.METHODS[name](model, x, eps=0.2, tolerance=tolerance)
     assert torch.equal((model(points) - model(x)).abs().amax(1) > tolerance, reach > tolerance)
+
+
+def test_rays_closes_in_on_a_table_from_far_away():
+    x, y = make_classification(100, 30, random_state=0)
+    table = pd.DataFrame(x).add_prefix("c")
+    audit = partial(feint.audit, LogisticRegression().fit(table, y), table.assign(label=y))
+    exact, outside = audit(eps="0.3sd"), audit(eps="0.3sd", knowledge="labels", queries=1000)
+    assert exact.robust.equal(exact.proved)
+    assert outside.fooled.sum() >= 0.9 * exact.fooled.sum() > 10

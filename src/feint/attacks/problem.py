@@ -100,7 +100,7 @@ class Problem:
 
     @property
     def unbounded(self) -> Threat:
-        return replace(self.threat, eps=self.threat.widest(self.x.shape[1:]))
+        return replace(self.threat, eps=self.threat.far_radius(self.x.shape[1:]))
 
     def engine(self, passes: int, exact: bool = False) -> Engine:
         """Where to spend so many passes on each input. If `exact`, in the model's own precision."""

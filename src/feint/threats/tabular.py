@@ -208,6 +208,9 @@ class Columns(Tabular, ScaledBox):
     def widest(self, shape: tuple[int, ...]) -> float:
         return self.eps
 
+    def far_radius(self, shape: tuple[int, ...]) -> float:
+        return 64 * self.eps  # a table has no edge at which every row is fooled
+
     def check_radius(self, shape: tuple[int, ...]) -> None:
         """Each column's radius was checked against that column."""
 

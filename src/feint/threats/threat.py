@@ -362,6 +362,10 @@ class Threat(ThreatModel):
         """The radius that lets any input of this shape become any other."""
         return float(self.norm(torch.full((1, *shape), self.high - self.low, dtype=torch.float64)))
 
+    def far_radius(self, shape: tuple[int, ...]) -> float:
+        """The radius from which an attack that sees only labels closes in."""
+        return self.widest(shape)
+
     def check_radius(self, shape: tuple[int, ...]) -> None:
         """Refuse a radius that would let any input of this shape become any other."""
         if self.eps >= self.widest(shape) and self.mask is None and not self.relative:
