@@ -78,8 +78,8 @@ class Table:
 
 def find_column(names: Sequence[str], wanted: str, option: str) -> str:
     """The column with this name, in any letter case, spacing or Unicode form if no other fits."""
-    alike = [name for name in names if folded(name) == folded(wanted)]
-    found = [name for name in alike if name == wanted] or alike
+    found = [name for name in names if name == wanted]
+    found = found or [name for name in names if folded(name) == folded(wanted)]
     if not found:  # LightGBM saves a space in a name as an underscore
         found = [name for name in names if name.replace(" ", "_") == wanted]
     if len(found) != 1:
