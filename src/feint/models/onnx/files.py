@@ -58,7 +58,10 @@ def read(path: Path) -> ModelProto:
 
 def _session(proto: ModelProto, path: Path) -> Any:
     options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
+    # Threads add up trees in parts, so that a tie of votes would round one way or the other.
+    trees = any(node.op_type.startswith("TreeEnsemble") for node in proto.graph.node)
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1 if trees else torch.get_num_threads()
     with explained(f"ONNX Runtime cannot load {path}", "export it again"):
         return onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
