@@ -188,7 +188,7 @@ class Result(Reportable):
 
     def proved_at(self, radius: float) -> Tensor:
         """Whether each input is proved robust at this radius."""
-        return self.proved_radii >= radius if radius else self.clean
+        return self.proved_radii >= radius if radius else self.clean & (self.sizes > 0)
 
     @property
     def proved_curve(self) -> dict[float, float]:
