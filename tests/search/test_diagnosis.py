@@ -146,7 +146,8 @@ def test_a_closed_function_with_a_hidden_gate_is_unsettled():
 def test_steps_of_a_closed_function_never_pass(model):
     x, y = make_moons(300, noise=0.3, random_state=0)
     model.fit(x[40:], y[40:])
-    result = audit(model, (x[:40], y[:40]), eps=0.2, fail_under=5, effort="quick")
+    options = {"eps": 0.2, "input_range": (-4, 4), "fail_under": 5, "effort": "quick"}
+    result = audit(lambda rows: model.predict_proba(rows), (x[:40], y[:40]), **options)
     assert result.verdict == "inconclusive" and "jump" in result.doubts[0]
 
 
@@ -214,7 +215,8 @@ def test_an_outsider_with_a_sound_attack_can_pass():
 def test_a_curve_is_unsettled_at_its_smaller_radii_too():
     x, y = make_moons(200, noise=0.2, random_state=0)
     model = GradientBoostingClassifier(n_estimators=10).fit(x, y)
-    result = audit(model, (x[:20], y[:20]), eps=[0.1, 3.0], effort="quick")
+    options = {"eps": [0.1, 3.0], "input_range": (-4, 4), "effort": "quick"}
+    result = audit(lambda rows: model.predict_proba(rows), (x[:20], y[:20]), **options)
     assert not result.robust.any() and result.curve[0.1] > 0.5
     assert result.verdict == "inconclusive"
 

@@ -222,7 +222,9 @@ class ShardEvaluator:
                         radii = searched.radii or [self.threat.eps]
                         self.proofs(state.x, state.y).prove_curve(state, radii)
                     if self._simplifies:
-                        simplify(state, self.batch_size)
+                        simplify(
+                            state, self.search.radii, searched.radii, self.trees, self.batch_size
+                        )
                     findings = searched
             except KeyboardInterrupt:
                 self.runtime.journal.flush()

@@ -61,6 +61,8 @@ class ShardLoop:
     interrupted: bool = False
     #: Why the model was not searched, if it was not.
     setup_fault: str | None = None
+    #: How many inputs have lost their proofs.
+    _withdrawn: int = 0
 
     def search(self, stream: Iterable[Shard]) -> None:
         """Search each shard in order, until all are finished or one is not."""
@@ -160,7 +162,17 @@ class ShardLoop:
 
     def _unsettled(self) -> Counter[Cause]:
         """How many inputs are unsettled at any radius, by cause."""
-        return sum((Counter(found.causes) for found in self.findings), Counter())
+        counts = sum((Counter(found.causes) for found in self.findings), Counter[Cause]())
+        counts["misread"] += self._withdrawn
+        return +counts
+
+    def _withdraw_proofs(self, columns: dict[str, Tensor]) -> None:
+        """Once a model has gone against its trees in any shard, no proof on them counts."""
+        if any("misread" in found.causes for found in self.findings):
+            doubted = (columns["proved_radii"] > 0) & ~columns["exempt"]
+            self._withdrawn = int(doubted.sum())
+            columns["unsettled"] |= columns["proved"] & doubted
+            columns["proved"][doubted], columns["proved_radii"][doubted] = False, 0
 
     def _search_doubts(self) -> list[str]:
         """Why the search cannot vouch for some inputs, and what would settle them."""
@@ -189,9 +201,7 @@ class ShardLoop:
         evaluator, accumulator = self.evaluator, self.accumulator
         source, task, runtime = evaluator.source, evaluator.task, evaluator.runtime
         columns, given = accumulator.columns(), evaluator.search.radii
-        if self._unsettled()["misread"]:  # in any shard
-            columns["unsettled"] |= columns["proved"]
-            columns["proved"][:], columns["proved_radii"][:] = False, 0
+        self._withdraw_proofs(columns)
         search: SearchRecord = {
             "ran_on": runtime.path,
             "gradients": runtime.gradients,

@@ -52,6 +52,9 @@ class FullSearch:
     trees: ExactTrees | None = None
     _typical: float = 0.0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"trees": None}  # a worker prepares its own
+
     @property
     def noisy(self) -> bool:
         """Whether it tries random noise first."""
@@ -88,6 +91,8 @@ class FullSearch:
                 state.proved_radii.zero_()
                 self._prepare_search(state.runtime, state.threat, state.x, state.y)
                 state.runtime.diagnosis.cause = "misread"
+                # The other shards' proofs fall too, even if no input of this one is left.
+                state.causes["misread"] = torch.zeros_like(state.alive)
         if len(self.radii) == 1:
             findings = search_radius(state, self.effort, calibration)
         else:

@@ -23,6 +23,8 @@ from feint.threats.threat import Threat
 _NAME = "exact search"
 #: For a curve with no radii: the halvings that place each row, and the octaves that they cover.
 _HALVINGS, _OCTAVES = 7, 14
+#: So many units in the last place of a change are sure to show in its size.
+_PLACES = 4
 
 
 @dataclass
@@ -53,14 +55,17 @@ class ExactTrees:
             self._place(state)
             curve = curve or round_radii(state.sizes(), state.threat)
         undecided = torch.zeros_like(state.alive)
-        for radius in sorted({*curve, state.threat.eps}):
-            rows = (state.correct & state.open & (state.sizes() > radius)).nonzero()[:, 0]
-            proved = self.decide(state, rows, state.threat.scales(state.x[rows]) * radius)
+        rows = (state.correct & state.open).nonzero()[:, 0]
+        for radius in (steps := sorted({*curve, state.threat.eps})):
+            own = state.threat.scales(state.x[rows]) * radius
+            proved = self.decide(state, rows, own, share=1 / len(steps))
             state.proved_radii[rows[proved]] = radius
-            undecided[rows[~proved & (state.sizes()[rows] > radius)]] = True
+            # A proof settles the smaller radii too.
+            undecided[rows] = ~proved & (undecided[rows] | _standing(state, rows, own))
         state.prove(rows[proved])
         state.prove((~state.open).nonzero()[:, 0])
-        state.doubt("solver", undecided := undecided & ~state.proved)
+        _lengthen_to_proofs(state)
+        state.doubt("solver", undecided)
         return SearchStats(
             remaining=None if undecided.any() else 0.0, radii=curve * (len(radii) != 1)
         )
@@ -77,11 +82,14 @@ class ExactTrees:
             low, high = low.where(found, middle), middle.where(found, high)
 
     def decide(
-        self, state: AttackState, rows: Tensor, radii: Tensor, quick: bool = False
+        self, state: AttackState, rows: Tensor, radii: Tensor, quick: bool = False, share: float = 0
     ) -> Tensor:
-        """Whether each row is proved at its radius. Any smaller example goes into the state."""
+        """Whether each row is proved at its radius. Any smaller example goes into the state.
+
+        If `quick`, only the cheapest bounds are used. `share` is this call's part of the progress.
+        """
         proved = torch.zeros_like(rows, dtype=torch.bool)
-        if not len(at := (state.sizes()[rows] > radii).nonzero()[:, 0]):
+        if not len(at := _standing(state, rows, radii).nonzero()[:, 0]):
             return proved
         rows, radii = rows[at], radii[at]
         x, y, runtime = state.x[rows], state.y[rows], state.runtime
@@ -103,23 +111,51 @@ class ExactTrees:
         if boxes.counted:
             decider.change_greedily(boxes_at)
         if not (quick and boxes.counted):
-            decider.bound(1 if quick else 3)
+            decider.bound(quick)
+        if not (quick or boxes.counted):
+            decider.change_greedily(boxes_at)
 
         def solve(row: int) -> tuple[Tensor, ...]:
             decider.solve(row, self.nodes)
             flags = torch.tensor([decider.fooled[row], decider.safe[row].all()])
             return flags, points[row], after[row]
 
-        for done, row in enumerate(left := [] if quick else decider.open_rows().tolist()):
+        for row in (left := [] if quick else decider.open_rows().tolist()):
             flags, points[row], after[row] = runtime.once(
                 rows[[row]], state.generator, partial(solve, row)
             )
             decider.fooled[row], safe = flags.tolist()
             decider.safe[row] |= safe
-            state.proof_share = (done + 1) / len(left)
+            state.proof_share = min(state.proof_share + share / len(left), 1)
             state.on_batch(state)
         fooled = torch.from_numpy(np.flatnonzero(decider.fooled)).to(rows)
         state.points[rows[fooled]], state.after[rows[fooled]] = points[fooled], after[fooled]
         state.mark_fooled(rows[fooled][state.alive[rows[fooled]]], state.points, state.after, _NAME)
         proved[at] = torch.from_numpy(decider.proved).to(proved)
         return proved
+
+    def single_changes(self, x: Tensor, y: Tensor, radii: Tensor) -> Tensor:
+        """Each input after the change of one column that comes nearest to fooling the trees."""
+        encoding, boxes = self.encoding, self.encoding.boxes(x, radii)
+        decider = Decider(encoding.forest, boxes, encoding.margins(y), lambda rows, _: rows < 0)
+        return encoding.inputs(x, boxes.own, decider.best_changes(np.arange(len(x)), boxes)[1])
+
+
+def _standing(state: AttackState, rows: Tensor, radii: Tensor) -> Tensor:
+    """Whether each row has no example within its radius yet."""
+    return state.alive[rows] | ~state.threat.contains(state.x[rows], state.points[rows], radii)
+
+
+def _lengthen_to_proofs(state: AttackState) -> None:
+    """An example just outside a proved radius may have a size that rounds to it. Move it on."""
+    radii = state.proved_radii
+    if not len(rows := ((radii > 0) & (radii >= state.sizes())).nonzero()[:, 0]):
+        return
+    x, found, threat = state.x[rows], state.points[rows], state.threat
+    longer = found + (found - x) * _PLACES * torch.finfo(x.dtype).eps
+    points = threat.round_inside(x, longer, state.radii[rows])
+    outputs = state.runtime.judge(points)[0]
+    good = state.runtime.goal.fooled(outputs, state.y[rows])
+    good &= threat.contains(x, points, state.radii[rows])
+    state.points[rows[good]], state.after[rows[good]] = points[good], outputs[good]
+    radii[radii >= state.sizes()] = 0

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +23,11 @@ _LEAVES = 2**16
 _ROUNDS = (10, True), (15, False), (60, False)
 #: How often the solver may reach leaves that are a tie within rounding, and do not fool the model.
 _TIES = 12
-#: A program of so many leaves gets its budget of branches. A larger one gets fewer, down to one.
+#: A program of so many leaves gets its budget of branches. A larger one gets fewer, or none.
 _USUAL_LEAVES = 500
+#: Where changes are counted: the sets of variables that cost as much as a branch, and the sets
+#: that are decided at once.
+_SETS_FOR_A_BRANCH, _SETS = 5, 512
 
 
 class Margins(NamedTuple):
@@ -33,6 +38,9 @@ class Margins(NamedTuple):
     offset: Floats
     needed: int
 
+    def pick(self, rows: Integers) -> Margins:
+        return Margins(self.ahead[rows], self.behind[rows], self.offset[rows], self.needed)
+
 
 class Misread(Exception):
     """The model did not do what its trees say."""
@@ -40,6 +48,8 @@ class Misread(Exception):
 
 #: Whether the model is fooled on these rows with these values (rows × variables).
 Judge = Callable[[Integers, Floats], Flags]
+#: The boxes of these rows, as they are with these values.
+BoxesAt = Callable[[Integers, Floats], Boxes]
 
 
 @dataclass
@@ -73,6 +83,8 @@ class Decider:
         self._varying = np.zeros(
             (*goal.ahead.shape, (len(forest.ensemble.roots) + 7) // 8), np.uint8
         )
+        #: The relaxation's best point for each row, and by how much it falls short.
+        self._nearest, self._reached = boxes.own.copy(), np.full(len(boxes), np.inf)
         #: A margin above this is safe. One within `forest.rounding` of zero is left to the model.
         self._levels = np.full_like(self._fixed, forest.rounding)
         self._ties = forest.quantum > 0 and not goal.offset.any()
@@ -86,37 +98,55 @@ class Decider:
     def open_rows(self) -> Integers:
         return np.flatnonzero(~self.proved & ~self.fooled)
 
-    def change_greedily(self, boxes_at: Callable[[Integers, Floats], Boxes]) -> None:
-        """Where changes are counted, make the best single one again and again.
+    def best_changes(self, rows: Integers, boxes: Boxes) -> tuple[Floats, Floats]:
+        """For these rows in these boxes, the change of one variable that comes nearest the goal.
 
-        That is exact for a single change. `boxes_at` gives the boxes of rows with other values.
+        Returns by how much each is sure to fall short, and the rows' values after it.
         """
-        points, rows = self.boxes.own.copy(), np.flatnonzero(self.boxes.most > 0)
-        excess = np.full(len(points), np.inf)
+        excess, points = np.empty(len(rows)), boxes.own.copy()
+        for part, done in _adapting(np.arange(len(rows))):
+            owners, variables, values, scores = single_changes(self.forest, boxes[part])
+            at = rows[part][owners]
+            ahead, behind = (np.take_along_axis(scores, side[at], 1) for side in self.goal[:2])
+            over = ahead - behind + self.goal.offset[at] - self._levels[at]
+            over = np.sort(np.where(self.safe[at], np.inf, over))[:, self.goal.needed - 1]
+            best = np.lexsort((over, owners))[starts_of(owners)]
+            excess[part], points[part, variables[best]] = over[best], values[best]
+            done(4 * len(over) + len(part) * len(self.forest.ensemble.roots))
+        return excess, points
+
+    def change_greedily(self, boxes_at: BoxesAt) -> None:
+        """Make the best single change again and again, while that helps.
+
+        Where changes are counted, it starts from the row itself, and is exact for a single one.
+        Otherwise it starts from the relaxation's best point.
+        """
+        points, rows = (
+            (self.boxes.own if self.boxes.counted else self._nearest).copy(),
+            self.open_rows(),
+        )
+        excess, rows = np.full(len(points), np.inf), rows[self.boxes.most[rows] > 0]
         for step in range(1, self.boxes.most.max() + 1):
-            boxes, before = boxes_at(rows, points[rows]), excess[rows]
-            for part, done in _adapting(np.arange(len(rows))):
-                owners, variables, values, scores = single_changes(self.forest, boxes[part])
-                at = rows[part][owners]
-                ahead, behind = (np.take_along_axis(scores, side[at], 1) for side in self.goal[:2])
-                over = ahead - behind + self.goal.offset[at] - self._levels[at]
-                over = np.sort(np.where(self.safe[at], np.inf, over))[:, self.goal.needed - 1]
-                best = np.lexsort((over, owners))[starts_of(owners)]
-                excess[at[best]], points[at[best], variables[best]] = over[best], values[best]
-                done(4 * len(over))
+            if not len(rows):
+                return
+            before = excess[rows]
+            excess[rows], points[rows] = self.best_changes(rows, boxes_at(rows, points[rows]))
             if len(low := rows[excess[rows] <= 0]):
                 self.fooled[low] = self.judge(low, points[low])
-            if step == 1:
+            if step == 1 and self.boxes.counted:
                 self.safe[rows[(self.boxes.most[rows] == 1) & (excess[rows] > 0)]] = True
-            going = (self.boxes.most[rows] > step) & (excess[rows] < before) & ~self.fooled[rows]
-            if not len(rows := rows[going]):
-                return
+            going = (
+                (self.boxes.most[rows] > step)
+                & (excess[rows] < before - self.forest.rounding)
+                & ~self.fooled[rows]
+            )
+            rows = rows[going]
 
-    def bound(self, rounds: int = len(_ROUNDS)) -> None:
-        """Settle what can be settled for all rows at once."""
+    def bound(self, quick: bool = False) -> None:
+        """Settle what can be settled for all rows at once; if `quick`, in one round."""
         for rows, done in _adapting(self.open_rows()):
             done(self._extremes(rows))
-        for steps, nearest in _ROUNDS[:rounds]:
+        for steps, nearest in _ROUNDS[:1] if quick else _ROUNDS:
             rows = self.open_rows()
             wanted = ~self.safe[rows]
             if nearest:
@@ -164,30 +194,64 @@ class Decider:
     def _relax(
         self, rows: Integers, margins: Integers, steps: int
     ) -> tuple[Integers, Floats, Floats]:
-        """Returns the rows on which a margin fell far enough, how far, and their points."""
+        """Returns the rows, how far above its level each margin stayed, and their points."""
         sums = self._sums(rows, margins[:, None])
         bounds, reached, states = relax(sums.choices, sums.values[:, 0], steps)
         fixed, levels = self._fixed[rows, margins], sums.levels[:, 0]
         self._bounds[rows, margins] = np.maximum(self._bounds[rows, margins], fixed + bounds)
         self.safe[rows, margins] |= bounds > levels
-        low = reached <= levels
-        return rows[low], (fixed + reached)[low], sums.points(states)[low]
+        return rows, reached - levels, sums.points(states)
 
-    def _try(self, rows: Integers, margins: Floats, points: Floats) -> None:
-        """Let the model judge each row's point with the lowest margin."""
-        order = np.lexsort((margins, rows))
-        if len(best := order[starts_of(rows[order])]):
+    def _try(self, rows: Integers, excess: Floats, points: Floats) -> None:
+        """Keep each row's best point, and let the model judge it if it may be enough."""
+        order = np.lexsort((excess, rows))
+        best = order[starts_of(rows[order])]
+        better = best[excess[best] < self._reached[rows[best]]]
+        self._nearest[rows[better]], self._reached[rows[better]] = points[better], excess[better]
+        if len(best := best[excess[best] <= 0]):
             self.fooled[rows[best]] = fooled = self.judge(rows[best], points[best])
-            if self.goal.needed == 1 and (margins[best][~fooled] < -self.forest.rounding).any():
+            sure = excess[best] < -self._levels[rows[best]].max(1) - self.forest.rounding
+            if self.goal.needed == 1 and (sure & ~fooled).any():
                 raise Misread
 
     def solve(self, row: int, nodes: int) -> None:
         """Settle one row by integer programs of at most about so many branches each."""
+        if self.boxes[row : row + 1].counted:
+            tested = np.unique(self.forest.variable[self.forest.ensemble.left >= 0])
+            free = tested[~self.boxes.pinned[row, tested]].tolist()
+            most = min(int(self.boxes.most[row]), len(free))
+            if math.comb(len(free), most) <= _SETS_FOR_A_BRANCH * nodes:
+                self._try_each_set(row, combinations(free, most), nodes)
+                return
         left = np.flatnonzero(~self.safe[row])
         left = left[np.argsort(self._bounds[row, left], kind="stable")]
         for margins in left[:, None] if self.goal.needed == 1 else [left]:
             if not self.fooled[row] and self._impossible(row, margins, nodes):
                 self.safe[row, margins] = True
+
+    def _try_each_set(self, row: int, sets: Iterator[tuple[int, ...]], nodes: int) -> None:
+        """Decide a row for each set of variables that may change. Each is a box of few sides."""
+        examples, proved = list[Floats](), True
+
+        def judge(rows: Integers, points: Floats) -> Flags:
+            examples.extend(points[fooled := self.judge(np.full_like(rows, row), points)])
+            return fooled
+
+        while not examples and len(some := np.array(list(islice(sets, _SETS)), np.intp)):
+            boxes = self.boxes[rows := np.full(len(some), row)]
+            pinned = np.ones_like(boxes.pinned)
+            np.put_along_axis(pinned, some, False, 1)
+            boxes = replace(boxes, pinned=pinned, most=np.full(len(some), pinned.shape[1]))
+            each = Decider(self.forest, boxes, self.goal.pick(rows), judge)
+            each.safe |= self.safe[row]
+            each.bound()
+            for one in each.open_rows().tolist():
+                if not examples:
+                    each.solve(one, nodes)
+            proved &= bool(each.proved.all())
+        if examples:  # the judge keeps the last point that it saw
+            self.fooled[[row]] = self.judge(np.array([row]), examples[0][None])
+        self.safe[row] |= proved
 
     def _impossible(self, row: int, margins: Integers, nodes: int) -> bool:
         """Whether these margins are shown never to fool the model."""

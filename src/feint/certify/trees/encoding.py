@@ -26,6 +26,10 @@ from feint.threats.threat import Threat
 _PROBES = 256
 #: Past this lead, a model's probabilities may no longer show a change of its scores.
 _SATURATED = 8
+#: How far an output may be rounded after its link, as a share of its size.
+_OUTPUT_ROUNDING = 2.0**-22
+#: Stands for a limit that the link puts out of reach.
+_NEVER = 1e300
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,7 @@ class TreeEncoding:
         free = set(threat.discrete.categories)
         choices = [one for one in threat.choices() if one[0] and one[0][0] in free]
         categories = [Category(columns, values, values[:, :0]) for columns, values in choices]
-        sample = x.flatten(1).nan_to_num(nan=0.0)[:1].numpy()
+        sample = x.flatten(1)[:1].numpy()
         moves = (
             np.ones(sample.shape[1], bool)
             if threat.mask is None
@@ -74,7 +78,13 @@ class TreeEncoding:
         try:
             with explained("The model's steps fail on values within the threat", "give --range"):
                 forest = Forest(
-                    trees, features, sample, (low, high), tables, threat.discrete.integers
+                    trees,
+                    features,
+                    sample,
+                    (low, high),
+                    tables,
+                    threat.discrete.integers,
+                    goal.votes,
                 )
         except NotOrdered as column:
             raise Unreadable(
@@ -89,9 +99,8 @@ class TreeEncoding:
         flat, (low, high) = x.flatten(1), self.threat.ends(x, radii)
         own, pinned = [flat.double()], [~(low < high)]
         for one in self.categories:
-            missing = flat[:, one.columns].isnan().any(1)
             own.append(one.current(flat.double().nan_to_num())[:, None].double())
-            pinned.append((missing | one.held(flat, self.threat))[:, None])
+            pinned.append((pinned[0][:, one.columns].all(1) | one.held(flat, self.threat))[:, None])
         lows, highs = (torch.cat([end.double(), *own[1:]], 1).numpy() for end in (low, high))
         most = self.threat.most_changed(radii)
         counts = np.full(len(x), lows.shape[1]) if most is None else most.numpy()
@@ -113,12 +122,16 @@ class TreeEncoding:
         ensemble = self.forest.ensemble
         pairs = self.goal.score_pairs(y.cpu(), count := len(ensemble.base))
         assert pairs is not None
-        ahead, behind, offset = (part.numpy() for part in pairs[:3])
+        ahead, behind, offset = (
+            pairs.ahead.numpy(),
+            pairs.behind.numpy(),
+            pairs.offset.double().numpy(),
+        )
         if ensemble.link is not None:  # an offset is then a limit on a quantity
             side = np.where(ahead == count, 1, -1)
-            with np.errstate(all="ignore"):
-                offset = np.nan_to_num(side * ensemble.link(side * offset), nan=1e300)
-        return Margins(ahead, behind, offset.astype(float), pairs.needed)
+            offset = offset - _OUTPUT_ROUNDING * np.abs(offset)
+            offset = (side * ensemble.link(side * offset)).clip(-_NEVER, _NEVER)
+        return Margins(ahead, behind, offset, pairs.needed)
 
     def check(
         self, x: Tensor, radii: Tensor, outputs: Callable[[Tensor], Tensor], ranks: bool
@@ -156,7 +169,9 @@ class TreeEncoding:
         """The first `probes` rows lie just below a threshold, and the next just above it."""
         link, rounding = self.forest.ensemble.link, self.forest.rounding
         if not self.goal.votes:
-            return bool((np.abs(ours - (link(theirs) if link else theirs)) <= rounding).all())
+            ends = (theirs + side * _OUTPUT_ROUNDING * np.abs(theirs) for side in (-1, 1))
+            low, high = map(link, ends) if link else ends
+            return bool(((ours >= low - rounding) & (ours <= high + rounding)).all())
         leads = ours.max(1, keepdims=True) - ours
         below, above = slice(probes), slice(probes, 2 * probes)
         shown = leads.max(1)[below] < _SATURATED

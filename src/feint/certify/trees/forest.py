@@ -19,6 +19,8 @@ from feint.models.trees.ensemble import Flags, Floats, Integers, Trees
 _TABLE_VALUES = 2**20
 #: Shares of a vote with this denominator add up without rounding.
 _SHARES = 64
+#: Scores that are closer than this may have the same probability in float32.
+_SQUASHING = 1e-6
 
 
 #: Columns, and the rows of values (choices × columns) of which they take one.
@@ -35,7 +37,7 @@ def spans(starts: Integers, counts: Integers) -> Integers:
 
 
 class Forest:
-    """For rows like `sample` (1 × columns, with nothing missing), and the columns that can move."""
+    """For rows like `sample` (1 × columns), and the columns that can move."""
 
     def __init__(
         self,
@@ -45,8 +47,12 @@ class Forest:
         ranges: tuple[NDArray[Any], NDArray[Any]],
         categories: Sequence[Category],
         whole: Sequence[int],
+        squashed: bool,
     ) -> None:
-        """`ranges` has each column's lowest and highest value, which are equal if it is fixed."""
+        """`ranges` has each column's lowest and highest value, which are equal if it is fixed.
+
+        `squashed` says that scores may become probabilities, which hide the least differences.
+        """
         self.ensemble = ensemble = trees.ensemble
         self.features, self.categories, self._sample = features, categories, sample
         self.columns = count = sample.shape[1]
@@ -69,16 +75,16 @@ class Forest:
         self._find_thresholds(numeric, ranges, whole)
         self._number_slots(splits, whole)
         self._number_leaves()
-        self._measure_rounding()
+        self._measure_rounding(squashed)
 
-    def _measure_rounding(self) -> None:
+    def _measure_rounding(self, squashed: bool) -> None:
         """A library may add leaves in float32, in any order, and then squash the sum."""
         sizes, base = np.abs(self.values), self.ensemble.base
         count = len(self.ensemble.roots)
         largest = np.maximum.reduceat(sizes.max(1), self.first_leaf[self.ensemble.roots]).sum()
         #: How far that may move a margin.
         self.rounding = float(
-            (count + 16) * 2.0**-23 * (largest + np.abs(base).max()) + 1e-6 * min(largest, 1)
+            (count + 16) * 2.0**-23 * (largest + np.abs(base).max()) + _SQUASHING * squashed
         )
         #: If every leaf is a vote of one weight, or a simple share of one: the margins' least step.
         self.quantum = 0.0
@@ -145,12 +151,8 @@ class Forest:
             if at < self.columns:
                 nodes = nodes[np.isfinite(self.threshold[nodes])]
                 cuts, ranks = np.unique(self.threshold[nodes], return_inverse=True)
-                after = (
-                    cuts + 1
-                    if at in whole
-                    else np.nextafter(cuts.astype(dtype), dtype.type(np.inf))
-                )
-                lows.append(np.r_[-np.inf, after, np.nan])
+                after = np.nextafter(cuts.astype(dtype), dtype.type(np.inf))
+                lows.append(np.r_[-np.inf, np.ceil(after) if at in whole else after, np.nan])
                 highs.append(np.r_[cuts, np.inf, np.nan])
                 cut, start = first[-1] + ranks + 1, np.full_like(ranks, first[-1])
                 runs += [(self.children[nodes, 0], cut, start + len(cuts) + 1)]

@@ -31,16 +31,22 @@ def single_changes(forest: Forest, boxes: Boxes) -> Changes:
     """One for each run of slots that a row's trees do not tell apart."""
     ensemble, (count, width), slots = forest.ensemble, boxes.own.shape, len(forest.slot_low)
     trees, every = len(ensemble.roots), np.arange(count)
-    # First each row's own paths, since only a variable that is tested on one can change its leaf.
+    # A category may take any of its slots, and a pinned variable none.
+    lows, highs = (
+        np.where(boxes.pinned, np.nan, np.where(np.arange(width) < forest.columns, end, any_slot))
+        for end, any_slot in ((boxes.low, -np.inf), (boxes.high, np.inf))
+    )
+    # First each row's own paths, since only a test on one that can go both ways changes its leaf.
     ends, going, tested = np.tile(ensemble.roots, count), np.arange(count * trees), [every[:0]]
     while len(going := going[ensemble.left[ends[going]] >= 0]):
-        tested.append(going * width + forest.variable[ends[going]])
-        ends[going] = _own_child(forest, boxes, going // trees, ends[going])
+        nodes = ends[going]
+        at = going // trees, forest.variable[nodes]
+        cuts = np.where(at[1] < forest.columns, forest.threshold[nodes], 0)
+        tested.append((going * width + at[1])[(lows[at] <= cuts) & (cuts < highs[at])])
+        ends[going] = _own_child(forest, boxes, at[0], nodes)
     own = forest.values[forest.first_leaf[ends]]
     scores = own.reshape(count, trees, -1).sum(1) + np.r_[ensemble.base, 0]
     paths, variables = np.divmod(np.unique(np.concatenate(tested)), width)
-    free = ~boxes.pinned[paths // trees, variables]
-    paths, variables = paths[free], variables[free]
 
     # Then each of those down its tree again, with its slots cut up wherever it is tested.
     first = np.searchsorted(forest.slot_variable, np.arange(width + 1))
@@ -67,7 +73,10 @@ def single_changes(forest: Forest, boxes: Boxes) -> Changes:
             part[0] = forest.children[part[0], 1 - side]
             part[3] = np.maximum(part[3], forest.run_start[runs])
             part[4] = np.minimum(part[4], forest.run_stop[runs])
-            parts.append(part[:, part[3] < part[4]])
+            part = part[:, part[3] < part[4]]
+            at = part[1] // trees, part[2]
+            ranges = forest.slot_low[part[3]], forest.slot_high[part[4] - 1]
+            parts.append(part[:, (ranges[0] <= highs[at]) & (ranges[1] >= lows[at])])
         walk = np.concatenate([onward, *parts], 1)
 
     walk = np.concatenate(arrived, 1)
@@ -81,8 +90,7 @@ def single_changes(forest: Forest, boxes: Boxes) -> Changes:
     (rows, low), high = np.divmod(edges[:-1], slots), edges[1:] % slots - 1
     variables = forest.slot_variable[low]
     values = np.clip(boxes.own[rows, variables], forest.slot_low[low], forest.slot_high[high])
-    allowed = (values >= boxes.low[rows, variables]) & (values <= boxes.high[rows, variables])
-    allowed = np.where(variables < forest.columns, allowed, ~np.isnan(values))
+    allowed = (values >= lows[rows, variables]) & (values <= highs[rows, variables])
     unchanged = every, 0 * every, boxes.own[:, 0], scores
     changed = rows, variables, values, scores[rows] + moves
     found: list[Any] = [

@@ -49,9 +49,8 @@ def use_strongest_columns(trials: Trials, rows: Tensor) -> Tensor:
 
 
 def _moves(trials: Trials, rows: Tensor) -> _Moves:
-    """Every category, and each quantity as far as the example's size allows and part of the way."""
-    threat, x = trials.threat, trials.x[rows]
-    radii = trials.sizes[rows] * threat.scales(x)
+    """Every category, and each quantity as far as its example may go, and part of the way."""
+    threat, x, radii = trials.threat, trials.x[rows], trials.radii(rows)
     positions, values = [], []
     for columns, choices in threat.choices():
         if columns and not trials.numeric[columns[0]]:

@@ -9,10 +9,12 @@ from feint.search.simplify.trials import Trials
 
 #: A change is cut into at most so many round steps.
 _STEPS = 10
-#: All of an example's changes are tried at these shares of their length, on steps so much finer.
+#: All of an example's changes are tried at these shares of their length, on steps so much finer,
+#: and then so many steps further on, since an example may lie just past a tree's thresholds.
 _TOGETHER = (
-    *((share, 1) for share in (0.1, 0.25, 0.5, 0.7, 0.85, 1)),
-    *((1, finer) for finer in (10, 100, 1000, 10_000)),
+    *((share, 1, 0) for share in (0.1, 0.25, 0.5, 0.7, 0.85)),
+    *((1, finer, further) for finer in (1, 10, 100) for further in (0, 1)),
+    *((1, finer, 0) for finer in (1000, 10_000)),
 )
 #: Columns are rounded one at a time in examples with at most so many, in at most so many calls.
 _FEW, _CALLS = 6, 12
@@ -42,7 +44,7 @@ class _Step:
 
 
 def round_together(trials: Trials, rows: Tensor) -> None:
-    """Shorten all of each example's changes by one share, and end them on round values."""
+    """Scale all of each example's changes by one share, and end them on round values."""
     found, moved = trials.state.points[rows], trials.moved(rows) & trials.numeric
     plans = trials.sizes.new_tensor(_TOGETHER)
     row = moved.any(1).nonzero()[:, 0].repeat_interleave(len(plans))
@@ -50,12 +52,17 @@ def round_together(trials: Trials, rows: Tensor) -> None:
 
     def build(part: Tensor) -> Tensor:
         points, (which, at) = found[row[part]], moved[row[part]].nonzero().unbind(1)
-        x, now = trials.x[rows[row[part]][which], at].double(), points[which, at].double()
-        share, finer = plans[plan[part][which]].T
+        own = rows[row[part]][which]
+        x, now = trials.x[own, at].double(), points[which, at].double()
+        share, finer, further = plans[plan[part][which]].T
         change = (now - x) * share
         step, side = _Step(change.abs() / _STEPS / finer, trials.whole[at]), change.sign()
-        values = step.times(step.count(x + change, side))
-        values = values.clamp(x.minimum(now), x.maximum(now))
+        counts = step.count(x + change, side)
+        values = step.times(counts).clamp(x.minimum(now), x.maximum(now))
+        # A value that is round already goes no further, and neither does one with no room.
+        beyond = step.times(counts + side)
+        onward = trials.allows(own, at, beyond) & (values.to(points) != now)
+        values = beyond.where(onward & (further > 0), values)
         return points.index_put_((which, at), values.to(points))
 
     trials.keep(trials.run(rows[row], build), plan)

@@ -31,11 +31,11 @@ class Tried(NamedTuple):
 class Trials:
     """A shard's examples, seen by column. A one-hot group of several values is one column."""
 
-    def __init__(self, state: AttackState, batch_size: int | None) -> None:
+    def __init__(self, state: AttackState, sizes: Tensor, batch_size: int | None) -> None:
         self.state, self.threat, self.x = state, state.threat, state.x
         runtime, width, discrete = state.runtime, state.x.shape[1], state.threat.discrete
-        #: Each example's size as the search left it, which no trial may pass.
-        self.sizes = self.threat.measured(self.x, state.points)
+        #: For each row, the size that no trial may pass.
+        self.sizes = sizes
         self.low, self.high = self.threat.ends(self.x, state.radii)
         first = torch.arange(width, device=self.x.device)
         for group in discrete.groups:
@@ -57,6 +57,10 @@ class Trials:
         self._chunk = max(1, min(_ROWS, _VALUES // width))
         size = max(runtime.batches.size, _BYTES // max(1, runtime.footprint))
         self._runtime = runtime if batch_size else replace(runtime, batches=Batches(size))
+
+    def radii(self, rows: Tensor) -> Tensor:
+        """Those sizes as the rows' own radii."""
+        return self.sizes[rows] * self.threat.scales(self.x[rows])
 
     def moved(self, rows: Tensor) -> Tensor:
         """Which values each example changes (rows × values). A missing one never does."""
@@ -93,7 +97,7 @@ class Trials:
         return Tried(rows, build, fooled, outputs, scores)
 
     def keep(self, tried: Tried, costs: Tensor) -> Tensor:
-        """Make each row's example its cheapest trial that fools, is allowed and is no larger.
+        """Make each row's example its cheapest trial that fools, is allowed and is small enough.
 
         Returns those trials' positions. No example changes in any other way.
         """
@@ -107,7 +111,8 @@ class Trials:
             best = left[first[first < len(left)]]
             rows, points = tried.rows[best], tried.build(best)
             good = threat.contains(self.x[rows], points, state.radii[rows])
-            good &= threat.measured(self.x[rows], points) <= self.sizes[rows]
+            sizes, proved = threat.measured(self.x[rows], points), state.proved_radii[rows]
+            good &= (sizes <= self.sizes[rows]) & ((sizes > proved) | (proved == 0))
             state.points[rows[good]] = points[good]
             state.after[rows[good]] = tried.outputs[best[good]]
             kept.append(best[good])
