@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 from collections import Counter
 from pathlib import Path
@@ -52,17 +51,17 @@ def read_sheet(path: Path) -> pd.DataFrame:
                     "correct that cell, or empty it if the value is missing."
                 )
             return _frame(path, filled[0].to_numpy().tolist())
-        text = path.read_text(encoding="utf-8-sig")
+        sniffed = path.read_text(encoding="utf-8-sig").splitlines()[:_SNIFFED_LINES]
 
     def regularity(delimiter: str) -> tuple[int, int]:
-        rows = csv.reader(text.splitlines()[:_SNIFFED_LINES], delimiter=delimiter)
+        rows = csv.reader(sniffed, delimiter=delimiter)
         widths = Counter(len(row) for row in rows if len(row) > 1)
         return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
     with explained(f"{path} cannot be read", "save it again as CSV"):
         delimiter = max("\t;,|", key=regularity)
-        rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        return _frame(path, list(rows))
+        with path.open(encoding="utf-8-sig") as file:
+            return _frame(path, list(csv.reader(file, delimiter=delimiter, skipinitialspace=True)))
 
 
 def read_list(path: Path, option: str) -> list[str]:
@@ -153,7 +152,14 @@ def as_numbers(column: pd.Series[Any]) -> NDArray[np.float64] | None:
 def _parse_numbers(column: pd.Series[Any]) -> pd.Series[float] | None:
     if column.dtype.kind in "biuf":
         return column.astype(float)
-    text = column.astype(str).str.normalize("NFKC").str.replace("\u2212", "-")
+    if (
+        extra("pandas", "tables")
+        .to_numeric(text := column.astype(str), errors="coerce")
+        .notna()
+        .all()
+    ):
+        return text.astype(float)
+    text = text.str.normalize("NFKC").str.replace("\u2212", "-")
     if (truths := text.str.lower()).isin(("true", "false")).all():
         return (truths == "true").astype(float)
     # A separator of thousands is plain to see if it is a space, is repeated or has decimals after.
