@@ -173,8 +173,22 @@ def beside_veritas(name: str) -> Outcome:
     return 2 * ours <= reading + searching and left <= their_left and not against, text
 
 
-def _sized(model: Any, file: str, out: str, stop: float) -> tuple[float, int, int, Any]:
-    """Seconds, peak memory, reports of progress and the result's flags. It may stop part-way."""
+class Run(NamedTuple):
+    seconds: float
+    #: The peak memory in MB after an audit of two of the file's rows, and after that of all.
+    reading: float
+    memory: float
+    reports: int
+    proved: list[bool]
+    undecided: int
+
+
+def _peak() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+
+
+def _sized(model: Any, file: str, out: str, stop: float) -> Run:
+    """An audit that is interrupted after so many rows."""
     torch.set_num_threads(1)
     shown = list[float]()
 
@@ -185,9 +199,9 @@ def _sized(model: Any, file: str, out: str, stop: float) -> tuple[float, int, in
 
     audit = partial(feint.audit, model, file, eps="0.15sd", progress=progress)
     audit(limit=2)
-    result, seconds = _spent(partial(audit, out=out))
-    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return seconds, memory, len(shown), (result.proved.tolist(), int(result.unsettled.sum()))
+    reading, (result, seconds) = _peak(), _spent(partial(audit, out=out))
+    flags = result.proved.tolist(), int(result.unsettled.sum())
+    return Run(seconds, reading, _peak(), len(shown), *flags)
 
 
 def growth() -> Outcome:
@@ -203,13 +217,15 @@ def growth() -> Outcome:
             pool.apply(_sized, (model, f"{home}/{count}.csv", f"{home}/{out}", stop))
             for count, out, stop in (*runs, (10_000, "c", np.inf))
         )
-    times, memory, same = large[0] / small[0], large[1] / small[1], rest[3] == small[3]
+    times, memory = large.seconds / small.seconds, large.memory / small.memory
+    resumed = rest.proved == small.proved and rest.seconds < small.seconds
     text = (
-        f"{small[0]:.1f} s and {large[0]:.1f} s ({times:.1f}×), {large[1] / 1e3:.0f} MB "
-        f"({memory:.2f}×), {large[3][1]} undecided, {large[2]} reports of progress; stopped "
-        f"half-way, it ends in {rest[0]:.1f} s with {'the same' if same else 'ANOTHER'} result"
+        f"{small.seconds:.1f} s and {large.seconds:.1f} s ({times:.1f}×); {small.memory:.0f} and "
+        f"{large.memory:.0f} MB, or {large.reading:.0f} just to read the file; {large.undecided} "
+        f"undecided; {large.reports} reports of progress; stopped half-way, it ends in "
+        f"{rest.seconds:.1f} s with {'the same' if rest.proved == small.proved else 'other'} proofs"
     )
-    return times <= 11 and memory <= 1.5 and same and rest[0] < small[0], text
+    return times <= 11 and memory <= 1.5 and resumed, text
 
 
 CASES = {
