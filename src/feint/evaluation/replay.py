@@ -73,6 +73,8 @@ class Replay:
             found.add(
                 "The changes in words are the examples' own", renamed + self.problems["edits"]
             )
+        if result.task_columns:
+            found.add("The task's own figures are the model's", self.problems["columns"])
         if proved := int(result.proved_radii.count_nonzero()):
             found.add(f"All {proved:,} proofs hold", self.problems["proofs"])
 
@@ -114,6 +116,18 @@ class Replay:
             self._flag("proofs", "input", shard.indices, evaluator.proves(shard, radii))
         self._examples("example", shard.indices, rows, x, y)
         self._examples("file", shard.indices, rows, x, y)
+        if result.task_columns:
+            self._task_columns(shard.indices, rows, x, y)
+
+    def _task_columns(self, indices: Tensor, rows: slice, x: Tensor, y: Tensor) -> None:
+        """Have the task check its own columns, on the inputs and their examples."""
+        evaluator, examples, points = self.evaluator, self.result.examples, x.clone()
+        for row, at in enumerate(indices.tolist()):
+            if at in examples and (point := examples[at]).shape == x.shape[1:]:
+                points[row] = point
+        stored = {name: column[rows] for name, column in self.result.task_columns.items()}
+        good = evaluator.task.columns_hold(evaluator.runtime, x, points, y, stored)
+        self._flag("columns", "input", indices, good)
 
     def _examples(self, kind: str, indices: Tensor, rows: slice, x: Tensor, y: Tensor) -> None:
         """Check a shard's examples: those in its tensors, or those in a "file" of their own."""

@@ -31,6 +31,14 @@ COLUMNS = (
     *("indices", "labels", "predictions", "answers", "sizes", "proved_radii"),
     *("clean", "noisy", "robust", "proved", "unsettled", "unfinished", "exempt"),
 )
+#: Begins the name of each of a task's own columns, where they are kept among those.
+TASK_COLUMN = "task."
+
+
+def task_columns_in(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The task's own among these columns, by the names that it gave them."""
+    own = sorted(name for name in columns if name.startswith(TASK_COLUMN))
+    return {name.removeprefix(TASK_COLUMN): columns[name] for name in own}
 
 
 class Exhibit(NamedTuple):
@@ -113,6 +121,8 @@ class Result(Reportable):
     texts: Sequence[tuple[str, str]] = ()
     #: For a table, the values that each example changes.
     changes: Changes | None = None
+    #: What the task keeps for each input besides, by name: each is inputs × ....
+    task_columns: Mapping[str, Tensor] = field(default_factory=dict)
     #: Of the model's `weights`, `code` and `probe` and of the `data`, if the run has a folder.
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
     #: The format of the folder that it was read from. Format 1 has no proved or unsettled inputs.

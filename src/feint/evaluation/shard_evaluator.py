@@ -21,6 +21,7 @@ from feint.errors import FeintError
 from feint.evaluation.accumulator import ShardResult, shard_result
 from feint.evaluation.changes import Edits, Header
 from feint.evaluation.missing_values import completed, require_taken
+from feint.evaluation.result import TASK_COLUMN
 from feint.evaluation.sanity import near_chance
 from feint.evaluation.strategies import FullSearch, Search
 from feint.goals import Targeted
@@ -230,6 +231,8 @@ class ShardEvaluator:
                 self.runtime.journal.flush()
             white = self.search.knowledge == "white"
             found = shard_result(shard, state, findings, self.saving, white)
+            for name, column in self.task.columns(state).items():
+                found.columns[TASK_COLUMN + name] = column.cpu()
         if self.header is not None:
             fooled = state.correct & ~state.alive
             found.edits = Edits.between(

@@ -19,7 +19,7 @@ from feint.evaluation.accumulator import Accumulator, ShardResult
 from feint.evaluation.changes import Changes, Edits
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.report.record_types import SearchRecord, Settings
-from feint.evaluation.result import Result
+from feint.evaluation.result import COLUMNS, Result, task_columns_in
 from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import ShardEvaluator, WarmPoints
 from feint.models.model import Cost
@@ -235,7 +235,8 @@ class ShardLoop:
         return Result(
             evaluator.threat,
             task.goal_record(),
-            **columns,
+            **{name: columns[name] for name in COLUMNS},
+            task_columns=task_columns_in(columns),
             settings=cast(Settings, {**settings, "noise": evaluator.search.noisy}),
             search=search,
             doubts=[fault] if fault else doubts,

@@ -15,7 +15,7 @@ from feint import limits
 from feint.errors import FeintError, explained
 from feint.evaluation.changes import Changes, Edits, Header
 from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1, TamperingRecord
-from feint.evaluation.result import COLUMNS, Result
+from feint.evaluation.result import COLUMNS, TASK_COLUMN, Result, task_columns_in
 from feint.report.envelope import Envelope
 from feint.runs.examples import StoredExamples, own_file
 from feint.runs.folder import FORMATS, newer_format
@@ -51,6 +51,7 @@ def table_of(result: Result) -> bytes:
         "texts": list(result.texts),
     }
     tensors = {name: getattr(result, name) for name in COLUMNS}
+    tensors |= {TASK_COLUMN + name: column for name, column in result.task_columns.items()}
     if result.changes is not None:
         names["header"] = as_data(result.changes.header)
         tensors |= dict(zip(_EDITS, result.changes.edits, strict=True))
@@ -97,7 +98,9 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
             raise ValueError("it claims format 1, and holds parts of a later one")
         tensors |= {name: torch.zeros_like(tensors["robust"]) for name in _STATES}
     tensors.setdefault("proved_radii", tensors["proved"].double() * report["threat"]["eps"])
-    if any(len(tensors[name]) != len(tensors["indices"]) for name in COLUMNS):
+    task_columns = task_columns_in(tensors)
+    columns = [*(tensors[name] for name in COLUMNS), *task_columns.values()]
+    if any(len(column) != len(tensors["indices"]) for column in columns):
         raise ValueError("its columns differ in length")
     stored = parse(AuditRecordFormat1 if report["format"] == 1 else AuditRecord, report)
     if (task := stored.goal["task"]) not in TASKS:
@@ -114,6 +117,7 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
         # Parsing drops keys that it does not know, and a user's own task or norm may add some.
         **{name: report[name] for name in ("goal", "settings", "search", "format")},
         threat=threat,
+        task_columns=task_columns,
         changes=_changes(names, tensors, threat),
         examples=examples,
         saved=examples.singles,

@@ -26,6 +26,7 @@ from feint.report.section import Figure, Section
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Result
+    from feint.search.state import AttackState
 
 TASKS: dict[str, type[Task]] = {}
 
@@ -130,6 +131,19 @@ class Task(ABC):
     def goal_record(self) -> Any:
         """The `goal` of `report.json`."""
         return {"task": self.name, "text": self.describe(), **self.record()}
+
+    def columns(self, state: AttackState) -> dict[str, Tensor]:
+        """More to keep of a searched shard, each as batch × ..., for `Result.task_columns`."""
+        return {}
+
+    def columns_hold(
+        self, runtime: Runtime, x: Tensor, points: Tensor, y: Tensor, stored: Mapping[str, Tensor]
+    ) -> Tensor:
+        """For `verify`: whether each input's `stored` columns are what the model gives (batch).
+
+        `points` has each input's stored example, or the input itself if it has none.
+        """
+        return torch.ones(len(x), dtype=torch.bool)
 
     @staticmethod
     def outputs(runtime: Runtime, shard: Shard) -> Tensor:
