@@ -62,7 +62,7 @@ def load_model(
         return _from_object(model, getattr(model, "__name__", type(model).__name__))
     spec, path = str(model), Path(model).expanduser()
     source, _, name = spec.rpartition(":")
-    state = None if weights is None else read_weights(Path(weights).expanduser(), trust)
+    state = None if weights is None else read_weights(weights, trust)
     hub, _, rest = spec.partition(":")
     if hub == "timm" and rest:
         found = timm.from_timm(rest, state, task == "embed")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from feint.data.classes import Classes, imagenet_classes
 from feint.data.readers.images import InputSpec
 from feint.errors import explained, extra
-from feint.models.weights import load_weights, plain_key
+from feint.models.weights import load_weights, networks
 
 Pretrained = tuple[nn.Module, InputSpec, Classes]
 
@@ -46,7 +46,7 @@ def from_timm(name: str, state: Mapping[str, Any] | None, embed: bool) -> Pretra
         if state is not None:
             heads = network.pretrained_cfg.get("classifier")  # a distilled model has two
             head = f"{heads[0] if isinstance(heads, tuple | list) else heads}.weight"
-            rows = [len(value) for key, value in state.items() if plain_key(key) == head]
+            rows = [len(part[head]) for part in networks(state, network).values() if head in part]
             if rows and rows[0] != network.num_classes:
                 network.reset_classifier(rows[0])
             load_weights(network, state)
