@@ -17,17 +17,19 @@ from torch import nn
 from feint import limits
 from feint.data.classes import read_classes
 from feint.data.load import open_data
+from feint.data.normalised import Normalisation, find_normalisation
 from feint.data.readers.images import InputSpec, centre_crop, shorter_side
 from feint.data.readers.sounds import AudioSpec
 from feint.data.readers.tables import Expected, Table
 from feint.data.shards import shards
-from feint.data.source import Source
+from feint.data.source import Chunk, Indices, Source
 from feint.errors import FeintError
 from feint.models.calling import normaliser
 from feint.models.functions import Function, as_array, column_names, encoder_categories
 from feint.models.load import LoadedModel, load_model
 from feint.models.model import Model, Prepare, pick_device, wrap_module
 from feint.models.sklearn_steps import split
+from feint.models.weights import split_part
 from feint.options import LoadOptions, OutputOptions
 from feint.randomness import derive, seeded
 from feint.runs.folder import RunFolder
@@ -74,7 +76,12 @@ def open_inputs(
     with ExitStack() as stack:
         folder = None
         if output is not None and output.out is not None:
-            named: list[Any] = [model, data, options.weights, *reads]
+            named: list[Any] = [
+                model,
+                data,
+                options.weights and split_part(options.weights)[0],
+                *reads,
+            ]
             files = [Path(name).expanduser() for name in named if _is_name(name)]
             folder = RunFolder(output.out, output.overwrite, writes, files, resumable)
             stack.enter_context(folder)
@@ -83,6 +90,7 @@ def open_inputs(
         wanted = pick_device(options.device or "auto", nn.Identity()) if _is_name(model) else None
         loaded = _load_model(model, data, options, wanted)
         source, table = _load_data(data, loaded, options.label)
+        source, options = _in_pixels(source, data, loaded, options)
         on_cpu = isinstance(loaded.module, Function)  # arrays would only be copied back
         device = pick_device(options.device or (None if on_cpu else wanted), loaded.module)
         wrapped = stack.enter_context(
@@ -142,6 +150,27 @@ def _load_data(data: Any, loaded: LoadedModel, label: str | None) -> tuple[Sourc
             "numbers; encode it as the model expects, or remove it."
         )
     return source, table
+
+
+def _in_pixels(
+    source: Source, data: Any, loaded: LoadedModel, options: LoadOptions
+) -> tuple[Source, LoadOptions]:
+    """The data with any normalisation undone, and options that put one inside the model."""
+    given = options.normalised
+    if (
+        given == "none"
+        or (found := Normalisation(*given) if given else find_normalisation(data)) is None
+    ):
+        return source, options
+
+    def read(rows: Indices | None) -> Iterator[Chunk]:
+        return ((found.undo(x), y) for x, y in source.read(rows))
+
+    options = replace(options, normalised=[list(found.mean), list(found.std)])
+    if options.mean is None and options.std is None and not loaded.pretrained:
+        options = replace(options, mean=list(found.mean), std=list(found.std))
+    name = f"{source.name}, as it was before its normalisation with {found}"
+    return replace(source, name=name, read=read), options
 
 
 def _normaliser(loaded: LoadedModel, options: LoadOptions) -> Prepare | None:

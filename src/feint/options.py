@@ -150,7 +150,7 @@ class LoadOptions(Options):
     """How the model and the data are read."""
 
     weights: PathLike | None = built(
-        None, "A state dict to load into the model.", "FILE", Path, parse=_path
+        None, "A state dict or checkpoint to load into the model.", "FILE", Path, parse=_path
     )
     trust: bool = inert(False, "Load a model file whose format can run code.", typed_only=True)
     task: str | None = built(
@@ -167,6 +167,12 @@ class LoadOptions(Options):
     )
     mean: Any = option(None, "Subtract this inside the model.", "R,G,B", parse=parsing.numbers)
     std: Any = option(None, "Then divide by this.", "R,G,B", parse=parsing.numbers)
+    normalised: Any = option(
+        None,
+        "What the data was already normalised with.",
+        "MEAN:STD|imagenet",
+        parse=parsing.normalisation,
+    )
     label: str | None = option(
         None, "The labels' column, array or .npy file; or none.", "NAME", parse=_text
     )
@@ -176,6 +182,13 @@ class LoadOptions(Options):
     device: str | torch.device | None = inert(
         None, "By default a GPU, if there is one.", "cpu|cuda"
     )
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """With a range in normalised units, the data is taken as it comes."""
+        if given.get("normalised") is None and parsing.reaches_below_zero(given.get("input_range")):
+            given = {**given, "normalised": "none"}
+        return super().of(given)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from typing import Any
 from feint.errors import FeintError, explained
 
 Numbers = float | str | Iterable[float]
+#: The mean and std of ImageNet's pixels, by channel.
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def _is_array(given: Any) -> bool:
@@ -148,6 +150,30 @@ def whole(option: str, value: Any, least: int) -> int:
     if not hasattr(value, "__index__") or value < least:
         raise FeintError(f"{option} {value} cannot be used; give a whole number, {least} or more.")
     return operator.index(value)
+
+
+def normalisation(option: str, given: Any) -> list[list[float]] | str:
+    """A mean and a std, from a pair, a `Normalize`, `MEAN:STD` or `imagenet`; or else "none"."""
+    word = given.strip().lower() if isinstance(given, str) else None
+    if word == "none" or given is False:
+        return "none"
+    if word is not None:
+        given = _IMAGENET if word == "imagenet" else word.split(":")
+    elif not _is_array(given) and hasattr(given, "mean") and hasattr(given, "std"):
+        given = given.mean, given.std
+    pair = [numbers(option, one) for one in given] if _is_array(given) else []
+    if len(pair) != 2 or min(pair[1]) <= 0 or len({*map(len, pair)} - {1}) > 1:
+        raise FeintError(
+            f"{option} needs the mean and the std that the data was normalised with; give them "
+            "like 0.5,0.5,0.5:0.2,0.2,0.2, or imagenet, or none. In Python, also give a pair."
+        )
+    return pair
+
+
+def reaches_below_zero(given: Any) -> bool:
+    """Whether a range may have a negative end, as one in normalised units has."""
+    ends = (str(end).strip().lower() for end in _flat(given) if end is not None)
+    return any(end == "none" or is_npy(end) or re.search(r"(?<!e)-[\d.]", end) for end in ends)
 
 
 def numbers(option: str, given: Numbers) -> list[float]:

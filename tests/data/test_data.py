@@ -99,7 +99,7 @@ def changed(tensor, index, value):
         ((changed(X, 7, torch.nan), Y), "Input 7 has a missing value"),
         ((changed(X, 8, torch.inf), Y), "Input 8 holds infinity at"),
         ((X * 255, Y), "divide pixel values by 255"),
-        (((X - 0.45) / 0.22, Y), "--mean and --std"),
+        (((X - 0.45) / 0.22, Y), "--normalised"),
         ((changed(X, 3, 1.0001), Y), r"1\.0001.* input 3"),
         ((X, changed(Y, 9, 4)), "Input 9 has the label 4.*0 to 3"),
         ((X, changed(Y, 9, -1)), "label -1"),

@@ -138,7 +138,7 @@ def as_inputs(
         if low >= 0 and 2 < high <= 255 and ceiling == 1:
             fix = "divide pixel values by 255" + " (Feint lacks attacks on token ids)" * ids
         elif low < -0.1 and floor == 0:
-            fix = "if they are already normalised, undo that and give --mean and --std"
+            fix = "if they are already normalised, say how with --normalised MEAN:STD"
         else:
             fix = "bring them into that range"
         raise FeintError(

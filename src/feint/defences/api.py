@@ -86,6 +86,7 @@ def hardening(
     input_range: tuple[float, float] | None = None,
     mean: parsing.Numbers | None = None,
     std: parsing.Numbers | None = None,
+    normalised: Any = None,
     label: str | None = None,
     device: str | torch.device | None = None,
     trust: bool = False,
@@ -142,7 +143,7 @@ def hardening(
             "threat": threat_record(plan.threat),
             "widths": widths,
             "front_end": front_end,
-            "normalisation": str((mean, std)),
+            "normalisation": str((job.loading["mean"], job.loading["std"])),
         }
         key = {name: value for name, value in settings.items() if name not in ("model", "data")}
         key |= {
@@ -153,7 +154,7 @@ def hardening(
             raise FeintError(
                 f"{folder.path} holds this run, finished; add --overwrite to repeat it."
             )
-        work = _Work(load, job, wrapped, plan, *_split(held, seed), folder, progress, names)
+        work = _Work(job, wrapped, plan, *_split(held, seed), folder, progress, names)
         tried = [work.train(width, front_end, at, len(widths)) for at, width in enumerate(widths)]
         least = max(one.held_out[0] for one in tried) - _AFFORDABLE
         kept = next(one for one in tried if one.held_out[0] >= least)
@@ -210,7 +211,6 @@ def _split(held: InMemoryData, seed: int) -> tuple[InMemoryData, InMemoryData, I
 
 @dataclass
 class _Work:
-    given: LoadOptions
     job: Inputs
     #: The user's own model, which is only read.
     wrapped: Model
@@ -284,8 +284,8 @@ class _Work:
             norm=threat.name,  # type: ignore[arg-type]
             input_range=threat.bounds,
             classes=self.names,
-            mean=self.given.mean,
-            std=self.given.std,
+            mean=self.job.loading["mean"],
+            std=self.job.loading["std"],
             seed=self.plan.seed,
             prove=self.plan.provable,
             skip=["tampering"],

@@ -65,6 +65,7 @@ def audit(
     input_range: Range | None = None,
     mean: parsing.Numbers | None = None,
     std: parsing.Numbers | None = None,
+    normalised: Any = None,
     label: str | None = None,
     fixed: str | Sequence[str] = (),
     integer: str | Sequence[str] = (),
@@ -122,7 +123,8 @@ def audit(
             that was cut short goes on from there.
         png: Also save each example as an 8-bit picture that still fools the model.
         overwrite: Replace Feint's own files in a folder that is not empty.
-        weights: A state dict for a model that is given by name.
+        weights: A state dict or a checkpoint, for a model that is given by name. `"FILE#PART"`
+            chooses one of several networks in it.
         classes: The class names in the model's order, or a file with one on each line.
         size: Resize and centre-crop pictures to this many pixels a side.
         rate: The samples in a second that the model takes. Clips are resampled to it.
@@ -131,6 +133,9 @@ def audit(
             `"none"` for a table or an estimator. Also two arrays with as many axes as an input, or
             for a table a mapping such as `{"age": (18, 100), "debt": "down"}`.
         mean: With `std`, the normalisation for a model that lacks it.
+        normalised: For data that is normalised already: its `(mean, std)`, or `"imagenet"`. By
+            default, what torchvision's `Normalize` in its pipeline says; `"none"` ignores that.
+            `eps` stays in pixels.
         label: The column, array or `.npy` file that holds the labels, or `"none"`.
         fixed: A table's columns that may not change.
         integer: Those that stay whole numbers.

@@ -124,6 +124,7 @@ def _replayed(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         raise TypeError("its classes are no list")
     if str(given["data"] if isinstance(given["data"], str | Path) else "").lower().endswith(".npy"):
         loading["label"] = "none" if loading["label"] == "none" else None
+    loading["normalised"] = loading.get("normalised") or "none"  # only what the run itself undid
     search = SampleOptions.stored_in(stored) | SearchOptions.stored_in(stored)
     return loading | search | given | {"label": given["label"] or loading["label"]}
 

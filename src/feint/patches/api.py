@@ -72,6 +72,7 @@ def patch(
     input_range: tuple[float, float] | None = None,
     mean: parsing.Numbers | None = None,
     std: parsing.Numbers | None = None,
+    normalised: Any = None,
     label: str | None = None,
     device: str | torch.device | None = None,
     trust: bool = False,
