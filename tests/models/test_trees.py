@@ -110,7 +110,7 @@ def test_categories_in_histogram_boosting():
     assert sorted(trees.sources[~trees.ordered]) == [1, 5]
     x["town"] = x["town"].cat.rename_categories({"Oslo": "Unheard of"})
     assert_read(trees, x, model.predict, model.classes_, model.decision_function)
-    assert pd.Series(encoder_categories(model)["town"]).dropna().tolist() == sorted(TOWNS)
+    assert encoder_categories(model)["town"][:-1] == sorted(TOWNS)  # and NaN
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_bad_input_found_late_keeps_the_old_run(tmp_path, monkeypatch):
     run(tmp_path)
     before = contents(tmp_path)
     items = [*zip(X, Y, strict=True)] * 2 + [(X[0] * torch.nan, Y[0])]
-    with pytest.raises(feint.FeintError, match="Input 60 holds NaN"):
+    with pytest.raises(feint.FeintError, match="Input 60 has a missing value"):
         run(tmp_path, data=items, overwrite=True)
     assert contents(tmp_path) == before
 
