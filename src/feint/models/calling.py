@@ -55,7 +55,7 @@ def _layouts(shape: torch.Size) -> Iterator[Prepare]:
     if len(shape) == 3 and shape[0] in (1, 3, 4):
         yield lambda x: x.permute(0, 2, 3, 1).contiguous()
     flat, side = shape.numel(), math.isqrt(shape.numel())
-    shapes = [(1, *shape), (*shape, 1), [n for n in shape if n > 1], (flat,)]
+    shapes = [(1, *shape), (*shape, 1), [n for n in shape if n > 1], (flat,), (flat, 1)]
     if len(shape) == 1 and side * side == flat:
         shapes += [(1, side, side), (side, side, 1)]
     for other in shapes:
@@ -75,11 +75,13 @@ def _call_error(model: Model, x: Tensor, count: int) -> FeintError | None:
 
 def _find_convention(model: Model, x: Tensor) -> Model:
     """The model with the first layout and batch size at which a call succeeds."""
+    if fixed := getattr(model.module, "fixed_batch", None):  # an ONNX graph that works in parts
+        model = replace(model, least=fixed, most=fixed)
     ways = [model, *(replace(model, layout=layout) for layout in _layouts(x.shape[1:]))]
     errors = []
     for option in ways:
         if (error := _call_error(option, x, 2) or _call_error(option, x, 3)) is None:
-            return replace(option, least=2 if _call_error(option, x, 1) else 1)
+            return option if fixed else replace(option, least=2 if _call_error(option, x, 1) else 1)
         if isinstance(error, refusals.WrongTask):
             raise error
         errors.append(error)
