@@ -211,6 +211,8 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
     main.lines += states.random_model(result)
     if result.search["gradients"] != "the model's own":
         main.lines.append(("Gradients", result.search["gradients"]))
+    if obstacle := result.search.get("no_gradients_because"):
+        main.lines.append(("Not rebuilt", obstacle))
     if result.tampering is None:
         return parts
     scan = tampering.scan_section(result.tampering.scan, result.class_name, result.threat.bounds)
