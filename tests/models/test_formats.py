@@ -84,7 +84,10 @@ def test_onnx_gives_the_closed_form(kind, tmp_path):
             Wrapped(MODEL, lambda x: x.permute(0, 3, 1, 2)),
             X[:2].permute(0, 2, 3, 1),
         ),
-        "unknown operator": (Wrapped(MODEL, after=lambda z: (z / 100).atan()), X[:2]),
+        "unknown operator": (
+            Wrapped(MODEL, after=lambda z: (z / 100)[:, :, None, None].det()),
+            X[:2],
+        ),
     }.get(kind, (MODEL, X[:2]))
     file = to_onnx(model, x, tmp_path / "m.onnx", dynamic=kind != "batch of 1")
     result = feint.audit(file, (X, Y), eps=0.01, effort="quick")

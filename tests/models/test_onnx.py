@@ -1,5 +1,7 @@
 """ONNX graphs that exporters other than PyTorch's write, against ONNX Runtime."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -130,3 +132,146 @@ def test_shapes_and_whole_numbers_meet_tensors_on_a_device(tmp_path):
     with emulated() as device:
         found = loaded.module.to(device)(torch.tensor(x).to(device)).cpu()
     np.testing.assert_allclose(found, runtime.InferenceSession(file).run(None, {"x": x})[0], 1e-5)
+
+
+def weights(*shape):
+    return np.random.default_rng(sum(shape)).normal(size=shape).astype(np.float32) / 2
+
+
+def assert_agrees(file, x):
+    """With ONNX Runtime on one input at a time, here and on a device. Returns the module."""
+    loaded, session = load_model(file), runtime.InferenceSession(file)
+    assert loaded.opaque is None
+    expected = np.concatenate([session.run(None, {"x": one[None]})[0] for one in x])
+    np.testing.assert_allclose(loaded.module(torch.tensor(x)), expected, atol=1e-5, rtol=1e-4)
+    with emulated() as device:
+        found = copy.deepcopy(loaded.module).to(device)(torch.tensor(x).to(device)).cpu()
+    np.testing.assert_allclose(found, expected, atol=1e-5, rtol=1e-4)
+    return loaded.module
+
+
+@pytest.mark.parametrize(
+    ("operator", "gates", "attributes"),
+    [
+        ("LSTM", 4, {}),
+        ("GRU", 3, {"linear_before_reset": 1}),
+        ("GRU", 3, {"activations": ["HardSigmoid", "Tanh"] * 2, "activation_alpha": [0.1, 0.3]}),
+        ("RNN", 1, {"activations": ["Relu", "Tanh"]}),
+    ],
+)
+@pytest.mark.parametrize("lengths", ["", "lengths"])
+def test_recurrent_layers_with_unequal_weights(operator, gates, attributes, lengths, tmp_path):
+    """The node cases give every gate the same weights, which hides their order."""
+    if "activation_alpha" in attributes:
+        attributes = attributes | {"activation_beta": [0.4, 0.5]}
+    given = ["steps", "w", "r", "b", lengths, "h"]
+    nodes = [
+        node("Transpose", ["x"], ["steps"], perm=[1, 0, 2]),
+        node(
+            operator, given, ["all", "last"], hidden_size=4, direction="bidirectional", **attributes
+        ),
+        node("Add", ["all", "last"], ["both"]),
+        node("Transpose", ["both"], ["y"], perm=[2, 0, 1, 3]),
+    ]
+    fixed = {"w": weights(2, 4 * gates, 5), "r": weights(2, 4 * gates, 4), "h": weights(2, 1, 4)}
+    file = saved(
+        tmp_path, nodes, [1, 6, 5], b=weights(2, 8 * gates), lengths=np.int32([4]), **fixed
+    )
+    assert assert_agrees(file, X[0]).fixed_batch is None
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("grid", ["asymmetric", "pytorch_half_pixel", "align_corners"])
+def test_a_u_net_for_one_input_takes_any_number(mode, grid, tmp_path):
+    how = {"mode": mode, "coordinate_transformation_mode": grid, "nearest_mode": "floor"}
+    nodes = [
+        node("Conv", ["x", "down"], ["small"], strides=[2, 2]),
+        node("ConvTranspose", ["small", "up"], ["large"], strides=[2, 2], pads=[1, 0, 1, 1]),
+        node("Resize", ["large", "", "", "sizes"], ["y"], **how),
+    ]
+    fixed = {"down": weights(4, 3, 2, 2), "up": weights(4, 2, 3, 3), "sizes": [1, 2, 10, 7]}
+    assert assert_agrees(saved(tmp_path, nodes, [1, 3, 6, 5], **fixed), X).fixed_batch is None
+
+
+def test_a_class_token_windows_and_strides_are_freed_of_their_batch_size(tmp_path):
+    nodes = [
+        node("Concat", ["token", "x"], ["tokens"], axis=1),
+        node("Reshape", ["tokens", "by window"], ["windows"]),
+        node("Add", ["windows", "mask"], ["masked"]),
+        node("Reshape", ["masked", "flat"], ["values"]),
+        node("Gather", ["values", "places"], ["picked"]),
+        node("Transpose", ["picked"], ["time first"], perm=[1, 0, 2]),
+        node("Reshape", ["time first", "by row"], ["rows"]),
+        node("Gemm", ["rows", "w"], ["mapped"]),
+        node("Reshape", ["mapped", "by time"], ["steps"]),
+        node("Transpose", ["steps"], ["y"], perm=[1, 0, 2]),
+    ]
+    fixed = {"token": weights(1, 2, 5), "mask": weights(2, 4, 5), "w": weights(4, 3)}
+    fixed |= {"by window": [2, 4, 5], "flat": [-1], "by row": [10, 4], "by time": [10, 1, 3]}
+    fixed["places"] = np.arange(40).reshape(1, 4, 10).transpose(0, 2, 1)
+    assert assert_agrees(saved(tmp_path, nodes, [1, 6, 5], **fixed), X[0]).fixed_batch is None
+
+
+def test_a_branch_on_an_inputs_values_is_taken_for_each_input(tmp_path):
+    def branch(operator):
+        result = onnx.helper.make_tensor_value_info(operator, 1, None)
+        return onnx.helper.make_graph([node(operator, ["x"], [operator])], operator, [], [result])
+
+    nodes = [
+        node("ReduceSum", ["x"], ["total"], keepdims=0),
+        node("Greater", ["total", "zero"], ["bright"]),
+        node("If", ["bright"], ["y"], then_branch=branch("Identity"), else_branch=branch("Neg")),
+    ]
+    file, x = saved(tmp_path, nodes, [1, 2], zero=np.float32(0)), np.float32([[2, 9], [-2, 1]])
+    assert assert_agrees(file, x).fixed_batch == 1
+    result = feint.audit(file, (x, np.array([1, 0])), eps=0.6, input_range=(-9, 9), effort="quick")
+    assert result.robust.tolist() == [True, False]
+
+
+def test_a_guard_against_nan_leaves_the_verdict_measured(tmp_path):
+    nodes = [
+        node("Tanh", ["x"], ["z"]),
+        node("IsNaN", ["z"], ["bad"]),
+        node("Where", ["bad", "zero", "z"], ["y"]),
+    ]
+    file, x = (
+        saved(tmp_path, nodes, ["n", 2], zero=np.float32(0)),
+        np.float32([[0.8, 0.2], [0.4, 0.5]]),
+    )
+    result = feint.audit(file, (x, np.array([0, 1])), eps=0.1)
+    assert (result.robust.tolist(), result.verdict) == ([True, False], "measured")
+
+
+@pytest.mark.parametrize("choice", ["ArgMax", "TopK"])
+def test_a_choice_of_expert_is_attacked(choice, tmp_path):
+    """Only the choice decides the answer, so the model's own gradient is of no use."""
+    nodes = [
+        node("ArgMax", ["x"], ["at"], axis=1)
+        if choice == "ArgMax"
+        else node("TopK", ["x", "one"], ["top", "at"]),
+        node("Gather", ["experts", "at"], ["chosen"]),
+        node("Flatten", ["chosen"], ["y"]),
+    ]
+    experts = np.float32([[1, 0]] * 299 + [[0, 1]])
+    file, x = saved(tmp_path, nodes, ["n", 300], one=[1], experts=experts), np.zeros((2, 300), "f")
+    x[:, 0], x[:, -1] = 0.8, [0.65, 0.2]
+    result = feint.audit(file, (x, np.array([0, 0])), eps=0.1, effort="quick")
+    assert result.robust.tolist() == [False, True]
+
+
+def test_the_summary_names_every_missing_operator(tmp_path):
+    nodes = [node("Hardmax", ["x"], ["hot"]), node("Shrink", ["x"], ["shrunk"])]
+    file = saved(tmp_path, [*nodes, node("Add", ["hot", "shrunk"], ["y"])], ["n", 2])
+    result = feint.audit(file, (np.float32([[0.9, 0.1]]), np.array([0])), eps=0.01, effort="quick")
+    assert "Feint lacks the operators Hardmax, Shrink" in " ".join(result.summary().split())
+
+
+def test_a_column_of_values_takes_flat_pictures(tmp_path):
+    nodes = [node("Flatten", ["x"], ["flat"]), node("MatMul", ["flat", "w"], ["z"])]
+    w, x = weights(16, 2), np.random.default_rng(0).uniform(0.2, 0.8, (30, 1, 4, 4)).astype("f")
+    w -= w.mean(0)
+    file = saved(tmp_path, [*nodes, node("Identity", ["z"], ["y"])], [1, 16, 1], w=w)
+    gaps = x.reshape(30, 16) @ (w[:, 1] - w[:, 0])
+    expected = abs(gaps) > 0.03 * abs(w[:, 1] - w[:, 0]).sum()
+    result = feint.audit(file, (x, (gaps > 0).astype(int)), eps=0.03, prove=True)
+    assert result.proved.tolist() == expected.tolist() and 0 < expected.sum() < 30

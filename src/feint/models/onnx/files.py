@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,15 @@ from feint import limits
 from feint.data.readers.images import InputSpec, centre_crop
 from feint.errors import FeintError, brief, explained
 from feint.models.functions import Function, as_array
-from feint.models.onnx import contents, trees
+from feint.models.onnx import batch_size, contents, trees
 from feint.models.onnx.graph import Graph
 
 #: The version of the ordinary operators, for a graph that names none.
 _PLAIN_OPSET = 13
+#: The sizes to try for the axes that a graph leaves free.
+_TRIAL_SIDES = (32, 224, 256)
+#: A rebuilt graph's output may be off by this share of the largest one.
+_TOLERANCE = 1e-3
 
 
 class RuntimeOnly(Function):
@@ -56,12 +61,15 @@ def read(path: Path) -> ModelProto:
     return proto
 
 
+def _has_trees(proto: ModelProto) -> bool:
+    return any(node.op_type.startswith("TreeEnsemble") for node in proto.graph.node)
+
+
 def _session(proto: ModelProto, path: Path) -> Any:
     options = onnxruntime.SessionOptions()
     # Threads add up trees in parts, so that a tie of votes would round one way or the other.
-    trees = any(node.op_type.startswith("TreeEnsemble") for node in proto.graph.node)
     options.log_severity_level = 4
-    options.intra_op_num_threads = 1 if trees else torch.get_num_threads()
+    options.intra_op_num_threads = 1 if _has_trees(proto) else torch.get_num_threads()
     with explained(f"ONNX Runtime cannot load {path}", "export it again"):
         return onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
@@ -135,42 +143,73 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
         if whole:
             raise ValueError("it takes whole numbers")
         graph = Graph(proto, entry.name, results, batch, shape)
-        _compare(graph, run, batch, shape, dtype)
+        _checked(graph, run, dtype)
     except Exception as error:
         function = RuntimeOnly(run, proto)
         function.convert = as_array
         function.tree_reader = partial(trees.read_trees, proto, results, runner)
-        return function, input_spec, brief(error).partition(": ")[2]
+        return function, input_spec, _obstacle(error, proto)
     return graph, input_spec, None
 
 
-def _compare(
-    graph: Graph, run: Any, batch: int | None, shape: list[int | None], dtype: Any
-) -> None:
-    """Raise unless the module gives what ONNX Runtime gives."""
+def _obstacle(error: Exception, proto: ModelProto) -> str:
+    """Why the graph was not rebuilt. A list of missing operators is never cut short."""
+    if _has_trees(proto):
+        return "it is an ensemble of trees"
+    return str(error) if type(error) is NotImplementedError else brief(error).partition(": ")[2]
+
+
+def _checked(graph: Graph, run: Any, dtype: Any) -> None:
+    """Raise unless the module gives what ONNX Runtime gives. Free its batch size if that can be."""
+    x, expected = _sample(run, graph.shape, dtype)
+    if batch := graph.fixed_batch:
+        steps = graph.steps
+        with suppress(Exception):
+            graph.steps = batch_size.freed_steps(graph, x[torch.arange(batch) % len(x)])
+            graph.fixed_batch = None
+            _compare(graph, x, expected)
+            # An operator may span the batch, as a softmax along it does. Samples of noise are too
+            # alike to show that, but NaN spreads wherever one input touches another.
+            spoilt = torch.cat([x[:1], x[1:] * torch.nan])
+            _compare(lambda x: pytree.tree_map(_first, graph(x)), spoilt, map(_first, expected))
+            return
+        graph.steps, graph.fixed_batch = steps, batch
+    try:
+        _compare(graph, x, expected)
+    except (TypeError, KeyError, RuntimeError) as error:
+        operator = graph.current.operator if graph.current else "first"
+        raise ValueError(f"Feint cannot rebuild its {operator} node ({brief(error)})") from error
+
+
+def _first(rows: Tensor) -> Tensor:
+    return rows[:1]
+
+
+def _sample(run: Any, shape: list[int | None], dtype: Any) -> tuple[Tensor, list[Tensor]]:
+    """Three inputs of noise, at a size that the graph takes, and ONNX Runtime's outputs."""
     error: Exception = ValueError("its input has no shape")
-    for side in (32, 224) if None in shape else (0,):
+    for side in _TRIAL_SIDES if None in shape else (0,):
         x = np.random.default_rng(0).random((3, *(n or side for n in shape))).astype(dtype)
         try:
-            expected = pytree.tree_leaves(run(x))
+            return torch.tensor(x), list(map(torch.as_tensor, pytree.tree_leaves(run(x))))
         except Exception as failure:
             error = failure
-            continue
-        with torch.no_grad():
-            found = pytree.tree_leaves(graph(torch.tensor(x)))
-        for ours, theirs in zip(found, map(torch.as_tensor, expected), strict=True):
-            tolerance = max(1e-3, 20 * np.finfo(dtype).eps) * float(theirs.abs().max())
-            if ours.shape != theirs.shape or not (ours - theirs).abs().max() <= tolerance:
-                raise ValueError("PyTorch and ONNX Runtime disagree on it")
-        if batch is not None:
-            # An operator may span the batch, as in `x / x.max()`. Samples of noise are too alike to
-            # show that, but NaN spreads wherever one input touches another.
-            x[1:] = np.nan
-            with torch.no_grad():
-                if any(out[0].isnan().any() for out in pytree.tree_leaves(graph(torch.tensor(x)))):
-                    raise ValueError("it would mix the inputs of a batch")
-        return
     raise error
+
+
+@torch.no_grad()
+def _compare(graph: Callable[[Tensor], Any], x: Tensor, expected: Iterable[Tensor]) -> None:
+    """Raise unless the outputs for `x` are the expected ones."""
+    share = max(_TOLERANCE, 20 * torch.finfo(x.dtype).eps)
+    for ours, theirs in zip(pytree.tree_leaves(graph(x)), expected, strict=True):
+        if ours.shape != theirs.shape:
+            agree = False
+        elif theirs.is_floating_point():
+            agree = bool((ours - theirs).abs().max() <= share * theirs.abs().max())
+        else:  # in a map of labels, a few near ties may round either way
+            agree = bool((ours != theirs).double().mean() <= _TOLERANCE)
+        if not agree:
+            raise ValueError("PyTorch and ONNX Runtime disagree on it")
 
 
 def with_clamps(
@@ -180,6 +219,11 @@ def with_clamps(
 ) -> bytes:
     """The file with clamps on nodes, by their outputs' names: on the first input, or the output."""
     proto, nodes = copy.deepcopy(proto), []
+    if {*before, *after} - {node.output[0] for node in proto.graph.node}:
+        raise FeintError(
+            "A unit to repair lies inside a branch or a function of the graph; export the model "
+            "without those, and repair that file."
+        )
 
     def clamp(value: str, limits: tuple[Tensor, Tensor], name: str, result: str) -> None:
         for operator, limit, held in zip(
