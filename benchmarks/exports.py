@@ -61,9 +61,7 @@ _ENCODER |= {"intermediate_size": 32, "image_size": SIDE, "initializer_range": 0
 _STAGES = {"depths": (1, 1), "num_heads": (2, 2)}
 ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {
     "timm resnet": partial(_timm, "resnet10t", channels=(8, 8, 16, 16), stem_width=8),
-    "timm efficientnet": partial(
-        _timm, "tf_efficientnet_b0", channel_multiplier=0.1, depth_multiplier=0.1
-    ),
+    "timm efficientnet": partial(_timm, "test_efficientnet", pad_type="same"),
     "timm convnext": partial(
         _timm, "convnextv2_atto", depths=(1, 1, 1, 1), dims=(8, 8, 16, 16), kernel_sizes=3
     ),
@@ -112,10 +110,10 @@ ARCHITECTURES: dict[str, Callable[[], nn.Module]] = {
         decoder_hidden_size=8,
     ),
     "transformers cvt": partial(
-        _hf, "Cvt", embed_dim=[8, 8, 16], num_heads=[1, 1, 2], depth=[1, 1, 1]
+        _hf, "Cvt", embed_dim=[8, 8, 16], num_heads=[1, 1, 2], depth=[1, 2, 3]
     ),
     "transformers poolformer": partial(
-        _hf, "PoolFormer", depths=[1, 1, 1, 1], hidden_sizes=[8, 8, 16, 16], mlp_ratio=2
+        _hf, "PoolFormer", depths=[1, 1, 1, 1], hidden_sizes=[8, 8, 16, 16], mlp_ratio=2.0
     ),
 }
 
@@ -150,7 +148,7 @@ def source(name: str) -> tuple[nn.Module, tuple[Tensor, Tensor], float]:
     """The module, its data, and the radius at which half would fall if it were linear."""
     torch.manual_seed(0)
     x = F.interpolate(torch.rand(INPUTS, 3, 4, 4), size=SIDE, mode="bilinear").requires_grad_()
-    model = Scores(ARCHITECTURES[name](), x).requires_grad_(False)
+    model = Scores(ARCHITECTURES[name](), x)
     scores, classes = model(x).topk(2)
     margins = scores[:, 0] - scores[:, 1]
     slopes = torch.autograd.grad(margins.sum(), x)[0].flatten(1).abs().sum(1)
@@ -168,7 +166,9 @@ def exported(name: str, exporter: str, model: nn.Module, x: Tensor) -> Path:
             options["dynamic_shapes"] = ({0: "batch"},)
         elif free:
             options["dynamic_axes"] = {"x": {0: "batch"}}
-        torch.onnx.export(model, (x[: 1 + free],), file, input_names=["x"], verbose=False, **options)
+        torch.onnx.export(
+            model, (x[: 1 + free],), file, input_names=["x"], verbose=False, **options
+        )
     return file
 
 
