@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 import torch
 from emulated import emulated
+from typer.testing import CliRunner
 
 import feint
+from feint.cli import app
 from feint.models.load import load_model
 
 onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -262,8 +264,9 @@ def test_a_choice_of_expert_is_attacked(choice, tmp_path):
 def test_the_summary_names_every_missing_operator(tmp_path):
     nodes = [node("Hardmax", ["x"], ["hot"]), node("Shrink", ["x"], ["shrunk"])]
     file = saved(tmp_path, [*nodes, node("Add", ["hot", "shrunk"], ["y"])], ["n", 2])
-    result = feint.audit(file, (np.float32([[0.9, 0.1]]), np.array([0])), eps=0.01, effort="quick")
-    assert "Feint lacks the operators Hardmax, Shrink" in " ".join(result.summary().split())
+    np.savez(data := tmp_path / "data.npz", x=np.float32([[0.9, 0.1]]), y=[0])
+    shown = CliRunner().invoke(app, ["audit", file, str(data), "--eps", "0.01"]).output
+    assert "Feint lacks the operators Hardmax, Shrink" in " ".join(shown.split())
 
 
 def test_a_column_of_values_takes_flat_pictures(tmp_path):

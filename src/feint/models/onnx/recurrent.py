@@ -92,7 +92,9 @@ def _stepwise(
     hidden = []
     for time, read in enumerate(F.linear(x, d.W, d.Wb)):
         new = kind.step(read, state, d)
-        state = new if live is None else tuple(map(partial(torch.where, live[time]), new, state))
+        if live is not None:
+            new = tuple(a.where(live[time], b) for a, b in zip(new, state, strict=True))
+        state = new
         hidden.append(state[0] if live is None else state[0] * live[time])
     return torch.stack(hidden), state
 
