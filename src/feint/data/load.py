@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 from feint.data import unsupported
 from feint.data.readers import arrays, coco, datasets, folders, images, listings, sheets, tables
 from feint.data.readers.images import InputSpec
+from feint.data.readers.label_columns import split_any_labels
 from feint.data.shards import as_inputs, as_tensor
 from feint.data.source import Chunk, Indices, Source
 from feint.errors import FeintError, explained, shape_text
@@ -40,7 +41,9 @@ def open_data(
         if isinstance(data, Source):
             return data, None
     if hasattr(data, "columns"):
-        frame, y = tables.split_labels(data, label, expected.columns, numerals)
+        frame, y = split_any_labels(
+            data, label, expected.columns, numerals, input_spec.several_labels
+        )
         return tables.from_frame(name, frame, y, expected, typed)
     data = (data, None) if hasattr(data, "shape") else data
     sequence = isinstance(data, tuple | list)

@@ -63,7 +63,8 @@ def shards(
                 f"Input {int(indices[0])} has shape {shape_text(x.shape[1:])} but earlier ones "
                 f"have {shape_text(shape)}; resize them all to one shape."
             )
-        held.append(Shard(indices, x, as_labels(as_tensor(raw_y), indices)))
+        y = as_tensor(raw_y)
+        held.append(Shard(indices, x, _as_rows(y) if source.multi_hot else as_labels(y, indices)))
         seen, waiting = seen + len(x), waiting + len(x)
         size = max(1, min(_SHARD_INPUTS, _SHARD_VALUES // math.prod(shape)))
         if waiting >= size:
@@ -155,15 +156,24 @@ def is_one_hot(y: Any) -> bool:
     return bool(rows and ((y == 0) | (y == 1)).all() and (y.sum(1) == 1).all())
 
 
+class SeveralLabels(FeintError):
+    """An input is marked as of several classes at once."""
+
+
+def _as_rows(y: Tensor) -> Tensor:
+    """Multi-hot labels in one type, however they were stored. Positions of names stay whole."""
+    return y.long() if y.ndim == 1 and not y.is_floating_point() else y.float()
+
+
 def _not_classes(y: Tensor) -> FeintError:
     """The error for labels with several values for each input."""
     shape = shape_text(y.shape[1:])
     if y.squeeze(1).ndim > 2:
         return unsupported.segmentation(f"Each label has shape {shape}, like a mask")
     if ((y == 0) | (y == 1)).all():
-        return FeintError(
-            "Some labels mark several classes at once, or none, and Feint lacks multi-label "
-            "models; audit one output at a time, with its own column of the labels."
+        return (SeveralLabels if (y.sum(-1) > 1).any() else FeintError)(
+            "Some labels mark several classes at once, or none; give one class for each input, or "
+            "audit the model with --task multilabel."
         )
     return FeintError(
         f"Each label holds {shape} numbers and is not one-hot; give one class for each input, or "

@@ -48,6 +48,10 @@ class Source:
     #: For a detector, each picture's labelled objects.
     objects: Sequence[Sequence[Object]] | None = None
 
+    #: Whether an input may have several labels, so that a row of them stays as it is. `folders`
+    #: then name the row's columns, or else are cells that may each join several names.
+    multi_hot: bool = False
+
     #: Whether rows and series may have missing values, as NaN.
     missing: bool = False
     #: For a table, what messages call its rows and its columns.

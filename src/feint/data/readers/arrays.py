@@ -42,7 +42,10 @@ def _source(
     def chunks() -> Iterator[Chunk]:
         return ((x, labels[at * step : (at + 1) * step]) for at, x in enumerate(rows(step)))
 
-    return Source(name, shape[0], lambda at: pick(chunks(), at), True, y is not None, names)
+    source = Source(name, shape[0], lambda at: pick(chunks(), at), True, y is not None, names)
+    if hasattr(y, "columns") and len(y.columns) > 1:
+        source.class_names = list(map(str, y.columns))
+    return source
 
 
 def from_arrays(x: Any, y: Any = None) -> Source:

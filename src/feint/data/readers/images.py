@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -46,6 +46,8 @@ class InputSpec:
     #: Whether folders stand for its classes.
     labels: bool = True
     sound: AudioSpec = field(default_factory=AudioSpec)
+    #: If it gives several labels at once, their names as far as they are known.
+    several_labels: Sequence[str] | None = None
 
 
 class Page(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,10 +12,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from feint import limits
-from feint.data.labels import read_labels
+from feint.data.labels import NAMES, read_labels
 from feint.data.readers import folders, images
 from feint.data.readers.images import InputSpec
-from feint.data.readers.tables import split_labels
+from feint.data.readers.label_columns import split_any_labels
 from feint.data.source import Chunk, Indices, Source
 from feint.errors import FeintError, explained, extra
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _ROWS_AT_ONCE = 64
+#: The type of a column that lists plain values in each cell, as it may a row's labels.
+_LIST = re.compile(r"\w*list<[^<>]*>(\[\d+\])?")
 
 
 def from_paths(
@@ -50,7 +53,7 @@ def from_paths(
         )
     if label is None and len(frame.columns) == 2:
         label = next(str(name) for name in frame.columns if name != column)
-    _, y = split_labels(frame, label, [column], numerals)
+    _, y = split_any_labels(frame, label, [column], numerals, input_spec.several_labels, True)
     names = [folders.listed_file(path.parent, str(cell)) for cell in frame[column]]
     return folders.from_files(path.parent, names, y, input_spec, str(path))
 
@@ -72,8 +75,12 @@ def from_parquet(path: Path, label: str | None, input_spec: InputSpec) -> Source
             limits.require(f"A row group of {path}", size, limits.TABLE_BYTES)
         limits.require(path, 8 * about.num_rows, limits.TABLE_BYTES, "bytes of labels")
         plain = [name for name in schema.names if name not in found and not nested[name]]
-        frame = parquet.read_table(path, columns=plain).to_pandas()
-        rest, y = split_labels(frame, label)
+        lists = [f.name for f in schema if _LIST.fullmatch(str(f.type))]
+        several = input_spec.several_labels
+        if (label or next((name for name in lists if name.lower() in NAMES), None)) in lists:
+            several = several or ()
+        frame = parquet.read_table(path, columns=plain + lists * (several is not None)).to_pandas()
+        rest, y = split_any_labels(frame, label, (), (), several, True)
         hub = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
         features = hub.get("info", {}).get("features", {})
     if len(found) > 1:
@@ -97,7 +104,7 @@ def from_parquet(path: Path, label: str | None, input_spec: InputSpec) -> Source
         rows = np.arange(about.num_rows) if rows is None else rows
         return images.decoded(lambda: pages(rows), labels[rows], input_spec)
 
-    names = features.get(column, {}).get("names")
+    names = (feature := features.get(column, {})).get("feature", feature).get("names")
     return Source(
         str(path), about.num_rows, read, labelled=y is not None, folders=folders, class_names=names
     )
