@@ -63,6 +63,8 @@ class Goal(ABC):
     votes: ClassVar[bool] = True
     #: Whether a target must beat several rivals at once, so that a descent can stall between them.
     several_rivals: ClassVar[bool] = False
+    #: Whether each output answers a yes-or-no question of its own.
+    by_label: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         # Proofs rest on the pairs, so a goal that changes what fools the model inherits none.

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feint.certify import linear
+from feint.certify.activations import Curve
 from feint.certify.lowering import Lowering, NoBound
 from feint.certify.maps import Dense
-from feint.certify.network import Affine, Network
+from feint.certify.network import Affine, Network, Nonlinear
 from feint.certify.region import Region
 from feint.goals import Goal, ScorePairs
 from feint.graph.capture import capture, with_free_batch
@@ -54,6 +55,8 @@ class Encoding:
     #: If the input is wider: the features (rows × features) of rows, and how they move.
     features: Callable[[Tensor], Tensor] | None = None
     moves: linear.Linear | None = None
+    #: Whether the model's outputs are the sigmoids of the network's, each by itself.
+    sigmoid: bool = False
 
     def region(self, x: Tensor, radii: Tensor) -> Region:
         """All that the threat allows around these inputs."""
@@ -114,7 +117,9 @@ class Encoding:
         """For each input, whether the network gives these outputs of the model (batch × scores)."""
         ours = self.network(self.region(x, x.new_zeros(len(x), dtype=torch.float64)).x)
         size, theirs = ours.abs().amax(1) + self.pairs(y, ours).offset.abs().amax(1), outputs
-        if self.network.squashed:  # only the distances from the top score can be read back
+        if self.sigmoid:
+            ours, theirs = (z.clamp(-_SATURATED, _SATURATED) for z in (ours, outputs.logit()))
+        elif self.network.squashed:  # only the distances from the top score can be read back
             theirs = outputs.log().where((outputs >= 0).all(1, keepdim=True), outputs)
             ours, theirs = ((z - z.amax(1, True)).clamp(min=-_SATURATED) for z in (ours, theirs))
         return (ours - theirs).abs().amax(1) <= _AGREED * (size + self.network.squashed)
@@ -146,15 +151,16 @@ def encode(model: Model, threat: Threat, goal: Goal, x: Tensor, y: Tensor) -> En
         return _of_perceptron(model, function, threat, goal, x)
     # A softmax may round several low scores to the same zero, so it keeps only the first place.
     network = _lowered(_free(model, x), x, goal.votes and getattr(goal, "k", 1) == 1)
+    if sigmoid := model.readout.sigmoid:
+        network = _logits(network)
     values = network.values(x[:1])
     if (neurons := sum(values[at].numel() for at in network.activations)) > MOST_NEURONS:
         raise Unprovable(f"the model is too large to have a chance, with {neurons:,} neurons")
     if (threshold := model.readout.threshold) is not None:
         # A sigmoid's two probabilities are the softmax of two scores that differ by its logit.
         network = two_classes(network, x, *((0, 0.5) if network.squashed else (threshold, 1)))
-    found = Encoding(
-        network, threat, goal, (0, _RESOLVED * torch.finfo(x.dtype).eps * network.squashed)
-    )
+    clearance = 0, _RESOLVED * torch.finfo(x.dtype).eps * network.squashed
+    found = Encoding(network, threat, goal, clearance, sigmoid=sigmoid)
     if not threat.discrete.categories:
         return found
     return _with_columns(
@@ -183,6 +189,14 @@ def _lowered(module: nn.Module, x: Tensor, classes: bool) -> Network:
         return Lowering(graph, x, classes)()
     except NoBound as error:
         raise Unprovable(f"there is no bound for one of the model's operators: {error}") from None
+
+
+def _logits(network: Network) -> Network:
+    """A network of a probability for each label, without its last sigmoid."""
+    last = network.nodes[-1]
+    if not (isinstance(last, Nonlinear) and last.activation == Curve(torch.sigmoid)):
+        raise Unprovable("its probabilities do not come from one last sigmoid; give the logits")
+    return network.pruned(last.source)
 
 
 def two_classes(network: Network, like: Tensor, threshold: float, gain: float = 1) -> Network:
@@ -227,6 +241,6 @@ def _of_perceptron(
     network = _lowered(nn.Sequential(*layers[:-1]), features(x), False)
     if goal.votes and len(perceptron.layers[-1][1]) == 1:
         network = two_classes(network, x, model.readout.threshold or 0)
-    return _with_columns(
-        Encoding(network, threat, goal, (_PROBED, _PROBED * goal.votes)), features, moves, x
-    )
+    clearance = _PROBED, _PROBED * (goal.votes or goal.by_label)
+    found = Encoding(network, threat, goal, clearance, sigmoid=model.readout.sigmoid)
+    return _with_columns(found, features, moves, x)

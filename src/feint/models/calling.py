@@ -152,7 +152,7 @@ def require_one_output(model: Model, labelled: bool) -> None:
 
 @torch.no_grad()
 def require_one_class(model: Model, x: Tensor) -> None:
-    """Refuse a multi-label model, for inputs `x` (batch × ...) that have no labels to show it.
+    """Ask about a multi-label model, for inputs `x` (batch × ...) that have no labels to show it.
 
     Its outputs lie from 0 to 1 and do not add up to 1. So do cosine similarities, so they must also
     be seen to come from a sigmoid, or range widely.
@@ -174,10 +174,7 @@ def require_one_class(model: Model, x: Tensor) -> None:
     # The logits of a few inputs may lie between 0 and 1 by chance.
     spread = len(out) >= 8 and out.min() < 0.1 and out.sum(1).max() > 1.02
     if out.shape[1] in widths or spread:
-        raise refusals.several_labels(
-            "give a model that returns one of its probabilities, with --logit. If its largest "
-            "output is its one answer, give labels"
-        )
+        raise refusals.several_labels()
 
 
 def has_embedding(model: Model) -> bool:

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from feint.data.classes import Classes
 from feint.errors import FeintError
 from feint.models.model import unknown_label
-from feint.models.refusals import lists_boxes, several_labels
+from feint.models.multilabel_estimators import LabelScores, refuse_trees
+from feint.models.refusals import lists_boxes
 from feint.models.sklearn_pipelines import (
     Perceptron,
     continuous_scores,
@@ -140,8 +141,6 @@ def from_estimator(estimator: Any) -> tuple[Function, Classes]:
             )
         return _estimator_module(lambda x: estimator.predict(x).astype(float), estimator), Classes()
     final = split(estimator)[1]
-    if _has_several_labels(final):
-        raise several_labels("audit a classifier for each label in turn")
     names = [f"{c:g}" if isinstance(c, float) else str(c) for c in estimator.classes_.tolist()]
     methods = ("decision_function", "predict_proba", "predict")
     rule = next(method for method in methods if hasattr(estimator, method))
@@ -191,14 +190,12 @@ def _doubtful_lead(classifier: Any) -> float | None:
     return _ROUNDING if home and classifier.get_probability_threshold() == 0.5 else None
 
 
-def _has_several_labels(classifier: Any) -> bool:
-    """Whether a scikit-learn classifier was fitted on several columns of labels."""
-    target = getattr(getattr(classifier, "_label_binarizer", None), "y_type_", "")
-    return (
-        np.ndim(classifier.classes_[0]) > 0
-        or target.startswith("multilabel")
-        or getattr(classifier, "multilabel_", False)
-    )
+def from_multilabel_estimator(estimator: Any) -> Function:
+    """A classifier that was fitted on several columns of labels, as a score for each."""
+    function = _estimator_module(scores := LabelScores(estimator), estimator)
+    function.encoded_columns = encoded_columns(estimator, scores.fitted)
+    function.tree_reader = partial(refuse_trees, scores.fitted)
+    return function
 
 
 def _estimator_module(call: Callable[[Any], Any], estimator: Any) -> Function:

@@ -138,6 +138,8 @@ def from_hugging_face(
             raise ValueError(f"it has no weights for {sorted(missing)[0]}")
         labels = config.id2label if task != "embed" else {}
         names = [str(labels.get(at, at)) for at in range(max(labels, default=-1) + 1)]
+        if task == "classify" and config.problem_type == "multi_label_classification":
+            task = "multilabel"
         if not is_audio:
             processor = library.AutoImageProcessor.from_pretrained(name, **options)
             return (*_image_model(network, processor, task), Classes(names)), task

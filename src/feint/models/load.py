@@ -20,8 +20,9 @@ from feint.data.readers.images import InputSpec
 from feint.errors import FeintError, explained, extra
 from feint.models import timm
 from feint.models.files import read_model
-from feint.models.functions import Function, from_estimator, is_estimator
+from feint.models.functions import Function, from_estimator, from_multilabel_estimator, is_estimator
 from feint.models.huggingface import from_hugging_face
+from feint.models.multilabel_estimators import has_several_labels
 from feint.models.torchscript import InterpretedScript
 from feint.models.trees import boosters
 from feint.models.weights import load_weights, read_weights
@@ -110,6 +111,9 @@ def _from_object(model: Any, name: str) -> LoadedModel:
         task = "detect" if detects else "classify"
         return LoadedModel(model, name, InputSpec(_channels(model)), task=task)
     if is_estimator(model := boosters.as_estimator(model)):
+        if has_several_labels(model):
+            function = from_multilabel_estimator(model)
+            return LoadedModel(function, name, estimator=model, task="multilabel")
         function, classes = from_estimator(model)
         task = "classify" if classes.names else "measure"
         classes = Classes() if isinstance(model, boosters.Booster) else classes  # it names none

@@ -14,7 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from feint.graph import ops
 from feint.graph.intercept import Intercept
+from feint.graph.tracing import Form, trace
 
 Forward = Callable[[Tensor], Tensor]
 _ACTIVATIONS = {"softmax", "sigmoid", "exp", "tanh", "softplus", "relu", "argmax", "round", "clamp"}
@@ -53,6 +55,8 @@ class Readout:
     threshold: float | None = None
     #: If true, `squash` counts layers of weights, and the scores are that layer's output.
     layers: bool = False
+    #: Whether each output is a probability of its own, so that the scores are their logits.
+    sigmoid: bool = False
 
     def replacing(self, call: Forward, x: Tensor, scores: Tensor) -> Tensor:
         """The model's output when `scores` are put in place of its own."""
@@ -73,6 +77,9 @@ class Readout:
         if self.squash:
             z = inputs[self.squash - 1].reshape(len(x), -1).to(out.dtype)
             return out, z if self.threshold is None else torch.cat([-z, z], 1)
+        if self.sigmoid and self.log:
+            tiny = torch.finfo(out.dtype).tiny
+            return out, out.clamp(min=tiny).log() - (1 - out).clamp(min=tiny).log()
         return out, out.clamp(min=torch.finfo(out.dtype).tiny).log() if self.log else out
 
 
@@ -123,6 +130,44 @@ def two_class_readout(call: Forward, x: Tensor, seen: Tensor, inside: bool = Tru
             return Readout(squash=number, threshold=0.5)
     shares = bool(((seen >= 0) & (seen <= 1)).all())
     return Readout(log=shares, threshold=0.5 if shares else 0.0)
+
+
+def multilabel_readout(call: Forward, x: Tensor, seen: Tensor, inside: bool = True) -> Readout:
+    """The readout for a logit or a probability for each label. `seen` are outputs on the data."""
+    if not ((seen >= 0) & (seen <= 1)).all():
+        return Readout()
+    if inside:
+        out, inputs = _record(call, x)
+        for number, z in enumerate(inputs, 1):
+            readout = Readout(squash=number, sigmoid=True)
+            if (
+                z.numel() == out.numel()
+                and z.is_floating_point()
+                and _squashes(call, x, readout, z)
+            ):
+                return readout
+        # A layer's outputs may lie between 0 and 1 by chance.
+        if any(z.shape == out.shape and z.to(out).equal(out) for z in _record(call, x, True)[1]):
+            return Readout()
+    return Readout(log=True, sigmoid=True)
+
+
+def _squashes(call: Forward, x: Tensor, readout: Readout, z: Tensor) -> bool:
+    """Whether the output is the sigmoid of `z`, and the model does nothing more to it."""
+    fake = torch.randn(z.shape, generator=torch.Generator().manual_seed(0)).to(z)
+
+    def in_place_of_sigmoid(values: Tensor) -> list[Tensor]:
+        with Intercept({"sigmoid"}, lambda one: values if one.input.equal(z) else one.run()):
+            return [call(x)]
+
+    (out,) = in_place_of_sigmoid(fake.clone())
+    if not out.equal(fake.reshape_as(out).to(out)):
+        return False
+    (after,) = trace(in_place_of_sigmoid, fake)
+    (beside,) = trace(lambda batch: [readout.replacing(call, batch, z)], x)
+    # The trace calls half precision not linear, and cannot follow values that leave PyTorch.
+    copied = after.form == Form.AFFINE or (z.element_size() < 4 and not after.blind)
+    return copied and (not beside.form or beside.blind == {ops.ESCAPE})
 
 
 def _decides(call: Forward, x: Tensor, readout: Readout, z: Tensor) -> bool:

@@ -30,10 +30,10 @@ def token_ids() -> WrongTask:
     )
 
 
-def several_labels(fix: str) -> WrongTask:
+def several_labels() -> WrongTask:
     return WrongTask(
-        "The model answers several yes-or-no questions at once, and Feint lacks multi-label "
-        f"audits; {fix}."
+        "The model seems to answer several yes-or-no questions at once; audit it with --task "
+        "multilabel. If its largest output is its one answer, give labels."
     )
 
 

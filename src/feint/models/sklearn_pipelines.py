@@ -18,12 +18,13 @@ _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def encoded_columns(estimator: Any) -> set[int] | None:
+def encoded_columns(estimator: Any, parts: Sequence[Any] = ()) -> set[int] | None:
     """For an estimator that is linear in its other columns, those that it encodes as categories.
 
     Each of those adds a constant for each of its values. None if the estimator is not linear.
+    `parts` stand for its last step, if that has a classifier for each label.
     """
-    return _encoded(estimator) if _is_linear(split(estimator)[1]) else None
+    return _encoded(estimator) if all(map(is_linear, parts or [split(estimator)[1]])) else None
 
 
 def _encoded(estimator: Any) -> set[int] | None:
@@ -37,7 +38,8 @@ def _encoded(estimator: Any) -> set[int] | None:
     return found.encoded if found.linear else None
 
 
-def _is_linear(final: Any) -> bool:
+def is_linear(final: Any) -> bool:
+    """Whether an estimator's decision function, or a regressor's prediction, is linear."""
     kind, home = kind_of(final), type(final).__module__
     if kind in ("SVC", "NuSVC", "SVR", "NuSVR"):  # several classes are decided by votes
         return final.kernel == "linear" and len(getattr(final, "classes_", ())) <= 2

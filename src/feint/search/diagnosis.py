@@ -118,7 +118,7 @@ def closed_form(
         return None
     if (encoded := getattr(model.module, "encoded_columns", None)) is not None:
         return linear.from_probes(lambda rows: runtime.judge(rows)[1], threat, x, encoded)
-    squashed = output.form == Form.SQUASHED and goal.votes
+    squashed = (output.form == Form.SQUASHED and goal.votes) or model.readout.sigmoid
     if scores.form != Form.AFFINE or not (output.form == Form.AFFINE or squashed):
         return None
     twin = bpda_engine(runtime.exact).model

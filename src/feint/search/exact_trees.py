@@ -14,6 +14,7 @@ from feint.certify.trees.decider import Decider, Misread
 from feint.certify.trees.encoding import TreeEncoding
 from feint.certify.trees.reach import Boxes
 from feint.engine.runtime import Runtime
+from feint.models.trees import SEVERAL_LABELS, Unreadable
 from feint.models.trees.ensemble import Flags, Floats, Integers
 from feint.search.curve import round_radii
 from feint.search.scheduler import SearchStats
@@ -42,6 +43,8 @@ class ExactTrees:
             return None
         if (encoding := TreeEncoding.of(runtime.model, threat, runtime.goal, x)) is None:
             return None
+        if runtime.goal.by_label:
+            raise Unreadable(SEVERAL_LABELS)
         ranks = not runtime.model.returns_labels
         encoding.check(x, threat.radii(x), lambda points: runtime.judge(points)[0], ranks)
         return cls(encoding, nodes)

@@ -250,8 +250,10 @@ class AttackState:
         if len(inputs):
             self.falls[name] = self.falls.get(name, 0) + len(inputs)
 
-    def among(self, inputs: Tensor, radii: Tensor, outcomes: int) -> AttackState:
-        """A new state for some of the inputs, each with a radius of its own."""
+    def among(
+        self, inputs: Tensor, radii: Tensor, outcomes: int, y: Tensor | None = None
+    ) -> AttackState:
+        """A new state for some of the inputs, each with a radius, and perhaps a `y`, of its own."""
         seed = int(torch.randint(2**62, (), generator=self.generator, device=self.x.device))
-        given = self.threat, self.x[inputs], self.y[inputs], seed
+        given = self.threat, self.x[inputs], self.y[inputs] if y is None else y, seed
         return AttackState(self.runtime, *given, lambda _: self.on_batch(self), radii, outcomes)
