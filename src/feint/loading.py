@@ -118,6 +118,8 @@ def _load_model(
     if options.classes is not None:
         classes = task.named_classes(classes, read_classes(options.classes))
     input_spec = _input_spec(loaded, task, options)
+    if task.several_labels:
+        input_spec = replace(input_spec, several_labels=classes.names)
     return replace(loaded, task=task.name, classes=classes, input_spec=input_spec)
 
 

@@ -27,8 +27,10 @@ PathLike = str | os.PathLike[str]
 Radii = float | str | PathLike | Sequence[Any] | Mapping[str, float | str | tuple[float, float]]
 Range = str | PathLike | Sequence[Any] | Mapping[str, str | tuple[float | None, float | None]]
 Norm = Literal["linf", "l2", "l1", "l0", "l0-pixel"]
+#: Beside one number, a multi-label model takes a list, thresholds by name, or a file.
+Thresholds = float | str | PathLike | Sequence[float | str] | Mapping[str, float | str]
 #: A task or a goal of your own has a name of its own.
-TaskName = Literal["classify", "measure", "detect", "embed", "transcribe"] | str
+TaskName = Literal["classify", "measure", "multilabel", "detect", "embed", "transcribe"] | str
 GoalName = Literal["vanish", "relabel", "dodge", "impersonate", "both"] | str
 #: What the attacker gets from the model.
 Knowledge = Literal["white", "scores", "labels", "transfer"]
@@ -72,6 +74,14 @@ def _number(flag: str, given: Any) -> float:
         return float(given)
     except (TypeError, ValueError):
         raise FeintError(f"{flag} {given} cannot be used; give a number.") from None
+
+
+def _threshold(_: str, given: Any) -> Any:
+    """One number as a float. Anything else is for the task to read, or to refuse."""
+    try:
+        return given if getattr(given, "ndim", 0) else float(given)
+    except (TypeError, ValueError):
+        return given
 
 
 def _text(_: str, given: Any) -> str:
@@ -154,7 +164,10 @@ class LoadOptions(Options):
     )
     trust: bool = inert(False, "Load a model file whose format can run code.", typed_only=True)
     task: str | None = built(
-        None, "For a model that does not show it.", "detect|embed|transcribe", parse=_text
+        None,
+        "For a model that does not show it.",
+        "multilabel|detect|embed|transcribe",
+        parse=_text,
     )
     size: int | None = option(
         None, "Resize and centre-crop pictures to this side.", "PIXELS", int, parse=_count
@@ -279,8 +292,8 @@ class GoalOptions(Options):
     goal: str | None = built(
         None, "Detectors: vanish, relabel. Pairs: dodge, impersonate.", "NAME", parse=_text
     )
-    threshold: float | None = built(
-        None, "A detector's least score, or a pair's cosine.", "T", float, parse=_number
+    threshold: Any = built(
+        None, "A least score or cosine. Labels: T, T,T, NAME=T or a file.", "T", parse=_threshold
     )
     fmr: float | str | None = built(None, "Sets embeddings' threshold; 0.1% by default.", "RATE")
     rooms: bool = built(False, "Play clips in simulated rooms.")

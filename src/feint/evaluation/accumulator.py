@@ -45,6 +45,8 @@ class ShardResult:
     files: dict[str, bytes] = field(default_factory=dict)
     #: For a table, the values that the examples change.
     edits: Edits | None = None
+    #: For several labels, the examples besides the inputs' own, by position in the data and label.
+    label_examples: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
 
 def _confidence(state: AttackState, outputs: Tensor) -> float | None:
@@ -102,7 +104,7 @@ def shard_result(
             suffix, encode = (saving.suffix, saving.encode) if row in rounded else (".npy", npy)
             found.files[f"examples/{indices[row]}{suffix}"] = encode(shown[row][0])
     # One of each class comes first, so that the gallery shows them all even in sorted data.
-    firsts = dict(zip(shard.y[rows].tolist()[::-1], rows[::-1], strict=True)).values()
+    firsts = dict(zip(map(str, shard.y[rows].tolist()[::-1]), rows[::-1], strict=True)).values()
     for row in list(dict.fromkeys([*sorted(firsts), *rows]))[: _gallery_size(state.x[0])]:
         (point, after), original = shown[row], state.x[row].to("cpu", copy=True)
         confidences = _confidence(state, state.outputs[row]), _confidence(state, after)

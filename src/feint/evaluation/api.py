@@ -21,6 +21,7 @@ from feint.options import (
     Radii,
     Range,
     TaskName,
+    Thresholds,
 )
 from feint.report.repeat import repeat_text
 from feint.tasks.regression import Regression
@@ -38,7 +39,7 @@ def audit(
     mask: Any = None,
     task: TaskName | None = None,
     goal: GoalName | None = None,
-    threshold: float | None = None,
+    threshold: Thresholds | None = None,
     fmr: float | str | None = None,
     target: Any = None,
     top_k: int = 1,
@@ -101,6 +102,8 @@ def audit(
         goal: For a detector `"vanish"` or `"relabel"`; for embeddings `"dodge"`, `"impersonate"`
             or `"both"`.
         threshold: A detector's least score, or the cosine similarity above which a pair matches.
+            For several labels, the output above which each is present: one number, a list, a
+            mapping from names, or a file.
         fmr: The false-match rate that sets that similarity; `"0.1%"` by default.
         mask: Where an input may change: an array, or a picture in which that is white.
         target: The class to reach, by number or name; or one for each input, or a file of those.

@@ -16,6 +16,7 @@ from feint.evaluation.accumulator import ShardResult
 from feint.evaluation.changes import Edits
 from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
+from feint.runs.examples import label_file, save_label_examples
 from feint.runs.folder import RunFolder
 from feint.search.scheduler import SearchStats
 
@@ -61,9 +62,11 @@ class Checkpoint:
             named = {str(index): example for index, example in found.examples.items()}
             marks = {"run": self._mark + digest}
             files[f"examples/shard-{number:05d}.safetensors"] = save(named, marks)
+        if found.label_examples:
+            files[label_file(number)] = save_label_examples(found.label_examples)
         for name, content in files.items():
             self._folder.write(name, content)
-        found.examples, found.files = {}, {}
+        found.examples, found.files, found.label_examples = {}, {}, {}
         if found.findings is not None:
             kept = {name: getattr(found, name) for name in _PLAIN}
             kept |= {"findings": asdict(found.findings), "cost": asdict(found.cost)}

@@ -33,6 +33,7 @@ def _conditions(result: Result) -> dict[str, Any]:
             digest(tensors.values()),
         ),
         "goal": {key: value for key, value in result.goal.items() if key not in own},
+        "labels": result.labels.shape[1:] if result.task.several_labels else None,
         "attacker": (result.settings["knowledge"], result.settings["method"]),
         "effort": result.settings["effort"],
         "inputs": (digest([result.indices]), result.labelled and digest([result.labels])),
@@ -83,9 +84,18 @@ def _measures(old: Result, new: Result) -> dict[str, tuple[Tensor, Tensor]]:
         if radius in new.radii or not new.radii_given:
             pair = old.withstood(radius), new.withstood(radius)
             measures[f"{name} at {new.threat.size_text(radius)}"] = pair
+    if new.task.several_labels and new.radii_given and old.radii_given:
+        pairs = zip(old.by_label.robust.T, new.by_label.robust.T, strict=True)
+        measures |= dict(zip(_label_measures(new), pairs, strict=True))
     if new.labelled and not torch.equal(old.clean, new.clean):
         measures[_CLEAN] = old.clean, new.clean
     return measures
+
+
+def _label_measures(result: Result) -> list[str]:
+    """What the robust share of each label of a multi-label model is called."""
+    count, names = result.labels.shape[1], result.class_names
+    return [f"Label {at}" + (f", {names[at]}" if names else "") for at in range(count)]
 
 
 def _worsened(pairs: Collection[tuple[Tensor, Tensor]]) -> list[bool]:
@@ -98,12 +108,15 @@ def _doubts(new: Result, measures: dict[str, tuple[Tensor, Tensor]]) -> list[str
     """Why a pass is not earned: above all, that the unsettled inputs could hide a regression."""
     if new.constant or new.format == 1:
         return new.doubts
+    unsettled = {_CLEAN: torch.zeros_like(new.unsettled)}
+    if new.task.several_labels:
+        unsettled |= dict(zip(_label_measures(new), new.by_label.unsettled.T, strict=True))
     at_worst = [
-        (was, now if name == _CLEAN else now & ~new.unsettled)
-        for name, (was, now) in measures.items()
+        (was, now & ~unsettled.get(name, new.unsettled)) for name, (was, now) in measures.items()
     ]
     if new.few_unsettled or not any(_worsened(at_worst)):
         return []
-    hiding = f"The new run's {int(new.unsettled.sum()):,} unsettled inputs could hide a regression."
+    count = int((new.unsettled | torch.stack(list(unsettled.values())).any(0)).sum())
+    hiding = f"The new run's {count:,} unsettled inputs could hide a regression."
     one_method = "One method can show a regression but not rule one out; compare two audits."
     return [hiding, *new.doubts, *[one_method] * new.one_method]

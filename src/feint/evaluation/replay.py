@@ -17,6 +17,7 @@ from feint.engine.runtime import VOTES
 from feint.errors import FeintError, explained
 from feint.evaluation.changes import Edits
 from feint.evaluation.evidence import Verification
+from feint.evaluation.label_replay import label_problems
 from feint.evaluation.result import Result
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.randomness import derive, seeded
@@ -55,6 +56,8 @@ class Replay:
             if torch.equal(result.indices[rows], shard.indices):
                 with seeded(derive(evaluator.seed, 1, number), evaluator.model.device):
                     self._shard(shard, rows)
+                    if evaluator.task.several_labels:
+                        self._labels(number, shard, rows)
             else:
                 self.problems["clean"].append(f"shard {number} holds other inputs")
         changed = fingerprints.digest(digests) != data or done != len(result)
@@ -118,6 +121,12 @@ class Replay:
         self._examples("file", shard.indices, rows, x, y)
         if result.task_columns:
             self._task_columns(shard.indices, rows, x, y)
+
+    def _labels(self, number: int, shard: Shard, rows: slice) -> None:
+        examples = self.result.examples
+        assert isinstance(examples, StoredExamples)
+        given = self.evaluator, self.result, shard, rows, examples.for_labels(number)
+        self.problems["columns"] += label_problems(*given, self._rounding)
 
     def _task_columns(self, indices: Tensor, rows: slice, x: Tensor, y: Tensor) -> None:
         """Have the task check its own columns, on the inputs and their examples."""

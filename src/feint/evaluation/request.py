@@ -8,13 +8,14 @@ from itertools import chain
 from typing import Any, get_type_hints
 
 from feint import parsing
-from feint.data.shards import Shard, sample, shards
+from feint.data.shards import SeveralLabels, Shard, sample, shards
 from feint.errors import FeintError
 from feint.evaluation import strategies
 from feint.evaluation.changes import Header
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.goals import make_goal
 from feint.loading import Inputs
+from feint.models.readout import are_probabilities
 from feint.options import (
     GoalOptions,
     LoadOptions,
@@ -27,8 +28,12 @@ from feint.options import (
 from feint.runs.example_files import png_format, wav_format
 from feint.search import schedule
 from feint.tasks.classification import Classification
+from feint.tasks.multilabel import MultiLabel
 from feint.tasks.regression import Regression
 from feint.threat_options import Threats, requested_threat
+
+#: The inputs whose outputs show whether a model gives one probability distribution.
+_LOOKED_AT = 16
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,25 @@ class Request:
     def evaluator(
         self, inputs: Inputs, stored: Threats | None = None
     ) -> tuple[ShardEvaluator, Iterator[Shard]]:
-        """The evaluator and all of its shards; for a `stored` run's threat, if one is given."""
+        """The evaluator and all of its shards; for a `stored` run's threat, if one is given.
+
+        A classifier whose inputs turn out to have several labels each is a multi-label model.
+        """
+        try:
+            return self._evaluator(inputs, stored)
+        except FeintError:
+            if self.load.task or inputs.task is not Classification or not _several_labels(inputs):
+                raise
+            loaded = replace(inputs.loaded, task=MultiLabel.name)
+            evaluator, stream = self._evaluator(replace(inputs, loaded=loaded), stored)
+            few = Shard(*(part[:_LOOKED_AT] for part in evaluator.first))
+            if are_probabilities(evaluator.task.outputs(evaluator.runtime, few)):
+                raise  # the outputs add up to 1, as a classifier's do
+            return evaluator, stream
+
+    def _evaluator(
+        self, inputs: Inputs, stored: Threats | None
+    ) -> tuple[ShardEvaluator, Iterator[Shard]]:
         limit, seed, model = self.sample.limit, self.sample.seed, inputs.model
         inputs.source.missing = inputs.task.full_search
         task = inputs.task(inputs.source, inputs.loaded.classes, self.goal, seed)
@@ -129,6 +152,17 @@ class Request:
         given = model, threat, task, search, rows, seed, first, saving, self.search.batch_size
         evaluator = ShardEvaluator(*given, effort.proof * self.search.prove, _header(inputs, first))
         return evaluator, chain([first], stream)
+
+
+def _several_labels(inputs: Inputs) -> bool:
+    """Whether the first inputs show that one may have several labels."""
+    if any("|" in name for name in inputs.source.folders or ()):
+        return True
+    try:
+        next(shards(inputs.source, None, None, inputs.model.input_dtype))
+    except FeintError as error:
+        return isinstance(error, SeveralLabels)
+    return False
 
 
 def _header(inputs: Inputs, first: Shard) -> Header | None:

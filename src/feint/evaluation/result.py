@@ -17,6 +17,7 @@ from feint.evaluation.report import record, summary
 from feint.evaluation.report.changes import sentence
 from feint.evaluation.report.record_types import ColumnCounts, GoalRecord, SearchRecord, Settings
 from feint.models.model import Cost
+from feint.report.by_label import LabelOutcomes
 from feint.report.reportable import Reportable
 from feint.report.section import Section, Verdict
 from feint.report.words import class_name
@@ -162,6 +163,13 @@ class Result(Reportable):
         return self.robust & ~self.unsettled
 
     @property
+    def by_label(self) -> LabelOutcomes:
+        """For a multi-label model, what became of each label of each input."""
+        if not self.task.several_labels:
+            raise FeintError("This run has one answer for each input; give --task multilabel.")
+        return LabelOutcomes(**self.task_columns)
+
+    @property
     def remaining(self) -> int | None:
         """Up to how many robust inputs a far longer search may break, by the search's estimate.
 
@@ -251,11 +259,11 @@ class Result(Reportable):
         return "measured" if self.fail_under is None else "pass"
 
     def class_name(self, answer: Any) -> str:
-        """A class, or the quantities that a model gave, in words."""
+        """A class, or the labels or quantities that a model gave, in words."""
         if isinstance(answer, int | str):
             return answer if isinstance(answer, str) else class_name(self.class_names, answer)
         values = answer if isinstance(answer, list) else [answer]
-        return ", ".join(f"{value:.5g}" for value in values[:6]) + ", …" * (len(values) > 6)
+        return self.task.answer_in_words(self.class_names, values)
 
     def explain(self, index: int) -> str:
         """A table's example in words. `index` is the row's position in the data, as in `examples`.

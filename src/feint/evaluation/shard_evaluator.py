@@ -20,6 +20,7 @@ from feint.engine.journal import Journal
 from feint.errors import FeintError
 from feint.evaluation.accumulator import ShardResult, shard_result
 from feint.evaluation.changes import Edits, Header
+from feint.evaluation.label_search import LabelSearch
 from feint.evaluation.missing_values import completed, require_taken
 from feint.evaluation.result import TASK_COLUMN
 from feint.evaluation.sanity import near_chance
@@ -42,6 +43,7 @@ from feint.stealth.audit_check import check, scanned
 from feint.stealth.result import Scan, Tampering
 from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.tasks import Task
+from feint.tasks.multilabel import WrongLabel
 from feint.threats.threat import Threat
 
 T = TypeVar("T")
@@ -156,13 +158,14 @@ class ShardEvaluator:
                 self._proofs[shape] = Proofs.of(*given, min(self.search.radii, default=0))
         return self._proofs[shape]
 
-    def proves(self, shard: Shard, radii: Tensor) -> Tensor:
-        """Whether each of the shard's inputs is proved robust at its radius, with no search."""
+    def proves(self, shard: Shard, radii: Tensor, y: Tensor | None = None) -> Tensor:
+        """Whether each of the shard's inputs is proved robust at its radius, with no search.
+
+        `y` takes the place of the goal's own for the shard.
+        """
         runtime, device, claimed = self.runtime, self.model.device, radii > 0
-        x, y = (
-            shard.x[claimed].to(device),
-            self.task.ground_truth(runtime, shard)[1][claimed].to(device),
-        )
+        y = self.task.ground_truth(runtime, shard)[1] if y is None else y
+        x, y = shard.x[claimed].to(device), y[claimed].to(device)
         own = radii[claimed].to(device) * self.threat.scales(x)
         state = AttackState(runtime, self.threat, x, y, 0, radii=own)
         model = closed_form(runtime, self.threat, x, y, *look(runtime.exact.model, x[:2]))
@@ -211,7 +214,7 @@ class ShardEvaluator:
             # Sorted data may begin with one hard class, so a shard of one class decides nothing.
             telling = number == 0 and (len(shard.y.unique()) > 1 or len(shard.y) == self.total)
             chance = self.near_chance(shard.y, state.predictions.cpu()) if telling else None
-            setup_fault = unstable or chance
+            setup_fault, labels = unstable or chance, None
             try:
                 if setup_fault is None:
                     if self.search.noisy:
@@ -226,13 +229,18 @@ class ShardEvaluator:
                         simplify(
                             state, self.search.radii, searched.radii, self.trees, self.batch_size
                         )
+                    labels = self._search_labels(
+                        state, searched if searched.chances else calibration
+                    )
                     findings = searched
             except KeyboardInterrupt:
                 self.runtime.journal.flush()
             white = self.search.knowledge == "white"
             found = shard_result(shard, state, findings, self.saving, white)
-            for name, column in self.task.columns(state).items():
-                found.columns[TASK_COLUMN + name] = column.cpu()
+            own = vars(labels.outcomes) if labels else self.task.columns(state)
+            found.columns |= {TASK_COLUMN + name: column.cpu() for name, column in own.items()}
+            for (row, label), point in labels.examples.items() if labels else ():
+                found.label_examples[int(shard.indices[row]), label] = point
         if self.header is not None:
             fooled = state.correct & ~state.alive
             found.edits = Edits.between(
@@ -242,6 +250,18 @@ class ShardEvaluator:
         found.cost = Cost(cost.forward - before.forward, cost.backward - before.backward, seconds)
         found.setup_fault = setup_fault
         return found
+
+    def _search_labels(self, state: AttackState, calibration: SearchStats) -> LabelSearch | None:
+        """For a multi-label model and a given radius, search each label by itself."""
+        if not isinstance(goal := self.task.goal, WrongLabel) or not self.search.radii:
+            return None
+
+        def prove(part: AttackState) -> None:
+            if self.proof_work:
+                self.proofs(state.x, state.y).prove_curve(part, [self.threat.eps])
+
+        (labels := LabelSearch(state, goal)).run(self.search, calibration, prove)
+        return labels
 
     def _on_sample(self, count: int, work: Callable[[Model, Callable[[], Subject]], T]) -> T:
         """Do `work` on a sample of the `count` audited inputs, at a cost of its own."""

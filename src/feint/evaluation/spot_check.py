@@ -19,8 +19,22 @@ _TOLERATED = 0.25
 
 
 def claimed(result: Result) -> Tensor:
-    """The inputs that are stored as having withstood the search."""
-    return result.settled & ~result.proved & ~result.exempt
+    """The inputs that are stored as having withstood the search, or have a label that is."""
+    return _withstood(result).any(1)
+
+
+def _withstood(result: Result) -> Tensor:
+    """As inputs × claims: one for each label of a multi-label model, and otherwise one."""
+    if result.task.several_labels:
+        return result.by_label.withstood
+    return (result.settled & ~result.proved & ~result.exempt)[:, None]
+
+
+def _lost(result: Result, random: bool) -> Tensor:
+    """As `_withstood`. Whether a random model is fooled in one call is a matter of chance."""
+    if result.task.several_labels:
+        return result.by_label.unsettled | result.by_label.fooled
+    return (result.unsettled if random else result.unsettled | result.fooled)[:, None]
 
 
 def applies(evaluator: ShardEvaluator, result: Result) -> bool:
@@ -46,9 +60,8 @@ def overclaims(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
         run.search([part])
         if run.interrupted:
             raise KeyboardInterrupt
-        again, among = run.result(result.settings), torch.isin(part.indices, wanted)
-        # Whether a random model fooled_by to one call is a matter of chance.
-        lost = again.unsettled if evaluator.runtime.random else again.unsettled | again.fooled
+        among = _withstood(result)[torch.isin(result.indices, part.indices)]
+        lost = _lost(run.result(result.settings), evaluator.runtime.random)
         count, total = int(lost[among].sum()), int(among.sum())
         if count <= _TOLERATED * total or (part is shard and count <= 2):
             return

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import load
+from safetensors.torch import load, save
 from torch import Tensor
 
 from feint.errors import FeintError, explained
 
-#: A shard's examples, or one example in a file of its own.
-EXAMPLE_FILE = re.compile(r"examples/(shard-\d+\.safetensors|(?P<index>\d+)\.(png|wav|npy))")
+#: A shard's examples, its further ones for single labels, or one example in a file of its own.
+EXAMPLE_FILE = re.compile(
+    r"examples/((shard|(?P<labels>labels))-\d+\.safetensors|(?P<index>\d+)\.(png|wav|npy))"
+)
 
 
 def own_file(folder: Path, name: str) -> Path:
@@ -29,6 +31,15 @@ def example_files(folder: Path) -> list[str]:
     return sorted(filter(EXAMPLE_FILE.fullmatch, names))
 
 
+def label_file(shard: int) -> str:
+    return f"examples/labels-{shard:05d}.safetensors"
+
+
+def save_label_examples(examples: Mapping[tuple[int, int], Tensor]) -> bytes:
+    """The content of a `label_file`, from examples by position in the data and label."""
+    return save({f"{index}/{label}": point for (index, label), point in examples.items()})
+
+
 class StoredExamples(Mapping[int, Tensor]):
     """Examples that are read from a run folder when they are asked for."""
 
@@ -39,6 +50,7 @@ class StoredExamples(Mapping[int, Tensor]):
         self.singles: dict[int, str] = {}
         #: Tells each file from that of another run, later put in the same folder.
         self.marks: dict[str, dict[str, str] | None] = {}
+        self._label_files: set[str] = set()
         self._last: tuple[object, dict[str, Tensor]] = None, {}
 
     @classmethod
@@ -54,9 +66,21 @@ class StoredExamples(Mapping[int, Tensor]):
         if (match := EXAMPLE_FILE.fullmatch(name)) and match["index"]:
             self.singles[int(match["index"])] = name
             return
+        if match and match["labels"]:
+            self._label_files.add(name)
+            return
         with safe_open(content, framework="pt") as file:
             self.files.update(dict.fromkeys(map(int, file.keys()), name))
             self.marks[name] = file.metadata()
+
+    def for_labels(self, shard: int) -> dict[tuple[int, int], Tensor]:
+        """A shard's further examples, by position in the data and a label that each makes wrong."""
+        if (name := label_file(shard)) not in self._label_files:
+            return {}
+        with explained(f"{self.folder / name} is damaged", "restore it"):
+            stored = load(own_file(self.folder, name).read_bytes())
+            keys = (key.split("/") for key in stored)
+            return {(int(at), int(label)): stored[f"{at}/{label}"] for at, label in keys}
 
     def __getitem__(self, index: int) -> Tensor:
         path = self.folder / (name := self.files[int(index)])

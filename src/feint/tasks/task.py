@@ -58,6 +58,8 @@ class Task(ABC):
     #: Whether the data has a class label for each input, and whether pictures may differ in size.
     reads_labels: ClassVar[bool] = True
     ragged: ClassVar[bool] = False
+    #: Whether an input may have several labels, each with a `--threshold` of its own.
+    several_labels: ClassVar[bool] = False
     #: Whether a result's labels and answers are classes, so that it is also reported by class.
     has_classes: ClassVar[bool] = False
     #: Whether `--fail-under` is refused for data without labels.
@@ -98,6 +100,8 @@ class Task(ABC):
             usual = value is None if default is None else value == default
             if name not in self.takes and not usual:
                 raise FeintError(f"{spec.flag} does not apply to --task {self.name}; leave it out.")
+        if not (self.several_labels or isinstance(options.threshold, float | int | None)):
+            raise FeintError(f"--threshold {options.threshold} cannot be used; give a number.")
         if options.goal not in (None, *self.goals):
             raise FeintError(f"--goal {options.goal} is unknown; choose {' or '.join(self.goals)}.")
         if options.rooms and self.source.rate is None:
@@ -162,6 +166,11 @@ class Task(ABC):
         if options.get("target") is not None:
             options["target"] = ClassIndices(torch.tensor(options["target"]))
         return options
+
+    @classmethod
+    def answer_in_words(cls, names: Sequence[str] | None, answer: list[Any]) -> str:
+        """An answer that is no single class or text, for the report."""
+        return ", ".join(f"{value:.5g}" for value in answer[:6]) + ", …" * (len(answer) > 6)
 
     @classmethod
     def totals(cls, result: Result) -> dict[str, Any]:

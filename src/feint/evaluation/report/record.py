@@ -58,6 +58,7 @@ def record(result: Result) -> dict[str, Any]:
         classes=classes.per_class(result) if result.task.has_classes else UNSET,
         confusions=classes.confusions(result, _LISTED) if result.task.has_classes else UNSET,
         ranking=result.ranking or UNSET,
+        labels=UNSET,
         gallery=UNSET,
     )
     return stamped(result.settings["command"], result.task.totals(result) | as_data(content))
@@ -95,6 +96,9 @@ def _outcomes(result: Result) -> Iterator[list[object]]:
         )
         file, name = result.files[row] if result.files else "", result.class_name(label)
         truth = [label, as_text(name)] if result.task.has_classes else ["", ""]
+        if result.task.several_labels:
+            prediction, answer = (as_text(result.class_name(one)) for one in (prediction, answer))
+            truth = ["", as_text(name)]
         if result.texts and not result.task.has_classes:
             prediction, answer = map(as_text, result.texts[row])
         example = [answer, size, result.saved.get(index, "")] if outcome == "fooled" else [""] * 3

@@ -8,6 +8,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from feint.models.model import Cost
 from feint.options import Knowledge
+from feint.report.by_label import LabelCounts
 from feint.report.section import Verdict
 from feint.runs.threats import ThreatRecord
 from feint.stealth.report import ScanRecord
@@ -31,7 +32,8 @@ class GoalRecord(TypedDict):
     rooms: NotRequired[Flag]
     tolerance: NotRequired[float]
     goal: NotRequired[str]
-    threshold: NotRequired[float]
+    threshold: NotRequired[float | list[float]]
+    outputs: NotRequired[Literal["logits", "probabilities"]]
 
 
 class Settings(TypedDict):
@@ -181,5 +183,6 @@ class AuditRecord(AuditRecordFormat1, kw_only=True):
     unsettled: Count
     interrupted: bool
     constant: bool
+    labels: list[LabelCounts] | UnsetType = UNSET
     ranking: list[ColumnCounts] | UnsetType = UNSET
     gallery: list[CardRecord] | UnsetType = UNSET
