@@ -19,7 +19,7 @@ MASKS, IDS = (X[:, 0] > 0.5).long(), torch.arange(60).view(6, 10) * 100
     [
         ((X, MASKS), "lacks segmentation"),
         (TensorDataset(X, MASKS[:, None].float()), "lacks segmentation"),
-        ((X, torch.eye(3)[Y] + torch.eye(3)[(Y + 1) % 3]), "lacks multi-label"),
+        ((X, torch.eye(3)[Y] * (Y > 0)[:, None]), "--task multilabel"),
         ((IDS, Y), "token ids"),
         ((IDS // 100, Y), "token ids"),
         ([{"input_ids": ids, "labels": 0} for ids in IDS], "token ids"),

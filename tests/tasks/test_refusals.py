@@ -35,7 +35,7 @@ def sigmoids():
     ],
 )
 def test_independent_probabilities(call):
-    refused(Around(sigmoids(), call), ROWS, "lacks multi-label")
+    refused(Around(sigmoids(), call), ROWS, "--task multilabel")
 
 
 def test_one_class_against_the_rest():
@@ -70,7 +70,8 @@ def test_estimators_for_other_tasks():
         pipeline.make_pipeline(neural_network.MLPClassifier(max_iter=2)),
         linear_model.RidgeClassifier(),
     ):
-        refused(model.fit(x, findings), x, "lacks multi-label")
+        found = feint.audit(model.fit(x, findings), x[:4], eps=0)
+        assert (found.predictions.numpy() == model.predict(x[:4])).all()
     for values in (x[:, 0], x[:, :2]):
         model = linear_model.LinearRegression().fit(x, values)
         refused(model, x, "needs --tolerance")
