@@ -12,6 +12,10 @@ class FeintError(ValueError):
     """Bad input or usage. The message names the cause and the fix."""
 
 
+class BadDataError(FeintError):
+    """An input that the model does not take."""
+
+
 def brief(error: BaseException) -> str:
     """Another library's error on one line, to quote inside a message."""
     text = " ".join(str(error).split()).rstrip(".")

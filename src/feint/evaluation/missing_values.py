@@ -8,7 +8,7 @@ from torch import Tensor
 from feint.data.shards import Shard
 from feint.data.source import Source
 from feint.engine.runtime import Runtime
-from feint.errors import FeintError
+from feint.errors import BadDataError, FeintError
 from feint.threats.threat import missing
 
 
@@ -44,7 +44,7 @@ def require_taken(runtime: Runtime, source: Source, shard: Shard) -> None:
         return row
 
     place = next((at for at in places if fails(alone(at))), places[0])
-    raise FeintError(
+    raise BadDataError(
         f"{source.lacks(int(shard.indices[rows[0]]), place, shard.x.shape[1:])}, and the model "
         "does not take that; fill it in, or remove the row."
     )

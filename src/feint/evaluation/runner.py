@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from feint import __version__
 from feint.data.readers.images import as_picture
 from feint.data.shards import Shard
-from feint.errors import FeintError
+from feint.errors import BadDataError, FeintError
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.report import record
 from feint.evaluation.report.summary import cards_of, sections
@@ -67,7 +67,8 @@ def run_audit(model: Any, data: Any, request: Request, repeat: str) -> Result:
                 workers = stack.enter_context(workers_for(evaluator, model, request.load, search))
         examples = None if warm is None else warm.examples
         loop = ShardLoop(evaluator, checkpoint, workers, examples, request.output.progress)
-        tampering = _search(loop, _discarding(stream, folder), "tampering" not in search.skip)
+        with _discarding(folder, BadDataError):
+            tampering = _search(loop, _read(stream, folder), "tampering" not in search.skip)
         if threading.current_thread() is threading.main_thread():
             # From here on, Ctrl-C could only lose what has been found.
             handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -104,14 +105,20 @@ def can_scan(evaluator: ShardEvaluator) -> bool:
     return evaluator.task.scans and not evaluator.source.ragged
 
 
-def _discarding(stream: Iterator[Shard], folder: RunFolder | None) -> Iterator[Shard]:
+@contextmanager
+def _discarding(folder: RunFolder | None, kind: type[FeintError]) -> Iterator[None]:
     """Bad data found late leaves nothing behind in a folder that holds an earlier run."""
     try:
-        yield from stream
-    except FeintError:
+        yield
+    except kind:
         if folder is not None and folder.earlier and not folder.earlier.get("cut_short"):
             folder.discard()
         raise
+
+
+def _read(stream: Iterator[Shard], folder: RunFolder | None) -> Iterator[Shard]:
+    with _discarding(folder, FeintError):
+        yield from stream
 
 
 def _settings(request: Request, inputs: Inputs, evaluator: ShardEvaluator) -> dict[str, Any]:

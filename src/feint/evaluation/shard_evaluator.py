@@ -17,7 +17,7 @@ from feint.certify.trees.decider import Misread
 from feint.data.shards import Shard, shards, shuffled
 from feint.data.source import Indices, Source
 from feint.engine.journal import Journal
-from feint.errors import FeintError
+from feint.errors import BadDataError, FeintError
 from feint.evaluation.accumulator import ShardResult, shard_result
 from feint.evaluation.changes import Edits, Header
 from feint.evaluation.label_search import LabelSearch
@@ -207,7 +207,7 @@ class ShardEvaluator:
             state = AttackState(self.runtime, self.threat, *given)
             if state.undefined.any():
                 at = int(shard.indices[state.undefined.cpu()][0])
-                raise FeintError(
+                raise BadDataError(
                     f"The model returns NaN for input {at}; check its weights and its "
                     "preprocessing."
                 )
