@@ -18,6 +18,8 @@ from benchmarks import cases, networks
 from benchmarks.cases import Outcome
 
 LABELS, VALUES, BATCH, PGD_STEPS = 10, 28 * 56, 128, 100
+#: Nothing is proved of a logit that can come this near its threshold: float32 may round it over.
+ROUNDING = 1e-3
 
 
 def _pairs(split: str, count: int) -> tuple[Tensor, Tensor]:
@@ -60,10 +62,10 @@ def linear(norm: str, eps: float) -> Outcome:
         drops = torch.where(signs > 0, down @ plus + up @ minus, up @ plus + down @ minus)
     truth, own = margins > drops, found.by_label
     differ = int((own.robust != truth).sum()) + int((found.robust != truth.all(1)).sum())
-    unproved = int((own.robust & ~own.proved).sum())
-    return not differ and not unproved, (
+    unproved = (margins - drops)[own.robust & ~own.proved]
+    return not differ and bool((unproved < ROUNDING).all()), (
         f"{int(truth.sum()):,} of {truth.numel():,} labels and {int(truth.all(1).sum())} inputs "
-        f"are robust; {differ} differ, {unproved} unproved, in {found.cost.seconds:.1f} s"
+        f"are robust; {differ} differ, unproved margins: {unproved.tolist()}"
     )
 
 

@@ -84,6 +84,7 @@ def project(tmp_path, monkeypatch, offline):
     Path("model.py").write_text(MODEL)
     torch.save(trained("mlp").state_dict(), "model.pt")
     np.savez("test.npz", x=X[1000:1150], y=Y[1000:1150])
+    np.savez("findings.npz", x=X[1000:1020], y=trained("mlp")(X[1000:1020]) > 0)
     np.savez("train.npz", x=X[:400], y=Y[:400])
     shutil.copy(Path(sklearn.datasets.__file__).parent / "images/china.jpg", ".")
     rng = np.random.default_rng(0)

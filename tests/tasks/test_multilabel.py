@@ -258,6 +258,22 @@ def test_listings(pictures, columns, options, tmp_path):
     assert found.labels.equal(y) and feint.verify(tmp_path, model, file)
 
 
+def test_columns_of_flags_are_asked_about(pictures):
+    model, folder, listing, y = pictures
+    listing.assign(Mass=y[:, 0], Edema=y[:, 1]).to_csv(folder / "list.csv", index=False)
+    with pytest.raises(feint.FeintError, match="Mass, Edema might hold the labels; give --task"):
+        feint.audit(model, folder / "list.csv", eps=EPS)
+
+
+@pytest.mark.parametrize("knowledge", ["scores", "labels"])
+def test_an_outsider_attacks_each_label(linear, knowledge):
+    layer, x, y = linear[0], linear[1][:12], linear[2][:12]
+    found = feint.audit(layer, (x, y), eps=3 * EPS, knowledge=knowledge, queries=150).by_label
+    clean, robust = closed_form(layer.weight, layer.bias, x, y, 3 * EPS)
+    assert (found.fooled | found.robust).equal(clean) and not (found.fooled & robust).any()
+    assert found.fooled[~clean.all(1)].any()
+
+
 def test_parquet_lists_of_labels(pictures):
     model, folder, listing, y = pictures
     images = [{"bytes": (folder / name).read_bytes()} for name in listing["file"]]

@@ -73,10 +73,7 @@ def _from_file(path: Path) -> _Entries:
         limits.require_file(path, limits.TABLE_BYTES)
         if path.suffix.lower() == ".npy":
             return _entries(np.load(path, allow_pickle=False).ravel())
-        content = path.read_bytes()
-        text = content.decode(
-            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        )
+        text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() == ".json":
             if not isinstance(stored := json.loads(text), Mapping | list):
                 raise ValueError("it holds neither a list nor names")

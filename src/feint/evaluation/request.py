@@ -81,7 +81,10 @@ class Request:
     @property
     def method(self) -> str | None:
         """The one attack that is run, if it was named or stands for an outside attacker."""
-        search, targeted = self.search, self.goal.target is not None
+        return self._method(targeted=self.goal.target is not None)
+
+    def _method(self, targeted: bool) -> str | None:
+        search = self.search
         if search.method is None:
             given = self.threat.norm or "linf", targeted, "surrogates" in self.method_options
             return strategies.for_knowledge(search.knowledge, *given)
@@ -136,8 +139,9 @@ class Request:
         kind = strategies.FullSearch if task.full_search else strategies.AdamSearch
         effort, fast = schedule.effort(self.search.effort), self.search.fast
         search: strategies.Search = kind(effort, threats.radii, fast)
-        if self.method is not None:
-            search = strategies.named(self.method, self.method_options, threats.radii, fast, singly)
+        # Several labels need a method that takes any goal, as a target does.
+        if method := self._method(self.goal.target is not None or task.several_labels):
+            search = strategies.named(method, self.method_options, threats.radii, fast, singly)
             search.alone = self.search.knowledge == "white"
         task.choose_inputs(model, threats.threat.bounds)
         rows = sample(task.source, limit, seed)

@@ -33,6 +33,8 @@ def split_any_labels(
     if label is not None and "," in label and label not in names:
         columns = [find_column(names, part.strip(), "--label") for part in label.split(",")]
     elif several is None or (label == "none" and label not in names):
+        if listing and label is None:
+            _ask_about_flags(frame)
         return split_labels(frame, label, inputs, numerals)
     elif label is not None:
         columns = [find_column(names, label, "--label")]
@@ -44,6 +46,16 @@ def split_any_labels(
         return frame.drop(columns=columns), _joined(frame[columns[0]])
     values = np.stack([_flags(frame[name]) for name in columns], 1)
     return frame.drop(columns=columns), LabelColumns(values, columns)
+
+
+def _ask_about_flags(frame: pd.DataFrame) -> None:
+    """Several columns of 0 and 1 may be labels, or may be facts such as a patient's sex."""
+    flags = [name for name in frame.columns if _is_binary(frame[name])]
+    if len(flags) > 1 and not any(name.lower() in NAMES for name in frame.columns):
+        raise FeintError(
+            f"The columns {', '.join(flags[:6])} might hold the labels; give --task multilabel if "
+            "an input may have several, or else name their column with --label, or --label none."
+        )
 
 
 def _likely(rest: pd.DataFrame, known: Classes, spare: bool) -> list[str]:
