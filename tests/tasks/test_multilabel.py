@@ -198,6 +198,23 @@ def test_an_interrupted_run_resumes_to_the_same_labels(linear, tmp_path):
     assert feint.verify(tmp_path, layer, (x, y))
 
 
+def test_a_run_resumes_among_the_labels_of_a_shard(network, tmp_path):
+    model, x, y = network
+    calls, given = [], {"eps": EPS, "effort": "quick"}
+    whole = feint.audit(model, (x, y), progress=calls.append, **given)
+    left = iter(range(3 * len(calls) // 4, -1, -1))
+
+    def stop(_):
+        if not next(left):
+            raise KeyboardInterrupt
+
+    stopped = feint.audit(model, (x, y), out=tmp_path, progress=stop, **given)
+    assert stopped.verdict == "inconclusive" and not stopped.by_label.robust.any()
+    found = feint.audit(model, (x, y), out=tmp_path, **given)
+    assert found.by_label.robust.equal(whole.by_label.robust)
+    assert feint.verify(tmp_path, model, (x, y))
+
+
 def test_the_task_is_inferred_only_beyond_doubt(linear):
     layer, x, y = linear
     one_hot = torch.eye(4)[layer(x).argmax(1)]
