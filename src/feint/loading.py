@@ -21,6 +21,7 @@ from feint.data.normalised import Normalisation, find_normalisation
 from feint.data.readers.images import InputSpec, centre_crop, shorter_side
 from feint.data.readers.sounds import AudioSpec
 from feint.data.readers.tables import Expected, Table
+from feint.data.several_inputs import SeveralInputs
 from feint.data.shards import shards
 from feint.data.source import Chunk, Indices, Source
 from feint.errors import FeintError
@@ -28,6 +29,7 @@ from feint.models.calling import normaliser
 from feint.models.functions import Function, as_array, column_names, encoder_categories
 from feint.models.load import LoadedModel, load_model
 from feint.models.model import Model, Prepare, pick_device, wrap_module
+from feint.models.several_inputs import parameters_of
 from feint.models.sklearn_steps import split
 from feint.models.weights import split_part
 from feint.options import LoadOptions, OutputOptions
@@ -50,6 +52,8 @@ class Inputs:
     #: How they were read, as plain data.
     loading: dict[str, Any]
     folder: RunFolder | None
+    #: For a model of several inputs; `source` then has those that may change.
+    several: SeveralInputs | None = None
 
     @property
     def task(self) -> type[Task]:
@@ -67,6 +71,7 @@ def open_inputs(
     writes: Sequence[str] = (),
     reads: Sequence[Any] = (),
     resumable: bool = False,
+    takes_several: bool = False,
 ) -> Iterator[Inputs]:
     """Load both. Inside the block, gradients work and the generators are seeded.
 
@@ -89,8 +94,13 @@ def open_inputs(
         stack.enter_context(seeded(derive(seed)))
         wanted = pick_device(options.device or "auto", nn.Identity()) if _is_name(model) else None
         loaded = _load_model(model, data, options, wanted)
-        source, table = _load_data(data, loaded, options.label)
-        source, options = _in_pixels(source, data, loaded, options)
+        source, table, several = _load_data(data, loaded, options)
+        if several is not None and not takes_several:
+            raise FeintError(
+                "Only feint audit and feint attack take a model of several inputs; wrap it in a "
+                "module that takes one."
+            )
+        source, options = _in_pixels(source, data, loaded, options, several)
         on_cpu = isinstance(loaded.module, Function)  # arrays would only be copied back
         device = pick_device(options.device or (None if on_cpu else wanted), loaded.module)
         wrapped = stack.enter_context(
@@ -99,7 +109,8 @@ def open_inputs(
         stack.enter_context(seeded(derive(seed), device))
         wrapped.label_count = cache(lambda: max(2, len(_labels(loaded, source))))
         names = None if options.classes is None else list(loaded.classes.names)
-        yield Inputs(loaded, wrapped, source, table, options.stored() | {"classes": names}, folder)
+        loading = options.stored() | {"classes": names}
+        yield Inputs(loaded, wrapped, source, table, loading, folder, several)
 
 
 def _is_name(given: Any) -> bool:
@@ -137,12 +148,20 @@ def _input_spec(loaded: LoadedModel, task: type[Task], options: LoadOptions) -> 
     return replace(spec, ragged=task.ragged, labels=task.reads_labels, sound=sound)
 
 
-def _load_data(data: Any, loaded: LoadedModel, label: str | None) -> tuple[Source, Table | None]:
+def _load_data(
+    data: Any, loaded: LoadedModel, options: LoadOptions
+) -> tuple[Source, Table | None, SeveralInputs | None]:
     columns = column_names(loaded.estimator)
     # Where no encoder comes first, the estimator itself tells categories by their type.
     typed = encoder_categories(split(loaded.estimator)[1]).keys()
     expected = Expected(columns, encoder_categories(loaded.estimator), typed)
-    source, table = open_data(data, loaded.input_spec, label, expected, loaded.classes.numerals)
+    wanted = replace(parameters_of(loaded.module), perturb=options.perturb or ())
+    given = data, loaded.input_spec, options.label, expected, loaded.classes.numerals
+    source, table = open_data(*given, wanted)
+    if wanted.perturb and table is not None:
+        raise FeintError("A table is one input; in place of --perturb, hold columns with --fixed.")
+    several = SeveralInputs.of(source, wanted.perturb) if wanted.perturb else None
+    source = source if several is None else several.free()
     source.rate = source.rate or loaded.input_spec.sound.rate
     if isinstance(loaded.module, Function):
         _connect(loaded, source, table, columns)
@@ -151,22 +170,32 @@ def _load_data(data: Any, loaded: LoadedModel, label: str | None) -> tuple[Sourc
             f"The column {table.names[min(table.texts)]} holds text but the model takes "
             "numbers; encode it as the model expects, or remove it."
         )
-    return source, table
+    return source, table, several
 
 
 def _in_pixels(
-    source: Source, data: Any, loaded: LoadedModel, options: LoadOptions
+    source: Source,
+    data: Any,
+    loaded: LoadedModel,
+    options: LoadOptions,
+    several: SeveralInputs | None,
 ) -> tuple[Source, LoadOptions]:
     """The data with any normalisation undone, and options that put one inside the model."""
-    given = options.normalised
-    if (
-        given == "none"
-        or (found := Normalisation(*given) if given else find_normalisation(data)) is None
-    ):
+    given, found = options.normalised, None
+    if several is not None and not several.layout.pictures:
+        if options.mean or options.std or given not in (None, "none"):
+            raise FeintError(
+                "The pictures are held, and reach the model as they are; leave out --mean, --std "
+                "and --normalised."
+            )
+    elif given != "none":
+        found = Normalisation(*given) if given else find_normalisation(data)
+    if found is None:
         return source, options
+    undo = found.undo if several is None else partial(several.layout.on_pictures, found.undo)
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
-        return ((found.undo(x), y) for x, y in source.read(rows))
+        return ((undo(x), y) for x, y in source.read(rows))
 
     options = replace(options, normalised=[list(found.mean), list(found.std)])
     if options.mean is None and options.std is None and not loaded.pretrained:

@@ -88,6 +88,13 @@ def _text(_: str, given: Any) -> str:
     return str(given)
 
 
+def _names(flag: str, given: Any) -> list[str]:
+    parts = given if isinstance(given, list | tuple) else str(given).split(",")
+    if not (names := [name for part in parts if (name := str(part).strip())]):
+        raise FeintError(f"{flag} is empty; give a name, or several with commas between them.")
+    return names
+
+
 def _path(flag: str, given: Any) -> PathLike:
     if not isinstance(given, str | os.PathLike):
         raise FeintError(f"{flag} cannot be of type {type(given).__name__}; give a path.")
@@ -185,6 +192,9 @@ class LoadOptions(Options):
         "What the data was already normalised with.",
         "MEAN:STD|imagenet",
         parse=parsing.normalisation,
+    )
+    perturb: str | Sequence[str] | None = option(
+        None, "Of a model's several inputs, those that may change.", "A,B", parse=_names
     )
     label: str | None = option(
         None, "The labels' column, array or .npy file; or none.", "NAME", parse=_text

@@ -108,7 +108,7 @@ def changed(tensor, index, value):
         ((X, torch.eye(4)[Y] / 2), "not one-hot"),
         ((X, ["cat"] * 70), "--classes"),
         (TensorDataset(X), "pair"),
-        ({"x": X}, "give a pair"),
+        ({"x": X}, "which holds the labels"),
         ("missing.npz", "does not exist"),
         (__file__, "not a kind of data"),
     ],

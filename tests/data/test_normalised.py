@@ -133,10 +133,10 @@ def test_the_other_jobs_see_what_pixels_with_mean_and_std_show(tmp_path):
             hard.kept.model[1].weight.tolist(),
             feint.patch(MODEL, data, steps=2, area=0.3, **more).patch.tolist(),
             json.loads((tmp_path / "report.json").read_text())["settings"]["sample"],
-            feint.poisoning.screen(MODEL, data, **more).record()["suspects"],
+            feint.poisoning.screen(MODEL, data, **more).scores.tolist(),
         )
 
-    assert jobs(Pictures(NORMALISE)) == jobs((X, Y), mean=MEAN, std=STD)
+    assert jobs(Pictures(NORMALISE)) == jobs(Pictures(lambda x: x), mean=MEAN, std=STD)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ class Pair(nn.Module):
     ],
 )
 def test_several_inputs(form):
-    refused(form(Pair()), ROWS, "lacks audits of several inputs")
+    refused(form(Pair()), ROWS, "more than one input.*--perturb")
 
 
 @pytest.mark.parametrize("call", [lambda m, x: m(x).mean(1), lambda m, x: m(x.long()).mean(1)])

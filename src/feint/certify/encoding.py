@@ -144,6 +144,8 @@ def encode(model: Model, threat: Threat, goal: Goal, x: Tensor, y: Tensor) -> En
         raise Unprovable("only classes and quantities are proved, and not this task's goal")
     if model.draws > 1 or model.medium is not None:
         raise Unprovable("the model is random")
+    if model.holds_inputs:
+        raise Unprovable("proofs do not take inputs that are held")
     model, function = replace(model.on_one_device(), cost=Cost()), model.module
     if (weights := sum(p.numel() for p in function.parameters())) > MOST_WEIGHTS:
         raise Unprovable(f"the model is too large to have a chance, with {weights:,} weights")

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from feint.data import unsupported
 from feint.data.readers import arrays, coco, datasets, folders, images, listings, sheets, tables
+from feint.data.readers.batches import Parts, Wanted, split_batch
 from feint.data.readers.images import InputSpec
 from feint.data.readers.label_columns import split_any_labels
 from feint.data.shards import as_inputs, as_tensor
@@ -28,16 +29,19 @@ _FORMS = "give arrays (.npz, .npy), a table (.csv, .tsv, .xlsx, .parquet) or pic
 def open_data(
     data: Any, input_spec: InputSpec, label: str | None = None,
     expected: tables.Expected | None = None, numerals: Sequence[str] = (),
+    wanted: Wanted | None = None,
 ) -> tuple[Source, tables.Table | None]:  # fmt: skip
     """A source for a path, inputs with or without labels, a Dataset or a DataLoader.
 
     `label` names the labels' column, array or file. A table comes back with its columns, as they
-    are `expected` by the model. `numerals` are class names that are numbers.
+    are `expected` by the model. `numerals` are class names that are numbers. `wanted` says
+    which parts of a batch are the model's inputs.
     """
     name, expected, typed = type(data).__name__, expected or tables.Expected(), False
+    wanted = replace(wanted or Wanted(), label=label)
     if isinstance(data, str | os.PathLike):
         typed = Path(data).suffix.lower() != ".parquet"
-        name, data = str(data), _from_path(Path(data).expanduser(), input_spec, label, numerals)
+        name, data = str(data), _from_path(Path(data).expanduser(), input_spec, wanted, numerals)
         if isinstance(data, Source):
             return data, None
     if hasattr(data, "columns"):
@@ -49,24 +53,26 @@ def open_data(
     sequence = isinstance(data, tuple | list)
     if sequence and len(data) == 2 and hasattr(data[0], "columns"):
         return tables.from_frame("DataFrame", data[0], data[1], expected)
-    if sequence and len(data) == 2 and hasattr(data[0], "shape"):
+    if sequence and len(data) == 2 and hasattr(data[0], "shape") and not wanted.perturb:
         return _resized(arrays.from_arrays(*data), input_spec), None
-    if isinstance(data, Mapping) or (sequence and data and hasattr(data[-1], "shape")):
-        datasets.check_one_input(data)
+    if isinstance(data, Mapping) or (
+        sequence and data and any(hasattr(data[at], "shape") for at in (0, -1))
+    ):
+        x, y = split_batch(data, wanted)
+        if hasattr(x, "shape") and (isinstance(data, Mapping | tuple) or isinstance(x, Parts)):
+            return _resized(arrays.from_arrays(x, None if label == "none" else y), input_spec), None
     if isinstance(data, DataLoader):
-        return _resized(datasets.from_loader(data), input_spec), None
+        return _resized(datasets.from_loader(data, wanted), input_spec), None
     if sequence or isinstance(data, Dataset):
-        return _resized(datasets.from_dataset(data), input_spec), None
+        return _resized(datasets.from_dataset(data, wanted), input_spec), None
     raise FeintError(
         f"The data is a {name}; give a pair (inputs, labels), a Dataset, a DataLoader or a path."
     )
 
 
-def _from_path(
-    path: Path, input_spec: InputSpec, label: str | None, numerals: Sequence[str]
-) -> Any:
+def _from_path(path: Path, input_spec: InputSpec, wanted: Wanted, numerals: Sequence[str]) -> Any:
     """A `Source`, or a DataFrame whose labels are still to be split off."""
-    suffix = path.suffix.lower()
+    suffix, label = path.suffix.lower(), wanted.label
     if not path.exists():
         raise FeintError(f"{path} does not exist; {_FORMS}.")
     flat = path.is_dir() and not any(e.is_dir() and e.name[0] not in "._" for e in path.iterdir())
@@ -79,7 +85,7 @@ def _from_path(
     if suffix in folders.SUFFIXES:
         return folders.from_files(path.parent, [path.name], None, input_spec, str(path))
     if suffix == ".npz":
-        return _resized(arrays.from_npz(path, label), input_spec)
+        return _resized(arrays.from_npz(path, wanted), input_spec)
     if suffix not in sheets.SUFFIXES:
         raise FeintError(f"{path} is not a kind of data that Feint reads; {_FORMS}.")
     if suffix == ".parquet" and (source := listings.from_parquet(path, label, input_spec)):

@@ -13,8 +13,8 @@ def segmentation(sign: str) -> FeintError:
 
 def several_inputs(sign: str) -> FeintError:
     return FeintError(
-        f"{sign}, and Feint lacks models of several inputs; give (input, label) pairs, with a "
-        "function that supplies the model's other inputs."
+        f"{sign}, and Feint lacks models of several inputs as hf:NAME; give file.py:factory, and "
+        "name the inputs that may change with --perturb."
     )
 
 

@@ -87,6 +87,7 @@ def hardening(
     mean: parsing.Numbers | None = None,
     std: parsing.Numbers | None = None,
     normalised: Any = None,
+    perturb: str | Sequence[str] | None = None,
     label: str | None = None,
     device: str | torch.device | None = None,
     trust: bool = False,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,8 +66,12 @@ def shard_result(
     findings: SearchStats | None,
     saving: Format | None,
     white: bool,
+    plain: Callable[[Tensor], Tensor],
 ) -> ShardResult:
-    """What the search of a shard found. Without `findings` it is unfinished, and none is robust."""
+    """What the search of a shard found. Without `findings` it is unfinished, and none is robust.
+
+    `plain` turns inputs as the search had them into the user's.
+    """
     finished = findings is not None
     goal, alive, indices = state.runtime.exact.goal, state.alive, shard.indices.tolist()
     fooled = (state.correct & ~alive).nonzero()[:, 0]
@@ -88,7 +93,7 @@ def shard_result(
     if findings is not None:
         findings.causes = {cause: int(flags.sum()) for cause, flags in state.causes.items()}
     rows = fooled.tolist()
-    shown = {row: (state.points[row].cpu().clone(), state.after[row]) for row in rows}
+    shown = {row: (plain(state.points[row]).cpu().clone(), state.after[row]) for row in rows}
     found = ShardResult(
         {name: column.cpu() for name, column in columns.items()},
         {indices[row]: shown[row][0] for row in rows},
@@ -98,7 +103,9 @@ def shard_result(
     )
     if saving is not None and finished and rows:
         kept, points, outputs = on_grid(state, fooled, saving.grid, white)
-        rounded = dict(zip(kept.tolist(), zip(points.cpu(), outputs, strict=True), strict=True))
+        rounded = dict(
+            zip(kept.tolist(), zip(plain(points).cpu(), outputs, strict=True), strict=True)
+        )
         shown |= rounded
         for row in rows:
             suffix, encode = (saving.suffix, saving.encode) if row in rounded else (".npy", npy)
@@ -106,7 +113,7 @@ def shard_result(
     # One of each class comes first, so that the gallery shows them all even in sorted data.
     firsts = dict(zip(map(str, shard.y[rows].tolist()[::-1]), rows[::-1], strict=True)).values()
     for row in list(dict.fromkeys([*sorted(firsts), *rows]))[: _gallery_size(state.x[0])]:
-        (point, after), original = shown[row], state.x[row].to("cpu", copy=True)
+        (point, after), original = shown[row], plain(state.x[row]).to("cpu", copy=True)
         confidences = _confidence(state, state.outputs[row]), _confidence(state, after)
         said = goal.shown(torch.stack([state.outputs[row], after]), state.y[[row, row]])
         found.gallery.append(Exhibit(row, original, point.clone(), said, confidences))

@@ -67,6 +67,7 @@ def audit(
     mean: parsing.Numbers | None = None,
     std: parsing.Numbers | None = None,
     normalised: Any = None,
+    perturb: str | Sequence[str] | None = None,
     label: str | None = None,
     fixed: str | Sequence[str] = (),
     integer: str | Sequence[str] = (),
@@ -139,7 +140,9 @@ def audit(
         normalised: For data that is normalised already: its `(mean, std)`, or `"imagenet"`. By
             default, what torchvision's `Normalize` in its pipeline says; `"none"` ignores that.
             `eps` stays in pixels.
-        label: The column, array or `.npy` file that holds the labels, or `"none"`.
+        perturb: For a model of several inputs, those that may change, by name or position. The
+            others are held. `eps` and `input_range` may then be mappings by those names.
+        label: The column, key, array or `.npy` file that holds the labels, or `"none"`.
         fixed: A table's columns that may not change.
         integer: Those that stay whole numbers.
         categorical: Those that may take any value that they have somewhere in the table.

@@ -117,6 +117,7 @@ class Replay:
             self._flag("clean", "input", shard.indices, same)
         if ((radii := result.proved_radii[rows]) > 0).any():
             self._flag("proofs", "input", shard.indices, evaluator.proves(shard, radii))
+        x = evaluator.tags.plain(x)
         self._examples("example", shard.indices, rows, x, y)
         self._examples("file", shard.indices, rows, x, y)
         if result.task_columns:
@@ -161,6 +162,7 @@ class Replay:
         if exact:
             sizes = result.sizes[rows][these].to(x.device)
             good &= threat.measured(x, points) <= sizes * (1 + 1e-9)
+        points = self.evaluator.tags.tagged(points, indices[these])
         if self.by_chance:
             self.hits[kind] += _hits(self.evaluator.runtime.error_rates(points, y))
         else:

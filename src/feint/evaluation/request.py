@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 from feint import parsing
 from feint.data.shards import SeveralLabels, Shard, sample, shards
 from feint.errors import FeintError
-from feint.evaluation import strategies
+from feint.evaluation import several_inputs, strategies
 from feint.evaluation.changes import Header
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.goals import make_goal
@@ -131,9 +131,15 @@ class Request:
     ) -> tuple[ShardEvaluator, Iterator[Shard]]:
         limit, seed, model = self.sample.limit, self.sample.seed, inputs.model
         inputs.source.missing = inputs.task.full_search
+        if inputs.several is not None and not inputs.task.takes_several_inputs:
+            raise FeintError(
+                f"--task {inputs.task.name} takes a model of one input; wrap yours in one."
+            )
         task = inputs.task(inputs.source, inputs.loaded.classes, self.goal, seed)
         threats = stored or requested_threat(
-            replace(inputs, source=task.source), self.threat, self.norm
+            replace(inputs, source=task.source),
+            several_inputs.by_input(inputs, self.threat),
+            self.norm,
         )
         singly = self.saves_singly(inputs)
         kind = strategies.FullSearch if task.full_search else strategies.AdamSearch
@@ -143,8 +149,11 @@ class Request:
         if method := self._method(self.goal.target is not None or task.several_labels):
             search = strategies.named(method, self.method_options, threats.radii, fast, singly)
             search.alone = self.search.knowledge == "white"
-        task.choose_inputs(model, threats.threat.bounds)
+        if inputs.several is None:
+            task.choose_inputs(model, threats.threat.bounds)
         rows = sample(task.source, limit, seed)
+        if inputs.several is not None:
+            inputs.several.hold(rows)
         stream = shards(task.source, rows, threats.threat.bounds, model.input_dtype)
         first = next(stream)
         threat = stored.threat if stored else threats.fitted(self.threat.mask, first.x.shape[1:])
@@ -153,9 +162,11 @@ class Request:
             saving = wav_format(task.source.rate)
         elif singly:
             saving = png_format(first.x[0], *threat.bounds)
-        given = model, threat, task, search, rows, seed, first, saving, self.search.batch_size
-        evaluator = ShardEvaluator(*given, effort.proof * self.search.prove, _header(inputs, first))
-        return evaluator, chain([first], stream)
+        model, tags = several_inputs.for_search(inputs, threat, first.x.shape[1:])
+        first, proofs = tags.on(first), effort.proof * self.search.prove
+        given = model, tags.covering(threat), task, search, rows, seed, first, saving
+        more = self.search.batch_size, proofs, _header(inputs, first), tags, threat
+        return ShardEvaluator(*given, *more), chain([first], map(tags.on, stream))
 
 
 def _several_labels(inputs: Inputs) -> bool:

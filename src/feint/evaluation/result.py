@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from feint.data.several_inputs import separate
 from feint.errors import FeintError
 from feint.evaluation.changes import Changes
 from feint.evaluation.report import record, summary
@@ -277,6 +278,15 @@ class Result(Reportable):
         if int(index) not in self.examples:
             raise FeintError(f"Input {int(index)} was not fooled; choose one in result.examples.")
         return sentence(self, int(torch.searchsorted(self.indices, int(index))))
+
+    def example_inputs(self, index: int) -> dict[str, Tensor]:
+        """For a model of several inputs: by name, those that change in `examples[index]`."""
+        if not (layout := self.settings["loading"].get("inputs")):
+            raise FeintError("This run's model has one input; its examples are in result.examples.")
+        if int(index) not in self.examples:
+            raise FeintError(f"Input {int(index)} was not fooled; choose one in result.examples.")
+        parts = separate(self.examples[int(index)][None], dict(layout["free"]))
+        return {name: part[0] for name, part in parts.items()}
 
     @property
     def ranking(self) -> list[ColumnCounts]:

@@ -17,6 +17,7 @@ from feint import __version__
 from feint.data.readers.images import as_picture
 from feint.data.shards import Shard
 from feint.errors import BadDataError, FeintError
+from feint.evaluation import several_inputs
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.report import record
 from feint.evaluation.report.summary import cards_of, sections
@@ -45,7 +46,13 @@ def run_audit(model: Any, data: Any, request: Request, repeat: str) -> Result:
     given = model, data, request.load, request.sample.seed, request.output
     with ExitStack() as last, ExitStack() as stack:
         inputs = stack.enter_context(
-            open_inputs(*given, writes=_FILES, reads=[request.threat.mask], resumable=True)
+            open_inputs(
+                *given,
+                writes=_FILES,
+                reads=[request.threat.mask],
+                resumable=True,
+                takes_several=True,
+            )
         )
         if required is not None and not inputs.source.labelled and inputs.task.gate_needs_labels:
             raise FeintError(
@@ -102,7 +109,7 @@ def _search(loop: ShardLoop, stream: Iterator[Shard], scans: bool) -> Tampering 
 
 def can_scan(evaluator: ShardEvaluator) -> bool:
     """Whether an audit of this task and data includes the scan for tampering."""
-    return evaluator.task.scans and not evaluator.source.ragged
+    return evaluator.task.scans and not (evaluator.source.ragged or evaluator.model.holds_inputs)
 
 
 @contextmanager
@@ -132,7 +139,7 @@ def _settings(request: Request, inputs: Inputs, evaluator: ShardEvaluator) -> di
         "command": "audit" if request.search.method is None else "attack",
         "knowledge": search.knowledge,
         "method": search.record() if isinstance(search, SingleMethod) else None,
-        "loading": inputs.loading,
+        "loading": inputs.loading | {"inputs": several_inputs.record(inputs)},
         **{name: stored[name] for name in ("effort", "limit", "seed", "fast", "prove")},
     }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -28,6 +28,7 @@ from feint.evaluation.strategies import FullSearch, Search
 from feint.goals import Targeted
 from feint.models.consistency import inconsistency
 from feint.models.model import Cost, Model
+from feint.models.several_inputs import RowTags, Tags
 from feint.models.trees import Unreadable
 from feint.randomness import derive, seeded
 from feint.runs.example_files import Format
@@ -75,9 +76,14 @@ class ShardEvaluator:
     proof_work: float = 0
     #: For a table, whose examples are simplified and put in words.
     header: Header | None = None
+    #: What ties each row to its held inputs. The shards and `threat` have these tags, and results
+    #: and `plain_threat`, if it is another, lack them.
+    tags: Tags = field(default_factory=Tags)
+    plain_threat: Threat | None = None
 
     def __post_init__(self) -> None:
         self.model.inside = self.search.knowledge == "white"
+        self.model.holds_inputs = isinstance(self.tags, RowTags)
         with seeded(derive(self.seed, 0), self.model.device):
             first = self.first._replace(x=completed(self.first.x))
             self.runtime = self.task.setup(self.model, first, self.batch_size)
@@ -106,7 +112,8 @@ class ShardEvaluator:
         return self.search.trees if isinstance(self.search, FullSearch) else None
 
     def shards(self) -> Iterator[Shard]:
-        return shards(self.source, self.rows, self.threat.bounds, self.model.input_dtype)
+        plain = shards(self.source, self.rows, self.threat.bounds, self.model.input_dtype)
+        return map(self.tags.on, plain)
 
     def probe(self) -> dict[str, Any]:
         """Some of the model's outputs, which tell a change in anything that it depends on."""
@@ -236,7 +243,7 @@ class ShardEvaluator:
             except KeyboardInterrupt:
                 self.runtime.journal.flush()
             white = self.search.knowledge == "white"
-            found = shard_result(shard, state, findings, self.saving, white)
+            found = shard_result(shard, state, findings, self.saving, white, self.tags.plain)
             own = vars(labels.outcomes) if labels else self.task.columns(state)
             found.columns |= {TASK_COLUMN + name: column.cpu() for name, column in own.items()}
             for (row, label), point in labels.examples.items() if labels else ():

@@ -134,9 +134,13 @@ class ShardLoop:
     def _warm_points(self, shard: Shard) -> WarmPoints | None:
         old = self.warm or {}
         found = {row: old[at] for row, at in enumerate(shard.indices.tolist()) if at in old}
-        if any(point.shape != shard.x.shape[1:] for point in found.values()):
+        tags = self.evaluator.tags
+        if any(point.shape != tags.plain(shard.x[0]).shape for point in found.values()):
             raise FeintError("--warm-start has examples of another shape; give a run on this data.")
-        return (torch.tensor(list(found)), torch.stack(list(found.values()))) if found else None
+        if not found:
+            return None
+        rows = torch.tensor(list(found))
+        return rows, tags.tagged(torch.stack(list(found.values())), shard.indices[rows])
 
     def _progress_callback(self, shard: Shard) -> Callable[[AttackState], None]:
         cost, inputs = self.evaluator.model.cost, self.accumulator.inputs
@@ -233,7 +237,7 @@ class ShardLoop:
         doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *self._search_doubts()]
         header, groups = evaluator.header, evaluator.threat.discrete.groups
         return Result(
-            evaluator.threat,
+            evaluator.plain_threat or evaluator.threat,
             task.goal_record(),
             **{name: columns[name] for name in COLUMNS},
             task_columns=task_columns_in(columns),

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from feint.errors import FeintError, explained
-from feint.evaluation import spot_check
+from feint.evaluation import several_inputs, spot_check
 from feint.evaluation.evidence import Verification
 from feint.evaluation.recount import check_page, miscounts, written_by_this_feint
 from feint.evaluation.replay import Replay
@@ -83,7 +83,8 @@ def _verify_audit(
             shown = summary.sections(result, cards=record.captioned(report["gallery"]))
             check_page(folder, report, shown, found)
         stored = {name: result.fingerprints[name] for name in ("weights", "code", "probe", "data")}
-    with open_inputs(given["model"], given["data"], request.load, request.sample.seed) as job:
+    named = given["model"], given["data"], request.load, request.sample.seed
+    with open_inputs(*named, takes_several=True) as job:
         evaluator, _ = request.evaluator(job, threats)
         now = {**fingerprints.of_model(job.loaded, result.format), "probe": evaluator.probe()}
         if evaluator.runtime.random:
@@ -94,6 +95,11 @@ def _verify_audit(
             del now["weights"]
         changed = [name for name in now if not alike(now[name], stored[name])]
         found.add("The model is the same", [f"its {name} changed" for name in changed])
+        layout, recorded = several_inputs.record(job), result.settings["loading"].get("inputs")
+        if layout or recorded:
+            found.add(
+                "The inputs that were held are the same", ["they changed"] * (layout != recorded)
+            )
         Replay(evaluator, result).check(stored["data"], found)
         found.add("No reason for doubt was left out", _dropped_doubts(evaluator, result))
         if result.tampering is not None or (can_scan(evaluator) and not result.cut_short):

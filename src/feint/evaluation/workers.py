@@ -27,6 +27,7 @@ from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.models.functions import Function
 from feint.models.load import load_model
 from feint.models.model import Cost, wrap_module
+from feint.models.several_inputs import OneInput
 from feint.options import LoadOptions, SearchOptions
 from feint.runs.fingerprints import INSTALLED
 
@@ -172,7 +173,7 @@ def workers_for(
     on_gpu, count, address = evaluator.model.device.type == "cuda", search.workers, search.ray
     path = Path(model).expanduser().absolute() if isinstance(model, str | os.PathLike) else None
     file = None
-    if path and path.is_file() and not isinstance(evaluator.model.module, Function):
+    if path and path.is_file() and not isinstance(evaluator.model.module, Function | OneInput):
         file = path, load.weights and Path(load.weights).absolute(), load.trust
     labels = evaluator.runtime.outputs * evaluator.runtime.exact.model.returns_labels
     content = _pickled(evaluator, file is not None, labels)

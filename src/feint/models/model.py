@@ -72,6 +72,8 @@ class Model:
     label_count: Callable[[], int] | None = None
     returns_labels: bool = False
 
+    #: Whether each row meets other inputs of its own, so that no two rows share a function.
+    holds_inputs: bool = False
     #: White-box access. If false, only the module's outputs may be read.
     inside: bool = True
     cost: Cost = field(default_factory=Cost)

@@ -59,8 +59,8 @@ def failed_call(error: BaseException, x: Tensor) -> FeintError:
     """For a model that raised `error` on the batch `x`."""
     if _ARGUMENT.search(str(error)):
         return WrongTask(
-            f"The model needs more than one input ({brief(error)}), and Feint lacks audits of "
-            "several inputs; wrap it in a function of one tensor, which supplies the rest."
+            f"The model needs more than one input ({brief(error)}); give data with all of its "
+            "several inputs, and name those that may change with --perturb."
         )
     if _INDICES.search(str(error)):
         return token_ids()

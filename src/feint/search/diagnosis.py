@@ -114,7 +114,7 @@ def closed_form(
     model, goal, x = runtime.model, runtime.goal, x[:1].to(runtime.model.device)
     if not threat.closed_form or goal.score_pairs(y[:1], runtime.outputs) is None:
         return None
-    if runtime.random or model.readout.log:
+    if runtime.random or model.holds_inputs or model.readout.log:
         return None
     if (encoded := getattr(model.module, "encoded_columns", None)) is not None:
         return linear.from_probes(lambda rows: runtime.judge(rows)[1], threat, x, encoded)

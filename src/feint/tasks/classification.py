@@ -25,7 +25,7 @@ class Classification(Task):
     name = pretrained_head = "classify"
     takes = ("target", "top_k", "logit", "rooms")
     model_specific = ("logit",)
-    has_classes = gate_needs_labels = True
+    has_classes = gate_needs_labels = takes_several_inputs = True
     patch_on = "pictures"
 
     def __post_init__(self) -> None:

@@ -18,6 +18,7 @@ class Regression(Task):
     """Outputs are quantities, which may move by a tolerance from their clean values."""
 
     name = "measure"
+    takes_several_inputs = True
     takes = ("tolerance",)
     goal: Moved
 

@@ -66,6 +66,8 @@ class Task(ABC):
     gate_needs_labels: ClassVar[bool] = False
     #: Whether each example gets a file of its own even without `--png`.
     saves_files: ClassVar[bool] = False
+    #: Whether its model may take several inputs.
+    takes_several_inputs: ClassVar[bool] = False
     #: What `feint patch` puts its patch on, if it applies.
     patch_on: ClassVar[Literal["pictures", "objects"] | None] = None
 

@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -17,11 +18,11 @@ from numpy.lib import format as npy
 from feint import limits
 from feint.data import unsupported
 from feint.data.labels import NAMES, read_labels
+from feint.data.readers.batches import INPUT_NAMES, Wanted, split_batch
 from feint.data.source import CHUNK_BYTES, Chunk, Source, pick
 from feint.errors import FeintError, explained, shape_text
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
-_INPUT_NAMES = ("x", "image", "images", "input", "inputs", "data", "features")
 
 
 def _source(
@@ -104,13 +105,13 @@ def _choose_arrays(where: Path, names: list[str], label: str | None) -> tuple[st
         raise FeintError(f"{listed}, and no {label}; name one of them with --label.")
     ys = [label] if label in names else [name for name in words if words[name] & set(NAMES)]
     rest = [name for name in words if name not in ys]
-    xs = [name for name in rest if words[name] & set(_INPUT_NAMES)] or rest
+    xs = [name for name in rest if words[name] & set(INPUT_NAMES)] or rest
     if "input_ids" in rest:
         raise unsupported.text(listed)
     if len(xs) > 1 and len(ys) == 1:
         raise FeintError(
-            f"{listed}, but Feint lacks models of several inputs; save just the inputs as x and "
-            "the labels as y."
+            f"{listed}, which may be several inputs; name those that may change with --perturb, "
+            "or save just the inputs as x and the labels as y."
         )
     if len(xs) != 1:
         raise FeintError(f"{listed}; save just the inputs as x and the labels as y.")
@@ -123,8 +124,8 @@ def _choose_arrays(where: Path, names: list[str], label: str | None) -> tuple[st
     return xs[0], ys[0]
 
 
-def from_npz(path: Path, label: str | None) -> Source:
-    """An `.npz` file."""
+def from_npz(path: Path, wanted: Wanted) -> Source:
+    """An `.npz` file. It streams, unless it holds several inputs."""
 
     @contextmanager
     def member(name: str) -> Iterator[IO[bytes]]:
@@ -135,7 +136,11 @@ def from_npz(path: Path, label: str | None) -> Source:
         limits.require_file(path, limits.STREAM_BYTES)
         with zipfile.ZipFile(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
-    x, y = _choose_arrays(path, names, label)
+        taken = {*names} & {*wanted.names} - {*NAMES, wanted.label}
+        if wanted.perturb or len(taken) > 1:
+            arrays = {name: _read_array(name, partial(member, name)) for name in names}
+            return replace(from_arrays(*split_batch(arrays, wanted)), name=str(path))
+    x, y = _choose_arrays(path, names, wanted.label)
     return _streamed(path, partial(member, x), None if y is None else partial(member, y))
 
 
@@ -147,7 +152,7 @@ def from_npy(path: Path, label: str | None) -> Source:
         path, labels = path / f"{x}.npy", None if y is None else path / f"{y}.npy"
     elif label is None:
         others = [file for file in sorted(path.parent.glob("*.npy")) if file != path]
-        word = rf"(?<![a-z])({'|'.join(_INPUT_NAMES)})(?![a-z])"
+        word = rf"(?<![a-z])({'|'.join(INPUT_NAMES)})(?![a-z])"
         twins = {re.sub(word, name, path.stem.lower(), count=1) for name in NAMES}
         found = [file for file in others if file.stem.lower() in twins]
         if others and len(found) != 1:

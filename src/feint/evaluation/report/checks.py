@@ -57,6 +57,9 @@ def untested(result: Result) -> list[str]:
         "Any attack but this one method.": result.one_method,
         "An attacker who has the model's weights.": settings["knowledge"] != "white",
         "Wrong answers other than the target.": result.goal.get("target") is not None,
+        "Changes to the inputs that were held.": (settings["loading"].get("inputs") or {}).get(
+            "held"
+        ),
         "Changes outside the mask.": result.threat.mask is not None,
         f"The inputs beyond this sample of {len(result):,}.": settings["limit"] is not None,
         "Whether the answers are right, as there were no labels.": not result.labelled,

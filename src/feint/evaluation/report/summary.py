@@ -104,6 +104,14 @@ def _card(result: Result, exhibit: Exhibit) -> Card:
     return title, [one._replace(rate=result.rate) for one in (before, between, after)]
 
 
+def _inputs(result: Result) -> list[tuple[str, str]]:
+    """For a model of several inputs, which of them may change."""
+    if not (layout := result.settings["loading"].get("inputs")):
+        return []
+    free, held = ", ".join(name for name, _ in layout["free"]), ", ".join(layout["held"])
+    return [("Inputs", f"{free} may change" + f"; held: {held}" * bool(held))]
+
+
 def _goal(result: Result) -> str:
     exempt = int(result.exempt.sum())
     more = f"; {exempt:,} inputs are of that class already, and count as robust"
@@ -172,6 +180,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
             *states.lines(result),
             *changes.lines(result),
             ("Threat", result.threat.describe() if result.radii_given else "no limit on a change"),
+            *_inputs(result),
             ("Goal", _goal(result)),
             ("Attacker", _attacker(result)),
             ("Data", settings["data"]),
