@@ -154,7 +154,7 @@ def _load_data(
     columns = column_names(loaded.estimator)
     # Where no encoder comes first, the estimator itself tells categories by their type.
     typed = encoder_categories(split(loaded.estimator)[1]).keys()
-    expected = Expected(columns, encoder_categories(loaded.estimator), typed)
+    expected = Expected(columns or loaded.columns, encoder_categories(loaded.estimator), typed)
     wanted = replace(parameters_of(loaded.module), perturb=options.perturb or ())
     given = data, loaded.input_spec, options.label, expected, loaded.classes.numerals
     source, table = open_data(*given, wanted)

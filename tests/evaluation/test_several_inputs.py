@@ -1,11 +1,17 @@
 """Models of several inputs: those that are named change, and each row keeps its own others."""
 
 import warnings
+from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
+import skl2onnx
 import torch
 from PIL import Image
+from sklearn.compose import make_column_transformer
+from sklearn.pipeline import make_pipeline
+from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from typer.testing import CliRunner
@@ -13,6 +19,7 @@ from typer.testing import CliRunner
 import feint
 from feint.cli import app
 from feint.data import shards
+from feint.models.onnx.ops import OPERATORS
 
 COUNT, EPS = 48, 8 / 255
 _random = torch.Generator().manual_seed(0)
@@ -69,6 +76,10 @@ def in_numpy(image, age, site):
     return MODEL(*given).numpy()
 
 
+def on_normalised(image, age, site):
+    return MODEL(image / 4 + 0.5, age, site)
+
+
 class Whole(nn.Module):
     def forward(self, x):
         return MODEL(**x) if isinstance(x, dict) else MODEL(*x)
@@ -91,9 +102,9 @@ INPUTS = IMAGE, AGE, SITE
         (lambda **given: MODEL(**given), NAMED, {}),
         (in_numpy, NAMED, {}),
         (traced(), NAMED, {}),
-        (lambda image, age, site: MODEL(image / 4 + 0.5, age, site), NAMED | {"image": 4 * IMAGE - 2}, {"normalised": "0.5:0.25"}),
+        (on_normalised, NAMED | {"image": 4 * IMAGE - 2}, {"normalised": "0.5:0.25"}),
     ],
-)  # fmt: skip
+)
 def test_the_count_is_the_true_one(model, data, more):
     result = audit(model, data, **more)
     assert result.robust.tolist() == truth()
@@ -146,19 +157,46 @@ def test_with_nothing_held_a_linear_model_is_proved():
 
 
 @pytest.mark.parametrize("more", [{"norm": "l2", "eps": 0.3}, {"norm": "l0-pixel", "eps": 1}])
-def test_other_norms_agree_with_an_audit_of_each_site_alone(more):
+def test_other_norms_agree_with_an_audit_of_each_row_alone(more):
     robust = audit(**more).robust
-    for site in range(4):
-        at, layer = site == SITE, nn.Linear(76, 2)
-        slopes = torch.cat([MODEL.weights.weight[site], torch.tensor([0.1])])
-        layer.weight.data = torch.stack([-slopes, slopes])
-        layer.bias.data = torch.tensor([1, -1]) * (slopes[:75].sum() / 2 + 4.8)
-        for row in at.nonzero()[:2, 0].tolist():
-            alone = feint.audit(
-                lambda x, row=row, layer=layer: layer(torch.cat([x.flatten(1), AGE[row].expand(len(x), 1)], 1)),
-                (IMAGE[[row]], Y[[row]]), skip=["tampering"], effort="quick", **more,
-            )  # fmt: skip
-            assert robust[row] == alone.robust[0]
+    for at in [*robust.nonzero()[:3, 0], *(~robust).nonzero()[:3, 0]]:
+        alone = partial(MODEL, age=AGE[at], site=SITE[at])
+        result = audit(
+            alone, (IMAGE[at, None], Y[at, None]), perturb=None, skip="tampering", **more
+        )
+        assert result.robust.tolist() == [robust[at]]
+
+
+@pytest.mark.parametrize(("free_batch", "rebuilt"), [(True, True), (False, True), (True, False)])
+def test_an_onnx_graph(free_batch, rebuilt, tmp_path, monkeypatch):
+    names, path = ["image", "age", "site"], tmp_path / "model.onnx"
+    axes = {name: {0: "batch"} for name in names} if free_batch else None
+    with warnings.catch_warnings(action="ignore"):
+        example = tuple(one[:20] for one in INPUTS)
+        torch.onnx.export(MODEL, example, path, input_names=names, dynamic_axes=axes, dynamo=False)
+    if not rebuilt:
+        monkeypatch.delitem(OPERATORS, "Gather")
+    result = audit(path, out=tmp_path / "run")
+    assert result.robust.tolist() == truth() and result.verdict == "measured"
+    assert (result.search["no_gradients_because"] is None) == rebuilt
+    assert feint.verify(tmp_path / "run", path, NAMED)
+    with pytest.raises(feint.FeintError, match="the data lacks age, site"):
+        feint.audit(path, (IMAGE, Y), eps=EPS)
+
+
+def test_onnx_trees_with_an_input_for_each_column_are_decided(tmp_path):
+    frame = pd.DataFrame({"age": AGE[:, 0], "dose": IMAGE[:, 0, 0, 0], "site": SITE})
+    columns = make_column_transformer(("passthrough", ["dose", "age"]), ("passthrough", ["site"]))
+    labels = (frame.age / 60 + frame.dose + frame.site / 4 > 1.7).astype(int)
+    model = make_pipeline(columns, DecisionTreeClassifier(random_state=0)).fit(frame, labels)
+    (path := tmp_path / "model.onnx").write_bytes(
+        skl2onnx.to_onnx(model, frame[:1]).SerializeToString()
+    )
+    given = {"eps": {"age": 3, "dose": 0.05, "site": 1}, "integer": "site"}
+    result = feint.audit(path, (frame[["site", "dose", "age"]], labels), **given)
+    expected = feint.audit(model, (frame, labels), **given)
+    assert 0 < result.proved.sum() < COUNT
+    assert result.proved.tolist() == result.robust.tolist() == expected.robust.tolist()
 
 
 def test_from_a_file_on_the_command_line(tmp_path, monkeypatch):

@@ -25,9 +25,7 @@ from feint.threats.threat import Threat
 _LEVELS = 255
 
 
-def for_search(
-    inputs: Inputs, threat: Threat, shape: tuple[int, ...]
-) -> tuple[Model, Tags]:
+def for_search(inputs: Inputs, threat: Threat, shape: tuple[int, ...]) -> tuple[Model, Tags]:
     """The model as one of one input, which has this `shape` before any tags."""
     if (several := inputs.several) is None:
         return inputs.model, Tags()

@@ -47,6 +47,8 @@ class LoadedModel:
     opaque: str | None = None
     #: The name of its task, as far as the model shows it.
     task: str = "classify"
+    #: For a graph with an input for each column of a table, their names.
+    columns: Sequence[str] = ()
 
 
 def load_model(
@@ -79,11 +81,14 @@ def load_model(
         raise FeintError(f"{spec} does not exist; check the path to the model.")
     elif path.suffix.lower() == ".onnx":
         extra("onnx", "onnx"), extra("onnxruntime", "onnx")
-        from feint.models.onnx import files, trees
+        from feint.models.onnx import files, several_inputs, trees
 
-        proto = files.read(path)
-        module, input_spec, opaque = files.load(proto, path)
-        loaded = LoadedModel(module, spec, input_spec, onnx=proto, opaque=opaque)
+        proto, columns = several_inputs.joined_columns(files.read(path))
+        if len(several_inputs.entries(proto)) > 1:
+            (module, opaque), input_spec = several_inputs.load(proto, path), InputSpec()
+        else:
+            module, input_spec, opaque = files.load(proto, path)
+        loaded = LoadedModel(module, spec, input_spec, onnx=proto, opaque=opaque, columns=columns)
         loaded.classes = _tree_classes(trees.class_names(proto))
         loaded.task = "measure" if trees.measures(proto) else "classify"
     else:

@@ -25,7 +25,7 @@ from feint.models.onnx import batch_size, contents, trees
 from feint.models.onnx.graph import Graph
 
 #: The version of the ordinary operators, for a graph that names none.
-_PLAIN_OPSET = 13
+PLAIN_OPSET = 13
 #: The sizes to try for the axes that a graph leaves free.
 _TRIAL_SIDES = (32, 224, 256)
 #: A rebuilt graph's output may be off by this share of the largest one.
@@ -61,15 +61,15 @@ def read(path: Path) -> ModelProto:
     return proto
 
 
-def _has_trees(proto: ModelProto) -> bool:
+def has_trees(proto: ModelProto) -> bool:
     return any(node.op_type.startswith("TreeEnsemble") for node in proto.graph.node)
 
 
-def _session(proto: ModelProto, path: Path) -> Any:
+def open_session(proto: ModelProto, path: Path) -> Any:
     options = onnxruntime.SessionOptions()
     # Threads add up trees in parts, so that a tie of votes would round one way or the other.
     options.log_severity_level = 4
-    options.intra_op_num_threads = 1 if _has_trees(proto) else torch.get_num_threads()
+    options.intra_op_num_threads = 1 if has_trees(proto) else torch.get_num_threads()
     with explained(f"ONNX Runtime cannot load {path}", "export it again"):
         return onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
@@ -86,23 +86,28 @@ def _up_to(proto: ModelProto, value: str) -> ModelProto:
     last = helper.make_node("Identity", [value], [result := f"{value}/read"])
     outputs, whole = [helper.make_empty_tensor_value_info(result)], proto.graph
     graph = helper.make_graph([*nodes[::-1], last], value, whole.input, outputs, whole.initializer)
-    opsets = {"": _PLAIN_OPSET} | {one.domain: one.version for one in proto.opset_import}
+    opsets = {"": PLAIN_OPSET} | {one.domain: one.version for one in proto.opset_import}
     imports = [helper.make_opsetid(*one) for one in opsets.items()]
     return helper.make_model(graph, ir_version=proto.ir_version, opset_imports=imports)
 
 
-def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | None]:
-    """The graph as a module, what it wants of pictures, and why it has no gradients, if so."""
-    session = _session(proto, path)
-    if len(session.get_inputs()) != 1:
-        raise FeintError(f"{path} takes {len(session.get_inputs())} inputs; export it with one.")
-    (entry,) = session.get_inputs()
+def score_names(session: Any) -> list[str]:
+    """The outputs that could be the scores, with logits first."""
     # scikit-learn's converter gives labels first, and then probabilities as a list of maps.
     floats = [out for out in session.get_outputs() if "float" in out.type or "double" in out.type]
     outputs = sorted(
         floats or session.get_outputs(), key=lambda out: "logit" not in out.name.lower()
     )
-    results = [out.name for out in outputs]
+    return [out.name for out in outputs]
+
+
+def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | None]:
+    """The graph as a module, what it wants of pictures, and why it has no gradients, if so."""
+    session = open_session(proto, path)
+    if not session.get_inputs():
+        raise FeintError(f"{path} takes no input; export it again.")
+    (entry,) = session.get_inputs()
+    results = score_names(session)
     declared = next(item for item in proto.graph.input if item.name == entry.name)
     dtype = helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
     batch, *shape = (n if isinstance(n, int) and n > 0 else None for n in entry.shape)
@@ -131,7 +136,7 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
         return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
 
     def runner(value: str) -> Callable[[Any], Any]:
-        return partial(run, session=_session(_up_to(proto, value), path), results=None)
+        return partial(run, session=open_session(_up_to(proto, value), path), results=None)
 
     input_spec = InputSpec()
     if len(shape) == 3 and None not in shape:
@@ -148,13 +153,13 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
         function = RuntimeOnly(run, proto)
         function.convert = as_array
         function.tree_reader = partial(trees.read_trees, proto, results, runner)
-        return function, input_spec, _obstacle(error, proto)
+        return function, input_spec, obstacle(error, proto)
     return graph, input_spec, None
 
 
-def _obstacle(error: Exception, proto: ModelProto) -> str:
+def obstacle(error: Exception, proto: ModelProto) -> str:
     """Why the graph was not rebuilt. A list of missing operators is never cut short."""
-    if _has_trees(proto):
+    if has_trees(proto):
         return "it is an ensemble of trees"
     return str(error) if type(error) is NotImplementedError else brief(error).partition(": ")[2]
 
@@ -167,15 +172,15 @@ def _checked(graph: Graph, run: Any, dtype: Any) -> None:
         with suppress(Exception):
             graph.steps = batch_size.freed_steps(graph, x[torch.arange(batch) % len(x)])
             graph.fixed_batch = None
-            _compare(graph, x, expected)
+            require_same(graph, x, expected)
             # An operator may span the batch, as a softmax along it does. Samples of noise are too
             # alike to show that, but NaN spreads wherever one input touches another.
             spoilt = torch.cat([x[:1], x[1:] * torch.nan])
-            _compare(lambda x: pytree.tree_map(_first, graph(x)), spoilt, map(_first, expected))
+            require_same(lambda x: pytree.tree_map(_first, graph(x)), spoilt, map(_first, expected))
             return
         graph.steps, graph.fixed_batch = steps, batch
     try:
-        _compare(graph, x, expected)
+        require_same(graph, x, expected)
     except (TypeError, KeyError, RuntimeError) as error:
         operator = graph.current.operator if graph.current else "first"
         raise ValueError(f"Feint cannot rebuild its {operator} node ({brief(error)})") from error
@@ -198,7 +203,7 @@ def _sample(run: Any, shape: list[int | None], dtype: Any) -> tuple[Tensor, list
 
 
 @torch.no_grad()
-def _compare(graph: Callable[[Tensor], Any], x: Tensor, expected: Iterable[Tensor]) -> None:
+def require_same(graph: Callable[[Tensor], Any], x: Tensor, expected: Iterable[Tensor]) -> None:
     """Raise unless the outputs for `x` are the expected ones."""
     share = max(_TOLERANCE, 20 * torch.finfo(x.dtype).eps)
     for ours, theirs in zip(pytree.tree_leaves(graph(x)), expected, strict=True):

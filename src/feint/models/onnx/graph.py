@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -213,8 +213,9 @@ class Graph(nn.Module):
         values[""] = None  # the name of an input or output that is left out
         return True
 
-    def _results(self, x: Tensor) -> tuple[Tensor, ...]:
-        values, last = self.start(x), {name: step for step in self.steps for name in step.inputs}
+    def _results(self, x: Tensor, others: Mapping[str, Tensor] | None = None) -> tuple[Tensor, ...]:
+        values = {**self.start(x), **(others or {})}
+        last = {name: step for step in self.steps for name in step.inputs}
         kept = {"", *self.results, *(name for step in self.steps for name, _ in step.when)}
         for step in self.steps:
             self.run(step, values, x.device)
