@@ -19,7 +19,7 @@ from typer.testing import CliRunner
 import feint
 from feint.cli import app
 from feint.data import shards
-from feint.models.onnx.ops import OPERATORS
+from feint.models.onnx.graph import OPERATORS
 
 COUNT, EPS = 48, 8 / 255
 _random = torch.Generator().manual_seed(0)
@@ -128,7 +128,7 @@ def test_a_run_is_stored_resumed_and_verified(tmp_path, monkeypatch):
     with pytest.raises(feint.FeintError, match="different run"):
         audit(data=other, out=tmp_path, png=True, limit=40, prove=True)
     warm = audit(warm_start=tmp_path, limit=40).search["fooled_by"]
-    assert warm["warm start"] + warm.get("noise", 0) == len(result.examples)
+    assert warm["warm start"] + warm.get("random noise", 0) == len(result.examples)
 
 
 def test_two_inputs_change_each_by_its_own_radius(tmp_path):
@@ -197,6 +197,16 @@ def test_onnx_trees_with_an_input_for_each_column_are_decided(tmp_path):
     expected = feint.audit(model, (frame, labels), **given)
     assert 0 < result.proved.sum() < COUNT
     assert result.proved.tolist() == result.robust.tolist() == expected.robust.tolist()
+
+
+def test_several_labels_each_follow_their_row(tmp_path):
+    def findings(image, age, site):
+        return torch.stack([MODEL(image, age, (site + at) % 4)[:, 1] for at in (0, 1)], 1)
+
+    data = NAMED | {"label": (findings(*INPUTS) > 0).long()}
+    result = audit(findings, data, task="multilabel", out=tmp_path)
+    assert result.task_columns["robust"][:, 0].tolist() == truth()
+    assert feint.verify(tmp_path, findings, data)
 
 
 def test_from_a_file_on_the_command_line(tmp_path, monkeypatch):

@@ -48,7 +48,7 @@ class Normalisation(NamedTuple):
         mean, std = (torch.tensor(one, dtype=torch.float64).view(shape) for one in self)
         scaled = x.double() * std
         pixels = scaled + mean
-        levels = (pixels * 255).round_().div_(255)
+        levels = (pixels * 255).round_().div_(255).add_(0.0)  # which turns -0 into 0
         precision = max(torch.finfo(x.dtype).eps, torch.finfo(torch.float32).eps)
         near = (levels - pixels).abs_() <= (scaled.abs_() + mean.abs()) * (_ROUNDINGS * precision)
         return levels.where(near, pixels).to(torch.promote_types(x.dtype, torch.float32))

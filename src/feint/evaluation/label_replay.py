@@ -47,10 +47,11 @@ def label_problems(
 
     wrong, tied = judged(torch.arange(len(y)), shard.x)
     shown, refuted = wrong | tied, torch.zeros_like(wrong)
-    for at, points in _examples(result, shard, further):
-        x = shard.x[at]
+    plain = shard._replace(x=evaluator.tags.plain(shard.x))
+    for at, points in _examples(result, plain, further):
+        x = plain.x[at]
         inside = threat.contains(x, points, threat.radii(x))[:, None]
-        made_wrong, near = judged(at, points)
+        made_wrong, near = judged(at, evaluator.tags.tagged(points, shard.indices[at]))
         shown[at] |= (made_wrong | near) & inside
         refuted[at] |= made_wrong & ~near & inside
     checks = {

@@ -135,6 +135,7 @@ class Replay:
         for row, at in enumerate(indices.tolist()):
             if at in examples and (point := examples[at]).shape == x.shape[1:]:
                 points[row] = point
+        x, points = (evaluator.tags.tagged(one, indices) for one in (x, points))
         stored = {name: column[rows] for name, column in self.result.task_columns.items()}
         good = evaluator.task.columns_hold(evaluator.runtime, x, points, y, stored)
         self._flag("columns", "input", indices, good)

@@ -87,7 +87,8 @@ def by_input(inputs: Inputs, options: ThreatOptions) -> ThreatOptions:
         for side, end in zip(sides, (None, None) if ends[name] == "none" else own, strict=True):
             if end is not None:
                 side.fill_(end)
-    return replace(options, eps=reach.numpy(), input_range=(lows.numpy(), highs.numpy()))
+    arrays: dict[str, Any] = {"eps": reach.numpy(), "input_range": (lows.numpy(), highs.numpy())}
+    return replace(options, **arrays)
 
 
 def _entries(option: str, given: Any, names: Mapping[str, Any]) -> dict[str, Any]:

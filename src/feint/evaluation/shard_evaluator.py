@@ -247,7 +247,7 @@ class ShardEvaluator:
             own = vars(labels.outcomes) if labels else self.task.columns(state)
             found.columns |= {TASK_COLUMN + name: column.cpu() for name, column in own.items()}
             for (row, label), point in labels.examples.items() if labels else ():
-                found.label_examples[int(shard.indices[row]), label] = point
+                found.label_examples[int(shard.indices[row]), label] = self.tags.plain(point)
         if self.header is not None:
             fooled = state.correct & ~state.alive
             found.edits = Edits.between(

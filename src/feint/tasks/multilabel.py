@@ -84,7 +84,7 @@ class MultiLabel(Task):
     name, pretrained_head = "multilabel", "classify"
     takes = ("threshold",)
     model_specific = ("threshold", "outputs")
-    several_labels = gate_needs_labels = True
+    several_labels = gate_needs_labels = takes_several_inputs = True
     scans = False  # the scan looks for a unit that changes the one answer
     goal: WrongLabel
 

@@ -45,6 +45,9 @@ def joined_columns(proto: ModelProto) -> tuple[ModelProto, list[str]]:
         return proto, []
     proto, nodes, rows = copy.deepcopy(proto), [], "feint/rows"
     for at, (column, kind) in enumerate(zip(columns, kinds, strict=True)):
+        readers = [node for node in proto.graph.node if column.name in node.input]
+        if all(node.op_type == "Cast" and node.attribute[0].i in _NUMBERS[:2] for node in readers):
+            kind = TensorProto.DOUBLE  # whole numbers that only become floats need no rounding
         place, picked = f"{rows}/{at}", f"{rows}/{at}/values"
         places = numpy_helper.from_array(np.array([at], np.int64))
         nodes += [
