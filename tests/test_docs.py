@@ -129,6 +129,8 @@ def test_a_page(page, project, request):
     assert {kind for kind, _ in blocks} <= {"sh", "python", "toml", "text"}
     for kind, block in blocks:
         if kind == "python":
+            if "import lightning" in block:
+                continue  # tests/evaluation/test_training_loop.py trains with it
             if "load_run" in block:
                 run("feint audit model.py:build test.npz --weights model.pt --eps 8/255 --out run")
             exec(block, names)

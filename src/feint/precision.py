@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 def _backends() -> list[Any]:
@@ -30,7 +32,7 @@ def _set(matmul: str, cudnn: bool, precisions: list[str]) -> None:
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """Turn the rounding off, and restore the user's flags afterwards.
+    """Turn the rounding and any outer `autocast` off, and restore the user's flags afterwards.
 
     An example that lies just over the boundary in TF32 may not fool the model in float32. Both
     generations of flags are set, because PyTorch raises on reading an older one if they disagree.
@@ -45,6 +47,9 @@ def full_float32() -> Iterator[None]:
         cudnn = True
     try:
         _set("highest", False, ["ieee"] * len(precisions))
-        yield
+        with ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            yield
     finally:
         _set(matmul, cudnn, precisions)
