@@ -65,6 +65,8 @@ class Goal(ABC):
     several_rivals: ClassVar[bool] = False
     #: Whether each output answers a yes-or-no question of its own.
     by_label: ClassVar[bool] = False
+    #: Whether an input is lost part by part, so that its search goes on once it is fooled.
+    graded: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         # Proofs rest on the pairs, so a goal that changes what fools the model inherits none.

@@ -145,7 +145,8 @@ def _input_spec(loaded: LoadedModel, task: type[Task], options: LoadOptions) -> 
     sound = AudioSpec(options.rate or spec.sound.rate, options.seconds)
     samples = int((sound.seconds or 0) * (sound.rate or 48_000))
     limits.require("--seconds", samples, limits.SAMPLES, "samples")
-    return replace(spec, ragged=task.ragged, labels=task.reads_labels, sound=sound)
+    spec = replace(spec, ragged=task.ragged or task.reads_masks, masks=task.reads_masks)
+    return replace(spec, labels=task.reads_labels, sound=sound)
 
 
 def _load_data(

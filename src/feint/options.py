@@ -30,7 +30,9 @@ Norm = Literal["linf", "l2", "l1", "l0", "l0-pixel"]
 #: Beside one number, a multi-label model takes a list, thresholds by name, or a file.
 Thresholds = float | str | PathLike | Sequence[float | str] | Mapping[str, float | str]
 #: A task or a goal of your own has a name of its own.
-TaskName = Literal["classify", "measure", "multilabel", "detect", "embed", "transcribe"] | str
+TaskName = (
+    Literal["classify", "measure", "multilabel", "detect", "embed", "segment", "transcribe"] | str
+)
 GoalName = Literal["vanish", "relabel", "dodge", "impersonate", "both"] | str
 #: What the attacker gets from the model.
 Knowledge = Literal["white", "scores", "labels", "transfer"]
@@ -173,7 +175,7 @@ class LoadOptions(Options):
     task: str | None = built(
         None,
         "For a model that does not show it.",
-        "multilabel|detect|embed|transcribe",
+        "multilabel|segment|detect|embed|transcribe",
         parse=_text,
     )
     size: int | None = option(
@@ -289,6 +291,13 @@ class ThreatOptions(Options):
             raise FeintError("--snr is a threat of its own; leave out --eps and --norm.")
 
 
+def _ignored(flag: str, given: int | str) -> int | str:
+    digits = str(given).removeprefix("-")
+    if given != "none" and not (digits.isdecimal() and len(digits) < 10):
+        raise FeintError(f"{flag} {given} is not a label; give a whole number, or none.")
+    return given if given == "none" else int(given)
+
+
 @dataclass(frozen=True)
 class GoalOptions(Options):
     """What counts as fooling the model."""
@@ -306,6 +315,9 @@ class GoalOptions(Options):
         None, "A least score or cosine. Labels: T, T,T, NAME=T or a file.", "T", parse=_threshold
     )
     fmr: float | str | None = built(None, "Sets embeddings' threshold; 0.1% by default.", "RATE")
+    ignore: int | str | None = built(
+        None, "Masks' label for no class; 255 by default.", "LABEL|none", parse=_ignored
+    )
     rooms: bool = built(False, "Play clips in simulated rooms.")
 
 

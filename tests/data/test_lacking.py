@@ -17,8 +17,8 @@ MASKS, IDS = (X[:, 0] > 0.5).long(), torch.arange(60).view(6, 10) * 100
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        ((X, MASKS), "lacks segmentation"),
-        (TensorDataset(X, MASKS[:, None].float()), "lacks segmentation"),
+        ((X, MASKS), "for masks it must return"),
+        (TensorDataset(X, MASKS[:, None].float()), "for masks it must return"),
         ((X, torch.eye(3)[Y] * (Y > 0)[:, None]), "--task multilabel"),
         ((IDS, Y), "token ids"),
         ((IDS // 100, Y), "token ids"),
@@ -46,7 +46,7 @@ def test_in_memory(data, words):
 @pytest.mark.parametrize(
     ("arrays", "words"),
     [
-        ({"images": X, "masks": MASKS}, "lacks segmentation"),
+        ({"images": X, "masks": MASKS}, "for masks it must return"),
         ({"input_ids": IDS, "attention_mask": IDS > 0, "labels": Y}, "token ids"),
         ({"left": X, "right": X, "y": Y}, "several inputs"),
     ],
@@ -61,7 +61,7 @@ def test_a_folder_of_masks_is_no_class(tmp_path):
     for name in ("images", "masks"):
         (tmp_path / name).mkdir()
         Image.new("RGB", (4, 4)).save(tmp_path / name / "a.png")
-    with pytest.raises(feint.FeintError, match="lacks segmentation"):
+    with pytest.raises(feint.FeintError, match="for masks it must return"):
         feint.audit(MODEL, tmp_path, eps=0.01)
 
 

@@ -26,7 +26,7 @@ def result_of(states, command="audit", **more):
     columns |= {"proved": among("p"), "unsettled": among("u")}
     return Result(
         None,
-        {},
+        {"task": "classify"},
         **columns,
         examples={},
         cost=None,

@@ -110,7 +110,7 @@ def test_labels_with_commas_are_kept_whole(tmp_path):
     ("config", "architecture", "words"),
     [
         ("Whisper", "WhisperForConditionalGeneration", "Whisper does, and Feint lacks"),
-        ("Segformer", "SegformerForSemanticSegmentation", "segmentation, and Feint lacks"),
+        ("DPT", "DPTForDepthEstimation", "depth estimation, and Feint lacks"),
         ("DPT", "DPTForDepthEstimation", "depth estimation, and Feint lacks"),
         ("Bert", "BertForSequenceClassification", "Feint lacks attacks on text"),
         ("Bert", "BertModel", "Feint lacks attacks on text"),

@@ -89,7 +89,7 @@ def test_estimators_for_other_tasks():
     ],
 )
 def test_segmentation(call):
-    refused(Around(nn.Conv2d(3, 4, 1), call), PICTURES, "lacks audits of segmentation")
+    refused(Around(nn.Conv2d(3, 4, 1), call), PICTURES, "with --task segment")
 
 
 class Pair(nn.Module):

@@ -10,12 +10,21 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from feint.data import unsupported
-from feint.data.readers import arrays, coco, datasets, folders, images, listings, sheets, tables
+from feint.data.readers import (
+    arrays,
+    coco,
+    datasets,
+    folders,
+    images,
+    listings,
+    segmentation,
+    sheets,
+    tables,
+)
 from feint.data.readers.batches import Parts, Wanted, split_batch
 from feint.data.readers.images import InputSpec
 from feint.data.readers.label_columns import split_any_labels
@@ -79,7 +88,7 @@ def _from_path(path: Path, input_spec: InputSpec, wanted: Wanted, numerals: Sequ
     if suffix == ".npy" or (flat and any(path.glob("*.npy"))):
         return _resized(arrays.from_npy(path, label), input_spec)
     if path.is_dir():
-        return folders.from_folder(path, input_spec)
+        return folders.from_folder(path, input_spec, label)
     if suffix == ".json":
         return coco.from_coco(path, input_spec)
     if suffix in folders.SUFFIXES:
@@ -111,6 +120,8 @@ def _resized(source: Source, input_spec: InputSpec) -> Source:
         shape, stored = (source.size, *x.shape[1:]), input_spec.size or "uint8" in str(x.dtype)
         if len(shape) == 3 and (shape[0] == 3 or (shape[2] == 3 and stored)):
             raise unsupported.batch_axis(shape_text(shape))
+    if input_spec.masks:
+        return segmentation.from_arrays(source, input_spec)
     if input_spec.size is None:
         return source
 
@@ -121,16 +132,8 @@ def _resized(source: Source, input_spec: InputSpec) -> Source:
         if x.shape[2:] == input_spec.size:
             yield x, y
             return
-        if x.dtype != torch.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
-            raise FeintError(
-                f"The inputs have shape {shape_text(x.shape[1:])} but the model takes pictures of "
-                f"{shape_text(input_spec.size or ())}; resize them, or give them as uint8 and "
-                "Feint will."
-            )
-        wanted = replace(input_spec, channels=input_spec.channels or x.shape[1])
-        for at, picture in enumerate(x):
-            image = Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy())
-            yield images.to_array(image, wanted)[None], y[at : at + 1]
+        for at, picture in enumerate(images.resized(x, input_spec)):
+            yield picture[None], y[at : at + 1]
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
         return (part for chunk in source.read(rows) for part in fit(chunk))

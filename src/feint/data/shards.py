@@ -64,7 +64,9 @@ def shards(
                 f"have {shape_text(shape)}; resize them all to one shape."
             )
         y = as_tensor(raw_y)
-        held.append(Shard(indices, x, _as_rows(y) if source.multi_hot else as_labels(y, indices)))
+        if not source.masks:
+            y = _as_rows(y) if source.multi_hot else as_labels(y, indices)
+        held.append(Shard(indices, x, y))
         seen, waiting = seen + len(x), waiting + len(x)
         size = max(1, min(_SHARD_INPUTS, _SHARD_VALUES // math.prod(shape)))
         if waiting >= size:

@@ -43,6 +43,8 @@ class Source:
     class_names: Sequence[str] | None = None
     #: Whether inputs may differ in shape.
     ragged: bool = False
+    #: Whether each label is a mask: a class for each pixel, as H × W.
+    masks: bool = False
     #: For sound, the samples in a second.
     rate: int | None = None
     #: For a detector, each picture's labelled objects.
@@ -70,7 +72,7 @@ class Source:
         def read(rows: Indices | None) -> Iterator[Chunk]:
             return ((x, np.zeros(len(x), int)) for x, _ in self.read(rows))
 
-        return replace(self, read=read, labelled=False, folders=None)
+        return replace(self, read=read, labelled=False, masks=False, folders=None)
 
 
 def place_text(place: int, shape: Sequence[int]) -> str:

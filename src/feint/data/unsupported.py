@@ -5,9 +5,14 @@ from __future__ import annotations
 from feint.errors import FeintError
 
 
-def segmentation(sign: str) -> FeintError:
-    return FeintError(
-        f"{sign}, and Feint lacks segmentation; give a model and data with one class an input."
+class HasMasks(FeintError):
+    """The labels are masks. An audit that was given no task then takes them for segmentation."""
+
+
+def segmentation(sign: str) -> HasMasks:
+    return HasMasks(
+        f"{sign}, which only feint audit takes, with --task segment; for this, give a model and "
+        "data with one class an input."
     )
 
 

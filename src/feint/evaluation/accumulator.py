@@ -102,7 +102,7 @@ def shard_result(
         findings,
     )
     if saving is not None and finished and rows:
-        kept, points, outputs = on_grid(state, fooled, saving.grid, white)
+        kept, points, outputs = on_grid(state, fooled, saving.grid, white and not goal.graded)
         rounded = dict(
             zip(kept.tolist(), zip(plain(points).cpu(), outputs, strict=True), strict=True)
         )

@@ -41,6 +41,7 @@ def audit(
     goal: GoalName | None = None,
     threshold: Thresholds | None = None,
     fmr: float | str | None = None,
+    ignore: int | Literal["none"] | None = None,
     target: Any = None,
     top_k: int = 1,
     tolerance: float | str | None = None,
@@ -98,7 +99,8 @@ def audit(
         snr: For sound, in place of `eps`: how many dB quieter than the clip a change must be.
         masking: With `snr`, keep the change under what the clip masks for a listener.
         rooms: Play each clip in simulated rooms.
-        task: `"classify"`, `"measure"`, `"detect"`, `"embed"`, `"transcribe"` or the name of
+        task: `"classify"`, `"measure"`, `"detect"`, `"embed"`, `"segment"`,
+            `"transcribe"` or the name of
             your own task, where the model does not show it.
         goal: For a detector `"vanish"` or `"relabel"`; for embeddings `"dodge"`, `"impersonate"`
             or `"both"`.
@@ -106,6 +108,8 @@ def audit(
             For several labels, the output above which each is present: one number, a list, a
             mapping from names, or a file.
         fmr: The false-match rate that sets that similarity; `"0.1%"` by default.
+        ignore: For segmentation, the label of pixels that do not count. By default it is 255,
+            unless that is a class.
         mask: Where an input may change: an array, or a picture in which that is white.
         target: The class to reach, by number or name; or one for each input, or a file of those.
             For a recogniser, the transcript.

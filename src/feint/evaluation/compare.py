@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from feint.errors import FeintError
-from feint.evaluation.evidence import Change, Comparison
-from feint.evaluation.paired_test import real_losses
+from feint.evaluation.evidence import Change, Comparison, PixelChange
+from feint.evaluation.paired_test import CHANCE, real_losses
 from feint.evaluation.result import Result
 from feint.evaluation.storage import load_result
 from feint.options import PathLike
@@ -61,6 +61,8 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
     if old.format != new.format and min(old.search["draws"], new.search["draws"]) > 1:
         doubt = "Format 1 judged a random model by a vote, not by one call; audit that one again."
         return Comparison({}, False, [doubt])
+    if new.task.unit == "pixels":
+        return _compare_pixels(old, new)
     measures = _measures(old, new)
     worsened = _worsened(measures.values())
     changes = {
@@ -74,6 +76,25 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
         for (name, (before, after)), worse in zip(measures.items(), worsened, strict=True)
     }
     return Comparison(changes, new.alarmed and not old.alarmed, _doubts(new, measures))
+
+
+def _compare_pixels(old: Result, new: Result) -> Comparison:
+    name = "Robust pixel accuracy" if new.labelled else "Stable pixels"
+    measures = {name: (old.counts.robust, new.counts.robust)}
+    if not old.counts.clean.equal(new.counts.clean):
+        measures["Pixel accuracy"] = old.counts.clean, new.counts.clean
+
+    def change(before: Tensor, after: Tensor) -> PixelChange:
+        lost, gained = (new.indices[moved].tolist() for moved in (after < before, after > before))
+        found = PixelChange(max(new.total, 1), int(before.sum()), lost, gained)
+        found.differences = (after - before).tolist()
+        found.worse = found.chance < CHANCE / len(measures)
+        return found
+
+    doubts = new.doubts * new.constant
+    if not new.few_unsettled and change(old.counts.robust, new.counts.settled).worse:
+        doubts = ["The new run's unsettled pictures could hide a regression.", *new.doubts]
+    return Comparison({name: change(*pair) for name, pair in measures.items()}, False, doubts)
 
 
 def _measures(old: Result, new: Result) -> dict[str, tuple[Tensor, Tensor]]:

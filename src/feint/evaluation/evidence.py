@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import NormalDist
 from typing import Any
 
 from feint.evaluation.paired_test import mcnemar
@@ -75,6 +76,33 @@ class Change:
     def chance(self) -> float:
         """The p-value of McNemar's exact test, one-sided, for a loss."""
         return float(mcnemar(len(self.lost), len(self.gained)))
+
+
+@dataclass
+class PixelChange(Change):
+    """The same for pixels, which `inputs` and `before` count. Pictures are `lost` or `gained`."""
+
+    #: For each picture, how many more of its pixels count now.
+    differences: list[int] = field(default_factory=list)
+
+    @property
+    def after(self) -> int:
+        return self.before + sum(self.differences)
+
+    @property
+    def _spread(self) -> float:
+        """That of the total, if each picture's difference could as well have the other sign."""
+        return math.sqrt(sum(one * one for one in self.differences))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        half = Z95 * self._spread / self.inputs
+        return max(-1.0, self.difference - half), min(1.0, self.difference + half)
+
+    @property
+    def chance(self) -> float:
+        """The one-sided p-value for a loss, with pictures and not pixels as the sample."""
+        return NormalDist(0, self._spread).cdf(sum(self.differences)) if self._spread else 1.0
 
 
 @dataclass

@@ -40,7 +40,10 @@ def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[
         yield f"input {min(odd)} is fooled without an example, or has one and is not fooled"
     if result.unfinished.any() and not result.cut_short:
         yield "some inputs are unfinished in a run that was not cut short"
-    if (result.proved & ~result.settled).any() or (result.unsettled & ~result.robust).any():
+    searched = result.clean if result.task.unit == "pixels" else result.robust
+    if result.task.unit == "pixels" and not _pixels_agree(result):
+        yield "a picture's pixels do not fit its outcome"
+    if (result.proved & ~result.settled).any() or (result.unsettled & ~searched).any():
         yield "an input is proved or unsettled without being robust, or is both"
     whole, beyond = result.proved_radii >= result.threat.eps, result.proved_radii >= result.sizes
     if (result.threat.eps and not whole.equal(result.proved)) or result.proved_radii[beyond].any():
@@ -52,6 +55,18 @@ def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[
     asked["prove"] = result.proving
     key = {"format": 1, "prove": False} | report["key"]
     yield from (f"the run began with another {n}" for n, value in asked.items() if key[n] != value)
+
+
+def _pixels_agree(result: Result) -> bool:
+    total, clean, robust, _, proved = result.counts
+    return bool(
+        (total == result.labels).all()
+        and (clean == result.predictions).all()
+        and (robust == result.answers)[~result.unfinished].all()
+        and ((robust < clean) == result.fooled)[~result.unfinished].all()
+        and ((proved >= 0) & (proved <= result.answers) & (result.answers <= clean)).all()
+        and (proved == clean)[result.proved].all()
+    )
 
 
 def written_by_this_feint(report: dict[str, Any]) -> bool:

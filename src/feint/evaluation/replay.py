@@ -13,6 +13,7 @@ from torch import Tensor
 
 from feint.data.readers import images, sounds
 from feint.data.shards import Shard, as_inputs, as_tensor
+from feint.engine.pixels import PixelRuntime
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError, explained
 from feint.evaluation.changes import Edits
@@ -23,6 +24,7 @@ from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.randomness import derive, seeded
 from feint.runs import fingerprints
 from feint.runs.examples import StoredExamples, own_file
+from feint.search.pixels import ExactPixels
 
 #: A margin within this share of the scores' size is a tie, which another machine may round away.
 _TIE = 1e-4
@@ -78,7 +80,8 @@ class Replay:
             )
         if result.task_columns:
             found.add("The task's own figures are the model's", self.problems["columns"])
-        if proved := int(result.proved_radii.count_nonzero()):
+        proofs = result.counts.proved if result.task.unit == "pixels" else result.proved_radii > 0
+        if proved := int(proofs.sum()):
             found.add(f"All {proved:,} proofs hold", self.problems["proofs"])
 
     def _flag(self, claim: str, what: str, indices: Tensor, good: Tensor) -> None:
@@ -115,7 +118,11 @@ class Replay:
                 lead = outputs.amax(1) - outputs.masked_fill(others, -torch.inf).amax(1)
                 same &= ~(lead > self._rounding(outputs.nan_to_num(0, 0, 0)))
             self._flag("clean", "input", shard.indices, same)
-        if ((radii := result.proved_radii[rows]) > 0).any():
+        if isinstance(evaluator.runtime, PixelRuntime):
+            if (claimed := result.counts.proved[rows]).any():
+                proved = ExactPixels(evaluator.runtime, result.threat).decide(x, y, checking=True)
+                self._flag("proofs", "input", shard.indices, proved[0].cpu() >= claimed)
+        elif ((radii := result.proved_radii[rows]) > 0).any():
             self._flag("proofs", "input", shard.indices, evaluator.proves(shard, radii))
         x = evaluator.tags.plain(x)
         self._examples("example", shard.indices, rows, x, y)
@@ -166,7 +173,7 @@ class Replay:
         points = self.evaluator.tags.tagged(points, indices[these])
         if self.by_chance:
             self.hits[kind] += _hits(self.evaluator.runtime.error_rates(points, y))
-        else:
+        elif not (exact and task.goal.graded):  # or else the task counts its parts again
             outputs, tied = self._judged(points, y)
             good &= task.goal.fooled(outputs, y) | tied
             if exact and not task.exact_margins:  # nothing is a tie, so the answer must repeat too

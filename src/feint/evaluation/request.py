@@ -145,8 +145,19 @@ class Request:
         kind = strategies.FullSearch if task.full_search else strategies.AdamSearch
         effort, fast = schedule.effort(self.search.effort), self.search.fast
         search: strategies.Search = kind(effort, threats.radii, fast)
+        if task.unit == "pixels":
+            if self.method is not None or self.search.prove:
+                raise FeintError(
+                    "Segmentation has a search of its own, which decides linear models by itself; "
+                    "run feint audit without --prove, --knowledge or a method."
+                )
+            if inputs.several is not None:
+                raise FeintError(
+                    "Segmentation takes one input; wrap the model in a function of the picture."
+                )
+            search = strategies.PixelSearch(effort, threats.radii, fast)
         # Several labels need a method that takes any goal, as a target does.
-        if method := self._method(self.goal.target is not None or task.several_labels):
+        elif method := self._method(self.goal.target is not None or task.several_labels):
             search = strategies.named(method, self.method_options, threats.radii, fast, singly)
             search.alone = self.search.knowledge == "white"
         if inputs.several is None:

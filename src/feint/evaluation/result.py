@@ -26,6 +26,7 @@ from feint.runs.format import FORMAT
 from feint.search.causes import UNSETTLED_SHARE
 from feint.stealth.result import Tampering
 from feint.tasks import Task, task_named
+from feint.tasks.task import Counts
 from feint.threats.threat import Threat
 
 #: The fields of a result that have a row for each input.
@@ -78,7 +79,8 @@ class Result(Reportable):
     #: Whether it is robust, and it was shown that no allowed change fools the model.
     proved: Tensor
     #: Whether it is robust only for want of an example: the search cannot vouch for it. A robust
-    #: input that is neither proved nor unsettled has withstood the search.
+    #: input that is neither proved nor unsettled has withstood the search. Where pixels are
+    #: counted, a picture that has lost some may be unsettled too.
     unsettled: Tensor
     #: Whether the run was cut short before the search of the input had ended.
     unfinished: Tensor
@@ -180,18 +182,34 @@ class Result(Reportable):
         return self.search.get("remaining")
 
     @property
+    def counts(self) -> Counts:
+        """What the accuracies count, for each input: the input itself, or a picture's pixels."""
+        return self.task.counts(self)
+
+    @property
+    def total(self) -> int:
+        """The number of inputs, or of their pixels that are not ignored."""
+        return int(self.counts.total.sum())
+
+    def _share(self, counts: Tensor) -> float:
+        return int(counts.sum()) / max(self.total, 1)
+
+    @property
     def clean_accuracy(self) -> float:
-        return int(self.clean.sum()) / max(len(self), 1)
+        return self._share(self.counts.clean)
 
     @property
     def robust_accuracy(self) -> float:
-        """The share of inputs for which no attack was found: an upper bound on the true share."""
-        return int(self.robust.sum()) / max(len(self), 1)
+        """The share of inputs for which no attack was found: an upper bound on the true share.
+
+        For segmentation it is the share of all pictures' pixels that are right under attack.
+        """
+        return self._share(self.counts.robust)
 
     @property
     def proved_accuracy(self) -> float:
         """The share of inputs that are proved robust: a lower bound on the true share."""
-        return int(self.proved.sum()) / max(len(self), 1)
+        return self._share(self.counts.proved)
 
     def withstood(self, radius: float) -> Tensor:
         """Whether the model gets each input right, and no example this small was found.
@@ -200,10 +218,16 @@ class Result(Reportable):
         """
         return self.clean & ~self.unfinished & (self.sizes > radius)
 
+    def counts_at(self, radius: float) -> tuple[Tensor, Tensor]:
+        """The robust and the proved `counts` at one of the radii. Pixels have only one."""
+        if self.task.unit == "pixels":
+            return self.counts.robust, self.counts.proved
+        return self.withstood(radius), self.proved_at(radius)
+
     @property
     def curve(self) -> dict[float, float]:
         """From each radius to the robust accuracy there."""
-        return {r: int(self.withstood(r).sum()) / max(len(self), 1) for r in self.radii}
+        return {r: self._share(self.counts_at(r)[0]) for r in self.radii}
 
     def proved_at(self, radius: float) -> Tensor:
         """Whether each input is proved robust at this radius."""
@@ -212,7 +236,7 @@ class Result(Reportable):
     @property
     def proved_curve(self) -> dict[float, float]:
         """From each radius to the share of inputs that are proved robust there."""
-        return {r: int(self.proved_at(r).sum()) / max(len(self), 1) for r in self.radii}
+        return {r: self._share(self.counts_at(r)[1]) for r in self.radii}
 
     @property
     def median_size(self) -> float | None:
@@ -223,16 +247,18 @@ class Result(Reportable):
     @property
     def missed(self) -> bool:
         """Whether the robust accuracy is under the threshold."""
-        return not self._meets_threshold(self.robust)
+        return not self._meets_threshold(self.counts.robust)
 
-    def _meets_threshold(self, flags: Tensor) -> bool:
-        return int(flags.sum()) >= Fraction(str(self.fail_under or 0)) * len(self) / 100
+    def _meets_threshold(self, counts: Tensor) -> bool:
+        return int(counts.sum()) >= Fraction(str(self.fail_under or 0)) * self.total / 100
 
     @property
     def few_unsettled(self) -> bool:
         """Whether so few inputs are unsettled that the robust accuracy counts as measured."""
-        on_curve = sum(self.search.get("unsettled_by", {}).values())  # at any of its radii
-        return max(int(self.unsettled.sum()), on_curve) <= UNSETTLED_SHARE * len(self)
+        unsettled = int(self.counts.robust.sum() - self.counts.settled.sum())
+        if self.task.unit == "inputs":  # at any radius of a curve
+            unsettled = max(unsettled, sum(self.search.get("unsettled_by", {}).values()))
+        return unsettled <= UNSETTLED_SHARE * self.total
 
     @property
     def alarmed(self) -> bool:
@@ -253,7 +279,7 @@ class Result(Reportable):
             earned = self.one_method or self.few_unsettled
         else:
             earned = not self.one_method and self._meets_threshold(
-                self.proved if self.proving else self.settled
+                self.counts.proved if self.proving else self.counts.settled
             )
         if not earned:
             return "inconclusive"

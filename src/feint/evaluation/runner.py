@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 from feint import __version__
 from feint.data.readers.images import as_picture
 from feint.data.shards import Shard
+from feint.data.unsupported import HasMasks
 from feint.errors import BadDataError, FeintError
 from feint.evaluation import several_inputs
 from feint.evaluation.checkpoint import Checkpoint
@@ -35,12 +36,23 @@ from feint.runs.format import FORMAT
 from feint.runs.threats import threat_record, threat_tensors
 from feint.stealth.result import Tampering
 from feint.stealth.triggers import write_triggers
+from feint.tasks.segmentation import Segmentation
 
 _FILES = ("inputs.csv", TABLE, "examples/shard-00000.safetensors")
 
 
 def run_audit(model: Any, data: Any, request: Request, repeat: str) -> Result:
     """`feint.audit`, for checked options. `repeat` is the call that the report shows."""
+    try:
+        return _run(model, data, request, repeat)
+    except HasMasks:
+        if request.load.task is not None:
+            raise
+    load = replace(request.load, task=Segmentation.name)
+    return _run(model, data, replace(request, load=load), repeat)
+
+
+def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
     started, search, required = time.perf_counter(), request.search, request.report.fail_under
     warm = None if search.warm_start is None else load_result(search.warm_start)
     given = model, data, request.load, request.sample.seed, request.output

@@ -230,7 +230,7 @@ class ShardLoop:
         labels, predictions = columns["labels"], columns["predictions"]
         fault = self.setup_fault or evaluator.near_chance(labels, predictions)
         chosen = self.findings[0].radii if self.findings else []
-        constant = None
+        constant = task.useless(task_columns_in(columns))
         if accumulator.robust and task.doubts_constant:
             constant = one_answer(labels, predictions, source.labelled)
         stopped = f"The run was cut short after reaching {accumulator.inputs:,} inputs."

@@ -16,6 +16,8 @@ from feint.evaluation.shard_loop import ShardLoop
 _SAMPLE = 8
 #: An honest run on another machine loses far less than this share of its survivors.
 _TOLERATED = 0.25
+#: A picture counts as lost if the search now vouches for this share of its pixels fewer.
+_PIXELS_TOLERATED = 0.03
 
 
 def claimed(result: Result) -> Tensor:
@@ -27,7 +29,7 @@ def _withstood(result: Result) -> Tensor:
     """As inputs × claims: one for each label of a multi-label model, and otherwise one."""
     if result.task.several_labels:
         return result.by_label.withstood
-    return (result.settled & ~result.proved & ~result.exempt)[:, None]
+    return ((result.counts.settled > result.counts.proved) & ~result.exempt)[:, None]
 
 
 def _lost(result: Result, random: bool) -> Tensor:
@@ -39,7 +41,8 @@ def _lost(result: Result, random: bool) -> Tensor:
 
 def applies(evaluator: ShardEvaluator, result: Result) -> bool:
     """Whether the verdict rests on such inputs, and on a search that the settings describe."""
-    repeatable = evaluator.task.full_search and result.settings["method"] is None
+    searched = evaluator.task.full_search or evaluator.task.goal.graded
+    repeatable = searched and result.settings["method"] is None
     earned = result.format > 1 and result.verdict in ("pass", "measured")
     return repeatable and result.radii_given and earned and bool(claimed(result).any())
 
@@ -60,8 +63,12 @@ def overclaims(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
         run.search([part])
         if run.interrupted:
             raise KeyboardInterrupt
-        among = _withstood(result)[torch.isin(result.indices, part.indices)]
-        lost = _lost(run.result(result.settings), evaluator.runtime.random)
+        rows = torch.isin(result.indices, part.indices)
+        again, among = run.result(result.settings), _withstood(result)[rows]
+        lost = _lost(again, evaluator.runtime.random)
+        if evaluator.task.goal.graded:
+            fewer = result.counts.settled[rows] - again.counts.settled
+            lost = (fewer > _PIXELS_TOLERATED * again.counts.total)[:, None]
         count, total = int(lost[among].sum()), int(among.sum())
         if count <= _TOLERATED * total or (part is shard and count <= 2):
             return

@@ -14,6 +14,7 @@ from feint.attacks import METHODS
 from feint.attacks.problem import Problem
 from feint.certify.trees.decider import Misread
 from feint.data.shards import as_tensor
+from feint.engine.pixels import PixelRuntime
 from feint.engine.runtime import Runtime, quicken, tune
 from feint.errors import FeintError
 from feint.models.load import LoadedModel, load_model
@@ -26,6 +27,7 @@ from feint.search.curve import search_curve
 from feint.search.diagnosis import examine, examine_steps
 from feint.search.exact_trees import ExactTrees
 from feint.search.one_radius import search_radius
+from feint.search.pixels import PixelDescent
 from feint.search.rounding import LADDER
 from feint.search.schedule import Effort
 from feint.search.scheduler import SearchStats
@@ -194,6 +196,11 @@ class SingleMethod:
         return SearchStats()
 
 
+def _require_one_radius(radii: Sequence[float]) -> None:
+    if len(radii) != 1:
+        raise FeintError("This task is audited at one radius; give one --eps, or --snr.")
+
+
 @dataclass
 class AdamSearch:
     """Ever longer descents with Adam, for tasks whose margins do not suit the full search."""
@@ -205,8 +212,7 @@ class AdamSearch:
     noisy: bool = False
 
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
-        if len(self.radii) != 1:
-            raise FeintError("This task is audited at one radius; give one --eps, or --snr.")
+        _require_one_radius(self.radii)
         runtime.exact.interior = threat.interior()
         examine_steps(runtime, x)
         if self.fast:
@@ -216,7 +222,31 @@ class AdamSearch:
         return adam_search(state, self.effort)
 
 
-Search = FullSearch | SingleMethod | AdamSearch
+@dataclass
+class PixelSearch:
+    """For segmentation: the change to each picture that leaves the fewest pixels right."""
+
+    effort: Effort
+    radii: Sequence[float]
+    fast: bool
+    knowledge: Knowledge = "white"
+    noisy: bool = False
+    _descent: PixelDescent | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_descent": None}  # a worker prepares its own
+
+    def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
+        assert isinstance(runtime, PixelRuntime)
+        _require_one_radius(self.radii)
+        self._descent = PixelDescent(runtime, threat, x, y, self.fast)
+
+    def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
+        assert self._descent is not None
+        return self._descent(state, self.effort)
+
+
+Search = FullSearch | SingleMethod | AdamSearch | PixelSearch
 
 
 def method_name(given: str) -> str:

@@ -152,6 +152,8 @@ def _dropped_doubts(evaluator: ShardEvaluator, result: Result) -> Iterator[str]:
         return
     if evaluator.near_chance(labels, predictions):
         yield "the clean accuracy is near chance"
+    if result.task.useless(result.task_columns) and not result.constant:
+        yield "the model's answers say nothing"
     constant = evaluator.task.doubts_constant and one_answer(labels, predictions, source.labelled)
     if constant and result.robust.any() and not result.constant:
         yield "the model gives every input the same answer"

@@ -20,6 +20,7 @@ from feint.models.timm import Normalised, Pretrained
 from feint.models.weights import load_weights
 
 _TASKS = {"ForObjectDetection": "detect", "ForCTC": "transcribe", "Classification": "classify"}
+_TASKS |= {"ForSemanticSegmentation": "segment"}
 
 
 class _Detector(Normalised):
@@ -95,7 +96,8 @@ def _check_head(name: str, architecture: str) -> None:
         words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", head[0]).lower()
         raise FeintError(
             f"{name} is for {words.replace('encoder decoder', 'writing text')}, and Feint lacks "
-            "that task; give a classifier, a detector, an embedder or a CTC recogniser."
+            "that task; give a classifier, a detector, a segmenter, an embedder or a CTC "
+            "recogniser."
         )
 
 
@@ -120,6 +122,7 @@ def from_hugging_face(
         kind = {
             "classify": "ForAudioClassification" if is_audio else "ForImageClassification",
             "detect": "ForObjectDetection",
+            "segment": "ForSemanticSegmentation",
             "transcribe": "ForCTC",
             "embed": "",
         }[task]
@@ -174,6 +177,10 @@ def _image_model(network: Any, processor: Any, task: str) -> tuple[nn.Module, In
     flipped = channels == 3 and bool(((red - black) / (white - black)).argmax() == 2)
 
     def resize(image: Image.Image) -> Image.Image:
+        if image.mode == "I":  # a mask, which the processor may also renumber for the model
+            mask = np.asarray(image)
+            both = processor(Image.new(mode, image.size), segmentation_maps=mask)
+            return Image.fromarray(np.asarray(both["labels"][0], np.int32))
         values = 255 * (pixels(image).permute(1, 2, 0) - black) / (white - black)
         values = (values.flip(2) if flipped else values).round().clamp(0, 255).byte()
         return Image.fromarray(np.asarray(values.squeeze(2)))

@@ -113,7 +113,8 @@ def _from_object(model: Any, name: str) -> LoadedModel:
         return LoadedModel(InterpretedScript(model), name)
     if isinstance(model, nn.Module):
         detects = any(".models.detection." in type(part).__module__ for part in model.modules())
-        task = "detect" if detects else "classify"
+        segments = ".models.segmentation." in type(model).__module__
+        task = "detect" if detects else "segment" if segments else "classify"
         return LoadedModel(model, name, InputSpec(_channels(model)), task=task)
     if is_estimator(model := boosters.as_estimator(model)):
         if has_several_labels(model):

@@ -79,8 +79,8 @@ def no_scores(out: Any, x: Tensor) -> FeintError:
         if x.ndim > 2 and (part.ndim > 3 or (part.ndim == 3 and part.shape[1:] == x.shape[-2:])):
             return FeintError(
                 f"The model returns a map of shape {shape_text(part.shape[1:])} for each input, "
-                "and Feint lacks audits of segmentation and other tasks with an answer for each "
-                "pixel; wrap it to return one row of scores, such as their mean over a region."
+                "as for segmentation; audit it with --task segment, or wrap it to return one row "
+                "of scores, such as their mean over a region."
             )
     what = f"shape {tuple(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
     return FeintError(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from feint.models.model import Cost
-from feint.stats import interval
+from feint.stats import interval, pooled_interval
 
 
 def percent(count: int, total: int) -> str:
@@ -16,10 +16,13 @@ def percent(count: int, total: int) -> str:
     return f"{min(max(value, 0.1), 99.9) if 0 < count < total else value:.1f}%"
 
 
-def share(flags: Tensor) -> tuple[str, str]:
-    """A share of the inputs, and its count and interval."""
-    count, total = int(flags.sum()), len(flags)
-    low, high = interval(count, total)
+def share(counts: Tensor, totals: Tensor | None = None) -> tuple[str, str]:
+    """A share of the inputs, or of their `totals` of pixels, and its count and interval."""
+    count, total = int(counts.sum()), len(counts) if totals is None else int(totals.sum())
+    if totals is None:
+        low, high = interval(count, total)
+    else:
+        low, high = pooled_interval(counts.tolist(), totals.tolist())
     return percent(count, total), f"{count:,} of {total:,}; 95% interval {low:.1%} to {high:.1%}"
 
 

@@ -25,8 +25,11 @@ from feint.threats.threat import Threat
 _TRUE_WITHIN = 0.1
 
 
-def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
-    """Give the runtime its gradients, its `diagnosis` and any closed form, from a sample."""
+def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, estimate: bool = True) -> None:
+    """Give the runtime its gradients, its `diagnosis` and any closed form, from a sample.
+
+    Unless it may `estimate` them, gradients come from the model's own insides alone.
+    """
     exact, diagnosis = runtime.exact, runtime.diagnosis
     exact.interior, diagnosis.cause = threat.interior(), None
     if threat.eps == 0:
@@ -40,7 +43,7 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
     own, implied = runtime.on_sample(x, y, partial(_gradients, exact), 4)
     if scores.blind or not implied.any() or (own - implied).norm(dim=1).max() >= _TRUE_WITHIN:
         diagnosis.blind = scores.blind or frozenset([ops.ALTERED])
-        cause = GradientSelection(runtime, threat, x, y).choose(scores.deep)
+        cause = GradientSelection(runtime, threat, x, y).choose(scores.deep, estimate)
         diagnosis.cause = diagnosis.cause or cause
 
 

@@ -68,6 +68,8 @@ class AttackState:
         self.proved = torch.zeros_like(self.alive)
         #: For each input, the largest radius at which that was shown, in the units of `eps`.
         self.proved_radii = torch.zeros_like(self.radii)
+        #: For a graded goal, how many parts of each input are proved.
+        self.proved_parts = torch.zeros_like(self.alive, dtype=torch.long)
         #: How far the proofs have come.
         self.proof_share = 0.0
         #: Inputs that the search vouches for; and for the others that stand, why it does not.
@@ -113,7 +115,8 @@ class AttackState:
 
     @property
     def unsettled(self) -> Tensor:
-        return self.alive & ~self.proved & ~self.withstood
+        searched = self.correct if self.runtime.goal.graded else self.alive
+        return searched & ~self.proved & ~self.withstood
 
     def closest(self, inputs: Tensor) -> Tensor:
         """Each input's candidate with the lowest margin."""

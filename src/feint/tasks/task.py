@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +22,10 @@ from feint.goals import Goal
 from feint.models.calling import has_embedding, probe_model, refuse_token_ids, require_one_output
 from feint.models.model import Model
 from feint.options import GoalOptions
-from feint.report.section import Figure, Section
+from feint.report.section import Figure, Panel, Section
 
 if TYPE_CHECKING:
-    from feint.evaluation.result import Result
+    from feint.evaluation.result import Exhibit, Result
     from feint.search.state import AttackState
 
 TASKS: dict[str, type[Task]] = {}
@@ -35,6 +35,20 @@ def task_named(name: str) -> type[Task]:
     if name not in TASKS:
         raise FeintError(f"--task {name} is unknown; choose one of {', '.join(TASKS)}.")
     return TASKS[name]
+
+
+class Counts(NamedTuple):
+    """For each input, how many of its task's units it has, and how many are of each kind.
+
+    Each kind after `clean` lies inside the one before it.
+    """
+
+    total: Tensor
+    clean: Tensor
+    robust: Tensor
+    #: Proved, or in an input that withstood the search.
+    settled: Tensor
+    proved: Tensor
 
 
 @dataclass(eq=False, repr=False)
@@ -60,6 +74,10 @@ class Task(ABC):
     ragged: ClassVar[bool] = False
     #: Whether an input may have several labels, each with a `--threshold` of its own.
     several_labels: ClassVar[bool] = False
+    #: Whether each picture's label is a mask.
+    reads_masks: ClassVar[bool] = False
+    #: What its accuracies count, and `--fail-under` gates.
+    unit: ClassVar[Literal["inputs", "pixels"]] = "inputs"
     #: Whether a result's labels and answers are classes, so that it is also reported by class.
     has_classes: ClassVar[bool] = False
     #: Whether `--fail-under` is refused for data without labels.
@@ -173,6 +191,22 @@ class Task(ABC):
     def answer_in_words(cls, names: Sequence[str] | None, answer: list[Any]) -> str:
         """An answer that is no single class or text, for the report."""
         return ", ".join(f"{value:.5g}" for value in answer[:6]) + ", …" * (len(answer) > 6)
+
+    @classmethod
+    def counts(cls, result: Result) -> Counts:
+        """What the result's accuracies and its verdict follow from."""
+        flags = result.clean, result.robust, result.settled, result.proved
+        return Counts(torch.ones_like(result.clean), *flags)
+
+    @classmethod
+    def useless(cls, columns: Mapping[str, Tensor]) -> str | None:
+        """Why no figure means anything, if the task's own `columns` show that."""
+        return None
+
+    @classmethod
+    def panels(cls, result: Result, exhibit: Exhibit) -> list[Panel] | None:
+        """An example's pictures, if not the usual: the input, the example, and any more."""
+        return None
 
     @classmethod
     def totals(cls, result: Result) -> dict[str, Any]:

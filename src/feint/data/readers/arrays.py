@@ -104,6 +104,7 @@ def _choose_arrays(where: Path, names: list[str], label: str | None) -> tuple[st
     if label not in (None, "none", *names):
         raise FeintError(f"{listed}, and no {label}; name one of them with --label.")
     ys = [label] if label in names else [name for name in words if words[name] & set(NAMES)]
+    ys = ys or [name for name in words if words[name] & {"mask", "masks"}]
     rest = [name for name in words if name not in ys]
     xs = [name for name in rest if words[name] & set(INPUT_NAMES)] or rest
     if "input_ids" in rest:
@@ -117,8 +118,6 @@ def _choose_arrays(where: Path, names: list[str], label: str | None) -> tuple[st
         raise FeintError(f"{listed}; save just the inputs as x and the labels as y.")
     if label == "none" or len(words) == 1:
         return xs[0], None
-    if not ys and any(words[name] & {"mask", "masks"} for name in rest):
-        raise unsupported.segmentation(listed)
     if len(ys) != 1:
         raise FeintError(f"{listed}; say which holds the labels with --label, or --label none.")
     return xs[0], ys[0]

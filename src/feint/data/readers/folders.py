@@ -11,14 +11,11 @@ from unicodedata import normalize
 import numpy as np
 
 from feint.data import unsupported
-from feint.data.readers import images, sounds
+from feint.data.readers import images, segmentation, sounds
 from feint.data.source import Source
 from feint.errors import FeintError, explained
 
 SUFFIXES = images.SUFFIXES | sounds.SUFFIXES
-#: How data for segmentation names its two folders.
-_PICTURES = {"image", "images", "img", "imgs", "jpegimages"}
-_MASKS = {"mask", "masks", "labels", "annotations", "segmentationclass"}
 
 
 def _hidden(name: str) -> bool:
@@ -59,8 +56,11 @@ def from_files(
     return images.from_files(root, files, y, input_spec, name)
 
 
-def from_folder(root: Path, input_spec: images.InputSpec) -> Source:
-    """Every file under `root`, labelled by the first folder on its path if all are in one."""
+def from_folder(root: Path, input_spec: images.InputSpec, label: str | None = None) -> Source:
+    """Every file under `root`, labelled by the first folder on its path if all are in one.
+
+    For segmentation, one folder holds the pictures and another, which `label` may name, the masks.
+    """
     with explained(f"{root} cannot be listed", "check its permissions"):
         files = [path.relative_to(root) for path in _files_under(root)]
         entries = sorted(entry for entry in root.iterdir() if not _hidden(entry.name))
@@ -69,6 +69,8 @@ def from_folder(root: Path, input_spec: images.InputSpec) -> Source:
     if not files:
         raise FeintError(f"{root} holds no images or clips; {layout}.")
     loose = [file for file in files if len(file.parts) == 1]
+    if input_spec.masks and (source := segmentation.from_folder(root, files, label, input_spec)):
+        return source
     if len(loose) == len(files) or not input_spec.labels:
         lists = [entry for entry in entries if entry.suffix.lower() in (".csv", ".tsv")]
         if lists and input_spec.labels:
@@ -76,8 +78,7 @@ def from_folder(root: Path, input_spec: images.InputSpec) -> Source:
         return from_files(root, names, None, input_spec, str(root))
     if loose:
         raise FeintError(f"{root / loose[0]} has no class; {layout}.")
-    filled = {file.parts[0].lower() for file in files}
-    if filled & _PICTURES and filled & _MASKS:
+    if segmentation.has_masks(files):
         raise unsupported.segmentation(f"{root} holds a folder of pictures and one of their masks")
     position = {name: at for at, name in enumerate(folders)}
     labels = np.array([position[file.parts[0]] for file in files])

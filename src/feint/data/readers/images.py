@@ -45,6 +45,8 @@ class InputSpec:
     ragged: bool = False
     #: Whether folders stand for its classes.
     labels: bool = True
+    #: Whether each picture's label is a mask, which `resize` gets as an image of mode "I".
+    masks: bool = False
     sound: AudioSpec = field(default_factory=AudioSpec)
     #: If it gives several labels at once, their names as far as they are known.
     several_labels: Sequence[str] | None = None
@@ -58,14 +60,19 @@ class Page(NamedTuple):
     number: int | None = None
 
 
+def _resampling(image: Image.Image) -> Image.Resampling:
+    """A mask's classes cannot be averaged."""
+    return Image.Resampling.NEAREST if image.mode == "I" else Image.Resampling.BILINEAR
+
+
 def shorter_side(side: int) -> Resize:
     """Scale a picture, whole, until its shorter side is this long."""
-    return lambda image: ImageOps.cover(image, (side, side), Image.Resampling.BILINEAR)
+    return lambda image: ImageOps.cover(image, (side, side), _resampling(image))
 
 
 def centre_crop(height: int, width: int) -> Resize:
     """Scale a picture until it covers this size, and keep the centre."""
-    return lambda image: ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    return lambda image: ImageOps.fit(image, (width, height), _resampling(image))
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
@@ -90,6 +97,19 @@ def to_array(image: Image.Image, input_spec: InputSpec) -> NDArray[np.uint8]:
     if input_spec.resize and not prepared:
         image = input_spec.resize(image)
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+
+
+def resized(x: Tensor, input_spec: InputSpec) -> Iterator[NDArray[np.uint8]]:
+    """Each of the pictures (batch × channels × height × width) at the size that the model takes."""
+    if x.dtype != torch.uint8 or x.ndim != 4 or x.shape[1] not in (1, 3):
+        raise FeintError(
+            f"The inputs have shape {shape_text(x.shape[1:])} but the model takes pictures of "
+            f"{shape_text(input_spec.size or ())}; resize them, or give them as uint8 and "
+            "Feint will."
+        )
+    wanted = replace(input_spec, channels=input_spec.channels or x.shape[1])
+    for picture in x:
+        yield to_array(Image.fromarray(picture.permute(1, 2, 0).squeeze(2).numpy()), wanted)
 
 
 def as_picture(values: Tensor) -> Tensor | None:

@@ -42,8 +42,8 @@ def from_paths(
         return None
     if len(columns) > 1:
         raise FeintError(
-            f"{path} names files in both {columns[0]} and {columns[1]}, but Feint lacks "
-            "segmentation and models of several inputs; give one file a row, with its label."
+            f"{path} names files in both {columns[0]} and {columns[1]}, but a listing has "
+            "one file a row, with its label; for masks, give a folder that holds images and masks."
         )
     (column,) = columns
     if len(odd := frame[column][~are_files[column]]):
@@ -85,8 +85,8 @@ def from_parquet(path: Path, label: str | None, input_spec: InputSpec) -> Source
         features = hub.get("info", {}).get("features", {})
     if len(found) > 1:
         raise FeintError(
-            f"{path} has images in both {found[0]} and {found[1]}, but Feint lacks segmentation "
-            "and models of several inputs; keep one column."
+            f"{path} has images in both {found[0]} and {found[1]}, but Feint reads only one "
+            "such column; keep one, or for masks give a folder that holds images and masks."
         )
     column = next((name for name in frame.columns if name not in rest.columns), None)
     labels, folders = read_labels(y, about.num_rows)

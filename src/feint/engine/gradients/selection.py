@@ -76,7 +76,7 @@ class GradientSelection:
         self.discrete = self.blind & (ops.CHOICES | ops.STEPS)
         self.guides: list[_Guide] = []
 
-    def choose(self, deep: bool) -> GradientFault | None:
+    def choose(self, deep: bool, estimate: bool = True) -> GradientFault | None:
         """Give the runtime the best gradients. Returns why they cannot be relied on, if so.
 
         Unless they are `deep`, the blind operators act on the input's values one by one.
@@ -91,7 +91,7 @@ class GradientSelection:
             diagnosis.gated = bpda_engine(self.exact, width=_WIDTHS[0])
             diagnosis.gates = self._tried(partial(count_gates, diagnosis.gated), 2, 0)
         cause = self._restore()
-        if cause is not None:
+        if cause is not None and estimate:
             cause = self._estimate()
         if self.guides:
             best = self.guides[0]

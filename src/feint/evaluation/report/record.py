@@ -17,7 +17,7 @@ from feint.report.section import Card, Panel
 from feint.report.spreadsheet import as_text, csv_text
 from feint.runs.records import as_data, copy_fields
 from feint.runs.threats import threat_record
-from feint.stats import interval
+from feint.stats import pooled_interval
 from feint.stealth.report import scan_record
 
 if TYPE_CHECKING:
@@ -27,14 +27,15 @@ if TYPE_CHECKING:
 _LISTED = 10_000
 
 
-def _share(flags: Tensor) -> Share:
-    count, total = int(flags.sum()), len(flags)
-    return Share(count, count / max(total, 1), interval(count, total))
+def _share(result: Result, counts: Tensor) -> Share:
+    count, both = int(counts.sum()), pooled_interval(counts.tolist(), result.counts.total.tolist())
+    return Share(count, count / max(result.total, 1), both)
 
 
 def _point(result: Result, radius: float) -> CurvePoint:
-    proved = int(result.proved_at(radius).sum()) if result.proving else UNSET
-    return copy_fields(CurvePoint, _share(result.withstood(radius)), eps=radius, proved=proved)
+    robust, proved = result.counts_at(radius)
+    count = int(proved.sum()) if result.proving else UNSET
+    return copy_fields(CurvePoint, _share(result, robust), eps=radius, proved=count)
 
 
 def record(result: Result) -> dict[str, Any]:
@@ -45,9 +46,9 @@ def record(result: Result) -> dict[str, Any]:
         result,
         inputs=len(result),
         measure="accuracy" if result.labelled else "stability",
-        clean=_share(result.clean),
-        noisy=_share(result.noisy) if result.settings["noise"] else None,
-        robust=_share(result.robust),
+        clean=_share(result, result.counts.clean),
+        noisy=_share(result, result.noisy) if result.settings["noise"] else None,
+        robust=_share(result, result.counts.robust),
         **states.counts(result),
         fooled=int(result.fooled.sum()),
         unfinished=int(result.unfinished.sum()),

@@ -14,6 +14,7 @@ from feint.runs.threats import ThreatRecord
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import ExposureRecord
 from feint.tasks.detection import ObjectCounts
+from feint.tasks.segmentation_report import PixelTotals
 
 Count = Annotated[int, Meta(ge=0)]
 Sha256 = Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
@@ -34,6 +35,7 @@ class GoalRecord(TypedDict):
     goal: NotRequired[str]
     threshold: NotRequired[float | list[float]]
     outputs: NotRequired[Literal["logits", "probabilities"]]
+    ignore: NotRequired[int | Literal["none"]]
 
 
 class Settings(TypedDict):
@@ -93,7 +95,7 @@ class Fingerprints(TypedDict, total=False):
 
 
 class Share(Struct):
-    """A count of inputs, its share of them all, and that share's 95% interval."""
+    """A count of inputs or of pixels, its share of them all, and that share's 95% interval."""
 
     correct: Count
     accuracy: Annotated[float, Meta(ge=0, le=1)]
@@ -184,5 +186,6 @@ class AuditRecord(AuditRecordFormat1, kw_only=True):
     interrupted: bool
     constant: bool
     labels: list[LabelCounts] | UnsetType = UNSET
+    pixels: PixelTotals | UnsetType = UNSET
     ranking: list[ColumnCounts] | UnsetType = UNSET
     gallery: list[CardRecord] | UnsetType = UNSET

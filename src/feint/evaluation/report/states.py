@@ -14,13 +14,9 @@ _ONE_METHOD = "One method can miss a threshold but not pass one; run feint audit
 
 
 def counts(result: Result) -> dict[str, int]:
-    """How many of the robust inputs are in each state."""
-    flags = {
-        "proved": result.proved,
-        "withstood": result.settled & ~result.proved,
-        "unsettled": result.unsettled,
-    }
-    return {name: int(flag.sum()) for name, flag in flags.items()}
+    """How many of the robust inputs, or pixels, are in each state."""
+    _, _, robust, settled, proved = (int(column.sum()) for column in result.counts)
+    return {"proved": proved, "withstood": settled - proved, "unsettled": robust - settled}
 
 
 def lines(result: Result) -> list[tuple[str, str]]:
@@ -30,9 +26,9 @@ def lines(result: Result) -> list[tuple[str, str]]:
         points = f"{100 * left / len(result):.2g} points"
         more = f"up to {left:,} more input{'s' * (left > 1)} ({points})"
         found.append(("A longer search", f"may break {more}" if left else "should break no more"))
-    if (result.proved | result.unsettled).any():
+    if result.counts.proved.any() or result.unsettled.any():
         text = ", ".join(f"{count:,} {name}" for name, count in counts(result).items() if count)
-        found.append(("Survivors", text))
+        found.append(("Survivors" if result.task.unit == "inputs" else "Right pixels", text))
     if obstacle := result.search.get("no_proofs_because"):
         found.append(("Proofs", f"none, because {obstacle}"))
     return found
@@ -40,14 +36,15 @@ def lines(result: Result) -> list[tuple[str, str]]:
 
 def robust_range(result: Result) -> tuple[str, str]:
     """The share of the inputs that are settled, and the share that are robust."""
-    settled, robust = int(result.settled.sum()), int(result.robust.sum())
-    return percent(settled, len(result)), percent(robust, len(result))
+    settled, robust = int(result.counts.settled.sum()), int(result.counts.robust.sum())
+    return percent(settled, result.total), percent(robust, result.total)
 
 
 def bracket(result: Result) -> str:
     """Both ends of the true figure, for an audit with proofs."""
-    low, high = (percent(int(flags.sum()), len(result)) for flags in (result.proved, result.robust))
-    return f"exactly {high}" if result.robust.equal(result.proved) else f"between {low} and {high}"
+    proved, robust = result.counts.proved, result.counts.robust
+    low, high = (percent(int(counts.sum()), result.total) for counts in (proved, robust))
+    return f"exactly {high}" if robust.equal(proved) else f"between {low} and {high}"
 
 
 def _why_unproved(result: Result) -> str:
@@ -69,15 +66,29 @@ def why_inconclusive(result: Result) -> list[str]:
     if result.cut_short or result.constant or not result.unsettled.any():
         return result.doubts or [_ONE_METHOD]
     needed = "" if result.fail_under is None else f", and {result.fail_under:g}% is required"
-    both = "{} of the inputs are proved or withstood the search, and at most {} are robust"
-    bounds = f"{both.format(*robust_range(result))}{needed}."
+    both = "{} of the {unit} are proved or withstood the search, and at most {} are robust"
+    bounds = f"{both.format(*robust_range(result), unit=result.task.unit)}{needed}."
     return [bounds, *result.doubts, *[_ONE_METHOD] * result.one_method]
+
+
+def _pixel_note(result: Result) -> str:
+    counts = result.counts
+    if result.cut_short or not (counts.proved.any() or counts.robust.equal(counts.proved)):
+        return "an upper bound: a better change to a picture may make more of its pixels wrong"
+    if counts.robust.equal(counts.proved):
+        return "exact, not just an upper bound: each pixel is wrong under attack, or proved"
+    return (
+        f"{bracket(result)}: the proved pixels withstand every change, and the search found no one "
+        "change to each picture that makes all of the others wrong"
+    )
 
 
 def note(result: Result) -> str:
     """What kind of figure the robust share is."""
     kind = "an upper bound: finding no attack on an input does not prove that none exists"
-    if result.search["draws"] > 1 and result.format > 1:
+    if result.task.unit == "pixels":
+        kind = _pixel_note(result)
+    elif result.search["draws"] > 1 and result.format > 1:
         kind = "an estimate for a single call, which a stronger attack could lower"
     elif result.radii_given and not result.cut_short and result.robust.equal(result.proved):
         where = " at the largest radius" * (len(result.radii) > 1)
@@ -91,7 +102,7 @@ def note(result: Result) -> str:
         return f"Robust accuracy is {kind}."
     return (
         "There are no labels, so this is stability, which says nothing of being right: the share "
-        f"of inputs on which the model keeps its own answer. It is {kind}."
+        f"of {result.task.unit} on which the model keeps its own answer. It is {kind}."
     )
 
 
@@ -113,7 +124,8 @@ def summary(result: Result) -> str:
     parts = [
         f"Verdict: {result.verdict}",
         f"inputs: {len(result)}",
-        f"clean: {int(result.clean.sum())}",
+        *[f"pixels: {result.total}"] * (result.task.unit == "pixels"),
+        f"clean: {int(result.counts.clean.sum())}",
         *(f"{name}: {count}" for name, count in counts(result).items()),
         "no threshold" if result.fail_under is None else f"required: {result.fail_under:g}%",
         f"threat: {threat['kind']} {threat['eps']:.6g}",

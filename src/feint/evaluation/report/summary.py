@@ -29,7 +29,7 @@ _KNOWLEDGE = {
 def _robust_share(result: Result) -> tuple[str, str]:
     """The robust share and its detail: a range if inconclusive, and no figure if cut short."""
     if not result.cut_short:
-        figure, detail = share(result.robust)
+        figure, detail = share(result.counts.robust, result.counts.total)
         if result.verdict == "inconclusive" and result.unsettled.any():
             return "{} to {}".format(*states.robust_range(result)), f"at most {detail}"
         return figure, detail
@@ -39,7 +39,8 @@ def _robust_share(result: Result) -> tuple[str, str]:
 
 def _verdict(result: Result, cards: list[Card]) -> str:
     """The verdict with its reason."""
-    robust = f"{int(result.robust.sum()):,} of {len(result):,} inputs are robust"
+    counts, among = result.counts, f"of {result.total:,} {result.task.unit}"
+    robust = f"{int(counts.robust.sum()):,} {among} are robust"
     if result.verdict == "inconclusive":
         return " ".join(["Inconclusive.", *states.why_inconclusive(result)])
     if result.verdict == "fail":
@@ -50,10 +51,9 @@ def _verdict(result: Result, cards: list[Card]) -> str:
         undecided = result.tampering is not None and result.tampering.scan.doubt is not None
         scan = " The scan for tampering could not decide." * undecided
         if result.proving:
-            robust = f"{int(result.proved.sum()):,} of {len(result):,} inputs are proved robust"
+            robust = f"{int(counts.proved.sum()):,} {among} are proved robust"
         elif result.unsettled.any():
-            settled = int(result.settled.sum())
-            robust = f"{settled:,} of {len(result):,} inputs are settled as robust"
+            robust = f"{int(counts.settled.sum()):,} {among} are settled as robust"
         return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
     if headline := result.task.headline(result):
         return headline
@@ -98,10 +98,12 @@ def _card(result: Result, exhibit: Exhibit) -> Card:
     )
     size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
     largest = max(float(change.abs().max()), 1e-30)
-    before, after = panels(result.class_name, exhibit, threat.bounds)
+    own = result.task.panels(result, exhibit)
+    before, after, *more = own or panels(result.class_name, exhibit, threat.bounds)
+    change = change[: len(before.values)]  # the channels that are shown
     between = Panel(change, -largest, largest, "Change", f"size {size}")
     title = result.files[row] if result.files else f"Input {int(result.indices[row])}"
-    return title, [one._replace(rate=result.rate) for one in (before, between, after)]
+    return title, [one._replace(rate=result.rate) for one in (before, between, after, *more)]
 
 
 def _inputs(result: Result) -> list[tuple[str, str]]:
