@@ -278,3 +278,15 @@ def test_a_column_of_values_takes_flat_pictures(tmp_path):
     expected = abs(gaps) > 0.03 * abs(w[:, 1] - w[:, 0]).sum()
     result = feint.audit(file, (x, (gaps > 0).astype(int)), eps=0.03, prove=True)
     assert result.proved.tolist() == expected.tolist() and 0 < expected.sum() < 30
+
+
+def test_weights_that_a_batch_norm_standardises(tmp_path):
+    given = ["raw", "gain", "shift", "mean", "variance"]
+    nodes = [
+        node(
+            "BatchNormalization", given, ["standard", "new mean", "new variance"], training_mode=1
+        ),
+        node("MatMul", ["x", "standard"], ["y"]),
+    ]
+    fixed = {name: abs(weights(3)) + at for at, name in enumerate(given[1:])}
+    assert_agrees(saved(tmp_path, nodes, ["n", 5], raw=weights(5, 3), **fixed), X[0, 0])

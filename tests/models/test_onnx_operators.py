@@ -15,8 +15,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 #: The cases' modules, where they are not named after the operator.
 MODULES = {"And": "and_", "If": "if_", "Or": "or_", "Range": "rangeop", "Not": "not_"}
+MODULES |= {"BatchNormalization": "batch_normalization"}
 MODULES |= {"ReduceLogSum": "reduce_log_sum", "ReduceLogSumExp": "reduce_log_sum_exp"}
-NAMES = """Acos Acosh And ArgMax ArgMin Asin Asinh Atan Atanh Attention CastLike Celu Clip
+NAMES = """Acos Acosh And ArgMax ArgMin Asin Asinh Atan Atanh Attention BatchNormalization
+CastLike Celu Clip
 ConvTranspose Cosh CumSum DepthToSpace Einsum Expand GRU GatherElements GatherND GridSample
 GroupNormalization If IsInf IsNaN LRN LSTM LpNormalization Mean Not OneHot Or RMSNormalization RNN
 Range ReduceL1 ReduceLogSum ReduceLogSumExp ReduceProd ReduceSumSquare Resize ScatterElements
@@ -26,6 +28,7 @@ TYPES = ("float32", "float64", "int64", "int32", "bool")
 #: Words in the names of cases that are left to ONNX Runtime. They may raise, but never be wrong.
 REFUSED = {
     "Attention": "past|softcap|qk_matmul|window|nonpad|padded",
+    "BatchNormalization": "training",  # they also ask for the new running statistics
     "Clip": "greater_than_max",
     "If": "seq|opt",
     "Resize": "tf_crop",

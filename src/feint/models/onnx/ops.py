@@ -272,8 +272,8 @@ def _batch_norm(
     epsilon: float = 1e-5,
     **more: Any,
 ) -> Tensor:
-    if more.get("training_mode"):
-        raise NotImplementedError("its batch normalisation is in training mode")
+    if more.get("training_mode"):  # which is how timm standardises a convolution's weights
+        return F.batch_norm(x, None, None, w, b, training=True, eps=epsilon)
     return F.batch_norm(x, mean, var, w, b, eps=epsilon)
 
 
