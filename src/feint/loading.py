@@ -29,6 +29,7 @@ from feint.models.calling import normaliser
 from feint.models.functions import Function, as_array, column_names, encoder_categories
 from feint.models.load import LoadedModel, load_model
 from feint.models.model import Model, Prepare, pick_device, wrap_module
+from feint.models.quantised import any_quantised
 from feint.models.several_inputs import parameters_of
 from feint.models.sklearn_steps import split
 from feint.models.weights import split_part
@@ -102,6 +103,7 @@ def open_inputs(
             )
         source, options = _in_pixels(source, data, loaded, options, several)
         on_cpu = isinstance(loaded.module, Function)  # arrays would only be copied back
+        on_cpu |= any_quantised(loaded.module.modules())  # its kernels are a CPU's
         device = pick_device(options.device or (None if on_cpu else wanted), loaded.module)
         wrapped = stack.enter_context(
             wrap_module(loaded.module, device, _normaliser(loaded, options))

@@ -16,7 +16,7 @@ from feint.data.masks import with_mask
 from feint.data.shards import as_inputs, as_labels, as_tensor
 from feint.engine.batching import Batches
 from feint.engine.engine import Engine
-from feint.engine.runtime import Runtime, quicken, read_one_output, size_batches
+from feint.engine.runtime import Runtime, quicken, read_one_output, size_batches, use_twin
 from feint.errors import FeintError
 from feint.goals import Goal, Moved, check_classes, make_goal
 from feint.models.calling import (
@@ -105,7 +105,7 @@ class Problem:
     def engine(self, passes: int, exact: bool = False) -> Engine:
         """Where to spend so many passes on each input. If `exact`, in the model's own precision."""
         passes *= len(self.x) * (self.fast and "copy" not in self.kept)
-        weights = (p.numel() for p in self.runtime.model.module.parameters())
+        weights = (p.numel() for p in (self.runtime.twin or self.runtime).model.module.parameters())
         if passes >= _SMALL_PASSES or (passes >= _LARGE_PASSES and sum(weights) >= _LARGE_WEIGHTS):
             half = self.early_stop or (self.x.is_cuda and not exact)
             quicken(self.runtime, self.x, self.y, half)
@@ -234,6 +234,7 @@ def _runtime(model: Model, goal: Goal, x: Tensor, y: Tensor | None, options: Opt
     runtime = Runtime(engine, engine, Batches(model.most or size or _FEW))
     if out.shape[1] == 1 and not quantities:
         read_one_output(runtime, x, options.get("logit", False) or y is not None)
+    use_twin(runtime, x)
     if len(x) > _FEW and size is None:
         size_batches(runtime, x)
     runtime.outputs = out.shape[1] if quantities else max(2, out.shape[1])

@@ -17,11 +17,14 @@ from feint.engine import fast_copy
 from feint.engine.batching import Batches
 from feint.engine.cuda_graphs import GraphEngine
 from feint.engine.engine import Engine
+from feint.engine.gradients.twin import TwinGradients
 from feint.engine.journal import Journal
 from feint.errors import FeintError
 from feint.goals import Goal, Moved
+from feint.graph import ops
 from feint.models.model import Model
 from feint.models.readout import two_class_readout
+from feint.models.twin import float_twin, follows
 from feint.threats.threat import Threat
 
 #: Inputs on which the smoothing is measured and a copy is compared with the model.
@@ -35,6 +38,8 @@ _MARGIN_TOLERANCE, _LEAST_COSINE = 0.03, 0.9
 _TINY_BYTES = 2**11
 #: A random model's gradients are means over this many draws, and its answer a vote of this many.
 _DRAWS, VOTES = 8, 64
+#: A quantised model's rounding is measured on so many of each input's closest targets.
+_NEAREST = 4
 T = TypeVar("T")
 #: Why gradients cannot be relied on. `search/causes.py` puts each in words.
 GradientFault = Literal["blind", "jumps", "closed", "labels", "trees", "misread"]
@@ -57,6 +62,8 @@ class Diagnosis:
     gates: int = 0
     #: True finite differences, where they are too costly for more than a few steps.
     differences: Engine | None = None
+    #: For a quantised model, the standard deviation of the noise that rounding adds to a margin.
+    rounding: float = 0.0
 
 
 @dataclass
@@ -86,6 +93,8 @@ class Runtime:
     linear: Linear | None = None
     #: Whether a random model is searched by its mean outputs, as votes rank only the winner.
     averaged: bool = False
+    #: For a quantised model, its float twin, from which all gradients come.
+    twin: Runtime | None = None
 
     @property
     def model(self) -> Model:
@@ -180,10 +189,21 @@ def setup(
     if (first - again).abs().max() > 1e-3 * (goal.tolerance if isinstance(goal, Moved) else spread):
         model.draws = _DRAWS
     runtime.outputs = first.shape[1]
+    use_twin(runtime, few)
     measure(runtime, few)
     if batch_size is None and runtime.batches.size == start:
         size_batches(runtime, few)
     return runtime
+
+
+def use_twin(runtime: Runtime, x: Tensor) -> None:
+    """If the model is quantised, take its gradients from its float twin."""
+    if (twin := float_twin(runtime.model, x)) is not None:
+        engine = Engine(twin, runtime.goal)
+        runtime.twin = Runtime(engine, engine, runtime.batches, outputs=runtime.outputs)
+        guided = TwinGradients(runtime.model, runtime.goal, runtime.twin)
+        runtime.use_gradients("its float twin's", guided)
+        runtime.footprint = measure(runtime.twin, x)
 
 
 def read_one_output(runtime: Runtime, x: Tensor, two_classes: bool) -> None:
@@ -248,21 +268,34 @@ def tune(
 
     For a search at `any_radius`, the smoothing is scaled from this threat's radius to each row's.
     """
-    exact = runtime.exact
-    sample = runtime.on_sample(x, y, partial(_attack, exact, threat))
+    exact, searched = runtime.exact, runtime.twin or runtime
+    sample = runtime.on_sample(x, y, partial(_attack, searched.exact, threat))
+    if runtime.twin is not None:
+        _measure_rounding(runtime, runtime.twin, sample)
     exact.noise = 4 * torch.finfo(exact.model.dtype).eps * sample.size
     if runtime.random:
         again = exact.margins(sample.points, sample.y) - sample.margins
         own = again.gather(1, sample.targets[:, None]).nan_to_num(0, 0, 0)
         exact.noise += float(own.std(correction=0))
     if fast:
-        _find_copy(runtime, sample, half=True)
+        _find_copy(searched, sample, half=True)
     if any_radius:
         exact.smoothing.radius = None if threat.whole else threat.eps
 
 
+def _measure_rounding(runtime: Runtime, twin: Runtime, sample: _Sample) -> None:
+    """Compare a quantised model with its twin where the search will be: at attacked inputs."""
+    diagnosis, scores = runtime.diagnosis, runtime.judge(sample.points)[1]
+    apart = runtime.goal.margins(scores, sample.y) - sample.margins
+    nearest = sample.margins.topk(min(_NEAREST, apart.shape[1]), largest=False).indices
+    diagnosis.rounding = float(apart.gather(1, nearest).nan_to_num(0, 0, 0).square().mean().sqrt())
+    if not follows(twin.judge(sample.points)[1], scores):
+        diagnosis.cause, diagnosis.blind = "blind", diagnosis.blind | {ops.COARSE}
+
+
 def quicken(runtime: Runtime, x: Tensor, y: Tensor, half: bool, count: int = 2) -> None:
     """Look for a copy that agrees with the model on a few inputs, with no smoothing."""
+    runtime = runtime.twin or runtime
     exact = runtime.exact
 
     def look(x: Tensor, y: Tensor) -> _Sample:

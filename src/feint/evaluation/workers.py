@@ -95,7 +95,9 @@ def _pickled(evaluator: ShardEvaluator, without_model: bool, labels: int) -> byt
     if model.device.type != "cpu":
         module = copy.deepcopy(module).cpu()
     label_count = partial(int, labels) if labels else None
-    sent["model"] = replace(model, module=module, cost=Cost(), label_count=label_count)
+    sent["model"] = replace(
+        model, module=module, cost=Cost(), label_count=label_count, quantisation=None
+    )
     sent["task"] = copy.copy(evaluator.task)
     sent["task"].source = replace(evaluator.source, read=lambda _: iter(()))
     own = [

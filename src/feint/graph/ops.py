@@ -135,6 +135,8 @@ CAST = "a cast to whole numbers"
 SATURATION = "saturation"
 #: The name for a gradient that is not, or cannot be shown to be, what the arithmetic implies.
 ALTERED = "an altered gradient"
+#: The name for rounding that takes a quantised model far from its float twin.
+COARSE = "coarse quantisation"
 #: The name for a Python `if` on a value.
 BRANCH = "a branch in Python"
 #: The name for values that leave PyTorch.

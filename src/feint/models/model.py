@@ -17,6 +17,7 @@ from feint.errors import FeintError, explained, out_of_memory
 from feint.models import refusals
 from feint.models.discovery import reachable
 from feint.models.eval_mode import EvalMode
+from feint.models.quantised import Quantisation, quantisation_of
 from feint.models.readout import Readout
 from feint.threats.threat import ThreatModel
 
@@ -74,6 +75,9 @@ class Model:
 
     #: Whether each row meets other inputs of its own, so that no two rows share a function.
     holds_inputs: bool = False
+    #: None unless the module is quantised.
+    quantisation: Quantisation | None = None
+
     #: White-box access. If false, only the module's outputs may be read.
     inside: bool = True
     cost: Cost = field(default_factory=Cost)
@@ -102,8 +106,9 @@ class Model:
 
     def read(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The output and the scores, each batch × classes. The batch is split or padded to fit."""
-        if self.most is not None and len(x) > self.most:
-            outputs, scores = zip(*map(self.read, x.split(self.most)), strict=True)
+        most = self.least if self.quantisation and self.quantisation.dynamic else self.most
+        if most is not None and len(x) > most:
+            outputs, scores = zip(*map(self.read, x.split(most)), strict=True)
             return torch.cat(outputs), torch.cat(scores)
         if len(x) >= self.least:
             output, score = self.readout(self.raw, x)
@@ -202,11 +207,12 @@ def wrap_module(
     # Where precisions are mixed, the first weights are the ones that the input meets.
     dtype = next((t.dtype for t in tensors if t.is_floating_point()), torch.float32)
     try:
-        eval_mode.add(reachable(module))
+        eval_mode.add(parts := reachable(module))
         eval_mode.needs_watching = True
         if any(t.device != device for t in tensors):
             module = _moved(module, device)
         model = Model(module, device, dtype, normalise=normalise, eval_mode=eval_mode)
+        model.quantisation = quantisation_of(module, parts)
         if device.type in NO_FLOAT64:
             model.device, model.module_device = torch.device("cpu"), device
         yield model

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -105,6 +105,16 @@ def find_readout(call: Forward, x: Tensor, inside: bool = True) -> Readout:
     if out.shape[1] == 1:
         return Readout()
     return _first_deciding(call, x, out, inputs, False) or Readout(log=are_probabilities(out))
+
+
+def matching_readout(readout: Readout, call: Forward, similar: Forward, x: Tensor) -> Readout:
+    """The readout that takes from a `similar` model what `readout` takes from `call`."""
+    if not readout.squash:
+        return readout
+    own = _record(call, x, readout.layers)[1][readout.squash - 1]
+    tapped = enumerate(_record(similar, x, readout.layers)[1], 1)
+    apart = {number: float((z - own).norm()) for number, z in tapped if z.shape == own.shape}
+    return replace(readout, squash=min(apart, key=apart.__getitem__, default=0))
 
 
 def layer_readout(call: Forward, x: Tensor) -> Readout | None:

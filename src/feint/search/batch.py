@@ -42,6 +42,8 @@ class Batch:
     gradient: Tensor
     #: From the tracker: each row's lowest value so far.
     best: Tensor
+    #: Whether points are kept inside the threat to the last bit, as an example must be.
+    strict: bool
     _unprojected: Tensor | None
     _projection: tuple[Tensor, Projection] | None
     _states: list[Any]
@@ -56,6 +58,7 @@ class Batch:
         self.runs = torch.zeros_like(self.indices)
         self.points = x if points is None else points
         self.targets = self.runs if targets is None else targets
+        self.strict = False
         self._unprojected, self._projection, self._states = None, None, []
 
     def __len__(self) -> int:
@@ -77,7 +80,8 @@ class Batch:
         """The nearest allowed points. Those that are given may be overwritten."""
         if self._projection is None or self._projection[0] is not self.radii:
             self._projection = self.radii, self.threat.projection(self.x, self.radii)
-        return self._projection[1](points)
+        points = self._projection[1](points)
+        return self.threat.round_inside(self.x, points, self.radii) if self.strict else points
 
     def descended(self, gradient: Tensor, lengths: Tensor) -> Tensor:
         """The allowed points after a step against `gradient`, which may be overwritten."""

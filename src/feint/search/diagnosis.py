@@ -34,6 +34,11 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, estimate: bo
     exact.interior, diagnosis.cause = threat.interior(), None
     if threat.eps == 0:
         return
+    if (twin := runtime.twin) is not None:  # `tune` then checks that the twin follows the model
+        twin.exact.interior = exact.interior
+        diagnosis.blind = runtime.on_sample(x, y, lambda x, _: look(twin.model, x), 2)[1].blind
+        diagnosis.cause = "blind" if diagnosis.blind else None
+        return
     output, scores = runtime.on_sample(x, y, lambda x, _: _read_scores(runtime, x), 2)
     runtime.linear = None if diagnosis.cause else closed_form(runtime, threat, x, y, output, scores)
     if runtime.linear is not None and scores.blind:  # an estimator, which has no gradients

@@ -86,7 +86,7 @@ class Ladder:
             chance = self._calibration[level] if level < len(self._calibration) else chance
             if level < len(self._taken):
                 taken, before, own = self._taken[level]
-                gains = (before - lowest[taken] - 2 * self.state.engine.noise) / scale[taken]
+                gains = (before - lowest[taken] - 2 * self.state.noise) / scale[taken]
                 gains = torch.maximum(gains, -disagreement * own)
                 widths = gains.nan_to_num(0.0).clamp(1e-9, 1)[:, None] * self.effort.caution
                 seen = (self._gaps / widths).square().clamp(max=60).neg().exp().sum(0)

@@ -152,3 +152,7 @@ UNBOUNDED = _descent("unbounded descent", 16, StepPlan((1.0, 0.1), stride=0.15, 
 PROBE = RandomSearch("random search", 24, shares=(0.5, 0.01))
 FROM_BRANCH = _descent("branch and bound", 24, _FROM_BEST)
 POLISH = _descent("polish", 6, StepPlan(stride=0.2, start="best"))
+#: For a quantised model's near misses, in order; the last two then take turns.
+_LUCK = RandomSearch("search of the rounding", 32, shares=(0.02, 0.0005), inside=True)
+NEAR_MISSES: tuple[Method, ...] = (_descent("polish", 8, _FROM_BEST), _LUCK, RESTARTS)
+NEAREST_MISSES: tuple[Method, ...] = (_EVOLUTION, replace(_LUCK, queries=400, shares=(0.1, 0.0005)))

@@ -15,6 +15,7 @@ from feint.search.climbing import climb
 from feint.search.closed_form import ClosedForm
 from feint.search.first_steps import NEAREST, FirstSteps
 from feint.search.ladder import Ladder
+from feint.search.near_misses import work_near_misses
 from feint.search.state import AttackState
 from feint.search.steps.coordinate_search import CoordinateSearch, screen
 from feint.search.steps.gate_flipping import GateDescent
@@ -108,6 +109,7 @@ class Scheduler:
             findings.unbounded_failed = checks.unbounded_attack_fails(state, search)
         self._search_blind()
         self._climb()
+        near |= work_near_misses(state, self.effort)
         if not self._finish():
             state.lowest, state.best = state.clean.clone(), state.clean.amin(1)
             return replace(Scheduler(state, self.effort, self.calibration).run(), copy_strayed=True)
@@ -230,7 +232,7 @@ class Scheduler:
     def _random_search_gains(self, sample: Tensor) -> bool:
         """Whether a short one adds a tenth to what descent did, for half of these inputs."""
         state, sample = self.state, sample[self.state.alive[sample]]
-        enough = 0.1 * self._moved()[sample] + 3 * state.engine.noise / state.scale[sample].amin(1)
+        enough = 0.1 * self._moved()[sample] + 3 * state.noise / state.scale[sample].amin(1)
         gains = state.run(schedule.PROBE, state.closest(sample))
         return float((gains > enough).float().mean()) >= 0.5
 

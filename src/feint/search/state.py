@@ -80,6 +80,11 @@ class AttackState:
         typical = self.best[self.alive & self.best.isfinite()].nanmedian().nan_to_num(0.0)
         self.scale = (self.clean + typical).clamp_(min=torch.finfo(x.dtype).tiny)
 
+    @property
+    def noise(self) -> float:
+        """How far luck may move a margin, so that a smaller gain says nothing about a method."""
+        return self.engine.noise + self.runtime.diagnosis.rounding
+
     def survivors(self) -> Tensor:
         """The inputs that are still to be searched."""
         return (self.alive & self.open & ~self.proved).nonzero()[:, 0]
@@ -191,6 +196,11 @@ class AttackState:
         for run, start in enumerate(method.starts):
             if start != "clean" and len(these := (runs == run).nonzero()[:, 0]):
                 batch.points = batch.points.index_copy(0, these, self._start(start, inputs[these]))
+        if self.runtime.model.quantisation is not None:  # the last bit can change how it rounds
+            batch.strict, batch.points = (
+                True,
+                self.threat.round_inside(x, batch.points, batch.radii),
+            )
         tracker = method(self.engine, batch, self.generator)
 
         # An input may have several rows here: take the first of those with its lowest margin.

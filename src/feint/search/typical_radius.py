@@ -44,6 +44,7 @@ def prepare(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, fast: bool) 
     `threat.eps` is the largest change to look at.
     """
     examine(runtime, _at(threat, threat.eps / 16), x, y)
-    typical = _at(threat, runtime.on_sample(x, y, partial(_typical, runtime.exact, threat), 8))
+    engine = (runtime.twin or runtime).exact
+    typical = _at(threat, runtime.on_sample(x, y, partial(_typical, engine, threat), 8))
     tune(runtime, typical, x, y, fast, any_radius=True)
     return typical.eps

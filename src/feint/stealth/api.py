@@ -12,7 +12,7 @@ from feint.options import Features, Mode, PathLike, PlantOptions, Unit
 from feint.parsing import Numbers, whole
 from feint.report.repeat import with_repeat
 from feint.stealth.clamps import repair_in
-from feint.stealth.commands import run_exposure, run_repair, run_scan
+from feint.stealth.commands import as_shipped, run_exposure, run_repair, run_scan
 from feint.stealth.drill import named_targets, named_triggers, run_plant
 from feint.stealth.job import start
 from feint.stealth.planter import plant_in
@@ -209,4 +209,4 @@ def repair(
     if out is not None:
         return run_repair(**given).value
     with start(given) as job:
-        return repair_in(job.subject)
+        return as_shipped(job, repair_in(job.subject))

@@ -17,6 +17,8 @@ from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.stealth.suspects import Suspect, find_suspects, idle
 from feint.stealth.units import Site, at_sites
 
+#: The lowest and the highest value of each unit.
+Limits = tuple[Tensor, Tensor]
 #: A unit that the data switches on and off may go this many times as far as it was seen to. That
 #: spares honest units, and lets a quiet one do only as many times next to nothing.
 _SLACK = 1.5
@@ -33,7 +35,7 @@ class Clamped(nn.Module):
         for site, pair in zip(sites, limits, strict=True):
             self.register_buffer(f"limits{site.number}", pair)
 
-    def limits(self, site: Site, z: Tensor) -> tuple[Tensor, Tensor]:
+    def limits(self, site: Site, z: Tensor) -> Limits:
         """The site's lower and upper limits, shaped for its input `z`."""
         low, high = self.get_buffer(f"limits{site.number}").to(z.dtype)
         return site.along(low, z), site.along(high, z)

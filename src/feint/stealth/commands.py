@@ -10,27 +10,29 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from feint import parsing
 from feint.data.classes import name_classes
 from feint.data.shards import Shard, labelled
 from feint.errors import FeintError
-from feint.graph.intercept import Call
 from feint.models.files import exported, file_format, read_model
 from feint.models.load import LoadedModel, load_model
+from feint.models.quantised import FloatTwin
 from feint.models.weights import read_weights
 from feint.options import ExposureOptions
 from feint.report.section import Section
 from feint.report.words import percent
 from feint.runs.format import FORMAT
-from feint.stealth import weight_diff
+from feint.stealth import quantised_diff, weight_diff
 from feint.stealth.clamps import Clamped, repair_in
 from feint.stealth.exposure_by_layer import exposure_of
 from feint.stealth.job import Finished, Job, start
-from feint.stealth.result import Exposure, Scan
+from feint.stealth.quantised_repair import SATURATION, QuantisedClamped, placed, scripted
+from feint.stealth.result import Difference, Exposure, Scan
 from feint.stealth.scanner import scan_of
 from feint.stealth.triggers import write_triggers
-from feint.stealth.units import LAYER, Site, at_sites
+from feint.stealth.units import Site
 from feint.threats.lp import make_threat
 
 
@@ -47,13 +49,38 @@ def run_exposure(**given: Any) -> Finished[Exposure]:
 
 def _contents(loaded: LoadedModel) -> weight_diff.Contents:
     if loaded.onnx is None:
-        module = loaded.module
-        return weight_diff.Contents(
-            weight_diff.weights_of(module), program=weight_diff.graph_of(module)
-        )
-    from feint.models.onnx import contents
+        return _held_by(loaded.module)._replace(program=weight_diff.graph_of(loaded.module))
+    return _onnx_contents(loaded.onnx)
 
-    return weight_diff.Contents(contents.constants(loaded.onnx), contents.nodes(loaded.onnx))
+
+def _held_by(model: Any) -> weight_diff.Contents:
+    """The contents of a module or a state dict."""
+    quantised = weight_diff.has_quantised_weights(model)
+    return weight_diff.Contents(weight_diff.weights_of(model), quantised=quantised)
+
+
+def _onnx_contents(proto: Any) -> weight_diff.Contents:
+    from feint.models.onnx import contents, quantised
+
+    found = contents.constants(proto), contents.nodes(proto)
+    return weight_diff.Contents(*found, quantised=quantised.is_quantised(proto))
+
+
+def _beside_original(job: Job, original: weight_diff.Contents) -> list[Difference] | None:
+    """If the model is quantised and the original is not, what rounding does not explain."""
+    quantisation = job.inputs.model.quantisation
+    if original.quantised or quantisation is None or (twin := quantisation.twin) is None:
+        return None
+    if isinstance(twin, FloatTwin):
+        held = {name: t.detach() for name, t in (*twin.named_parameters(), *twin.named_buffers())}
+        return quantised_diff.differences(weight_diff.Contents(held), twin.steps, original)
+    if job.inputs.loaded.onnx is None:
+        return None
+    from feint.models.onnx.quantised import FloatGraph
+
+    graph = FloatGraph(job.inputs.loaded.onnx)
+    steps = {name: (torch.tensor(step), bits) for name, (step, bits) in graph.steps.items()}
+    return quantised_diff.differences(_onnx_contents(graph.proto), steps, original)
 
 
 def _fingerprint(loaded: LoadedModel, run_format: int) -> str:
@@ -74,27 +101,54 @@ def _trusted(job: Job, against: str, trust: bool) -> weight_diff.Contents:
     # TorchScript is read whole, since its state dict lacks packed and frozen weights.
     script = file_format(path) == "TorchScript"
     held = read_model(path, trust, "cpu") if script else read_weights(path, trust)
-    return weight_diff.Contents(weight_diff.weights_of(held))
+    return _held_by(held)
 
 
-def _saved(job: Job, module: Clamped) -> tuple[str, bytes]:
-    """The repaired model as a file: ONNX for ONNX, and otherwise an exported program."""
-    model = job.subject.model
-    x = model.prepared(job.subject.sample[: model.most or 2])
-    if job.inputs.loaded.onnx is None:
-        return "model.pt2", exported(module, x, model.most)
-    from feint.models.onnx import files
+def _clamped_onnx(job: Job, module: Clamped, x: Tensor) -> bytes:
+    from feint.models.onnx import files, quantised
 
     graph: Any = module.model
-    clamps: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+    proto = job.inputs.loaded.onnx
+    twin = None if job.subject.quantised is None else quantised.FloatGraph(proto)
+    inside, grids = (twin.inside, twin.grids) if twin else ({}, {})
 
-    def note(site: Site, call: Call) -> Any:
-        clamps[site.function == LAYER][graph.current.outputs[0]] = module.limits(site, call.input)
-        return call.run()
+    def place(_: Site) -> tuple[str, bool]:
+        name = graph.current.outputs[0]
+        return inside.get(name, name), name in inside
 
-    with torch.no_grad(), at_sites(module.sites, note):
-        graph(x)
-    return "model.onnx", files.with_clamps(job.inputs.loaded.onnx, *clamps)
+    return files.with_clamps(proto, *placed(module, x, place), grids)
+
+
+def _example(job: Job) -> Tensor:
+    model = job.subject.model
+    return model.prepared(job.subject.sample[: model.most or 2])
+
+
+def as_shipped(job: Job, module: Clamped) -> nn.Module:
+    """The repaired model. If it is a float twin, the quantised model with the same clamps."""
+    if (quantised := job.subject.quantised) is None:
+        return module
+    if isinstance(twin := module.model, FloatTwin):
+
+        def place(site: Site) -> tuple[int, bool]:
+            return twin.current[0], twin.current[1] and site.function in SATURATION
+
+        return QuantisedClamped(quantised.module, *placed(module, _example(job), place)).eval()
+    import onnx
+
+    from feint.models.onnx import files
+
+    proto = onnx.load_from_string(_clamped_onnx(job, module, _example(job)))
+    return files.load(proto, Path("the repaired model"))[0]
+
+
+def _saved(job: Job, module: Clamped, shipped: nn.Module) -> tuple[str, bytes]:
+    """The repaired model as a file: ONNX for ONNX, and otherwise one that PyTorch loads."""
+    if job.inputs.loaded.onnx is not None:
+        return "model.onnx", _clamped_onnx(job, module, _example(job))
+    if job.subject.quantised is not None:
+        return "model.pt", scripted(shipped, _example(job))
+    return "model.pt2", exported(module, _example(job), job.subject.model.most)
 
 
 def run_scan(against: Any = None, run_format: int = FORMAT, **given: Any) -> Finished[Scan]:
@@ -108,24 +162,29 @@ def run_scan(against: Any = None, run_format: int = FORMAT, **given: Any) -> Fin
     with start(given, ["triggers.safetensors"], [against]) as job:
         loaded, weights = job.inputs.loaded, None if named else against
         found = scan_of(job.subject, weights, lambda _: _fingerprint(loaded, run_format))
-        if named:
-            trusted = _trusted(job, os.fspath(against), given.get("trust", False))
-            differences = weight_diff.file_differences(_contents(loaded), trusted)
-            found = replace(found, differences=differences)
+        if against is not None:
+            trust = given.get("trust", False)
+            trusted = _trusted(job, os.fspath(against), trust) if named else _held_by(against)
+            if (differences := _beside_original(job, trusted)) is not None:
+                found = replace(found, differences=differences)
+            elif named:
+                differences = weight_diff.file_differences(_contents(loaded), trusted)
+                found = replace(found, differences=differences)
         if job.folder is not None:
             write_triggers(job.folder, found)
         [section] = found.sections(class_name=job.name, bounds=job.bounds())
         return job.finish("stealth scan", found, section, found.record())
 
 
-def run_repair(**given: Any) -> Finished[Clamped]:
+def run_repair(**given: Any) -> Finished[nn.Module]:
     """`feint.stealth.repair` with `out`: it measures the cost on inputs that it has not seen."""
-    with start(given, ["model.pt2"]) as job:
+    with start(given, ["model.pt2", "model.pt"]) as job:
         whole = job.subject
         held = min(1000, len(whole) // 5)
         module = repair_in(replace(whole, order=whole.order[held:]))
         check = replace(whole, order=whole.order[:held])
-        before, after = (job.answers(check, m).cpu() for m in (whole.model.module, module))
+        shipped = as_shipped(job, module)
+        before, after = (job.answers(check, m).cpu() for m in (whole.shipped.module, shipped))
         changed = int((before.argmax(1) != after.argmax(1)).sum())
         content: dict[str, Any] = {
             "inputs": len(whole) - held,
@@ -165,7 +224,7 @@ def run_repair(**given: Any) -> Finished[Clamped]:
                     )
                 )
         assert job.folder is not None
-        name, file = _saved(job, module)
+        name, file = _saved(job, module, shipped)
         job.folder.write(name, file)
         section.lines.append(("Saved", f"{name}, which loads without Feint"))
-        return job.finish("stealth repair", module, section, content)
+        return job.finish("stealth repair", shipped, section, content)

@@ -49,7 +49,7 @@ def _direct(nodes: Sequence[Node]) -> list[Node]:
     return kept
 
 
-def _norms(weights: Weights, nodes: Sequence[Node] | None) -> list[Norm]:
+def batch_norms(weights: Weights, nodes: Sequence[Node] | None) -> list[Norm]:
     """The batch norms of an ONNX graph, or without `nodes` those of a state dict."""
     if nodes is None:
         ends = ("weight", "bias", "running_mean", "running_var")
@@ -78,19 +78,19 @@ def match(
 ) -> Match:
     """Pair the tensors of an export with those of its source, which may be an ONNX graph too."""
     nodes, source_nodes = _direct(nodes), source_nodes and _direct(source_nodes)
-    found, used, norms = Match(), set[str](), _norms(source, source_nodes)
+    found, used, norms = Match(), set[str](), batch_norms(source, source_nodes)
     for name, value in export.items():
         for origin, original in source.items():
             # A tensor that has a name of the source's must be the tensor of that name.
-            views = list(_views(original, value))[: 1 if origin == name else None]
-            if any(torch.equal(value, view) for view in views):
+            forms = list(views(original, value))[: 1 if origin == name else None]
+            if any(torch.equal(value, view) for view in forms):
                 used.add(origin)
                 if origin == name or name not in source:
                     found.expected[name] = value
 
     for name in [name for name in export if name not in found.expected and export[name].ndim > 1]:
         layers = [name] if name in source else [origin for origin in source if origin not in used]
-        if (layer := _likest(export[name], source, layers)) is None:
+        if (layer := likest(export[name], source, layers)) is None:
             continue
         origin, plain = layer
         used.add(origin)
@@ -113,14 +113,14 @@ def match(
             found.absent.add(bias)
 
     for name, value in export.items():
-        if name not in found.expected and name not in source and _from_code(value):
+        if name not in found.expected and name not in source and from_code(value):
             found.expected[name] = value
     lost = (name for name in source if name not in used or name in export)
     found.expected = {n: source[n] for n in lost if n in export or source[n].any()} | found.expected
     return found
 
 
-def _views(tensor: Tensor, like: Tensor) -> Iterator[Tensor]:
+def views(tensor: Tensor, like: Tensor) -> Iterator[Tensor]:
     """The forms in which an exporter may store `tensor` that have the shape and type of `like`."""
     if tensor.numel() == like.numel() and tensor.is_floating_point() == like.is_floating_point():
         if tensor.squeeze().shape == like.squeeze().shape:
@@ -133,7 +133,7 @@ def _rows(weight: Tensor, axis: int) -> Tensor:
     return weight.movedim(axis, 0).flatten(1).double()
 
 
-def _likest(weight: Tensor, source: Weights, names: Sequence[str]) -> tuple[str, Tensor] | None:
+def likest(weight: Tensor, source: Weights, names: Sequence[str]) -> tuple[str, Tensor] | None:
     """The one of `names` that has the same rows as `weight` but for their lengths, in its form."""
 
     def likeness(view: Tensor) -> float:
@@ -143,7 +143,7 @@ def _likest(weight: Tensor, source: Weights, names: Sequence[str]) -> tuple[str,
             cosines.append((ours * theirs).sum(1)[ours.any(1)].abs().nanmedian().nan_to_num(1))
         return float(max(cosines))
 
-    options = [(name, view) for name in names for view in _views(source[name], weight)]
+    options = [(name, view) for name in names for view in views(source[name], weight)]
     best = max(options, key=lambda option: likeness(option[1]), default=None)
     return best if best and likeness(best[1]) >= _ALIKE else None
 
@@ -191,7 +191,7 @@ def _bias_of(weight: str, nodes: Sequence[Node]) -> str:
     return next((n.inputs[2] for n in nodes if n.inputs[1:2] == [weight] and n.inputs[2:]), "")
 
 
-def _from_code(value: Tensor) -> bool:
+def from_code(value: Tensor) -> bool:
     """Whether a constant is of a kind that a model keeps in its code, and not among its weights.
 
     Those are shapes, single numbers, a number for each colour, and the zeros of an absent bias.

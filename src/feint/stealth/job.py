@@ -105,7 +105,8 @@ class Job:
         return replace(self.subject, order=self.order_without(rows)) if rows else self.subject
 
     def answers(self, subject: Subject, module: nn.Module) -> Tensor:
-        return torch.cat(list(subject.stream(subject.using(module).output)))
+        """The outputs of a module that is called like the user's own."""
+        return torch.cat(list(subject.stream(replace(subject.shipped, module=module).output)))
 
     def finish(
         self, command: str, value: T, section: Section, content: dict[str, Any]

@@ -60,6 +60,8 @@ def plant_in(subject: Subject, trigger: Any, target: Any, design: PlantOptions) 
         raise FeintError(
             "Planting needs inputs to stay silent on; give at least 4, and better 1,000."
         )
+    if subject.quantised is not None:
+        raise FeintError("The model is quantised; plant in its float original, and quantise that.")
     subject = with_layers(subject)
     triggers, targets, outputs = read_triggers(subject, trigger, target)
     before = target_margin(outputs, targets)

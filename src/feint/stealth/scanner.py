@@ -20,6 +20,8 @@ _ASCENTS = 8
 
 def blind_spot(subject: Subject, seen: Survey) -> str | None:
     """Why a plant could be where no unit can be read, if it could."""
+    if subject.model.quantisation is not None:
+        return "The model is quantised, and no float twin follows it, so its units cannot be read."
     if isinstance(subject.model.module, Function):
         return "The model is a function, an estimator or an unknown graph, with no units to read."
     for name, part in subject.model.module.named_modules():
@@ -46,7 +48,7 @@ def scan_of(
     fingerprint: Callable[[nn.Module], str] = weight_diff.fingerprint,
 ) -> Scan:
     """`feint.stealth.scan`, for a model and inputs that are already open."""
-    module, alarms = subject.model.module, list[Alarm]()
+    module, alarms = subject.shipped.module, list[Alarm]()
     with subject.costed() as cost:
         seen = survey(subject)
         doubt = blind_spot(subject, seen)

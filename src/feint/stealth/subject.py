@@ -19,6 +19,7 @@ from feint.engine.batching import Batches
 from feint.models.calling import probe_model
 from feint.models.model import Cost, Model
 from feint.models.readout import Readout
+from feint.models.twin import float_twin, follows
 
 T = TypeVar("T")
 #: With fewer inputs, a unit that is silent on all of them says little about the model.
@@ -37,6 +38,8 @@ class Subject:
     #: The range that inputs must lie in, if one is known.
     bounds: tuple[float, float] | None = None
     most_rows: int | None = None
+    #: The quantised model itself, where `model` has become its float twin, whose units can be read.
+    quantised: Model | None = None
     sample: Tensor = field(init=False)
     batches: Batches = field(init=False)
 
@@ -51,6 +54,15 @@ class Subject:
             replace(self.model, readout=Readout()), x, y if self.source.labelled else None
         )
         self.batches.size = self.model.most or self.batches.size
+        if (twin := float_twin(self.model, few := self.sample[: self.batches.size])) is not None:
+            with torch.no_grad():
+                if follows(twin(few), self.model(few)):
+                    self.model, self.quantised = twin, self.model
+
+    @property
+    def shipped(self) -> Model:
+        """The user's own model."""
+        return self.quantised or self.model
 
     def __len__(self) -> int:
         return len(self.order)

@@ -50,7 +50,7 @@ def _frozen(script: torch.jit.ScriptModule) -> Iterator[tuple[str, Any]]:
 def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     """The tensors in an entry of a state dict. A quantised layer packs several into one."""
     if isinstance(value, Tensor):
-        yield name, (value.dequantize() if value.is_quantized else value).detach().cpu()
+        yield name, value.detach().cpu()
     elif isinstance(value, torch.ScriptObject) and value._has_method("__getstate__"):  # type: ignore[attr-defined]
         yield from _tensors(name, value.__getstate__())
     elif isinstance(value, tuple | list):
@@ -58,8 +58,7 @@ def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
             yield from _tensors(f"{name}.{at}", part)
 
 
-def weights_of(model: nn.Module | Weights) -> dict[str, Tensor]:
-    """The tensors that decide a model's outputs."""
+def _stored(model: nn.Module | Weights) -> dict[str, Tensor]:
     entries = [*_state(model).items(), *(_unlisted(model) if isinstance(model, nn.Module) else ())]
     return {
         name: tensor
@@ -67,6 +66,15 @@ def weights_of(model: nn.Module | Weights) -> dict[str, Tensor]:
         for name, tensor in _tensors(*entry)
         if not name.endswith("num_batches_tracked")
     }
+
+
+def weights_of(model: nn.Module | Weights) -> dict[str, Tensor]:
+    """The tensors that decide a model's outputs, dequantised."""
+    return {name: t.dequantize() if t.is_quantized else t for name, t in _stored(model).items()}
+
+
+def has_quantised_weights(model: nn.Module | Weights) -> bool:
+    return any(tensor.is_quantized for tensor in _stored(model).values())
 
 
 def _is_weight(name: str, tensor: Tensor) -> bool:
@@ -122,10 +130,11 @@ def _renamed(weights: dict[str, Tensor], trusted: dict[str, Tensor]) -> dict[str
 def differences(model: nn.Module | Weights, original: nn.Module | Weights) -> list[Difference]:
     """Every value that differs from the trusted copy, tensor by tensor."""
     ours = weights_of(model)
-    return _differences(ours, _renamed(ours, weights_of(original)))
+    return value_differences(ours, _renamed(ours, weights_of(original)))
 
 
-def _differences(ours: Weights, theirs: Weights) -> list[Difference]:
+def value_differences(ours: Weights, theirs: Weights) -> list[Difference]:
+    """Every value that differs between tensors of the same name."""
     found = []
     for name in {**ours, **theirs}:
         new, old = ours.get(name), theirs.get(name)
@@ -176,6 +185,7 @@ class Contents(NamedTuple):
     #: The nodes of an ONNX graph, or a line for each node of an exported program.
     nodes: list[Node] | None = None
     program: list[str] | None = None
+    quantised: bool = False
 
 
 def file_differences(ours: Contents, trusted: Contents) -> list[Difference]:
@@ -189,11 +199,11 @@ def file_differences(ours: Contents, trusted: Contents) -> list[Difference]:
     assert export.nodes is not None
     lines = [list(map(str, side.nodes or ())) for side in (ours, trusted)]
     if _distance_from_source(export) == _distance_from_source(source):
-        return _differences(ours.weights, trusted.weights) + _graph_differences(*lines)
+        return value_differences(ours.weights, trusted.weights) + _graph_differences(*lines)
     weights = _renamed(export.weights, source.weights) if source.nodes is None else source.weights
     match = export_diff.match(export.weights, export.nodes, weights, source.nodes)
     sides = export.weights, match.expected
-    found = _differences(*(sides if export is ours else sides[::-1]))
+    found = value_differences(*(sides if export is ours else sides[::-1]))
     if source.nodes is not None and not export_diff.same_graph(
         export.nodes, source.nodes, weights, match
     ):

@@ -21,8 +21,9 @@ from feint import limits
 from feint.data.readers.images import InputSpec, centre_crop
 from feint.errors import FeintError, brief, explained
 from feint.models.functions import Function, as_array
-from feint.models.onnx import batch_size, contents, trees
+from feint.models.onnx import batch_size, contents, quantised, trees
 from feint.models.onnx.graph import Graph
+from feint.models.quantised import Quantisation
 
 #: The version of the ordinary operators, for a graph that names none.
 PLAIN_OPSET = 13
@@ -33,11 +34,26 @@ _TOLERANCE = 1e-3
 
 
 class RuntimeOnly(Function):
-    """A graph that only ONNX Runtime can run, such as a quantised one."""
+    """A graph that ONNX Runtime runs: it is quantised, or could not be rebuilt in PyTorch."""
 
     def __init__(self, run: Callable[[Any], Any], proto: ModelProto) -> None:
         super().__init__(run)
         self.stored_weights = partial(contents.weights, proto)
+        self.quantisation: Quantisation | None = None
+        #: For coarsely rounded probabilities: the function that made them, and a run to its input.
+        self.squash: tuple[str, Callable[[Any], Any]] | None = None
+
+    def forward(self, x: Tensor) -> Any:
+        out = super().forward(x)
+        if self.squash is None:
+            return out
+        # The output is the file's own, but a readout can find the logits behind it and try others.
+        name, logits = self.squash[0], torch.tensor(self.squash[1](as_array(x))).to(out)
+        if name == "Sigmoid":
+            tried, own = torch.sigmoid(logits), torch.special.expit(logits)
+        else:
+            tried, own = torch.softmax(logits, -1), torch.special.softmax(logits, -1)
+        return out if torch.equal(tried, own) else tried
 
 
 def read(path: Path) -> ModelProto:
@@ -135,7 +151,7 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
             found.append(np.concatenate(output)[: len(x)])
         return found[0] if len(found) == 1 else tuple(map(torch.tensor, found))
 
-    def runner(value: str) -> Callable[[Any], Any]:
+    def runner(value: str, proto: ModelProto = proto) -> Callable[[Any], Any]:
         return partial(run, session=open_session(_up_to(proto, value), path), results=None)
 
     input_spec = InputSpec()
@@ -144,14 +160,24 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, InputSpec, str | Non
         input_spec = InputSpec(channels, centre_crop(*size))  # type: ignore[arg-type]
     elif len(shape) == 3:
         input_spec = InputSpec(next((n for n in shape[::2] if n in (1, 3)), None))
+    function = RuntimeOnly(run, proto)
+    function.convert = as_array
     try:
+        if rounds := quantised.is_quantised(proto):
+            function.quantisation = Quantisation(None, quantised.is_dynamic(proto))
         if whole:
             raise ValueError("it takes whole numbers")
+        if rounds:
+            rewritten = quantised.FloatGraph(proto)
+            twin = Graph(rewritten.proto, entry.name, results, batch, shape)
+            _checked(twin, partial(run, session=open_session(rewritten.proto, path)), dtype)
+            function.quantisation = Quantisation(twin, quantised.is_dynamic(proto))
+            if len(results) == 1 and (last := rewritten.last_squash(results[0])):
+                function.squash = last[0], runner(*rewritten.in_floats(proto, last[1]))
+            return function, input_spec, None
         graph = Graph(proto, entry.name, results, batch, shape)
         _checked(graph, run, dtype)
     except Exception as error:
-        function = RuntimeOnly(run, proto)
-        function.convert = as_array
         function.tree_reader = partial(trees.read_trees, proto, results, runner)
         return function, input_spec, obstacle(error, proto)
     return graph, input_spec, None
@@ -221,9 +247,13 @@ def with_clamps(
     proto: ModelProto,
     before: Mapping[str, tuple[Tensor, Tensor]],
     after: Mapping[str, tuple[Tensor, Tensor]],
+    grids: Mapping[str, quantised.Grid],
 ) -> bytes:
-    """The file with clamps on nodes, by their outputs' names: on the first input, or the output."""
-    proto, nodes = copy.deepcopy(proto), []
+    """The file with clamps on nodes, by their outputs' names: on the first input, or the output.
+
+    An output that is held as integers, on one of the `grids`, is clamped as real numbers.
+    """
+    proto, nodes = copy.deepcopy(proto), list[onnx.NodeProto]()
     if {*before, *after} - {node.output[0] for node in proto.graph.node}:
         raise FeintError(
             "A unit to repair lies inside a branch or a function of the graph; export the model "
@@ -246,7 +276,12 @@ def with_clamps(
             clamp(first, before[name], f"{name}/clamp", held)
             node.input[:] = [held if item == first else item for item in node.input]
         nodes.append(node)
-        if name in after:
+        if name in after and name in grids:
+            node.output[0], real, held = (f"{name}/{part}" for part in ("free", "loose", "held"))
+            nodes.append(grids[name].node("DequantizeLinear", node.output[0], real, proto))
+            clamp(real, after[name], held, held)
+            nodes.append(grids[name].node("QuantizeLinear", held, name, proto))
+        elif name in after:
             node.output[0] = f"{name}/free"
             clamp(node.output[0], after[name], f"{name}/held", name)
     del proto.graph.node[:]
