@@ -39,6 +39,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 #: The docs' commands exit with 0, but for those that begin so.
 EXIT_STATUS = {
+    # inconclusive, since one epoch leaves an untrained model near chance
+    "feint harden model.py:build train.npz --eps 0.3 --recipe provable": 3,
     "feint stealth scan planted/": 1,  # an alarm, for the neuron that was just planted
     "feint audit hf:facebook/dinov2": 3,  # inconclusive, since no two pictures of noise match
 }

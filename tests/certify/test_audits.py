@@ -266,7 +266,7 @@ OBSTACLES = {
     "operators: sin": (Wrapped(NET, after=lambda z: z + 1e-3 * z.sin()), {}),
     "operators: a cast to bfloat16": (network().bfloat16(), {}),
     "operators: softmax": (Wrapped(NET, after=nn.Softmax(1)), {"top_k": 2}),
-    "no fixed graph": (branching, {}),
+    "as a fixed graph": (branching, {}),
     "one input at a time": (Wrapped(NET, lambda x: x + 0.01 * x.mean(0)), {}),
     "only under L∞ and L2": (NET, {"norm": "l1"}),
 }

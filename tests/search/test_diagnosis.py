@@ -248,3 +248,13 @@ def test_a_step_on_differences_is_no_mere_coarsening_of_the_input(mix):
     x = torch.rand(2, 9)
     assert trace(lambda x: [(mix(x) > 0).float()], x)[0].deep
     assert not trace(lambda x: [(x + x > 1).float()], x)[0].deep
+
+
+@pytest.mark.parametrize(
+    ("mode", "blind"), [("nearest", {"nearest sampling"}), ("bilinear", set())]
+)
+def test_sampling_at_places_that_the_input_chooses(mode, blind):
+    def warp(x):
+        return [nn.functional.grid_sample(x, x.permute(0, 2, 3, 1), mode, align_corners=False)]
+
+    assert trace(warp, torch.rand(2, 2, 4, 4))[0].blind == blind

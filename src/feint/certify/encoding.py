@@ -184,8 +184,8 @@ def _lowered(module: nn.Module, x: Tensor, classes: bool) -> Network:
     """The module as a network, for inputs like `x`. Raises `Unprovable`."""
     if (graph := capture(module, x)) is None:
         raise Unprovable(
-            "the model's forward pass is no fixed graph of PyTorch's operators; give a module, an "
-            "ONNX or .pt2 file, or one of scikit-learn's MLPs"
+            "the model's forward pass cannot be captured as a fixed graph of PyTorch's operators: "
+            "it branches on its input, loops, or runs in another library"
         )
     try:
         return Lowering(graph, x, classes)()

@@ -121,6 +121,8 @@ class _Tracer(TorchDispatchMode):
             self.shaped |= name != "index" or any(t.dtype == torch.bool for t, _ in sources)
         blind = frozenset([ops.SATURATION] * steep).union(*(k.blind for _, k in sources))
         named = kwargs.get("rounding_mode") or ops.spelling(func).removesuffix("_")
+        if name == "grid_sampler_2d" and args[2] == 1 and self[args[1]].form:
+            named = "nearest sampling"  # at places that the input chooses
         name = named.strip("_")
         # What is done with positions and truth values adds nothing to the choice that made them.
         real = [tensor for tensor, _ in sources if _is_real(tensor)]
