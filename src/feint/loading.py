@@ -58,7 +58,7 @@ class Inputs:
 
     @property
     def task(self) -> type[Task]:
-        return task_named(self.loaded.task)
+        return task_named(self.loaded.task).for_module(self.loaded.module)
 
 
 @contextmanager

@@ -62,6 +62,10 @@ class Engine:
     def _margins(self, points: Tensor, y: Tensor) -> Tensor:
         return self.goal.margins(self.model(points), y)
 
+    def _differentiable_scores(self, points: Tensor, y: Tensor) -> Tensor:
+        """The scores to take a gradient of. A model that writes text needs `y` for them."""
+        return self.model(points)
+
     def _gradient(
         self, points: Tensor, y: Tensor, targets: Tensor, widths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -72,7 +76,7 @@ class Engine:
         points = inside.requires_grad_()
         with torch.enable_grad():
             with self.smoothing.applied(widths, self.model.dtype):
-                scores = self.model(points)
+                scores = self._differentiable_scores(points, y)
             margins = self.goal.margins(scores, y)
             columns = [targets[:, None]] if targets.ndim == 1 else targets.split(1, dim=1)
             own = (margins.gather(1, at) if margins.shape[1] > 1 else margins for at in columns)

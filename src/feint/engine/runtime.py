@@ -33,7 +33,7 @@ _SAMPLE = 16
 _CPU_BYTES, _GPU_BYTES = 2**23, 2**31
 _CPU_ROWS, _GPU_ROWS = 256, 512
 #: A copy's margins may differ by this share of their size, and its gradients by this cosine.
-_MARGIN_TOLERANCE, _LEAST_COSINE = 0.03, 0.9
+_MARGIN_TOLERANCE, LEAST_COSINE = 0.03, 0.9
 #: With fewer bytes of activations than this, a call costs more than its inputs do.
 _TINY_BYTES = 2**11
 #: A random model's gradients are means over this many draws, and its answer a vote of this many.
@@ -95,6 +95,9 @@ class Runtime:
     averaged: bool = False
     #: For a quantised model, its float twin, from which all gradients come.
     twin: Runtime | None = None
+    #: For a task with engines of its own: sets `diagnosis`, and `fast` if that is allowed, from
+    #: some inputs and their `y`.
+    prepare: Callable[[Runtime, Tensor, Tensor, bool], None] | None = None
 
     @property
     def model(self) -> Model:
@@ -370,7 +373,7 @@ def _checked_copy(runtime: Runtime, recipe: fast_copy.Recipe, sample: _Sample) -
     error = float(apart.gather(1, sample.targets[:, None]).abs().max())
     wanted = F.normalize(sample.gradient.flatten(1).double(), eps=1e-300)
     cosine = (wanted * F.normalize(gradient.flatten(1).double(), eps=1e-300)).sum(1)
-    if error <= _MARGIN_TOLERANCE * sample.size and (cosine >= _LEAST_COSINE)[wanted.any(1)].all():
+    if error <= _MARGIN_TOLERANCE * sample.size and (cosine >= LEAST_COSINE)[wanted.any(1)].all():
         engine.noise = 2 * error + 1e-5 * sample.size + exact.noise
         return engine
     return None

@@ -214,6 +214,9 @@ class AdamSearch:
     def prepare(self, runtime: Runtime, threat: Threat, x: Tensor, y: Tensor) -> None:
         _require_one_radius(self.radii)
         runtime.exact.interior = threat.interior()
+        if runtime.prepare is not None:
+            runtime.prepare(runtime, x, y, self.fast)
+            return
         examine_steps(runtime, x)
         if self.fast:
             quicken(runtime, x, y, half=True, count=1)

@@ -67,6 +67,8 @@ class Task(ABC):
     #: The keys of `record` that depend on the model, and may differ between two compared runs.
     model_specific: ClassVar[tuple[str, ...]] = ()
 
+    #: A subclass without a `name` takes its parent's place for modules of this type.
+    only_for: ClassVar[type | None] = None
     #: The head that a `timm:` or `hf:` model is loaded with. By default, the one that it has.
     pretrained_head: ClassVar[str | None] = None
     #: Whether the data has a class label for each input, and whether pictures may differ in size.
@@ -173,6 +175,12 @@ class Task(ABC):
     def outputs(runtime: Runtime, shard: Shard) -> Tensor:
         """The model's outputs for the clean inputs (batch × outputs), on the CPU."""
         return runtime.judge(shard.x.to(runtime.exact.model.device))[0].cpu()
+
+    @classmethod
+    def for_module(cls, module: object) -> type[Task]:
+        """The task itself, or its subclass that is `only_for` such a module."""
+        special = (s for s in cls.__subclasses__() if s.only_for and isinstance(module, s.only_for))
+        return next(special, cls)
 
     @classmethod
     def named_classes(cls, own: Classes, given: Classes) -> Classes:
