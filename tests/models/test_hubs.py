@@ -109,8 +109,7 @@ def test_labels_with_commas_are_kept_whole(tmp_path):
 @pytest.mark.parametrize(
     ("config", "architecture", "words"),
     [
-        ("Whisper", "WhisperForConditionalGeneration", "Whisper does, and Feint lacks"),
-        ("DPT", "DPTForDepthEstimation", "depth estimation, and Feint lacks"),
+        ("Whisper", "WhisperForAudioClassification", "spectrograms, and Feint lacks"),
         ("DPT", "DPTForDepthEstimation", "depth estimation, and Feint lacks"),
         ("Bert", "BertForSequenceClassification", "Feint lacks attacks on text"),
         ("Bert", "BertModel", "Feint lacks attacks on text"),

@@ -18,6 +18,7 @@ from feint.data.readers.sounds import AudioSpec
 from feint.errors import FeintError, explained, extra
 from feint.models.timm import Normalised, Pretrained
 from feint.models.weights import load_weights
+from feint.models.whisper import Whisper
 
 _TASKS = {"ForObjectDetection": "detect", "ForCTC": "transcribe", "Classification": "classify"}
 _TASKS |= {"ForSemanticSegmentation": "segment"}
@@ -81,8 +82,8 @@ def _check_inputs(name: str, config: Any, network: Any, is_audio: bool) -> None:
     takes = getattr(network, "main_input_name", "input_ids")
     if takes == "input_features":
         raise FeintError(
-            f"{name} takes spectrograms, as Whisper does, and Feint lacks that task; give a "
-            "classifier or a CTC recogniser of raw sound, such as wav2vec 2.0."
+            f"{name} takes spectrograms, and Feint lacks its front end; give a Whisper that "
+            "transcribes, or a classifier or a CTC recogniser of raw sound, such as wav2vec 2.0."
         )
     if takes == "input_ids" and hasattr(config, "vocab_size") and not is_audio:
         raise unsupported.text(f"{name} is a model of text")
@@ -112,6 +113,8 @@ def from_hugging_face(
     with explained(f"transformers could not load {name}", fix):
         config = library.AutoConfig.from_pretrained(name, **options)
         architecture = (config.architectures or [""])[0]
+        if architecture == "WhisperForConditionalGeneration":
+            return _whisper(library, name, state, trust, task), "transcribe"
         is_audio = hasattr(config, "conv_stride")
         _check_inputs(name, config, getattr(library, architecture, None), is_audio)
         if task is None or (task != "embed" and state is None):
@@ -135,10 +138,8 @@ def from_hugging_face(
         if task == "embed" and state is None and "pooler.dense.weight" in loading["missing_keys"]:
             network.pooler = None  # it was saved without one, as DINO was
             unused.append("pooler.dense")
-        if state is not None:
-            load_weights(network, state)
-        elif missing := [k for k in loading["missing_keys"] if not any(u in k for u in unused)]:
-            raise ValueError(f"it has no weights for {sorted(missing)[0]}")
+        missing = [k for k in loading["missing_keys"] if not any(u in k for u in unused)]
+        _fill_weights(network, state, missing)
         labels = config.id2label if task != "embed" else {}
         names = [str(labels.get(at, at)) for at in range(max(labels, default=-1) + 1)]
         if task == "classify" and config.problem_type == "multi_label_classification":
@@ -153,6 +154,28 @@ def from_hugging_face(
             names = _ctc_alphabet(library.AutoTokenizer.from_pretrained(name, **options), config)
     input_spec = InputSpec(sound=AudioSpec(extractor.sampling_rate))
     return (_AudioModel(network, extractor.do_normalize), input_spec, Classes(names)), task
+
+
+def _whisper(
+    library: Any, name: str, state: Mapping[str, Any] | None, trust: bool, task: str | None
+) -> Pretrained:
+    if task not in (None, "transcribe"):
+        raise FeintError(f"{name} transcribes speech; leave out --task.")
+    network, loading = library.WhisperForConditionalGeneration.from_pretrained(
+        name, weights_only=not trust, output_loading_info=True
+    )
+    _fill_weights(network, state, loading["missing_keys"])
+    processor = library.WhisperProcessor.from_pretrained(name)
+    whisper = Whisper(network, processor.feature_extractor, processor.tokenizer)
+    return whisper, InputSpec(sound=AudioSpec(whisper.extractor.sampling_rate)), Classes()
+
+
+def _fill_weights(network: nn.Module, state: Mapping[str, Any] | None, missing: list[str]) -> None:
+    """Load the user's own weights, or else refuse a network that is `missing` some."""
+    if state is not None:
+        load_weights(network, state)
+    elif missing:
+        raise ValueError(f"it has no weights for {min(missing)}")
 
 
 def _ctc_alphabet(tokenizer: Any, config: Any) -> list[str]:

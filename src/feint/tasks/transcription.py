@@ -100,10 +100,15 @@ class Transcription(StructuredTask):
 
     name = pretrained_head = "transcribe"
     takes = ("target", "rooms")
-    goal: Transcript
+    _goal: Transcript
+    _rooms: Rooms | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.source, self.names = self.source.unlabelled(), None
+        self._set_goal()
+
+    def _set_goal(self) -> None:
         letters, target = tuple(self.classes.names), self.options.target
         if not letters:
             raise FeintError(
@@ -112,15 +117,14 @@ class Transcription(StructuredTask):
             )
         blank = letters.index(_BLANK) if _BLANK in letters else 0
         self._rooms = Rooms(self.source.rate or 0, _ROOMS) if self.options.rooms else None
-        self.goal = Transcript(
+        self.goal = self._goal = Transcript(
             letters, blank, target is not None, _ROOMS if self.options.rooms else 1
         )
-        self.source, self.names = self.source.unlabelled(), None
         self._wanted = None if target is None else self._spelt(str(target))
 
     def _spelt(self, text: str) -> Tensor:
         places = {
-            letter: at for at, letter in enumerate(self.goal.letters) if at != self.goal.blank
+            letter: at for at, letter in enumerate(self._goal.letters) if at != self._goal.blank
         }
         places.setdefault("|", places.get(" ", -1))
         spelling = "|".join(text.replace("\u2019", "'").split())
@@ -133,11 +137,11 @@ class Transcription(StructuredTask):
         return torch.tensor(found, dtype=torch.long)
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
-        module = _Frames(model.module, len(self.goal.letters), self._rooms)
+        module = _Frames(model.module, len(self._goal.letters), self._rooms)
         return self.plain_runtime(replace(model, module=module), first, batch_size)
 
     def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
-        goal, outputs = self.goal, self.outputs(runtime, shard)
+        goal, outputs = self._goal, self.outputs(runtime, shard)
         if self._wanted is None:
             heard, texts = goal.tokens(outputs), goal.shown(outputs, shard.y)
             rooms = [heard[at : at + goal.rooms] for at in range(0, len(heard), goal.rooms)]
@@ -155,15 +159,18 @@ class Transcription(StructuredTask):
                 )
         return shard, pad_sequence([*meant, torch.zeros(1, dtype=torch.long)], True, -1)[:-1]
 
+    def _target(self) -> str | None:
+        """The wanted transcript, as the report shows it."""
+        return None if self._wanted is None else self._goal.text(self._wanted)
+
     def describe(self) -> str:
         rooms = f", {self._rooms.describe()} that the search never saw" if self._rooms else ""
-        if self._wanted is None:
+        if self._target() is None:
             return f"any other transcript{rooms}"
-        return f"the transcript “{self.goal.text(self._wanted)}”{rooms}"
+        return f"the transcript “{self._target()}”{rooms}"
 
     def record(self) -> dict[str, Any]:
-        target = None if self._wanted is None else self.goal.text(self._wanted)
-        return {"target": target, "rooms": self.options.rooms}
+        return {"target": self._target(), "rooms": self.options.rooms}
 
     @classmethod
     def stored_options(cls, record: Mapping[str, Any]) -> dict[str, Any]:
