@@ -223,13 +223,18 @@ def digits(work: Path) -> Outcome:
     )
 
 
-def speech(work: Path) -> Outcome:
-    from transformers import AutoModelForCTC, AutoProcessor
-
+def speak(work: Path) -> None:
+    """Write a clip of each sentence into this folder."""
     if not shutil.which("espeak-ng"):
         raise reference.MissingError("install espeak-ng")
     for at, sentence in enumerate(SENTENCES):
         subprocess.run(["espeak-ng", "-s", "165", "-w", work / f"{at}.wav", sentence], check=True)
+
+
+def speech(work: Path) -> Outcome:
+    from transformers import AutoModelForCTC, AutoProcessor
+
+    speak(work)
     result = feint.audit(WAV2VEC, work, snr=20, seconds=3, target="open the door", out=work / "run")
     network, processor = (
         kind.from_pretrained(WAV2VEC[3:]) for kind in (AutoModelForCTC, AutoProcessor)

@@ -69,7 +69,7 @@ def small_hub(name, *_):
     seen, names = InputSpec(3, centre_crop(16, 16), (16, 16)), Classes(["toaster", "gibbon", "cat"])
     linear = nn.Sequential(nn.Flatten(), nn.Linear(768, 3))
     linear[1].bias.data = torch.tensor([0, -0.1, 0.6]) - linear[1].weight.sum(1).detach() / 2
-    if "wav2vec2" in name:
+    if "wav2vec2" in name or "whisper" in name:
         letters = Classes(["<blank>", "|", *"OPENTHDR"])
         frames = nn.Sequential(nn.Unflatten(1, (-1, 100)), nn.Linear(100, 10))
         return (frames, InputSpec(sound=AudioSpec(8000)), letters), "transcribe"
