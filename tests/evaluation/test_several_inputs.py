@@ -1,5 +1,6 @@
 """Models of several inputs: those that are named change, and each row keeps its own others."""
 
+import re
 import warnings
 from functools import partial
 
@@ -19,6 +20,7 @@ from typer.testing import CliRunner
 import feint
 from feint.cli import app
 from feint.data import shards
+from feint.evaluation.report import summary
 from feint.models.onnx.graph import OPERATORS
 
 COUNT, EPS = 48, 8 / 255
@@ -102,6 +104,7 @@ INPUTS = IMAGE, AGE, SITE
         (lambda **given: MODEL(**given), NAMED, {}),
         (in_numpy, NAMED, {}),
         (traced(), NAMED, {}),
+        (lambda image, *, age, site: MODEL(image, age, site), (INPUTS, Y.tolist()), {}),
         (on_normalised, NAMED | {"image": 4 * IMAGE - 2}, {"normalised": "0.5:0.25"}),
     ],
 )
@@ -134,6 +137,9 @@ def test_a_run_is_stored_resumed_and_verified(tmp_path, monkeypatch):
 def test_two_inputs_change_each_by_its_own_radius(tmp_path):
     result = audit(perturb="image,age", eps="image=4/255,age=5", out=tmp_path)
     assert result.robust.tolist() == truth(4 / 255, 5) != truth(4 / 255)
+    title, (before, *_) = summary.cards_of(result)[0]
+    assert re.fullmatch(r"Input \d+: image; age [\d.]+ → [\d.]+", title)
+    assert before[0].shape == (3, 5, 5)
     for at in result.examples:
         changed = {name: one[None] for name, one in result.example_inputs(at).items()}
         assert (changed["age"] - AGE[at]).abs() <= 5
@@ -144,6 +150,25 @@ def test_two_inputs_change_each_by_its_own_radius(tmp_path):
 def test_a_number_changes_and_the_picture_is_held():
     result = audit(perturb="age", eps=10, input_range="none")
     assert result.robust.tolist() == truth(0, 10)
+
+
+def test_rounding_hides_nothing():
+    def rounding(image, age, site):
+        return MODEL((image * 255).round() / 255, age, site)
+
+    result = audit(rounding, eps=8.2 / 255)
+    assert result.robust.tolist() == truth() and result.verdict == "measured"
+
+
+def test_held_inputs_may_decide_what_the_last_layers_scores_mean():
+    swapped = torch.arange(COUNT) % 12 > 6  # the rows that the model is probed on are not
+
+    def swapping(image, age, site, swap):
+        shares = MODEL(image, age, site).softmax(1)
+        return torch.where(swap[:, None], shares.flip(1), shares)
+
+    result = audit(swapping, NAMED | {"swap": swapped, "label": Y ^ swapped})
+    assert result.robust.tolist() == truth() and result.verdict == "measured"
 
 
 def test_with_nothing_held_a_linear_model_is_proved():
@@ -244,6 +269,7 @@ class Shuffling(IterableDataset):
         (NAMED, {"eps": {"age": 1}}, "inputs that may change are image"),
         (NAMED, {"perturb": "age", "mean": 0.5}, "pictures are held"),
         (NAMED, {"task": "embed"}, "takes a model of one input"),
+        (NAMED, {"knowledge": "transfer"}, "transfer attack takes a model of one input"),
         (Shuffling(), {}, "differs each time"),
     ],
 )

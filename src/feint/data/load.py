@@ -64,6 +64,9 @@ def open_data(
         return tables.from_frame("DataFrame", data[0], data[1], expected)
     if sequence and len(data) == 2 and hasattr(data[0], "shape") and not wanted.perturb:
         return _resized(arrays.from_arrays(*data), input_spec), None
+    if wanted.perturb and isinstance(data, tuple) and data and isinstance(data[-1], list):
+        with explained("The labels are not an array", "give one label for each input"):
+            data = (*data[:-1], np.asarray(data[-1]))
     if isinstance(data, Mapping) or (
         sequence and data and any(hasattr(data[at], "shape") for at in (0, -1))
     ):

@@ -164,6 +164,11 @@ class Request:
             task.choose_inputs(model, threats.threat.bounds)
         rows = sample(task.source, limit, seed)
         if inputs.several is not None:
+            if search.knowledge == "transfer":
+                raise FeintError(
+                    "A transfer attack takes a model of one input; choose another --knowledge or "
+                    "method."
+                )
             inputs.several.hold(rows)
         stream = shards(task.source, rows, threats.threat.bounds, model.input_dtype)
         first = next(stream)

@@ -126,8 +126,9 @@ class _Tracer(TorchDispatchMode):
         name = named.strip("_")
         # What is done with positions and truth values adds nothing to the choice that made them.
         real = [tensor for tensor, _ in sources if _is_real(tensor)]
+        cropped = name == "constant_pad_nd" and not any(args[1][::2]) and max(args[1]) <= 0
         mixed = any(known.mixed for _, known in sources) or not (
-            name in ops.COPIES or name in ops.STEPS or torch.Tag.pointwise in func.tags
+            cropped or name in ops.COPIES or name in ops.STEPS or torch.Tag.pointwise in func.tags
         )
         mixed |= not _aligned([tensor for tensor, _ in sources])
         deep = (steep and mixed) or any(known.deep for _, known in sources)

@@ -138,7 +138,9 @@ def probe_model(
                 model = other
     if quantities:
         return model
-    return replace(model, readout=find_readout(model.raw, few, model.inside))
+    # What follows an inner tensor may depend on held inputs, in ways that a few rows do not show.
+    inside = model.inside and not model.holds_inputs
+    return replace(model, readout=find_readout(model.raw, few, inside))
 
 
 def require_one_output(model: Model, labelled: bool) -> None:

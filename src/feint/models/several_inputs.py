@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -46,7 +47,8 @@ def parameters_of(module: nn.Module) -> Wanted:
     named = [one for one in found if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
     required = [one.name for one in named if one.default is one.empty]
     others = [one.name for one in named if one.name not in required]
-    return Wanted([*required, *others], len(required), any=not named)
+    by_name = frozenset(one.name for one in named if one.kind is one.KEYWORD_ONLY)
+    return Wanted([*required, *others], len(required), not named, by_name)
 
 
 class Tags:
@@ -104,7 +106,8 @@ class RowTags(Tags):
         return numbers.clamp_(max=len(self.rows) - 1)  # a probe of the model may be any noise
 
     def plain(self, x: Tensor) -> Tensor:
-        return x.narrow(self.axis, 0, self.length).contiguous()
+        # Unlike a slice, this shows a trace of the pass that every value keeps its place.
+        return F.pad(x, (*[0, 0] * (-1 - self.axis), 0, -self.extra[self.axis]))
 
     def covering(self, threat: Threat) -> Threat:
         def padded(values: Tensor, fill: float) -> Tensor:
@@ -185,6 +188,12 @@ class OneInput(nn.Module):
         if self.layout.style == "positional":
             return self.model(*named.values())
         return self.model(named if self.layout.style == "dict" else tuple(named.values()))
+
+
+def tags_of(module: nn.Module) -> Tags:
+    """The tags that a module expects on its inputs."""
+    inner = module.function if isinstance(module, Function) else module
+    return inner.held.tags if isinstance(inner, OneInput) and inner.held else Tags()
 
 
 def with_one_input(model: Model, layout: Layout, held: Held | None) -> Model:

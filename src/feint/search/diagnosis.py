@@ -86,6 +86,8 @@ def _read_scores(runtime: Runtime, x: Tensor) -> tuple[Dependence, Dependence]:
     output, scores = look(model, x)
     if not output.blind or not runtime.goal.votes or model.readout.threshold is not None:
         return output, scores
+    if model.holds_inputs:  # a layer that decides in these rows may not in others
+        return output, scores
     with torch.no_grad():
         out = model.raw(x)
         with suppress(FeintError):  # a model may fail on scores that are not its own

@@ -26,6 +26,7 @@ class Wanted:
     names: Sequence[str] = ("x",)
     required: int = 1
     any: bool = False
+    keyword_only: frozenset[str] = frozenset()
     #: The inputs that may change, and the labels' key or position.
     perturb: Sequence[str] = ()
     label: str | None = None
@@ -125,7 +126,9 @@ def _from_mapping(arrays: dict[str, Any], wanted: Wanted, nested: bool) -> Any:
                 f"{_gave(arrays)}, but the model also takes {', '.join(lacking)}; name the inputs "
                 "as the model does, or wrap it in a function that takes these names."
             )
-        return _several(taken, "keyword", wanted)
+        # An exported program refuses by name what it was given in order.
+        in_order = [*taken] == [*wanted.names[: len(taken)]] and not wanted.keyword_only & {*taken}
+        return _several(taken, "positional" if in_order else "keyword", wanted)
     if len(arrays) > 1 and wanted.any and wanted.perturb:
         return _several(arrays, "keyword", wanted)
     if len(arrays) > 1 and (nested or [*wanted.names] == ["batch"]) and not taken:
@@ -179,6 +182,7 @@ def _in_order(arrays: Sequence[Any], wanted: Wanted, style: Style) -> Any:
         )
     named = style == "positional" and not wanted.any
     names = wanted.names[: len(arrays)] if named else [str(at) for at in range(len(arrays))]
+    style = "keyword" if wanted.keyword_only & {*names} else style
     return _several(dict(zip(names, arrays, strict=True)), style, wanted)
 
 

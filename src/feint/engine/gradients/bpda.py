@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from feint.engine.gradients.relaxation import Relaxation, key, slope_of
 from feint.graph import ops
 from feint.graph.intercept import Call, Intercept
+from feint.models.several_inputs import tags_of
 
 #: Calls that get the model's own tensor, not its twin. "get" and "set" are attribute access.
 _NOT_FOLLOWED = {"detach", "get", "set", "requires_grad", "register_hook", "retain_grad"}
@@ -39,6 +40,7 @@ class BPDA(nn.Module):
         """
         super().__init__()
         self.module, self.bridge, self.width = module, bridge, width
+        self.tags = tags_of(module)
         #: If false, a pass that needs gradients takes the soft values of its choices too.
         self.exact = True
         #: For the last pass with relaxed choices, the values whose signs were their outcomes.
@@ -49,13 +51,15 @@ class BPDA(nn.Module):
     def fit_filter(self, x: Tensor, moved: Tensor) -> None:
         """Fit how a picture's change reaches the first layer: JPEG, for one, drops fine detail."""
         seen: list[Tensor] = []
+        given = x, moved
+        x, moved = map(self.tags.plain, given)
 
         def note(call: Call) -> Any:
             if (features := call.args[call.features_at]).shape == x.shape and len(seen) == at:
                 seen.append(features.clone())
             return call.run()
 
-        for at, points in enumerate((x, moved)):  # noqa: B007
+        for at, points in enumerate(given):  # noqa: B007
             with torch.no_grad(), Intercept(ops.LAYERS, note):
                 self.module(points.clone())
         if len(seen) == 2:
@@ -69,7 +73,7 @@ class BPDA(nn.Module):
     def forward(self, x: Tensor) -> Any:
         if not x.requires_grad:
             return self.module(x)
-        source, x = x, x.clone()
+        source, x = self.tags.plain(x), x.clone()
         if self.filter is not None:
             source = F.conv2d(source, self.filter, padding=_FILTER // 2)
         twins, unbridged = {key(x): x}, [source] * self.bridge

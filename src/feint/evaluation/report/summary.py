@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from feint.data.several_inputs import separate
 from feint.evaluation.report import changes, checks, classes, curve, states
 from feint.report.section import Card, Figure, Panel, Section
 from feint.report.words import percent, share
@@ -91,19 +94,34 @@ def panels(
 
 
 def _card(result: Result, exhibit: Exhibit) -> Card:
-    threat, row, change = (
-        result.threat,
-        exhibit.row,
-        (exhibit.example - exhibit.original).nan_to_num(),
-    )
+    threat, row = result.threat, exhibit.row
     size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
+    title = result.files[row] if result.files else f"Input {int(result.indices[row])}"
+    bounds, layout = threat.bounds, result.settings["loading"].get("inputs")
+    if layout and len(layout["free"]) > 1:
+        exhibit, words = _largest_input(exhibit, dict(layout["free"]))
+        low, high = map(float, torch.stack([exhibit.original, exhibit.example]).aminmax())
+        title, bounds = f"{title}: {words}", (min(0.0, low), max(1.0, high))
+    change = (exhibit.example - exhibit.original).nan_to_num()
     largest = max(float(change.abs().max()), 1e-30)
     own = result.task.panels(result, exhibit)
-    before, after, *more = own or panels(result.class_name, exhibit, threat.bounds)
+    before, after, *more = own or panels(result.class_name, exhibit, bounds)
     change = change[: len(before.values)]  # the channels that are shown
     between = Panel(change, -largest, largest, "Change", f"size {size}")
-    title = result.files[row] if result.files else f"Input {int(result.indices[row])}"
     return title, [one._replace(rate=result.rate) for one in (before, between, after, *more)]
+
+
+def _largest_input(exhibit: Exhibit, shapes: dict[str, list[int]]) -> tuple[Exhibit, str]:
+    """Of several inputs that change, the largest to be drawn, and the others' changes in words."""
+    pairs = separate(torch.stack([exhibit.original, exhibit.example]).nan_to_num(), shapes)
+    words = [drawn := max(pairs, key=lambda name: pairs[name].numel())]
+    original, example = pairs.pop(drawn)
+    for name, (before, after) in pairs.items():
+        if before.numel() == 1:
+            words.append(f"{name} {float(before):.4g} → {float(after):.4g}")
+        else:
+            words.append(f"{name} moved by up to {float((after - before).abs().max()):.4g}")
+    return exhibit._replace(original=original, example=example), "; ".join(words)
 
 
 def _inputs(result: Result) -> list[tuple[str, str]]:
