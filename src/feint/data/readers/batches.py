@@ -178,7 +178,8 @@ def _in_order(arrays: Sequence[Any], wanted: Wanted, style: Style) -> Any:
     if style == "positional" and not wanted.any and len(arrays) > len(wanted.names):
         raise FeintError(
             f"The data gave several inputs for each label, {len(arrays)} in all, but the model "
-            f"takes {len(wanted.names)}; give what it takes, and then the labels."
+            f"takes {len(wanted.names)}; give what it takes and then the labels, or say which "
+            "part holds those, counting from 0, as in --label 1."
         )
     named = style == "positional" and not wanted.any
     names = wanted.names[: len(arrays)] if named else [str(at) for at in range(len(arrays))]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from feint.errors import FeintError
 from feint.models.functions import as_array
-from feint.models.onnx import files
+from feint.models.onnx import files, quantised
 from feint.models.onnx.graph import Graph
 
 #: The lengths to try for an axis that the graph leaves open.
@@ -161,6 +161,8 @@ def load(proto: ModelProto, path: Path) -> tuple[nn.Module, str | None]:
             )
     runtime = _InRuntime(session, inputs := _Inputs(proto))
     try:
+        if quantised.is_quantised(proto):  # only its own runtime rounds as it does
+            raise NotImplementedError("it is quantised and has several inputs")
         graph = GraphOfSeveral(proto, runtime.results, inputs)
         named, expected = _trial(runtime)
         floats = next(x for x in named.values() if x.is_floating_point())
