@@ -166,7 +166,7 @@ def _load_data(
     several = SeveralInputs.of(source, wanted.perturb) if wanted.perturb else None
     source = source if several is None else several.free()
     source.rate = source.rate or loaded.input_spec.sound.rate
-    if isinstance(loaded.module, Function):
+    if isinstance(loaded.module, Function) and loaded.module.takes_frames:
         _connect(loaded, source, table, columns)
     elif table is not None and table.texts:
         raise FeintError(

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Literal, TypeVar
 
 import torch
@@ -22,7 +23,7 @@ from feint.engine.journal import Journal
 from feint.errors import FeintError
 from feint.goals import Goal, Moved
 from feint.graph import ops
-from feint.models.model import Model
+from feint.models.model import Model, Rebuildable
 from feint.models.readout import two_class_readout
 from feint.models.twin import float_twin, follows
 from feint.threats.threat import Threat
@@ -135,7 +136,7 @@ class Runtime:
 
         def read(part: Tensor) -> Tensor:
             if not self.random:
-                return torch.stack(model.read(points[part]), 1)
+                return torch.stack(model.judge(points[part]), 1)
             draws = [model.read(points[part]) for _ in range(VOTES)]
             outputs, scores = map(torch.stack, zip(*draws, strict=True))
             if self.averaged or not self.goal.votes:
@@ -248,7 +249,6 @@ def size_batches(runtime: Runtime, x: Tensor, least: int = 8) -> None:
 
 def _activation_bytes(model: Model, x: Tensor) -> int:
     """What a backward pass keeps for one input, weights aside."""
-    weights = {p.untyped_storage().data_ptr() for p in model.module.parameters()}
     kept = {0: 4 * x.nbytes}  # the search's own copies of the input
 
     def note(tensor: Tensor) -> Tensor:
@@ -261,6 +261,9 @@ def _activation_bytes(model: Model, x: Tensor) -> int:
             model(x.clone().requires_grad_())
         except FeintError:
             model.differentiable = False
+    replays = model.module.replays() if isinstance(model.module, Rebuildable) else []
+    fixed = chain(model.module.parameters(), *(replay.constants() for replay in replays))
+    weights = {one.untyped_storage().data_ptr() for one in fixed}
     return sum(size for address, size in kept.items() if address not in weights) // len(x)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 
 from feint.data.classes import Classes
 from feint.errors import FeintError
-from feint.models.model import unknown_label
+from feint.graph.replay import Replay
+from feint.models.model import Rebuildable, unknown_label
 from feint.models.multilabel_estimators import LabelScores, refuse_trees
 from feint.models.refusals import lists_boxes
 from feint.models.sklearn_pipelines import (
@@ -28,14 +30,19 @@ from feint.models.trees.ensemble import Trees
 from feint.models.trees.estimators import read_trees, unwrap
 from feint.models.trees.from_sklearn import BOOSTING, FORESTS
 
+if TYPE_CHECKING:
+    from feint.models.jax.traced import Traced
+
 #: Scores of boosted trees that are closer than this may swap places as they become probabilities.
 _ROUNDING = 1e-5
 
 
-class Function(nn.Module):
+class Function(Rebuildable):
     """A module around a function from a batch to scores (batch × classes) or to labels (batch)."""
 
     precision: Tensor
+    #: Whether a table is handed over as a DataFrame, if its columns have names or types.
+    takes_frames: ClassVar[bool] = True
 
     def __init__(self, function: Callable[[Any], Any], dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -52,6 +59,8 @@ class Function(nn.Module):
         self.perceptron: Perceptron | None = None
         self.tree_reader: Callable[[], Trees | None] | None = None
         self._trees: Trees | None = None
+        #: For each shape of input that it has taken, its trace if it is a JAX function.
+        self._traces: dict[torch.Size, Traced | None] = {}
 
     def read_trees(self) -> Trees | None:
         """Its trees, read when first asked for; None if it has none. May raise `Unreadable`."""
@@ -60,10 +69,26 @@ class Function(nn.Module):
         return self._trees
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_trees": None}  # a worker reads them again
+        return super().__getstate__() | {"_trees": None, "_traces": {}}  # a worker reads them
 
     def __deepcopy__(self, _: Any) -> Function:
         return self  # it has no weights to change, and its function may not be copyable
+
+    @property
+    def traces(self) -> list[Traced]:
+        """If it has turned out to be a JAX function, its trace for each shape of input."""
+        return [traced for traced in self._traces.values() if traced is not None]
+
+    def definition(self) -> tuple[list[Tensor], list[Any]] | None:
+        """Its weights, and its code as text and functions, if its framework gives them."""
+        return next(((one.weights(), list(one.code())) for one in self.traces), None)
+
+    def replays(self) -> list[Replay]:
+        return [traced.replay for traced in self.traces if traced.replay]
+
+    def hidden_steps(self) -> frozenset[str]:
+        """The steps of a JAX function that may hide its gradient, unseen by any search."""
+        return frozenset().union(*(traced.hidden_steps() for traced in self.traces))
 
     def _first_call(self, x: Tensor) -> Any:
         """Find out whether the function takes tensors or arrays, by trying them in that order."""
@@ -71,15 +96,39 @@ class Function(nn.Module):
             out, self.convert = self.function(x.clone()), lambda batch: batch
         except Exception as with_tensor:
             try:
-                out, self.convert = self.function(as_array(x)), as_array
+                out = self._call_with_array(x)
             except (TypeError, AttributeError):
                 if isinstance(with_tensor, TypeError | AttributeError):
                     raise
                 raise with_tensor from None
         return out
 
-    def forward(self, x: Tensor) -> Any:
-        out = self._first_call(x) if self.convert is None else self.function(self.convert(x))
+    def _call_with_array(self, x: Tensor) -> Any:
+        try:
+            out, self.convert = self.function(as_array(x)), as_array
+        except AttributeError as error:
+            if error.name != "at" or "jax" not in sys.modules:  # only JAX's arrays have `at`
+                raise
+            out, self.convert = self.function(_as_jax_array(x)), _as_jax_array
+        return out
+
+    def _call(self, x: Tensor) -> Any:
+        return self._first_call(x) if self.convert is None else self.function(self.convert(x))
+
+    def _output(self, x: Tensor, original: bool) -> Any:
+        """What the function returns. One that returns JAX's arrays is traced at its first call."""
+        shape = x.shape[1:]
+        if (traced := self._traces.get(shape)) is None:
+            out = self._call(x)
+            if shape in self._traces or "jax" not in sys.modules:
+                return out
+            from feint.models.jax.traced import trace
+
+            traced = self._traces[shape] = trace(self.function, x, out, partial(self._call, x))
+        return out if traced is None else traced(x, original)
+
+    def forward(self, x: Tensor, original: bool = False) -> Any:
+        out = self._output(x, original)
         if isinstance(out, Tensor) and (out.is_floating_point() or out.ndim > 1):
             return out
         if isinstance(out, tuple | dict) or lists_boxes(out):
@@ -102,6 +151,10 @@ class Function(nn.Module):
 
 def as_array(x: Tensor) -> Any:
     return x.detach().cpu().numpy()
+
+
+def _as_jax_array(x: Tensor) -> Any:
+    return sys.modules["jax"].numpy.asarray(as_array(x))
 
 
 def is_estimator(model: Any) -> bool:

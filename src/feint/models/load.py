@@ -18,7 +18,7 @@ from torch import nn
 from feint.data.classes import Classes
 from feint.data.readers.images import InputSpec
 from feint.errors import FeintError, explained, extra
-from feint.models import timm
+from feint.models import keras, timm
 from feint.models.files import read_model
 from feint.models.functions import Function, from_estimator, from_multilabel_estimator, is_estimator
 from feint.models.huggingface import from_hugging_face
@@ -43,7 +43,7 @@ class LoadedModel:
     #: The scikit-learn estimator, or the ONNX model, that it was made from.
     estimator: Any = None
     onnx: Any = None
-    #: Why an ONNX graph is run by ONNX Runtime, without gradients.
+    #: Why an ONNX graph or a Keras model is run without gradients.
     opaque: str | None = None
     #: The name of its task, as far as the model shows it.
     task: str = "classify"
@@ -73,12 +73,15 @@ def load_model(
     if hub == "hf" and rest:
         found, task = from_hugging_face(rest, state, trust, task)
         return LoadedModel(found[0], spec, *found[1:], pretrained=True, task=task)
+    keras.refuse_other_formats(path)
     if source and name.isidentifier():
         loaded = _from_object(_call_factory(source, name), spec)
     elif path.suffix.lower() in ("", ".py") or path.is_dir():
         raise FeintError(f"{spec} does not say how to build a model; {_FORMS}.")
     elif not path.is_file():
         raise FeintError(f"{spec} does not exist; check the path to the model.")
+    elif path.suffix.lower() == ".keras":
+        loaded = _from_object(keras.read(path, trust), spec)
     elif path.suffix.lower() == ".onnx":
         extra("onnx", "onnx"), extra("onnxruntime", "onnx")
         from feint.models.onnx import files, several_inputs, trees
@@ -109,6 +112,9 @@ def _tree_classes(labels: Sequence[str]) -> Classes:
 
 
 def _from_object(model: Any, name: str) -> LoadedModel:
+    if keras.is_keras(model):
+        wrapped = keras.KerasModel(model)
+        return LoadedModel(wrapped, name, wrapped.input_spec, opaque=wrapped.opaque)
     if isinstance(model, torch.jit.ScriptModule):
         return LoadedModel(InterpretedScript(model), name)
     if isinstance(model, nn.Module):
@@ -176,7 +182,7 @@ def _call_factory(source: str, name: str) -> Any:
         raise FeintError(f"{source} defines no {name}; name a function that returns the model.")
     with explained(f"{name}() failed", "it must build the model when called with no arguments"):
         built = isinstance(factory, nn.Module) or is_estimator(boosters.as_estimator(factory))
-        module = boosters.as_estimator(factory if built else factory())
+        module = boosters.as_estimator(factory if built or keras.is_keras(factory) else factory())
     if not (callable(module) or is_estimator(module)):
         raise FeintError(
             f"{name}() returned a {type(module).__name__}; return an nn.Module, an estimator or a "

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feint.errors import FeintError, explained, out_of_memory
+from feint.graph.replay import Replay
 from feint.models import refusals
 from feint.models.discovery import reachable
 from feint.models.eval_mode import EvalMode
@@ -37,6 +39,18 @@ class Cost:
     @property
     def passes(self) -> int:
         return self.forward + self.backward
+
+
+class Rebuildable(nn.Module):
+    """A module around a model of another framework, which it may run rebuilt in PyTorch."""
+
+    def replays(self) -> list[Replay]:
+        """What runs in the model's place."""
+        raise NotImplementedError
+
+    def original(self) -> Callable[[Tensor], Any] | None:
+        """The model as its own framework runs it, if `forward` does not."""
+        return partial(self, original=True) if self.replays() else None
 
 
 @dataclass
@@ -84,6 +98,8 @@ class Model:
     #: Where the module is, if that is not `device`.
     module_device: torch.device | None = None
     eval_mode: EvalMode = field(default_factory=EvalMode)
+    #: Gives the user's own model, if `module` turns out to run it rebuilt in PyTorch.
+    original: Callable[[], Any] | None = None
 
     @property
     def input_dtype(self) -> torch.dtype:
@@ -116,6 +132,14 @@ class Model:
         padded = torch.cat([x, x[:1].detach().expand(self.least - len(x), *x.shape[1:])])
         output, score = self.read(padded)
         return output[: len(x)], score[: len(x)]
+
+    def judge(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """As `read`, but the output of a rebuilt model is that of its original."""
+        output, scores = self.read(x)
+        if (original := self.original and self.original()) is None:
+            return output, scores
+        readout = Readout(threshold=self.readout.threshold)
+        return replace(self, module=original, readout=readout).output(x), scores
 
     def prepared(self, x: Tensor) -> Tensor:
         """Inputs as the module gets them: a copy, since some models write to theirs."""
@@ -213,6 +237,7 @@ def wrap_module(
             module = _moved(module, device)
         model = Model(module, device, dtype, normalise=normalise, eval_mode=eval_mode)
         model.quantisation = quantisation_of(module, parts)
+        model.original = module.original if isinstance(module, Rebuildable) else None
         if device.type in NO_FLOAT64:
             model.device, model.module_device = torch.device("cpu"), device
         yield model

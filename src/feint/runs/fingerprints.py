@@ -124,6 +124,10 @@ def of_model(loaded: LoadedModel, format: int = FORMAT) -> dict[str, str]:
     if loaded.onnx is not None:
         parts = {"weights": loaded.onnx.graph.initializer, "code": loaded.onnx.graph.node}
         return {name: digest(one.SerializeToString() for one in parts[name]) for name in parts}
+    if isinstance(loaded.module, Function) and (definition := loaded.module.definition()):
+        weights, code = definition
+        text = [one for one in code if isinstance(one, str)]
+        return {"weights": digest(weights), "code": digest(chain(text, _code(code)))}
     things = list(_reached(loaded.module))
     held = [one for one in things if format > 1 and is_estimator(one) and not inspect.isclass(one)]
     fitted = (part for one in held for part in _fitted_state(one))

@@ -17,6 +17,7 @@ from feint.engine.runtime import Runtime
 from feint.errors import FeintError
 from feint.graph import ops
 from feint.graph.tracing import Dependence, Form, trace
+from feint.models.functions import Function
 from feint.models.model import Model
 from feint.models.readout import Readout, are_probabilities, layer_readout
 from feint.threats.threat import Threat
@@ -50,6 +51,8 @@ def examine(runtime: Runtime, threat: Threat, x: Tensor, y: Tensor, estimate: bo
         diagnosis.blind = scores.blind or frozenset([ops.ALTERED])
         cause = GradientSelection(runtime, threat, x, y).choose(scores.deep, estimate)
         diagnosis.cause = diagnosis.cause or cause
+    if isinstance(module := exact.model.module, Function) and (hidden := module.hidden_steps()):
+        diagnosis.blind, diagnosis.cause = diagnosis.blind | hidden, "blind"
 
 
 def examine_steps(runtime: Runtime, x: Tensor) -> None:
