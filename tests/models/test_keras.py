@@ -130,6 +130,24 @@ def test_a_lambda_layer_needs_trust(keras, tmp_path):
     assert load_model(tmp_path / "m.keras", trust=True).module(torch.ones(2, 2)).sum() == 8
 
 
+def test_a_layer_of_the_users_own_is_named(keras, tmp_path):
+    class Special(keras.layers.Layer):
+        def call(self, x):
+            return x
+
+    keras.Sequential([keras.Input((2,)), Special()]).save(tmp_path / "m.keras")
+    with pytest.raises(FeintError, match=r"'Special'.*factory"):
+        load_model(tmp_path / "m.keras")
+
+
+def test_a_table_and_a_single_sigmoid_are_decided_exactly(keras):
+    frame = pytest.importorskip("pandas").DataFrame({"a": [0.5, 3, 2.25, 0], "b": [1, 1, 2, 4]})
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, activation="sigmoid")])
+    model.set_weights([np.array([[1.0], [-1.0]]), np.zeros(1)])
+    result = feint.audit(model, frame.assign(y=[0, 1, 1, 0]), label="y", eps=0.3)
+    assert result.proved.tolist() == [True, True, False, True]  # whole numbers cannot move
+
+
 @pytest.mark.parametrize(
     ("name", "advice"),
     [

@@ -98,7 +98,12 @@ def read(path: Path, trust: bool) -> Any:
     with explained(f"{path} cannot be loaded", fix), tempfile.TemporaryDirectory() as folder:
         if path.suffix != ".keras":  # Keras reads no other spelling
             path = Path(shutil.copy(path, Path(folder, "model.keras")))
-        return keras.saving.load_model(path.absolute(), compile=False, safe_mode=not trust)
+        try:
+            return keras.saving.load_model(path.absolute(), compile=False, safe_mode=not trust)
+        except TypeError as error:  # Keras wraps the cause once for each model around the layer
+            while isinstance(error.__context__, TypeError):
+                error = error.__context__
+            raise error from None
 
 
 def is_keras(model: Any) -> bool:
