@@ -155,8 +155,8 @@ class KerasModel(Function):
         inputs = getattr(model, "inputs", None) or []
         if len(inputs) > 1:
             raise FeintError(
-                f"The Keras model takes {len(inputs)} inputs; wrap it in a function of one, which "
-                "supplies the rest."
+                f"The Keras model takes {len(inputs)} inputs; wrap it in a function with a "
+                "parameter for each, and name those that may change with --perturb."
             )
         embeds = any(type(layer).__name__ == "Embedding" for layer in _layers(model))
         if embeds and inputs and "int" in inputs[0].dtype and len(inputs[0].shape) == 2:
