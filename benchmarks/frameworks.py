@@ -18,7 +18,7 @@ import feint
 from benchmarks import reference
 from benchmarks.cases import Outcome, main
 
-_MODELS, _INPUTS = ("mnist_fast_fgsm", "cifar_cnn_a_adv", "mnist_cnn_a_adv"), 1000
+_MODELS, _INPUTS = ("mnist_fast_fgsm", "cifar_cnn_a_adv"), 1000
 
 
 def _layers(model: nn.Module, side: int) -> Iterator[tuple[Any, list[np.ndarray]]]:

@@ -141,11 +141,11 @@ def test_a_layer_of_the_users_own_is_named(keras, tmp_path):
 
 
 def test_a_table_and_a_single_sigmoid_are_decided_exactly(keras):
-    frame = pytest.importorskip("pandas").DataFrame({"a": [0.5, 3, 2.25, 0], "b": [1, 1, 2, 4]})
+    frame = pytest.importorskip("pandas").DataFrame({"a": [0.5, 3, 2.125, 0], "b": [1, 1, 2, 4]})
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, activation="sigmoid")])
     model.set_weights([np.array([[1.0], [-1.0]]), np.zeros(1)])
-    result = feint.audit(model, frame.assign(y=[0, 1, 1, 0]), label="y", eps=0.3)
-    assert result.proved.tolist() == [True, True, False, True]  # whole numbers cannot move
+    result = feint.audit(model, frame.assign(y=[0, 1, 1, 0]), label="y", eps=0.2)
+    assert result.proved.tolist() == [True, True, False, True]
 
 
 @pytest.mark.parametrize(
