@@ -43,7 +43,7 @@ class RuntimeOnly(Function):
         #: For coarsely rounded probabilities: the function that made them, and a run to its input.
         self.squash: tuple[str, Callable[[Any], Any]] | None = None
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor, original: bool = False) -> Any:
         out = super().forward(x)
         if self.squash is None:
             return out
