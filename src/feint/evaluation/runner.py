@@ -206,7 +206,7 @@ def _write(
     if len(result) == 1 and result.gallery and as_picture(result.gallery[0].original) is not None:
         from feint.report.plots import figure  # Matplotlib is slow to import
 
-        folder.write("figure.png", figure(cards[0][1]))
+        folder.write("figure.png", figure(cards[0][1][:3]))
     title = f"Feint {result.settings['command']}"
     content = result.record() | {"key": key, "gallery": record.captions(cards)}
     write_report(folder, title, parts, content, repeat)

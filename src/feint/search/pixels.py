@@ -15,6 +15,7 @@ from feint.engine.pixels import PixelRuntime, SoftCount, by_class
 from feint.engine.runtime import Runtime, fit_smoothing, quicken
 from feint.graph.tracing import Form
 from feint.models.maps import ScoreMaps
+from feint.search.batch import Batch
 from feint.search.causes import UNSETTLED_SHARE
 from feint.search.diagnosis import examine, look
 from feint.search.schedule import Effort
@@ -32,12 +33,15 @@ class _Run(NamedTuple):
 
 #: An effort buys one more of these than its `runs`. A picture takes the next while it gains.
 _RUNS = (_Run(32, 0), _Run(14, 0.3), _Run(24, 0.15), _Run(80, 0), _Run(250, 0), _Run(800, 0))
-#: The runs that a picture takes even if it does not gain: usually, and if the effort buys all.
+#: The runs that a picture takes even if it does not gain: usually; and if the effort buys all, or
+#: under L1 and L0, where one run says little of the next.
 _LEAST_RUNS, _LEAST_OF_ALL = 2, 5
 #: From the first step to the last: the blur of the count, the smoothing of the model's kinks, and
 #: the step in radii.
 _BLUR, _SMOOTHING, _LENGTH = (0.5, 0.01), (0.3, 0.002), (1.0, 0.03)
 _MOMENTUM = 0.3
+#: Under L1 and L0, the first and the last step, as shares of the threat's own stride.
+_SPARSE_STRIDE = (0.1, 0.002)
 #: The pictures on which gradients are checked.
 _SAMPLE = 4
 #: Gradients mislead if a step of this many radii gains under this share of what they predict.
@@ -137,7 +141,7 @@ class PixelDescent:
         self, threat: Threat, run: _Run, x: Tensor, y: Tensor, points: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Each picture's point with the fewest right pixels, and whether it had any gradient."""
-        project, radii, y, targets = threat.projection(x), threat.radii(x), y.to(x), _first(y)
+        batch, y, targets = Batch(threat, x, y, points=points), y.to(x), _first(y)
         best, fewest = points.clone(), x.new_full((len(x),), torch.inf)
         direction, sloped = torch.zeros_like(x), torch.zeros_like(fewest, dtype=torch.bool)
         for step in range(run.steps):
@@ -154,8 +158,10 @@ class PixelDescent:
                 break
             direction = unit_length(gradient).lerp_(direction, _MOMENTUM)
             share = (_LENGTH[0] + (_LENGTH[1] - _LENGTH[0]) * done) / threat.stride
-            lengths = threat.strides(radii, share)
-            points = project(threat.unprojected_step(points, -direction, lengths))
+            if threat.memory:
+                share = _SPARSE_STRIDE[0] * (_SPARSE_STRIDE[1] / _SPARSE_STRIDE[0]) ** done
+            lengths = threat.strides(batch.radii, share)
+            points = batch.points = batch.descended(direction.clone(), lengths)
         return best, sloped
 
     def __call__(self, state: AttackState, effort: Effort) -> SearchStats:
@@ -195,11 +201,11 @@ class PixelDescent:
         slack = float(UNSETTLED_SHARE) * (state.y[:, 1:] >= 0).sum(1)
         gaining, masked = state.correct.clone(), torch.full_like(sloped, self.masked)
         runs = _RUNS[: effort.runs + 1]
-        least = _LEAST_OF_ALL if runs == _RUNS else _LEAST_RUNS
+        least = _LEAST_OF_ALL if runs == _RUNS or threat.memory else _LEAST_RUNS
         for number, run in enumerate(runs, 1):
             if len(inputs := undecided(gaining)):
                 gains = runtime.batches.map(inputs, partial(attack, run))
-                gaining[inputs] = (gains > slack[inputs]) | (number < least)
+                gaining[inputs] = (gains > slack[inputs]) | (number < min(least, len(runs)))
         if len(inputs := undecided(state.correct)):
             masked[inputs] |= runtime.batches.map(inputs, noise) > slack[inputs]
         if (right < proved).any():  # the model is not what it seemed
