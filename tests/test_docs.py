@@ -55,6 +55,11 @@ class Net(nn.Sequential):
 def build():
     hidden = nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 64), nn.ReLU()
     return Net(nn.Flatten(), *hidden, nn.Linear(64, 10))
+
+def segmenter():
+    bright = nn.Conv2d(1, 1, 1).requires_grad_(False)
+    bright.weight.fill_(1), bright.bias.fill_(-0.5)
+    return bright
 """
 
 
@@ -96,6 +101,10 @@ def project(tmp_path, monkeypatch, offline):
             Image.fromarray(rng.integers(256, size=(16, 16, 3), dtype=np.uint8)).save(
                 f"{folder}/{at}.png"
             )
+    grey = rng.integers(256, size=(16, 16), dtype=np.uint8)
+    for folder, values in (("scenes/images", grey), ("scenes/masks", grey > 127)):
+        Path(folder).mkdir(parents=True)
+        Image.fromarray(values).save(f"{folder}/a.png")
     Path("clips").mkdir()
     soundfile.write("clips/a.wav", rng.uniform(-0.3, 0.3, 4000), 8000)
     loans = pd.DataFrame({"age": rng.integers(20, 70, 40), "town": rng.integers(3, size=40)})

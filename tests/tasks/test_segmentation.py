@@ -238,6 +238,24 @@ def test_masks_are_scaled_and_cropped_with_their_pictures(tmp_path):
         assert np.array_equal(picture[0, 0, 1::3, 1::3], expected[0, 1::3, 1::3])
 
 
+def test_a_hugging_face_model_brings_its_task_size_and_numbering(tmp_path):
+    library = pytest.importorskip("transformers")
+    _, x, y = case(count=1, side=16)
+    sizes = {"depths": [1] * 4, "hidden_sizes": [4] * 4, "num_attention_heads": [1] * 4}
+    config = library.SegformerConfig(num_labels=2, decoder_hidden_size=4, **sizes)
+    library.SegformerForSemanticSegmentation(config).save_pretrained(tmp_path / "model")
+    processor = library.SegformerImageProcessor(size=32, do_reduce_labels=True)
+    processor.save_pretrained(tmp_path / "model")
+    result = feint.audit(f"hf:{tmp_path / 'model'}", folder(tmp_path / "data", x, y), eps=0)
+    assert result.task_columns["labelled"].tolist() == [[4 * int((y == c).sum()) for c in (1, 2)]]
+
+
+def test_one_picture_has_a_run_too(tmp_path):
+    model, x, y = case(count=1)
+    audit(model, (x, y), out=tmp_path)
+    assert (tmp_path / "figure.png").exists()
+
+
 def test_pictures_may_differ_in_size(tmp_path):
     model, x, y = case("pixel", count=2)
     data = folder(tmp_path, [x[0], x[1, :, :6]], [y[0], y[1, :6]])
