@@ -144,3 +144,23 @@ def test_named_attacks_and_curves_have_gradients(form):
     assert (own_runtime(model)(feint.attacks.pgd(model, x, y, eps=0.3)).argmax(1) != y).all()
     curve = feint.audit(model, (x[:12], y[:12]), eps=[0.01, 0.3], skip=["tampering"]).curve
     assert curve[0.01] > 0.8 and curve[0.3] == 0
+
+
+@pytest.mark.parametrize("form", ["optimised", "16 bits", "4 bits"])
+def test_other_files_have_twins_that_follow_them(form):
+    import onnx
+    import onnxruntime as ort
+    from onnxruntime.quantization import QuantType
+
+    source = export(trained("mlp"), X, "float.onnx")
+    if form == "optimised":
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = file = "optimised.onnx"
+        ort.InferenceSession(str(quantised_file(source, "dynamic", X)), options)
+        assert "DynamicQuantizeMatMul" in {node.op_type for node in onnx.load(file).graph.node}
+    else:
+        kind = QuantType.QInt16 if form == "16 bits" else QuantType.QInt4
+        file = quantised_file(source, "QDQ", X[:200], weight_type=kind, reduce_range=False)
+    twin, scores = load_model(file).module.quantisation.twin, own_runtime(file)(X[:20])
+    assert (twin(X[:20]) - scores).norm() < 0.03 * scores.norm()

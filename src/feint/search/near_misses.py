@@ -18,6 +18,19 @@ from feint.search.state import AttackState
 #: The first round is for margins within so many standard deviations of the rounding's noise. Each
 #: later one reaches this share as far, or as far as the last one's gains suggest if that is more.
 _REACH, _FADING = 3.0, 0.5
+#: Before the ladder, margins within so many standard deviations get a short random search.
+_EARLY = 1.0
+
+
+def try_luck(state: AttackState) -> None:
+    """Where the noise is as large as the margin, drawing it anew is the cheapest attack."""
+    if len(inputs := _within(state, _EARLY * state.runtime.diagnosis.rounding)):
+        state.run(schedule.EARLY_LUCK, state.closest(inputs))
+
+
+def _within(state: AttackState, margin: float) -> Tensor:
+    inputs = state.survivors()
+    return inputs[state.best[inputs].clamp(min=0) < margin]
 
 
 def work_near_misses(state: AttackState, effort: schedule.Effort) -> Tensor:
@@ -25,8 +38,7 @@ def work_near_misses(state: AttackState, effort: schedule.Effort) -> Tensor:
     reach, spent = _REACH * effort.caution * state.runtime.diagnosis.rounding, 0
     gaining, falling = torch.zeros_like(state.alive), False
     for method in itertools.chain(schedule.NEAR_MISSES, itertools.cycle(schedule.NEAREST_MISSES)):
-        inputs = state.survivors()[state.best[state.survivors()].clamp(min=0) < reach]
-        spent += method.passes
+        inputs, spent = _within(state, reach), spent + method.passes
         if not len(inputs) or spent > effort.queries:
             gaining[inputs] = falling
             break

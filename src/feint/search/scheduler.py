@@ -15,7 +15,7 @@ from feint.search.climbing import climb
 from feint.search.closed_form import ClosedForm
 from feint.search.first_steps import NEAREST, FirstSteps
 from feint.search.ladder import Ladder
-from feint.search.near_misses import work_near_misses
+from feint.search.near_misses import try_luck, work_near_misses
 from feint.search.state import AttackState
 from feint.search.steps.coordinate_search import CoordinateSearch, screen
 from feint.search.steps.gate_flipping import GateDescent
@@ -86,6 +86,7 @@ class Scheduler:
             return replace(findings, remaining=0.0)
         self._try_values(NEAREST, 1, "clean")
         state.run(schedule.OPENING, state.closest(state.survivors()))
+        try_luck(state)
         first_steps = FirstSteps(state, self.effort, self.calibration.mobility)
         first_steps.step()
         self._follow_choices()
