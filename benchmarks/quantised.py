@@ -28,7 +28,7 @@ _MODELS = {
     "vit": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", "dynamic", 0.25),
 }
 _ORDINARY = 2
-#: MobileNetV3 gets nothing right if all of its convolutions are quantised, so the first stay floats.
+#: MobileNetV3 gets nothing right with all its convolutions quantised, so the first stay floats.
 _SENSITIVE = 16
 
 
