@@ -121,6 +121,12 @@ def project(tmp_path, monkeypatch, offline):
 def run(line):
     words = shlex.split(line, comments=True)
     earlier = words[1] in ("verify", "compare") or "--warm-start" in words
+    if "model.int8.onnx" in words:
+        from onnxruntime.quantization import quantize_dynamic
+
+        batch = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+        torch.onnx.export(trained("mlp"), (X[:2],), "model.onnx", dynamo=False, **batch)
+        quantize_dynamic("model.onnx", "model.int8.onnx")
     if "--out" in words:
         shutil.rmtree(words[words.index("--out") + 1], ignore_errors=True)
     if earlier and not Path("run").exists():
