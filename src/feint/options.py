@@ -29,6 +29,10 @@ Range = str | PathLike | Sequence[Any] | Mapping[str, str | tuple[float | None, 
 Norm = Literal["linf", "l2", "l1", "l0", "l0-pixel"]
 #: Beside one number, a multi-label model takes a list, thresholds by name, or a file.
 Thresholds = float | str | PathLike | Sequence[float | str] | Mapping[str, float | str]
+#: Everyday changes with their limits: `{"rotate": 10}`, `"rotate=10,shift=2"` or a list of those.
+ChangeLimits = Mapping[str, float | str] | Sequence[str] | str
+#: What comes in at the borders of a picture that is moved.
+Fill = Literal["black", "white", "grey", "edge", "reflect"]
 #: A task or a goal of your own has a name of its own.
 TaskName = (
     Literal["classify", "measure", "multilabel", "detect", "embed", "segment", "transcribe"] | str
@@ -252,6 +256,12 @@ class Progress:
     note: str = ""
 
 
+def _fill(flag: str, given: Any) -> str:
+    if (name := str(given).lower().replace("gray", "grey")) not in (known := get_args(Fill)):
+        raise FeintError(f"{flag} {given} is unknown; choose one of {', '.join(known)}.")
+    return name
+
+
 @dataclass(frozen=True)
 class ThreatOptions(Options):
     """Which changes are allowed."""
@@ -263,6 +273,16 @@ class ThreatOptions(Options):
         list[str],
     )
     norm: str | None = built(None, "By default linf, or a method's own.", choices(Norm))
+    change: ChangeLimits | None = built(
+        None,
+        "An everyday change and its limit, like rotate=10. Repeatable.",
+        "NAME=LIMIT",
+        list[str],
+        parse=parsing.change_limits,
+    )
+    fill: str | None = built(
+        None, "What comes in at a moved picture's borders.", choices(Fill), parse=_fill
+    )
     mask: Any = built(None, "A picture or .npy: white may change.", "FILE", Path)
     snr: float | str | None = built(None, "For sound: how much quieter the change must be.", "DB")
     masking: bool = built(False, "Hide the noise under the sound.")

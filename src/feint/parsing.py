@@ -113,6 +113,33 @@ def several(eps: Any) -> list[Any]:
     return [eps] if "=" in eps or is_shaped(eps) else [part.strip() for part in eps.split(",")]
 
 
+def change_limits(option: str, given: Any) -> dict[str, Any] | None:
+    """Each everyday change's limit by its name, from a mapping or from `rotate=10,shift=2`.
+
+    Which names and limits there are is for the changes themselves to say.
+    """
+    pairs: list[tuple[Any, Any]] = []
+    for entry in _flat(given):
+        if isinstance(entry, Mapping):
+            pairs += entry.items()
+        else:
+            pairs += [part.partition("=")[::2] for part in str(entry).split(",")]
+    limits: dict[str, Any] = {}
+    for key, limit in pairs:
+        name = str(key).strip().lower()
+        if not name or limit is None or not str(limit).strip():
+            raise FeintError(
+                f"{option} {name or limit} needs a name and a limit; write it like rotate=10."
+            )
+        if name in limits:
+            raise FeintError(f"{option} names {name} twice; give each change one limit.")
+        try:
+            limits[name] = float(limit)
+        except (TypeError, ValueError):
+            limits[name] = str(limit).strip()
+    return limits or None
+
+
 def value_range(given: Any) -> tuple[float, float]:
     """The lowest and the highest value of an input."""
     if is_shaped_range(given) or by_name(given):

@@ -124,7 +124,7 @@ COMMANDS = {
         "label. Its figure goes to feint-attack, unless --out is given.",
         (_ModelAndData, _Method, ThreatOptions, GoalOptions, SearchOptions, *_USUAL),
         omit=_only(SearchOptions, "method", "queries", "surrogate", "batch_size")
-        | {"masking", "task", "goal", "threshold", "fmr", "ignore", "rooms"},
+        | {"masking", "task", "goal", "threshold", "fmr", "ignore", "rooms", "change", "fill"},
         doing="Auditing",
         adapt=_as_audit,
     ),

@@ -26,9 +26,18 @@ def _table() -> tuple[Path, dict[str, Any]]:
     if file is None:
         return here, {}
     with explained(f"{file} cannot be read", "mend its TOML"):
-        return file, dict(
-            tomllib.loads(file.read_text("utf-8-sig")).get("tool", {}).get("feint", {})
-        )
+        content = tomllib.loads(file.read_text("utf-8-sig"))
+        return file, _as_typed(dict(content.get("tool", {}).get("feint", {})))
+
+
+def _as_typed(table: dict[str, Any]) -> dict[str, Any]:
+    """The table with `change = { rotate = 10 }` as it is typed, since a table names a command."""
+    typed = dict(table)
+    for key, value in table.items():
+        if isinstance(value, dict):
+            pairs = [f"{name}={limit}" for name, limit in value.items()]
+            typed[key] = pairs if key == "change" else _as_typed(value)
+    return typed
 
 
 def _options(command: Any) -> dict[str, Any]:

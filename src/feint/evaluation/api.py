@@ -12,7 +12,9 @@ from feint.evaluation.request import Request
 from feint.evaluation.result import Result
 from feint.evaluation.runner import run_audit
 from feint.options import (
+    ChangeLimits,
     EffortName,
+    Fill,
     GoalName,
     Knowledge,
     Norm,
@@ -33,6 +35,8 @@ def audit(
     *,
     eps: Radii | None = None,
     norm: Norm | None = None,
+    change: ChangeLimits | None = None,
+    fill: Fill | None = None,
     snr: float | str | None = None,
     masking: bool = False,
     rooms: bool = False,
@@ -96,6 +100,10 @@ def audit(
             array with as many axes as an input gives each channel or value its own. Several
             radii, or none, give a curve.
         norm: `"linf"`, which is the default, `"l2"`, `"l1"`, `"l0"` or `"l0-pixel"`.
+        change: Everyday changes to pictures with their limits, such as `{"rotate": 10, "shift": 1}`
+            in degrees and pixels. With one `eps`, noise is added to the changed picture.
+        fill: What comes in at the borders of a moved picture: `"black"`, which is the default,
+            `"white"`, `"grey"`, `"edge"` or `"reflect"`.
         snr: For sound, in place of `eps`: how many dB quieter than the clip a change must be.
         masking: With `snr`, keep the change under what the clip masks for a listener.
         rooms: Play each clip in simulated rooms.

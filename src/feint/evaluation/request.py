@@ -54,6 +54,8 @@ class Request:
         return cls(*(group.of(given) for group in get_type_hints(cls).values()))
 
     def __post_init__(self) -> None:
+        if self.threat.change:
+            raise FeintError("An audit cannot search --change yet; give --eps.")
         make_goal(self.goal.target is not None, self.goal.top_k, self.goal.tolerance)
         schedule.effort(self.search.effort)
         if self.method is None and self.method_options:
