@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import io
 from dataclasses import asdict
 from itertools import count, takewhile
-from typing import Any
 
-import torch
 from safetensors.torch import save
 
 from feint.engine.journal import Note
-from feint.errors import explained
 from feint.evaluation.accumulator import ShardResult
 from feint.evaluation.changes import Edits
+from feint.evaluation.dispatch import ShardStore
 from feint.evaluation.result import Exhibit
 from feint.models.model import Cost
 from feint.runs.examples import label_file, save_label_examples
@@ -24,24 +21,12 @@ from feint.search.scheduler import SearchStats
 _PLAIN = ("columns", "fooled_by", "texts")
 
 
-class Checkpoint:
-    """Each shard is kept with the digest of its inputs, and used again only for the same ones."""
+class Checkpoint(ShardStore[ShardResult]):
+    """`mark` ties the files of examples to their run."""
 
     def __init__(self, folder: RunFolder, mark: str) -> None:
-        self._folder, self._mark = folder, mark
-
-    def _keep(self, name: str, content: Any) -> None:
-        torch.save(content, file := io.BytesIO())
-        self._folder.keep(name, file.getvalue())
-
-    def _kept(self, name: str, digest: str) -> Any:
-        if (file := self._folder.kept(name)) is None:
-            return None
-        with explained(f"The unfinished run in {self._folder.path} is damaged", "remove it"):
-            content = torch.load(file, weights_only=True)
-        if content["digest"] != digest and not self._folder.overwrite:
-            raise self._folder.refusal(": it holds a different run, with other data")
-        return content if content["digest"] == digest else None
+        super().__init__(folder)
+        self._mark = mark
 
     def load(self, number: int, digest: str) -> ShardResult | None:
         """A shard that is finished already. Its examples are taken into the run."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,13 +40,23 @@ def _conditions(result: Result) -> dict[str, Any]:
     }
 
 
-def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
-    """The paired change between two audits of the same inputs, as results or as run folders."""
-    old, new = load_result(old), load_result(new)
+class Run(Protocol):
+    """What pairing needs of any kind of result."""
+
+    cut_short: bool
+    files: Sequence[str] | None
+    fingerprints: Mapping[str, Any]
+
+
+R = TypeVar("R", bound=Run)
+
+
+def unpaired(old: R, new: R, conditions: Callable[[R], dict[str, Any]]) -> Comparison | None:
+    """An inconclusive comparison if a run was cut short; an error if their `conditions` differ."""
     if old.cut_short or new.cut_short:
         doubt = f"The {'new' if new.cut_short else 'old'} run was cut short; finish it."
         return Comparison({}, False, [doubt])
-    before, after = _conditions(old), _conditions(new)
+    before, after = conditions(old), conditions(new)
     differs = [name for name in before if before[name] != after[name]]
     data = [run.fingerprints.get("data") for run in (old, new)]
     # Models that take other sizes get other pixels from the same files.
@@ -57,7 +67,23 @@ def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
             f"The runs differ in their {differs[0]}, so they cannot be paired; repeat one with the "
             "other's data and options."
         )
+    return None
 
+
+def paired_counts(indices: Tensor, total: int, before: Tensor, after: Tensor, among: int) -> Change:
+    """The change in a count that each input adds to, as one `among` so many measures."""
+    lost, gained = (indices[moved].tolist() for moved in (after < before, after > before))
+    found = PixelChange(max(total, 1), int(before.sum()), lost, gained)
+    found.differences = (after - before).tolist()
+    found.worse = found.chance < CHANCE / among
+    return found
+
+
+def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
+    """The paired change between two audits of the same inputs, as results or as run folders."""
+    old, new = load_result(old), load_result(new)
+    if (unfinished := unpaired(old, new, _conditions)) is not None:
+        return unfinished
     if old.format != new.format and min(old.search["draws"], new.search["draws"]) > 1:
         doubt = "Format 1 judged a random model by a vote, not by one call; audit that one again."
         return Comparison({}, False, [doubt])
@@ -84,12 +110,8 @@ def _compare_pixels(old: Result, new: Result) -> Comparison:
     if not old.counts.clean.equal(new.counts.clean):
         measures["Pixel accuracy"] = old.counts.clean, new.counts.clean
 
-    def change(before: Tensor, after: Tensor) -> PixelChange:
-        lost, gained = (new.indices[moved].tolist() for moved in (after < before, after > before))
-        found = PixelChange(max(new.total, 1), int(before.sum()), lost, gained)
-        found.differences = (after - before).tolist()
-        found.worse = found.chance < CHANCE / len(measures)
-        return found
+    def change(before: Tensor, after: Tensor) -> Change:
+        return paired_counts(new.indices, new.total, before, after, len(measures))
 
     doubts = new.doubts * new.constant
     if not new.few_unsettled and change(old.counts.robust, new.counts.settled).worse:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, get_type_hints
 
 from feint import parsing
-from feint.data.shards import SeveralLabels, Shard, sample, shards
+from feint.data.shards import Shard, sample, shards
 from feint.errors import FeintError
 from feint.evaluation import several_inputs, strategies
 from feint.evaluation.changes import Header
 from feint.evaluation.shard_evaluator import ShardEvaluator
+from feint.evaluation.task_setup import with_task_found
 from feint.goals import make_goal
 from feint.loading import Inputs
-from feint.models.readout import are_probabilities
 from feint.options import (
     GoalOptions,
     LoadOptions,
@@ -28,12 +29,8 @@ from feint.options import (
 from feint.runs.example_files import png_format, wav_format
 from feint.search import schedule
 from feint.tasks.classification import Classification
-from feint.tasks.multilabel import MultiLabel
 from feint.tasks.regression import Regression
 from feint.threat_options import Threats, requested_threat
-
-#: The inputs whose outputs show whether a model gives one probability distribution.
-_LOOKED_AT = 16
 
 
 @dataclass(frozen=True)
@@ -112,21 +109,9 @@ class Request:
     def evaluator(
         self, inputs: Inputs, stored: Threats | None = None
     ) -> tuple[ShardEvaluator, Iterator[Shard]]:
-        """The evaluator and all of its shards; for a `stored` run's threat, if one is given.
-
-        A classifier whose inputs turn out to have several labels each is a multi-label model.
-        """
-        try:
-            return self._evaluator(inputs, stored)
-        except FeintError:
-            if self.load.task or inputs.task is not Classification or not _several_labels(inputs):
-                raise
-            loaded = replace(inputs.loaded, task=MultiLabel.name)
-            evaluator, stream = self._evaluator(replace(inputs, loaded=loaded), stored)
-            few = Shard(*(part[:_LOOKED_AT] for part in evaluator.first))
-            if are_probabilities(evaluator.task.outputs(evaluator.runtime, few)):
-                raise  # the outputs add up to 1, as a classifier's do
-            return evaluator, stream
+        """The evaluator and all of its shards; for a `stored` run's threat, if one is given."""
+        build = partial(self._evaluator, stored=stored)
+        return with_task_found(inputs, bool(self.load.task), build)
 
     def _evaluator(
         self, inputs: Inputs, stored: Threats | None
@@ -185,17 +170,6 @@ class Request:
         given = model, tags.covering(threat), task, search, rows, seed, first, saving
         more = self.search.batch_size, proofs, _header(inputs, first), tags, threat
         return ShardEvaluator(*given, *more), chain([first], map(tags.on, stream))
-
-
-def _several_labels(inputs: Inputs) -> bool:
-    """Whether the first inputs show that one may have several labels."""
-    if any("|" in name for name in inputs.source.folders or ()):
-        return True
-    try:
-        next(shards(inputs.source, None, None, inputs.model.input_dtype))
-    except FeintError as error:
-        return isinstance(error, SeveralLabels)
-    return False
 
 
 def _header(inputs: Inputs, first: Shard) -> Header | None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import json
-import signal
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +15,10 @@ from feint import __version__
 from feint.data.readers.images import as_picture
 from feint.data.shards import Shard
 from feint.data.unsupported import HasMasks
-from feint.errors import BadDataError, FeintError
+from feint.errors import BadDataError
 from feint.evaluation import several_inputs
 from feint.evaluation.checkpoint import Checkpoint
+from feint.evaluation.dispatch import discarding, ignore_interrupts, read_for, require_same_data
 from feint.evaluation.report import record
 from feint.evaluation.report.summary import cards_of, sections
 from feint.evaluation.request import Request
@@ -28,6 +27,7 @@ from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.evaluation.shard_loop import ShardLoop
 from feint.evaluation.storage import TABLE, load_result, table_of
 from feint.evaluation.strategies import SingleMethod
+from feint.evaluation.task_setup import require_gate_labels
 from feint.loading import Inputs, open_inputs
 from feint.report.output import write_report
 from feint.runs import fingerprints
@@ -66,11 +66,7 @@ def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
                 takes_several=True,
             )
         )
-        if required is not None and not inputs.source.labelled and inputs.task.gate_needs_labels:
-            raise FeintError(
-                "--fail-under needs labels, since without them a constant model would pass; add "
-                "the labels, or leave it out."
-            )
+        require_gate_labels(inputs, required)
         (evaluator, stream), folder = request.evaluator(inputs), inputs.folder
         settings, key, checkpoint, workers = _settings(request, inputs, evaluator), {}, None, None
         if folder is not None:
@@ -86,12 +82,9 @@ def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
                 workers = stack.enter_context(workers_for(evaluator, model, request.load, search))
         examples = None if warm is None else warm.examples
         loop = ShardLoop(evaluator, checkpoint, workers, examples, request.output.progress)
-        with _discarding(folder, BadDataError):
-            tampering = _search(loop, _read(stream, folder), "tampering" not in search.skip)
-        if threading.current_thread() is threading.main_thread():
-            # From here on, Ctrl-C could only lose what has been found.
-            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-            last.callback(signal.signal, signal.SIGINT, handler or signal.SIG_DFL)
+        with discarding(folder, BadDataError):
+            tampering = _search(loop, read_for(folder, stream), "tampering" not in search.skip)
+        ignore_interrupts(last)
         aside = tampering.cost.seconds if tampering else 0
         cost = replace(loop.cost, seconds=time.perf_counter() - started + loop.inherited - aside)
         more: dict[str, Any] = {"fail_under": required, "tampering": tampering, "cost": cost}
@@ -122,22 +115,6 @@ def _search(loop: ShardLoop, stream: Iterator[Shard], scans: bool) -> Tampering 
 def can_scan(evaluator: ShardEvaluator) -> bool:
     """Whether an audit of this task and data includes the scan for tampering."""
     return evaluator.task.scans and not (evaluator.source.ragged or evaluator.model.holds_inputs)
-
-
-@contextmanager
-def _discarding(folder: RunFolder | None, kind: type[FeintError]) -> Iterator[None]:
-    """Bad data found late leaves nothing behind in a folder that holds an earlier run."""
-    try:
-        yield
-    except kind:
-        if folder is not None and folder.earlier and not folder.earlier.get("cut_short"):
-            folder.discard()
-        raise
-
-
-def _read(stream: Iterator[Shard], folder: RunFolder | None) -> Iterator[Shard]:
-    with _discarding(folder, FeintError):
-        yield from stream
 
 
 def _settings(request: Request, inputs: Inputs, evaluator: ShardEvaluator) -> dict[str, Any]:
@@ -187,8 +164,7 @@ def _key(
 def _finished(folder: RunFolder, stream: Iterator[Shard]) -> Result:
     """The result that the folder holds already, if all of the data is still the same."""
     result = load_result(folder.path)
-    if fingerprints.digest(map(fingerprints.of_shard, stream)) != result.fingerprints["data"]:
-        raise folder.refusal(": it holds a different run, with other data")
+    require_same_data(folder, stream, result.fingerprints["data"])
     return result
 
 

@@ -25,6 +25,7 @@ from feint.evaluation.missing_values import completed, require_taken
 from feint.evaluation.result import TASK_COLUMN
 from feint.evaluation.sanity import near_chance
 from feint.evaluation.strategies import FullSearch, Search
+from feint.evaluation.task_setup import PROBED, probe_outputs
 from feint.goals import Targeted
 from feint.models.consistency import inconsistency
 from feint.models.model import Cost, Model
@@ -51,7 +52,6 @@ T = TypeVar("T")
 _TAMPERING_INPUTS = 2000
 #: Another machine may round its way into a larger tree, so a proof is checked with more work.
 _CHECKING = 4
-_PROBED, _PROBE_VALUES = 2, 32
 #: Rows of a shard, and a point to try first for each.
 WarmPoints = tuple[Tensor, Tensor]
 
@@ -117,16 +117,13 @@ class ShardEvaluator:
 
     def probe(self) -> dict[str, Any]:
         """Some of the model's outputs, which tell a change in anything that it depends on."""
-        model = replace(self.runtime.exact.model, cost=Cost())
-        parts = [x := self.first.x[:_PROBED].to(model.device)]
+        model = self.runtime.exact.model
+        parts = [x := self.first.x[:PROBED].to(model.device)]
         with seeded(0, model.device), torch.no_grad():
             if not self.source.ragged:
                 moved = self.threat.sample(x.cpu(), torch.default_generator).to(x)
                 parts.append(moved.clamp(*self.threat.bounds))
-            outputs = torch.cat([model.output(part).flatten() for part in parts])
-        outputs = outputs.nan_to_num(0, 0, 0)
-        some = outputs[:: 1 + len(outputs) // _PROBE_VALUES].tolist()
-        return {"outputs": some, "rounding": max(2e-3, 4 * torch.finfo(model.dtype).eps)}
+            return probe_outputs(model, parts)
 
     def check_labels(self) -> None:
         """Where it is cheap, find a bad label now rather than in an hour."""

@@ -5,26 +5,24 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from feint.data.shards import Shard
-from feint.engine.journal import Journal, Note
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError
 from feint.evaluation.accumulator import Accumulator, ShardResult
 from feint.evaluation.changes import Changes, Edits
 from feint.evaluation.checkpoint import Checkpoint
+from feint.evaluation.dispatch import shard_results
 from feint.evaluation.report.record_types import SearchRecord, Settings
 from feint.evaluation.result import COLUMNS, Result, task_columns_in
 from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import ShardEvaluator, WarmPoints
 from feint.models.model import Cost
 from feint.options import Progress
-from feint.runs.fingerprints import of_shard
 from feint.search.causes import SENTENCES, Cause
 from feint.search.curve import round_radii
 from feint.search.scheduler import SearchStats
@@ -92,44 +90,17 @@ class ShardLoop:
 
     def _shard_results(self, stream: Iterable[Shard]) -> Iterator[tuple[str, ShardResult]]:
         """Each shard's digest and result, in order. Work is kept as soon as it is done."""
-        checkpoint, workers = self.checkpoint, self.workers
-        waiting: dict[int, str] = {}
-        ready: dict[int, ShardResult] = {}
 
-        def arrive(number: int, found: ShardResult) -> None:
-            self.accumulator.trim(found)
-            if checkpoint:
-                checkpoint.save(number, waiting[number], found)
-            ready[number] = found
+        def more(number: int, shard: Shard) -> tuple[SearchStats, WarmPoints | None]:
+            return self.findings[0] if number else SearchStats(), self._warm_points(shard)
 
-        def note(number: int, after: int, notes: list[Note]) -> None:
-            if checkpoint and number in waiting:
-                checkpoint.note(number, waiting[number], after, notes)
+        def evaluate(*given: Any) -> ShardResult:
+            return self.evaluator(*given, on_batch=self._progress_callback(given[1]))  # type: ignore[misc]
 
-        def oldest() -> tuple[str, ShardResult]:
-            number = next(iter(waiting))
-            while workers and number not in ready:
-                workers.collect(arrive, note)
-            return waiting.pop(number), ready.pop(number)
-
-        for number, shard in enumerate(stream):
-            digest = waiting[number] = of_shard(shard) if checkpoint else ""
-            if checkpoint and (kept := checkpoint.load(number, digest)):
-                ready[number] = kept
-                self.inherited += kept.cost.seconds
-            else:
-                calibration = self.findings[0] if number else SearchStats()
-                given = number, shard, calibration, self._warm_points(shard)
-                notes = checkpoint.notes(number, digest) if checkpoint else None
-                if workers and number:
-                    workers.submit(*given, notes=notes)
-                else:
-                    journal = None if notes is None else Journal(notes, partial(note, number))
-                    arrive(number, self.evaluator(*given, journal, self._progress_callback(shard)))
-            if len(waiting) > (workers.ahead if workers and number else 0):
-                yield oldest()
-        while waiting:
-            yield oldest()
+        given = self.checkpoint, self.workers, more, self.accumulator.trim
+        for digest, found, resumed in shard_results(stream, evaluate, *given):
+            self.inherited += found.cost.seconds * resumed
+            yield digest, found
 
     def _warm_points(self, shard: Shard) -> WarmPoints | None:
         old = self.warm or {}

@@ -73,7 +73,7 @@ def _verify_audit(
         found.add("The folder is whole", [str(error)])
         return
     with explained(f"The run in {folder} is damaged", "restore it"):
-        request = Request.of(_replayed(report["key"] | result.settings, given) | _goal(result))
+        request = Request.of(replayed(report["key"] | result.settings, given) | _goal(result))
         threats = Threats(result.threat, [*result.radii[:-1], result.threat.eps])
         found.add("The counts follow from the inputs", miscounts(folder, report, result))
         found.summary, skipped = states.summary(result), "tampering" in report["key"]["skip"]
@@ -123,7 +123,7 @@ def _verify_audit(
         )
 
 
-def _replayed(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def replayed(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """The `given` arguments with a run's stored options, but for any that could name a file."""
     loading = LoadOptions.stored_in(stored["loading"])
     if not isinstance(loading["classes"], list | None):
@@ -183,7 +183,7 @@ def _verify_scan(
     folder: Path, report: dict[str, Any], given: dict[str, Any], found: Verification
 ) -> None:
     settings, stored = report["settings"], scan_from(folder, report)
-    given = _replayed(settings, given) | {"label": given["label"]}
+    given = replayed(settings, given) | {"label": given["label"]}
     again = run_scan(**given, run_format=report["format"]).record()
     changed = again["fingerprint"] != report["fingerprint"]
     found.add("The model is the same", ["its weights changed"] * changed)

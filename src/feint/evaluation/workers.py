@@ -21,9 +21,8 @@ from feint import __version__
 from feint.data.shards import Shard
 from feint.engine.journal import Journal, Note
 from feint.errors import FeintError, brief, explained, extra
-from feint.evaluation.accumulator import ShardResult
 from feint.evaluation.cluster import connected
-from feint.evaluation.shard_evaluator import ShardEvaluator
+from feint.evaluation.task_setup import Evaluator
 from feint.models.functions import Function
 from feint.models.load import load_model
 from feint.models.model import Cost, wrap_module
@@ -34,7 +33,7 @@ from feint.runs.fingerprints import INSTALLED
 #: How often the workers' journals are collected.
 _POLL_SECONDS = 2.0
 #: In a worker: the evaluator of the run that it last worked for.
-_READY: dict[str, ShardEvaluator] = {}
+_READY: dict[str, Any] = {}
 #: Keeps that evaluator's modules in evaluation mode.
 _LOANS = ExitStack()
 
@@ -52,7 +51,7 @@ class _Job:
     file: tuple[Path, Any, bool] | None
 
 
-def _ready(job: _Job) -> ShardEvaluator:
+def _ready(job: _Job) -> Any:
     if job.token not in _READY:
         if job.version != __version__:
             raise FeintError(
@@ -65,7 +64,7 @@ def _ready(job: _Job) -> ShardEvaluator:
         device, sent = torch.device("cuda:0" if job.on_gpu else "cpu"), parts.pop("model")
         module = sent.module if job.file is None else load_model(*job.file, device).module
         model = _LOANS.enter_context(wrap_module(module, device, sent.normalise))
-        evaluator = ShardEvaluator(replace(model, label_count=sent.label_count), **parts)
+        evaluator = parts.pop("kind")(replace(model, label_count=sent.label_count), **parts)
         evaluator.tune()
         _READY[job.token] = evaluator
     return _READY[job.token]
@@ -73,8 +72,8 @@ def _ready(job: _Job) -> ShardEvaluator:
 
 def _work(
     job: _Job, shard: tuple[Any, ...] = (), notes: list[Note] | None = None, queue: Any = None
-) -> ShardResult | FeintError | None:
-    """In a worker: set up, and search any `shard`. An error is returned, to keep its message."""
+) -> Any:
+    """In a worker: set up, and evaluate any `shard`. An error is returned, to keep its message."""
 
     def save(*part: Any) -> None:
         queue.put(pickle.dumps((shard[0], *part)))  # as bytes, so that the queue needs no PyTorch
@@ -87,10 +86,11 @@ def _work(
         return error
 
 
-def _pickled(evaluator: ShardEvaluator, without_model: bool, labels: int) -> bytes:
+def _pickled(evaluator: Evaluator, without_model: bool, labels: int) -> bytes:
     """An evaluator's fields, with no data but its first shard. The user's code goes by value."""
     pickler, model = extra("ray.cloudpickle", "ray"), evaluator.model
-    sent = {one.name: getattr(evaluator, one.name) for one in fields(evaluator)}
+    sent = {one.name: getattr(evaluator, one.name) for one in fields(evaluator)}  # type: ignore[arg-type]
+    sent["kind"] = type(evaluator)
     module = nn.Identity() if without_model else model.module
     if model.device.type != "cpu":
         module = copy.deepcopy(module).cpu()
@@ -99,7 +99,7 @@ def _pickled(evaluator: ShardEvaluator, without_model: bool, labels: int) -> byt
         model, module=module, cost=Cost(), label_count=label_count, quantisation=None
     )
     sent["task"] = copy.copy(evaluator.task)
-    sent["task"].source = replace(evaluator.source, read=lambda _: iter(()))
+    sent["task"].source = replace(evaluator.task.source, read=lambda _: iter(()))
     own = [
         one
         for name, one in list(sys.modules.items())
@@ -142,7 +142,7 @@ class Workers:
 
     def collect(
         self,
-        arrive: Callable[[int, ShardResult], None],
+        arrive: Callable[[int, Any], None],
         note: Callable[[int, int, list[Note]], None],
     ) -> None:
         """Wait for a moment, and hand over any new notes and a finished shard, by its number."""
@@ -169,7 +169,7 @@ class Workers:
 
 @contextmanager
 def workers_for(
-    evaluator: ShardEvaluator, model: Any, load: LoadOptions, search: SearchOptions
+    evaluator: Evaluator, model: Any, load: LoadOptions, search: SearchOptions
 ) -> Iterator[Workers]:
     """Workers on this machine, or those of a cluster. `model` is as the user gave it."""
     on_gpu, count, address = evaluator.model.device.type == "cuda", search.workers, search.ray

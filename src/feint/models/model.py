@@ -136,10 +136,15 @@ class Model:
     def judge(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """As `read`, but the output of a rebuilt model is that of its original."""
         output, scores = self.read(x)
+        original = self.as_original()
+        return output if original is self else original.output(x), scores
+
+    def as_original(self) -> Model:
+        """The model as its own framework runs it, for its output alone; itself if not rebuilt."""
         if (original := self.original and self.original()) is None:
-            return output, scores
+            return self
         readout = Readout(threshold=self.readout.threshold)
-        return replace(self, module=original, readout=readout).output(x), scores
+        return replace(self, module=original, readout=readout, original=None)
 
     def prepared(self, x: Tensor) -> Tensor:
         """Inputs as the module gets them: a copy, since some models write to theirs."""
