@@ -10,7 +10,9 @@ from feint.engine.runtime import GradientFault
 #: The largest share of unsettled inputs with which a run that has no threshold is "measured".
 UNSETTLED_SHARE = Fraction(5, 1000)
 
-Cause = Literal[GradientFault, "flat", "masked", "unbounded", "gaining", "solver", "method"]
+Cause = Literal[
+    GradientFault, "flat", "masked", "unbounded", "gaining", "solver", "method", "parameters"
+]
 
 #: Each follows "For 12 inputs, ". `{blind}` stands for the operators that were not followed.
 SENTENCES: dict[Cause, str] = {
@@ -35,5 +37,7 @@ SENTENCES: dict[Cause, str] = {
     "trees": "the trees were only searched, and not decided, because {trees}.",
     "misread": "the model did not do what its trees say, so no proof counts, and it was only "
     "searched. Audit the ensemble without whatever changes its answers.",
+    "parameters": "the changes have more than three parameters, and no search covers so many "
+    "finely enough. Audit fewer changes at a time; a shift has two parameters.",
     "method": "only one method was tried, and one method is not an audit. Run feint audit.",
 }

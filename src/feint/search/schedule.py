@@ -74,6 +74,9 @@ class Effort:
     proof: float = 8e10
     #: The most branches of the integer program for one row of a tree ensemble.
     nodes: int = 2000
+    #: For everyday changes: a coarse step, in the finest ones; and each input's further trials.
+    spacing: int = 12
+    trials: int = 1500
 
     def widened(self) -> Effort:
         """For a sparse threat or several rivals, where one run says less about the next."""
@@ -83,13 +86,14 @@ class Effort:
 EffortName = Literal["quick", "standard", "thorough"]
 EFFORTS = {
     "quick": Effort(
-        0.25, 1.0, 1500, budget=40, queries=500, stages=_SKETCH, runs=2, proof=8e9, nodes=100
+        0.25, 1.0, 1500, 40, 500, _SKETCH, runs=2, proof=8e9, nodes=100, spacing=20, trials=400
     ),
     "standard": Effort(1, 1.3, 12_000, 230, 5000, _SEARCH),
     "thorough": Effort(
-        6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH, runs=5, climb=9600, proof=8e11, nodes=50_000
+        6, 2, 100_000, 400, 8000, _REPEATED, _SEARCH,
+        runs=5, climb=9600, proof=8e11, nodes=50_000, spacing=6, trials=12_000,
     ),
-}
+}  # fmt: skip
 
 
 def effort(name: str) -> Effort:
