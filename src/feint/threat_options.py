@@ -19,6 +19,7 @@ from feint.options import ThreatOptions
 from feint.threats.audio import Psychoacoustic, Snr
 from feint.threats.lp import make_threat
 from feint.threats.threat import Threat
+from feint.threats.transforms import Changes
 
 #: With no radius, a table is searched up to this many standard deviations.
 _WIDEST_SD = 8
@@ -31,9 +32,13 @@ class Threats(NamedTuple):
 
     threat: Threat
     radii: list[float]
+    #: Everyday changes, on top of which `threat` allows noise. Alone, they have a radius of zero.
+    changes: Changes | None = None
 
     def fitted(self, mask: Any, shape: tuple[int, ...]) -> Threat:
         """The threat for inputs of this shape. With no radii, it allows any change."""
+        if self.changes is not None:
+            self.changes.check(shape)
         threat = with_mask(self.threat, mask, shape)
         if not self.radii:
             return replace(threat, eps=threat.widest(shape))
@@ -42,6 +47,34 @@ class Threats(NamedTuple):
 
 
 def requested_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
+    """The threat that the options name: a norm, everyday changes, or one on top of the other."""
+    if not options.change:
+        return _norm_threat(job, options, norm)
+    if job.table is not None or job.source.rate is not None:
+        kind, radius = (
+            ("a table", "--eps 0.1sd") if job.table is not None else ("sound", "--snr 30")
+        )
+        raise FeintError(
+            f"--change is for pictures, and the data is {kind}; leave it out, and give a limit "
+            f"such as {radius}."
+        )
+    if job.several is not None:
+        raise FeintError("--change takes one input; wrap the model in a function of the picture.")
+    bounds = (0, 1) if options.input_range is None else options.input_range
+    if parsing.is_shaped_range(bounds) or parsing.by_name(bounds) or str(bounds).lower() == "none":
+        raise FeintError(
+            "--change needs the values of black and white; give --range LOW HIGH, and any "
+            "normalisation as --mean and --std or as --normalised."
+        )
+    eps = options.eps if parsing.several(options.eps) else 0
+    threat, radii, _ = _norm_threat(job, replace(options, eps=eps, input_range=bounds), norm)
+    if len(radii) != 1:
+        raise FeintError("--change gives no curve; give one --eps, or none for no noise.")
+    limits: Any = options.change
+    return Threats(threat, radii, Changes.of(limits, threat.bounds, options.fill))
+
+
+def _norm_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
     """Pixels lie between 0 and 1, and sound between -1 and 1. Tables have no range."""
     eps = options.eps
     bounds: Any = options.input_range
@@ -79,7 +112,7 @@ def requested_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
         if bounds is None and not unbounded and (in_levels or len(shape) >= _PICTURE_AXES):
             bounds = (0, 1)
         return Threats(*value_threat(job.source, shape, given, bounds))
-    threat, radii = _plain(given, norm, bounds)
+    threat, radii, _ = _plain(given, norm, bounds)
     return Threats(_unbounded(job, threat) if unbounded else threat, radii)
 
 
@@ -120,7 +153,7 @@ def _for_table(
         return Threats(rules.box(given[0]), [1]) if len(given) == 1 else _curve(rules, given)
     if any(parsing.by_name(one) or _is_own(one) for one in given):
         raise FeintError("Radii by column need --norm linf; give that, or one plain --eps.")
-    threat, radii = _plain(given, norm, bounds)
+    threat, radii, _ = _plain(given, norm, bounds)
     if norm == "l0":
         return Threats(rules.sparse(threat.eps), radii)
     categories = (table.texts | table.levels).keys() | rules.categorical

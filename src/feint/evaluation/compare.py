@@ -11,6 +11,7 @@ from torch import Tensor
 from feint.errors import FeintError
 from feint.evaluation.evidence import Change, Comparison, PixelChange
 from feint.evaluation.paired_test import CHANCE, real_losses
+from feint.evaluation.report import transforms
 from feint.evaluation.result import Result
 from feint.evaluation.storage import load_result
 from feint.options import PathLike
@@ -82,6 +83,11 @@ def paired_counts(indices: Tensor, total: int, before: Tensor, after: Tensor, am
 def compare(old: Result | PathLike, new: Result | PathLike) -> Comparison:
     """The paired change between two audits of the same inputs, as results or as run folders."""
     old, new = load_result(old), load_result(new)
+    if (was := transforms.limits(old)) != (now := transforms.limits(new)):
+        raise FeintError(
+            f"The runs differ in their everyday changes ({was} against {now}), so they cannot "
+            "be paired; repeat one with the other's --change and --fill."
+        )
     if (unfinished := unpaired(old, new, _conditions)) is not None:
         return unfinished
     if old.format != new.format and min(old.search["draws"], new.search["draws"]) > 1:

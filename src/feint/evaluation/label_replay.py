@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from feint.data.shards import Shard
-from feint.evaluation.result import Result
+from feint.evaluation.change_replay import rebuilt
+from feint.evaluation.result import LABEL_PARAMETERS, PARAMETERS, Result
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.report.by_label import LabelOutcomes
 from feint.tasks.multilabel import WrongLabel, only
@@ -48,9 +49,12 @@ def label_problems(
     wrong, tied = judged(torch.arange(len(y)), shard.x)
     shown, refuted = wrong | tied, torch.zeros_like(wrong)
     plain = shard._replace(x=evaluator.tags.plain(shard.x))
-    for at, points in _examples(result, plain, further):
-        x = plain.x[at]
-        inside = threat.contains(x, points, threat.radii(x))[:, None]
+    for label, at, points in _examples(result, plain, further):
+        x, allowed = plain.x[at], torch.ones(len(at), dtype=torch.bool)
+        if result.transforms is not None:
+            own = result.parameter_columns[PARAMETERS if label is None else LABEL_PARAMETERS][rows]
+            x, allowed, _ = rebuilt(result, x, own[at] if label is None else own[at, label], points)
+        inside = (allowed & threat.contains(x, points, threat.radii(x)))[:, None]
         made_wrong, near = judged(at, evaluator.tags.tagged(points, shard.indices[at]))
         shown[at] |= (made_wrong | near) & inside
         refuted[at] |= made_wrong & ~near & inside
@@ -62,6 +66,7 @@ def label_problems(
         "is robust, and an example fools it": stored.robust & refuted,
         "has no consistent outcome": _inconsistent(result, rows, stored),
         "is not proved": _unproved(evaluator, shard, y, stored.proved & ~result.proved[rows, None]),
+        "cannot be proved under everyday changes": stored.proved & (result.transforms is not None),
     }
     for what, flags in checks.items():
         for row, label in flags.nonzero().tolist():
@@ -70,17 +75,18 @@ def label_problems(
 
 def _examples(
     result: Result, shard: Shard, further: Mapping[tuple[int, int], Tensor]
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Rows of the shard, each at most once, and an example for each: all of them, in turn."""
+) -> Iterator[tuple[int | None, Tensor, Tensor]]:
+    """All examples, by label or None for the inputs' own: rows of the shard, and one for each."""
     place = {index: row for row, index in enumerate(shard.indices.tolist())}
     groups: dict[int | None, dict[int, Tensor]] = defaultdict(dict)
     groups[None] = {row: result.examples[at] for at, row in place.items() if at in result.examples}
     for (index, label), point in further.items():
-        if index in place:
+        if index in place and 0 <= label < result.labels.shape[1]:
             groups[label][place[index]] = point
-    for group in groups.values():
+    for key, group in groups.items():
         if fitting := {row: one for row, one in group.items() if one.shape == shard.x.shape[1:]}:
             yield (
+                key,
                 torch.tensor(list(fitting)),
                 torch.stack([p.to(shard.x) for p in fitting.values()]),
             )

@@ -18,6 +18,7 @@ from feint.goals import Losses, straight_through
 from feint.report.by_label import LabelOutcomes
 from feint.search.batch import Batch
 from feint.search.causes import Cause
+from feint.search.changed_state import ChangedState
 from feint.search.scheduler import SearchStats
 from feint.search.state import AttackState
 from feint.search.steps.pgd import Descent, StepPlan
@@ -35,6 +36,8 @@ class LabelSearch:
     goal: WrongLabel
     #: The examples besides the inputs' own, by row and the first label that each makes wrong.
     examples: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    #: Under everyday changes, the parameters (P) of each of those.
+    parameters: dict[tuple[int, int], Tensor] = field(default_factory=dict)
     #: Why a label is unsettled on some rows.
     _doubts: list[tuple[Cause, int, Tensor]] = field(default_factory=list)
 
@@ -70,7 +73,9 @@ class LabelSearch:
 
     def _record(self, label: int, rows: Tensor, part: AttackState) -> None:
         fell, found = part.correct & ~part.alive, self.outcomes
-        self._keep(rows[fell], part.points[fell], part.after[fell])
+        kept = self._keep(rows[fell], part.points[fell], part.after[fell])
+        if isinstance(part, ChangedState):
+            self.parameters |= {key: part.parameters[fell][at].cpu() for at, key in kept.items()}
         # A label within rounding of its threshold may be wrong in another batch. That counts.
         self._keep(rows[~part.correct], part.x[~part.correct], part.outputs[~part.correct])
         found.robust[rows, label], found.proved[rows, label] = part.alive, part.proved
@@ -88,14 +93,18 @@ class LabelSearch:
             doubted[rows] = found.unsettled[rows, label]
             self.state.doubt(cause, doubted)
 
-    def _keep(self, rows: Tensor, points: Tensor, outputs: Tensor) -> None:
-        """Count every label that is wrong at these points, which lie in the threat."""
-        found = self.outcomes
+    def _keep(self, rows: Tensor, points: Tensor, outputs: Tensor) -> dict[int, tuple[int, int]]:
+        """Count every label that is wrong at these points, which lie in the threat.
+
+        Returns, by position among the points, the key of each that is kept as an example.
+        """
+        found, kept = self.outcomes, {}
         new = self.goal.wrong(outputs, self.state.y[rows]) & found.clean[rows] & ~found.fooled[rows]
         found.fooled[rows] |= new
         for at in new.any(1).nonzero()[:, 0].tolist():
-            key = int(rows[at]), int(new[at].nonzero()[0])
+            key = kept[at] = int(rows[at]), int(new[at].nonzero()[0])
             self.examples[key] = points[at].to("cpu", copy=True)
+        return kept
 
     def _descend_together(self) -> None:
         """A short descent on all of an input's open labels at once."""

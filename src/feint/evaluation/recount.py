@@ -48,6 +48,10 @@ def miscounts(folder: Path, report: dict[str, Any], result: Result) -> Iterator[
     whole, beyond = result.proved_radii >= result.threat.eps, result.proved_radii >= result.sizes
     if (result.threat.eps and not whole.equal(result.proved)) or result.proved_radii[beyond].any():
         yield "an input's proved radius does not fit its outcome"
+    if result.transforms is not None and result.counts.proved.any():
+        yield "something counts as proved, and no proof covers everyday changes"
+    if report["key"]["threat"][3:] != ([report["change"]] if result.transforms else []):
+        yield "the run began with other changes"
     if result.tampering and report["tampering"]["scan"]["verdict"] != result.tampering.scan.verdict:
         yield "the scan's verdict in report.json"
     asked: dict[str, Any] = {"fail_under": result.fail_under, "format": result.format}

@@ -16,10 +16,11 @@ from feint.data.shards import Shard, as_inputs, as_tensor
 from feint.engine.pixels import PixelRuntime
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError, explained
+from feint.evaluation.change_replay import rebuilt
 from feint.evaluation.changes import Edits
 from feint.evaluation.evidence import Verification
 from feint.evaluation.label_replay import label_problems
-from feint.evaluation.result import Result
+from feint.evaluation.result import PARAMETERS, Result
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.randomness import derive, seeded
 from feint.runs import fingerprints
@@ -41,6 +42,8 @@ class Replay:
     #: For a random model, of `VOTES` fresh calls: how many get each input right, and how many
     #: each example or file fools.
     hits: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    #: The examples that differ from their rebuilt pictures by a step that rounding can cause.
+    stepped: int = 0
 
     @property
     def by_chance(self) -> bool:
@@ -72,7 +75,15 @@ class Replay:
             for kind in ("example", "file"):
                 examples += _unlikely_successes(kind, self.hits[kind], int(result.clean.sum()))
         found.add(f"The model's answers to {len(result):,} inputs {same}", clean)
-        found.add(f"All {len(result.examples):,} examples lie in the threat and {fool}", examples)
+        lie = "lie in the threat"
+        if result.transforms is not None:
+            lie = "follow from parameters within the limits"
+        found.add(f"All {len(result.examples):,} examples {lie} and {fool}", examples)
+        if self.stepped:
+            found.unchecked.append(
+                f"A few pixels of {self.stepped:,} examples, which differ from the pictures made "
+                "here. JPEG and shot noise can make that of another machine's rounding."
+            )
         if result.changes is not None:
             renamed = ["the names differ"] * (result.changes.header != evaluator.header)
             found.add(
@@ -165,8 +176,13 @@ class Replay:
         if not these:
             return
         points, x, y = torch.stack([stored[row].to(x) for row in these]), x[these], y[these]
+        allowed = torch.ones(len(x), dtype=torch.bool, device=x.device)
+        if result.transforms is not None:
+            parameters = result.parameter_columns[PARAMETERS][rows][these]
+            x, allowed, stepped = rebuilt(result, x, parameters, points, in_file=not exact)
+            self.stepped += int(stepped.sum()) * exact
         # A file's levels are exact, and their nearest floats are not.
-        good = threat.contains(x, points, threat.radii(x) * (1 if exact else 1 + 1e-4))
+        good = allowed & threat.contains(x, points, threat.radii(x) * (1 if exact else 1 + 1e-4))
         if exact:
             sizes = result.sizes[rows][these].to(x.device)
             good &= threat.measured(x, points) <= sizes * (1 + 1e-9)

@@ -12,6 +12,7 @@ from feint import parsing
 from feint.data.shards import Shard, sample, shards
 from feint.errors import FeintError
 from feint.evaluation import several_inputs, strategies
+from feint.evaluation.change_search import ChangeSearch
 from feint.evaluation.changes import Header
 from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.evaluation.task_setup import with_task_found
@@ -51,8 +52,7 @@ class Request:
         return cls(*(group.of(given) for group in get_type_hints(cls).values()))
 
     def __post_init__(self) -> None:
-        if self.threat.change:
-            raise FeintError("An audit cannot search --change yet; give --eps.")
+        self._check_change()
         make_goal(self.goal.target is not None, self.goal.top_k, self.goal.tolerance)
         schedule.effort(self.search.effort)
         if self.method is None and self.method_options:
@@ -65,10 +65,38 @@ class Request:
                 "and any method."
             )
         has_radius = parsing.several(self.threat.eps) or self.threat.snr is not None
-        if self.report.fail_under is not None and not has_radius:
-            raise FeintError("--fail-under needs a radius to judge at; give --eps.")
+        if self.report.fail_under is not None and not (has_radius or self.threat.change):
+            raise FeintError("--fail-under needs a radius to judge at; give --eps, or --change.")
         if self.report.png and self.output.out is None and self.search.method is None:
             raise FeintError("--png needs a folder to save to; give --out.")
+
+    def _check_change(self) -> None:
+        """Refuse the options that everyday changes cannot be searched with."""
+        threat, search = self.threat, self.search
+        if not threat.change:
+            if threat.fill is not None:
+                raise FeintError("--fill needs a change that moves pictures, such as rotate=10.")
+            return
+        refusals = {
+            "--prove covers no --change; leave it out, or prove the noise alone with --eps.": (
+                search.prove
+            ),
+            "The named methods craft noise, and take no --change; run feint audit without one.": (
+                search.method is not None
+            ),
+            "--change is searched through the model's answers alone, so an outsider can do the "
+            "same; leave out --knowledge.": search.knowledge != "white",
+            "--change alters the whole picture; leave out --mask, or give it with --eps alone.": (
+                threat.mask is not None
+            ),
+            "--change is for pictures, and --snr for sound; give one.": threat.snr is not None,
+            "--norm measures noise on top of --change; give --eps too, or leave it out.": (
+                threat.norm is not None and not parsing.several(threat.eps)
+            ),
+        }
+        for sentence, applies in refusals.items():
+            if applies:
+                raise FeintError(sentence)
 
     @property
     def method_options(self) -> dict[str, Any]:
@@ -147,6 +175,11 @@ class Request:
         elif method := self._method(self.goal.target is not None or task.several_labels):
             search = strategies.named(method, self.method_options, threats.radii, fast, singly)
             search.alone = self.search.knowledge == "white"
+        if threats.changes is not None:
+            task.check_changes(threats.changes)
+            search = ChangeSearch(
+                threats.changes, seed, effort, threats.radii, search, task.locates
+            )
         if inputs.several is None:
             task.choose_inputs(model, threats.threat.bounds)
         rows = sample(task.source, limit, seed)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from feint.search.causes import UNSETTLED_SHARE
 from feint.stealth.result import Tampering
 from feint.tasks import Task, task_named
 from feint.tasks.task import Counts
+from feint.threats import transforms as everyday
 from feint.threats.threat import Threat
 
 #: The fields of a result that have a row for each input.
@@ -36,6 +38,13 @@ COLUMNS = (
 )
 #: Begins the name of each of a task's own columns, where they are kept among those.
 TASK_COLUMN = "task."
+#: The columns of a run with everyday changes: the parameters of each input's example (inputs × P),
+#: and for a multi-label model those of each label's further example (inputs × labels × P).
+PARAMETERS, LABEL_PARAMETERS = "parameters", "label_parameters"
+
+
+def parameter_columns_in(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: columns[name] for name in (PARAMETERS, LABEL_PARAMETERS) if name in columns}
 
 
 def task_columns_in(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -59,7 +68,7 @@ class Exhibit(NamedTuple):
 class Result(Reportable):
     """The outcome for each audited input, in the order of the data, and what follows from it."""
 
-    #: At the largest radius, if there are several.
+    #: At the largest radius, if there are several. With `transforms`, it is the noise on top.
     threat: Threat
     #: The `task`, the goal as `text`, and its settings.
     goal: GoalRecord
@@ -87,6 +96,7 @@ class Result(Reportable):
     #: Whether the goal leaves the input alone, because it is of the target class already.
     exempt: Tensor
     #: The size of each example: 0 for an input that is wrong as it is, and infinite if none.
+    #: With `transforms`, it is the size of the noise on top of the changed picture.
     sizes: Tensor
     #: The largest of the audit's radii at which the input is proved robust; 0 if there is none.
     proved_radii: Tensor
@@ -125,6 +135,9 @@ class Result(Reportable):
     texts: Sequence[tuple[str, str]] = ()
     #: For a table, the values that each example changes.
     changes: Changes | None = None
+    #: The everyday changes that were allowed, if any were; and what `parameters` is read from.
+    transforms: everyday.Changes | None = None
+    parameter_columns: Mapping[str, Tensor] = field(default_factory=dict)
     #: What the task keeps for each input besides, by name: each is inputs × ....
     task_columns: Mapping[str, Tensor] = field(default_factory=dict)
     #: Of the model's `weights`, `code` and `probe` and of the `data`, if the run has a folder.
@@ -164,6 +177,25 @@ class Result(Reportable):
     def settled(self) -> Tensor:
         """Whether the input is proved robust, or has withstood the search."""
         return self.robust & ~self.unsettled
+
+    @cached_property
+    def parameters(self) -> dict[int, dict[str, float]]:
+        """From position in the data to how its example's picture was changed, by name.
+
+        Such as `{"rotate": 7.5}`. It is empty for an audit without everyday changes.
+        """
+        if self.transforms is None:
+            return {}
+        indices, rows = self.indices[self.fooled], self.parameter_columns[PARAMETERS][self.fooled]
+        named = (dict(zip(self.transforms.names, row, strict=True)) for row in rows.tolist())
+        return dict(zip(indices.tolist(), named, strict=True))
+
+    def parameters_of(self, indices: Tensor) -> dict[str, Tensor]:
+        """By name, the parameters of the examples at these positions in the data."""
+        if self.transforms is None:
+            return {}
+        rows = self.parameter_columns[PARAMETERS][torch.searchsorted(self.indices, indices)]
+        return dict(zip(self.transforms.names, rows.T, strict=True))
 
     @property
     def by_label(self) -> LabelOutcomes:
@@ -231,6 +263,8 @@ class Result(Reportable):
 
     def proved_at(self, radius: float) -> Tensor:
         """Whether each input is proved robust at this radius."""
+        if self.transforms is not None:
+            return self.proved
         return self.proved_radii >= radius if radius else self.clean & (self.sizes > 0)
 
     @property
@@ -242,7 +276,7 @@ class Result(Reportable):
     def median_size(self) -> float | None:
         """The size of change that fools half of the correct inputs, if that many were fooled."""
         median = float(self.sizes[self.clean & ~self.exempt].median())
-        return median if math.isfinite(median) else None
+        return median if math.isfinite(median) and self.transforms is None else None
 
     @property
     def missed(self) -> bool:

@@ -80,8 +80,7 @@ def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
                 from feint.evaluation.workers import workers_for
 
                 workers = stack.enter_context(workers_for(evaluator, model, request.load, search))
-        examples = None if warm is None else warm.examples
-        loop = ShardLoop(evaluator, checkpoint, workers, examples, request.output.progress)
+        loop = ShardLoop(evaluator, checkpoint, workers, warm, request.output.progress)
         with discarding(folder, BadDataError):
             tampering = _search(loop, read_for(folder, stream), "tampering" not in search.skip)
         ignore_interrupts(last)
@@ -145,16 +144,23 @@ def _key(
     digest, objects = fingerprints.digest, repr(task.source.objects)
     surrogates = search.surrogates() if isinstance(search, SingleMethod) else []
     tensors = list(threat_tensors(threat).values())
+    changes = [evaluator.change_search.changes.record()] if evaluator.change_search else []
+    earlier = warm and digest([warm.indices, warm.sizes, *warm.parameter_columns.values()])
     return {
         **fingerprints.of_model(inputs.loaded),
         "data": [evaluator.total, fingerprints.of_shard(evaluator.first), digest([objects])],
-        "threat": [threat_record(threat), search.radii, bool(tensors) and digest(tensors)],
+        "threat": [
+            threat_record(threat),
+            search.radii,
+            bool(tensors) and digest(tensors),
+            *changes,
+        ],
         "goal": digest([json.dumps([task.record(), task.names and list(task.names)])]),
         **{name: settings[name] for name in ("command", "knowledge", "method", "loading")},
         **request.stored(),
         "probe": evaluator.probe(),
         "surrogate": [fingerprints.of_model(one) for one in surrogates],
-        "warm start": None if warm is None else digest([warm.indices, warm.sizes]),
+        "warm start": earlier,
         "files": request.saves_singly(inputs),
         "version": __version__,
         "format": FORMAT,

@@ -19,10 +19,11 @@ from feint.data.source import Indices, Source
 from feint.engine.journal import Journal
 from feint.errors import BadDataError, FeintError
 from feint.evaluation.accumulator import ShardResult, shard_result
+from feint.evaluation.change_search import ChangeSearch
 from feint.evaluation.changes import Edits, Header
 from feint.evaluation.label_search import LabelSearch
 from feint.evaluation.missing_values import completed, require_taken
-from feint.evaluation.result import TASK_COLUMN
+from feint.evaluation.result import LABEL_PARAMETERS, PARAMETERS, TASK_COLUMN
 from feint.evaluation.sanity import near_chance
 from feint.evaluation.strategies import FullSearch, Search
 from feint.evaluation.task_setup import PROBED, probe_outputs
@@ -33,6 +34,7 @@ from feint.models.several_inputs import RowTags, Tags
 from feint.models.trees import Unreadable
 from feint.randomness import derive, seeded
 from feint.runs.example_files import Format
+from feint.search.changed_state import ChangedState
 from feint.search.closed_form import ClosedForm
 from feint.search.diagnosis import closed_form, look
 from feint.search.exact_trees import ExactTrees
@@ -52,8 +54,8 @@ T = TypeVar("T")
 _TAMPERING_INPUTS = 2000
 #: Another machine may round its way into a larger tree, so a proof is checked with more work.
 _CHECKING = 4
-#: Rows of a shard, and a point to try first for each.
-WarmPoints = tuple[Tensor, Tensor]
+#: Rows of a shard, a point to try first for each, and by name the parameters of any changes.
+WarmPoints = tuple[Tensor, Tensor, dict[str, Tensor]]
 
 
 @dataclass
@@ -110,6 +112,11 @@ class ShardEvaluator:
     def trees(self) -> ExactTrees | None:
         """What decides a tree ensemble, once the search is prepared."""
         return self.search.trees if isinstance(self.search, FullSearch) else None
+
+    @property
+    def change_search(self) -> ChangeSearch | None:
+        """The search, if it is one over everyday changes."""
+        return self.search if isinstance(self.search, ChangeSearch) else None
 
     def shards(self) -> Iterator[Shard]:
         plain = shards(self.source, self.rows, self.threat.bounds, self.model.input_dtype)
@@ -208,7 +215,8 @@ class ShardEvaluator:
             require_taken(self.runtime, self.source, shard)
             shard, truth = self.task.ground_truth(self.runtime, shard)
             given = shard.x.to(device), truth.to(device), derive(self.seed, 2, number), on_batch
-            state = AttackState(self.runtime, self.threat, *given)
+            begin = self.change_search.state if self.change_search else AttackState
+            state = begin(self.runtime, self.threat, *given)
             if state.undefined.any():
                 at = int(shard.indices[state.undefined.cpu()][0])
                 raise BadDataError(
@@ -224,7 +232,7 @@ class ShardEvaluator:
                     if self.search.noisy:
                         state.try_noise()
                     if warm is not None:
-                        state.try_points(warm[0].to(device), warm[1].to(device), "warm start")
+                        state.try_earlier(warm[0].to(device), warm[1].to(device), warm[2])
                     searched = self.search(state, calibration)
                     if self.proof_work and not self.trees:
                         radii = searched.radii or [self.threat.eps]
@@ -243,6 +251,8 @@ class ShardEvaluator:
             found = shard_result(shard, state, findings, self.saving, white, self.tags.plain)
             own = vars(labels.outcomes) if labels else self.task.columns(state)
             found.columns |= {TASK_COLUMN + name: column.cpu() for name, column in own.items()}
+            if isinstance(state, ChangedState):
+                found.columns |= self._parameters(state, labels)
             for (row, label), point in labels.examples.items() if labels else ():
                 found.label_examples[int(shard.indices[row]), label] = self.tags.plain(point)
         if self.header is not None:
@@ -254,6 +264,16 @@ class ShardEvaluator:
         found.cost = Cost(cost.forward - before.forward, cost.backward - before.backward, seconds)
         found.setup_fault = setup_fault
         return found
+
+    def _parameters(self, state: ChangedState, labels: LabelSearch | None) -> dict[str, Tensor]:
+        """The columns that say how the examples' pictures were changed."""
+        columns = {PARAMETERS: state.parameters.cpu()}
+        if self.task.several_labels:
+            each = state.changes.identity.repeat(*state.y.shape, 1)
+            for place, parameters in labels.parameters.items() if labels else ():
+                each[place] = parameters
+            columns[LABEL_PARAMETERS] = each
+        return columns
 
     def _search_labels(self, state: AttackState, calibration: SearchStats) -> LabelSearch | None:
         """For a multi-label model and a given radius, search each label by itself."""

@@ -18,7 +18,7 @@ from feint.evaluation.changes import Changes, Edits
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.dispatch import shard_results
 from feint.evaluation.report.record_types import SearchRecord, Settings
-from feint.evaluation.result import COLUMNS, Result, task_columns_in
+from feint.evaluation.result import COLUMNS, Result, parameter_columns_in, task_columns_in
 from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import ShardEvaluator, WarmPoints
 from feint.models.model import Cost
@@ -45,8 +45,8 @@ class ShardLoop:
     evaluator: ShardEvaluator
     checkpoint: Checkpoint | None = None
     workers: Workers | None = None
-    #: Examples to try first, by position in the data.
-    warm: Mapping[int, Tensor] | None = None
+    #: An earlier run, whose examples are tried first.
+    warm: Result | None = None
     progress: Callable[[Progress], None] | None = None
     accumulator: Accumulator = field(default_factory=Accumulator)
     #: One for each finished shard. The first is the calibration shard's.
@@ -103,15 +103,16 @@ class ShardLoop:
             yield digest, found
 
     def _warm_points(self, shard: Shard) -> WarmPoints | None:
-        old = self.warm or {}
+        old = {} if self.warm is None else self.warm.examples
         found = {row: old[at] for row, at in enumerate(shard.indices.tolist()) if at in old}
         tags = self.evaluator.tags
         if any(point.shape != tags.plain(shard.x[0]).shape for point in found.values()):
             raise FeintError("--warm-start has examples of another shape; give a run on this data.")
-        if not found:
+        if self.warm is None or not found:
             return None
         rows = torch.tensor(list(found))
-        return rows, tags.tagged(torch.stack(list(found.values())), shard.indices[rows])
+        points = tags.tagged(torch.stack(list(found.values())), shard.indices[rows])
+        return rows, points, self.warm.parameters_of(shard.indices[rows])
 
     def _progress_callback(self, shard: Shard) -> Callable[[AttackState], None]:
         cost, inputs = self.evaluator.model.cost, self.accumulator.inputs
@@ -197,6 +198,8 @@ class ShardLoop:
             if columns["proved"][~columns["exempt"]].any()
             else self._obstacle(),
         }
+        if changing := evaluator.change_search:
+            search["fineness"] = changing.fineness(evaluator.first.x.shape[1:], task.goal.graded)
         # Near chance, whatever was measured was not the model that was meant.
         labels, predictions = columns["labels"], columns["predictions"]
         fault = self.setup_fault or evaluator.near_chance(labels, predictions)
@@ -212,6 +215,8 @@ class ShardLoop:
             task.goal_record(),
             **{name: columns[name] for name in COLUMNS},
             task_columns=task_columns_in(columns),
+            transforms=changing.changes if changing else None,
+            parameter_columns=parameter_columns_in(columns),
             settings=cast(Settings, {**settings, "noise": evaluator.search.noisy}),
             search=search,
             doubts=[fault] if fault else doubts,

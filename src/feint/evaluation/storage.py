@@ -15,7 +15,15 @@ from feint import limits
 from feint.errors import FeintError, explained
 from feint.evaluation.changes import Changes, Edits, Header
 from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1, TamperingRecord
-from feint.evaluation.result import COLUMNS, TASK_COLUMN, Result, task_columns_in
+from feint.evaluation.result import (
+    COLUMNS,
+    LABEL_PARAMETERS,
+    PARAMETERS,
+    TASK_COLUMN,
+    Result,
+    parameter_columns_in,
+    task_columns_in,
+)
 from feint.report.envelope import Envelope
 from feint.runs.examples import StoredExamples, own_file
 from feint.runs.folder import FORMATS, newer_format
@@ -24,6 +32,7 @@ from feint.runs.threats import threat_from, threat_tensors
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import Alarm, Difference, Exposure, Scan, Tampering
 from feint.tasks import TASKS
+from feint.threats import transforms as everyday
 from feint.threats.threat import Threat
 
 TABLE = "inputs.safetensors"
@@ -52,6 +61,7 @@ def table_of(result: Result) -> bytes:
     }
     tensors = {name: getattr(result, name) for name in COLUMNS}
     tensors |= {TASK_COLUMN + name: column for name, column in result.task_columns.items()}
+    tensors |= result.parameter_columns
     if result.changes is not None:
         names["header"] = as_data(result.changes.header)
         tensors |= dict(zip(_EDITS, result.changes.edits, strict=True))
@@ -118,6 +128,8 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
         **{name: report[name] for name in ("goal", "settings", "search", "format")},
         threat=threat,
         task_columns=task_columns,
+        transforms=_transforms(report.get("change"), tensors, TASKS[task].several_labels),
+        parameter_columns=parameter_columns_in(tensors),
         changes=_changes(names, tensors, threat),
         examples=examples,
         saved=examples.singles,
@@ -138,6 +150,20 @@ def _changes(names: dict[str, Any], tensors: dict[str, Any], threat: Threat) -> 
     changes = Changes(parse(Header, names["header"], "header"), threat.discrete.groups, edits)
     if not changes.fit(tensors["indices"]):
         raise ValueError("the changes that it lists do not fit its inputs")
+    return changes
+
+
+def _transforms(record: Any, tensors: dict[str, Any], by_label: bool) -> everyday.Changes | None:
+    """The run's everyday changes, if its parameters fit them."""
+    shapes = {name: (one.shape, one.dtype) for name, one in parameter_columns_in(tensors).items()}
+    changes = None if record is None else everyday.Changes.of(**record)
+    wanted: dict[str, object] = {}
+    if changes is not None:
+        wanted[PARAMETERS] = (len(tensors["indices"]), len(changes.names)), torch.float64
+        if by_label:
+            wanted[LABEL_PARAMETERS] = (*tensors["labels"].shape, len(changes.names)), torch.float64
+    if shapes != wanted:
+        raise ValueError("its parameters do not fit its changes")
     return changes
 
 

@@ -17,6 +17,7 @@ from feint.data.shards import as_tensor
 from feint.engine.pixels import PixelRuntime
 from feint.engine.runtime import Runtime, quicken, tune
 from feint.errors import FeintError
+from feint.evaluation.change_search import ChangeSearch
 from feint.models.load import LoadedModel, load_model
 from feint.models.trees import Unreadable
 from feint.options import Knowledge
@@ -249,7 +250,7 @@ class PixelSearch:
         return self._descent(state, self.effort)
 
 
-Search = FullSearch | SingleMethod | AdamSearch | PixelSearch
+Search = FullSearch | SingleMethod | AdamSearch | PixelSearch | ChangeSearch
 
 
 def method_name(given: str) -> str:

@@ -74,7 +74,7 @@ def _verify_audit(
         return
     with explained(f"The run in {folder} is damaged", "restore it"):
         request = Request.of(replayed(report["key"] | result.settings, given) | _goal(result))
-        threats = Threats(result.threat, [*result.radii[:-1], result.threat.eps])
+        threats = Threats(result.threat, [*result.radii[:-1], result.threat.eps], result.transforms)
         found.add("The counts follow from the inputs", miscounts(folder, report, result))
         found.summary, skipped = states.summary(result), "tampering" in report["key"]["skip"]
         if result.format == 1:

@@ -61,10 +61,11 @@ def on_grid(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The fooled `inputs` that have an example on the grid, those examples, and their outputs."""
     runtime, goal = state.runtime, state.runtime.goal
-    points, outputs, left = state.points.clone(), state.after.clone(), inputs
+    x, found = state.for_file(grid)
+    points, outputs, left = found.clone(), state.after.clone(), inputs
 
     def batch_of(part: Tensor) -> _OnGrid:
-        batch = _OnGrid(state.threat, state.x[part], state.y[part], state.radii[part])
+        batch = _OnGrid(state.threat, x[part], state.y[part], state.radii[part])
         batch.grid = grid
         return batch
 
@@ -77,16 +78,16 @@ def on_grid(
 
     def deeper(part: Tensor) -> Tensor:
         batch = batch_of(part)
-        batch.free = state.points[part]
+        batch.free = found[part]
         batch.points = batch.rounded(batch.free)[0]
         batch.targets = runtime.fast.margins(batch.free, batch.y).argmin(1)
         return _DESCENT(runtime.fast, batch).points
 
-    for stretch, readiness in LADDER:
+    for stretch, readiness in LADDER if state.threat.eps else LADDER[:1]:
         if len(left):
-            stretched = state.x[left].lerp(state.points[left], stretch)
+            stretched = x[left].lerp(found[left], stretch)
             left = attempt(batch_of(left).project(stretched), readiness)
-    if descend and len(left):
+    if descend and state.threat.eps and len(left):
         left = attempt(runtime.batches.map(left, deeper), 0.5)
     done = inputs[~torch.isin(inputs, left)]
     return done, points[done], outputs[done]

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from feint.data.grid import Grid
 from feint.engine.runtime import Runtime
 from feint.search.batch import Batch, Method, Start
 from feint.search.causes import Cause
@@ -52,6 +53,8 @@ class AttackState:
         self.noisy = self.correct.clone()
         #: Each input's best point: a confirmed example once the input is fooled.
         self.points = x.clone()
+        #: What each point is measured from.
+        self.origins = x
         self.predictions = goal.answers(outputs, y)
         #: The model's outputs at each fooled input's example.
         self.after = outputs.clone()
@@ -91,7 +94,7 @@ class AttackState:
 
     def sizes(self) -> Tensor:
         """The size of each input's example: infinite if it has none, and 0 if it is wrong."""
-        sizes = self.threat.measured(self.x, self.points)
+        sizes = self.threat.measured(self.origins, self.points)
         return sizes.masked_fill(self.alive, torch.inf).masked_fill(~self.correct, 0)
 
     def sample_positions(self, among: int, count: int) -> Tensor:
@@ -236,6 +239,17 @@ class AttackState:
         self.confirm(inputs, name)
         self.points[inputs[self.alive[inputs]]] = before[self.alive[inputs]]
 
+    def try_earlier(self, inputs: Tensor, points: Tensor, parameters: Mapping[str, Tensor]) -> None:
+        """Try an earlier run's examples. Their `parameters` matter only where pictures change."""
+        self.try_points(inputs, points, "warm start")
+
+    def for_file(self, grid: Grid) -> tuple[Tensor, Tensor]:
+        """The origins and the points, from which examples are rounded to a file's levels."""
+        return self.origins, self.points
+
+    def next_seed(self) -> int:
+        return int(torch.randint(2**62, (), generator=self.generator, device=self.x.device))
+
     def search_from(self, inputs: Tensor, points: Tensor, method: Method) -> None:
         """Try these points, and run a method that starts at the best point from each of them."""
         self.try_points(inputs, points, method.name)
@@ -267,6 +281,5 @@ class AttackState:
         self, inputs: Tensor, radii: Tensor, outcomes: int, y: Tensor | None = None
     ) -> AttackState:
         """A new state for some of the inputs, each with a radius, and perhaps a `y`, of its own."""
-        seed = int(torch.randint(2**62, (), generator=self.generator, device=self.x.device))
-        given = self.threat, self.x[inputs], self.y[inputs] if y is None else y, seed
+        given = self.threat, self.x[inputs], self.y[inputs] if y is None else y, self.next_seed()
         return AttackState(self.runtime, *given, lambda _: self.on_batch(self), radii, outcomes)

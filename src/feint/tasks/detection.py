@@ -171,7 +171,7 @@ class Detection(StructuredTask):
     name = pretrained_head = "detect"
     takes = ("goal", "target", "threshold")
     goals = ("vanish", "relabel")
-    ragged = saves_files = True
+    ragged = saves_files = locates = True
     patch_on = "objects"
     goal: Lost
 

@@ -63,7 +63,7 @@ class Segmentation(StructuredTask):
     name = pretrained_head = "segment"
     takes = ("ignore",)
     unit = "pixels"
-    reads_masks = gate_needs_labels = checks_consistency = True
+    reads_masks = gate_needs_labels = checks_consistency = locates = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

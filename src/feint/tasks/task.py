@@ -23,6 +23,7 @@ from feint.models.calling import has_embedding, probe_model, refuse_token_ids, r
 from feint.models.model import Model
 from feint.options import GoalOptions
 from feint.report.section import Figure, Panel, Section
+from feint.threats.transforms import CHANGES, Changes
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Exhibit, Result
@@ -78,6 +79,8 @@ class Task(ABC):
     several_labels: ClassVar[bool] = False
     #: Whether each picture's label is a mask.
     reads_masks: ClassVar[bool] = False
+    #: Whether its answers say where things are in a picture, as boxes and masks do.
+    locates: ClassVar[bool] = False
     #: What its accuracies count, and `--fail-under` gates.
     unit: ClassVar[Literal["inputs", "pixels"]] = "inputs"
     #: Whether a result's labels and answers are classes, so that it is also reported by class.
@@ -135,6 +138,15 @@ class Task(ABC):
         """Refuse inputs that cannot be changed, or replace `source` if it depends on the model."""
         if has_embedding(model) and (chunk := next(iter(self.source.read(None)), None)):
             refuse_token_ids(model, as_tensor(chunk[0]))
+
+    def check_changes(self, changes: Changes) -> None:
+        """Refuse everyday changes under which the labels would not stay true."""
+        if changes.geometric and self.locates:
+            still = ", ".join(name for name, one in CHANGES.items() if not one.geometric)
+            raise FeintError(
+                f"An audit of --task {self.name} takes only changes that move nothing; choose "
+                f"among {still}, or run feint stress for rotation, shift and scale."
+            )
 
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         """The runtime that calls the model, tried on the `first` shard."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from feint.evaluation.report import transforms
 from feint.report.section import Section
 
 if TYPE_CHECKING:
@@ -25,8 +26,9 @@ _ANSWERED = {
 def section(result: Result) -> Section:
     """The self-checks of the search, such as those for gradient masking."""
     search, table = result.search, [["Check", "Outcome"]]
+    descends = result.task.full_search and not transforms.alone(result)
     for key, claim in _CHECKS.items():
-        if result.task.full_search or key in ("flat", "still_falling"):
+        if descends or key in ("flat", "still_falling"):
             failed = f"no, in {search['checks'][key]:,} of {search['shards']:,} shards"
             outcome = ", ".join(filter(None, (failed, _ANSWERED.get(key))))
             table.append([claim, outcome if search["checks"][key] else "no sign otherwise"])
@@ -36,7 +38,7 @@ def section(result: Result) -> Section:
     fooled_by = ", ".join(f"{name} {count:,}" for name, count in search["fooled_by"].items())
     lines = [
         ("Searched on", search["ran_on"]),
-        ("Gradients", search["gradients"]),
+        ("Gradients", "none are needed" if transforms.alone(result) else search["gradients"]),
         ("Fooled by", fooled_by or "nothing"),
     ]
     verdict = " ".join(result.doubts) or "No check gives a reason to doubt the search."
@@ -53,7 +55,10 @@ def untested(result: Result) -> list[str]:
     """The risks that this audit says nothing about."""
     settings = result.settings
     gaps = {
-        "Larger changes, or other kinds: other norms, patches, rotation, new light.": True,
+        "Larger changes, or other kinds: other norms, patches, rotation, new light.": (
+            result.transforms is None
+        ),
+        **dict.fromkeys(transforms.untested(result), True),
         "Any attack but this one method.": result.one_method,
         "An attacker who has the model's weights.": settings["knowledge"] != "white",
         "Wrong answers other than the target.": result.goal.get("target") is not None,

@@ -53,6 +53,7 @@ def record(result: Result) -> dict[str, Any]:
         fooled=int(result.fooled.sum()),
         unfinished=int(result.unfinished.sum()),
         threat=threat_record(result.threat),
+        change=UNSET if result.transforms is None else result.transforms.record(),
         curve=[_point(result, radius) for radius in result.radii],
         tampering=checked
         and TamperingRecord(scan_record(checked.scan), checked.exposure.as_record(), checked.cost),
@@ -83,7 +84,14 @@ def table(result: Result) -> str:
     """The content of `inputs.csv`: each input's outcome. Format 1 has no `state`."""
     headings = ["index", "file", "label", "class", "prediction", "outcome"]
     headings += ["fooled_into", "size", "saved_as", *["state"] * (result.format > 1)]
-    return csv_text(headings, (row[: len(headings)] for row in _outcomes(result)))
+    rows = (row[: len(headings)] for row in _outcomes(result))
+    if result.transforms is None:
+        return csv_text(headings, rows)
+    names, found = result.transforms.names, result.parameters
+    more = (
+        [found[at][name] if at in found else "" for name in names] for at in result.indices.tolist()
+    )
+    return csv_text([*headings, *names], (a + b for a, b in zip(rows, more, strict=True)))
 
 
 def _outcomes(result: Result) -> Iterator[list[object]]:

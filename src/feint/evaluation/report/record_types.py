@@ -62,7 +62,8 @@ class SearchRecord(TypedDict):
 
     `checks` counts the shards that failed each self-check, and `unsettled_by` the inputs that are
     unsettled at any radius, by cause. `blind` lists operators that gradients alone do not follow.
-    A far longer search may break up to `remaining` of the robust inputs.
+    A far longer search may break up to `remaining` of the robust inputs. `fineness` says how
+    closely any everyday changes were searched.
     """
 
     ran_on: str
@@ -78,6 +79,7 @@ class SearchRecord(TypedDict):
     unsettled_by: NotRequired[dict[str, int]]
     no_gradients_because: NotRequired[str | None]
     no_proofs_because: NotRequired[str | None]
+    fineness: NotRequired[str]
 
 
 class Probe(TypedDict):
@@ -178,13 +180,17 @@ class AuditRecordFormat1(Struct, kw_only=True):
 
 
 class AuditRecord(AuditRecordFormat1, kw_only=True):
-    """An audit or an attack. `proved`, `withstood` and `unsettled` add up to `robust.correct`."""
+    """An audit or an attack. `proved`, `withstood` and `unsettled` add up to `robust.correct`.
+
+    With everyday changes, `change` has their limits, and `threat` is the noise on top of them.
+    """
 
     proved: Count
     withstood: Count
     unsettled: Count
     interrupted: bool
     constant: bool
+    change: dict[str, Any] | UnsetType = UNSET
     labels: list[LabelCounts] | UnsetType = UNSET
     pixels: PixelTotals | UnsetType = UNSET
     ranking: list[ColumnCounts] | UnsetType = UNSET

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from feint.evaluation.report import transforms
 from feint.report.words import percent
 from feint.runs.threats import threat_record
 
@@ -129,6 +130,7 @@ def summary(result: Result) -> str:
         *(f"{name}: {count}" for name, count in counts(result).items()),
         "no threshold" if result.fail_under is None else f"required: {result.fail_under:g}%",
         f"threat: {threat['kind']} {threat['eps']:.6g}",
+        *transforms.summary(result),
         alarms,
         *["proofs only"] * result.proving,
     ]

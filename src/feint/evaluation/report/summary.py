@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from feint.data.several_inputs import separate
-from feint.evaluation.report import changes, checks, classes, curve, states
+from feint.evaluation.report import changes, checks, classes, curve, states, transforms
 from feint.report.section import Card, Figure, Panel, Section
 from feint.report.words import percent, share
 from feint.stealth import report as tampering
@@ -96,6 +96,7 @@ def panels(
 def _card(result: Result, exhibit: Exhibit) -> Card:
     threat, row = result.threat, exhibit.row
     size = threat.size_text(float(threat.measured(exhibit.original[None], exhibit.example[None])))
+    label = f"size {size}" if result.transforms is None else transforms.caption(result, row)
     title = result.files[row] if result.files else f"Input {int(result.indices[row])}"
     bounds, layout = threat.bounds, result.settings["loading"].get("inputs")
     if layout and len(layout["free"]) > 1:
@@ -107,7 +108,7 @@ def _card(result: Result, exhibit: Exhibit) -> Card:
     own = result.task.panels(result, exhibit)
     before, after, *more = own or panels(result.class_name, exhibit, bounds)
     change = change[: len(before.values)]  # the channels that are shown
-    between = Panel(change, -largest, largest, "Change", f"size {size}")
+    between = Panel(change, -largest, largest, "Change", label)
     return title, [one._replace(rate=result.rate) for one in (before, between, after, *more)]
 
 
@@ -122,6 +123,12 @@ def _largest_input(exhibit: Exhibit, shapes: dict[str, list[int]]) -> tuple[Exhi
         else:
             words.append(f"{name} moved by up to {float((after - before).abs().max()):.4g}")
     return exhibit._replace(original=original, example=example), "; ".join(words)
+
+
+def _threat(result: Result) -> list[tuple[str, str]]:
+    if result.transforms is not None:
+        return transforms.lines(result)
+    return [("Threat", result.threat.describe() if result.radii_given else "no limit on a change")]
 
 
 def _inputs(result: Result) -> list[tuple[str, str]]:
@@ -157,7 +164,8 @@ def _figures(result: Result) -> list[Figure]:
         size = "not settled" if result.cut_short else "none" if median is None else text(median)
         return [*figures, ("Median smallest change", size, f"in {result.threat.name}")]
     if result.settings["noise"]:
-        figures.append(("Under random noise", *share(result.noisy)))
+        chance = "random noise" if result.transforms is None else "a random change"
+        figures.append((f"Under {chance}", *share(result.noisy)))
     name = "Robust accuracy" if result.labelled else "Stability"
     if result.one_method:
         name = f"{'Accuracy' if result.labelled else name} under attack"
@@ -199,7 +207,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
         lines=[
             *states.lines(result),
             *changes.lines(result),
-            ("Threat", result.threat.describe() if result.radii_given else "no limit on a change"),
+            *_threat(result),
             *_inputs(result),
             ("Goal", _goal(result)),
             ("Attacker", _attacker(result)),
@@ -238,7 +246,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
         parts += [*changes.sections(result), *[gallery] * bool(shown)]
         parts += [checks.section(result)] * (settings["method"] is None)
     main.lines += states.random_model(result)
-    if result.search["gradients"] != "the model's own":
+    if result.search["gradients"] != "the model's own" and not transforms.alone(result):
         main.lines.append(("Gradients", result.search["gradients"]))
     if obstacle := result.search.get("no_gradients_because"):
         main.lines.append(("Not rebuilt", obstacle))

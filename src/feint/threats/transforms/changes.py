@@ -129,6 +129,15 @@ class Changes(ThreatModel):
         """Whether it has a pattern, of noise or fog, which `keys` fix."""
         return any(part.change.random for part in self._parts)
 
+    @property
+    def stepped(self) -> bool:
+        """Whether another machine's rounding may turn into a visible step in some pixels.
+
+        Shot noise rounds to whole photons, and JPEG rounds whatever an earlier change gives it.
+        """
+        names = [name for name, _ in self.limits]
+        return "shot" in names or "jpeg" in names[1:]
+
     def finest(self, shape: Sequence[int]) -> Tensor:
         """For each parameter (P), the smallest step that is worth trying on such pictures."""
         steps = [s for change, limit, _ in self._parts for s in change.finest(limit, *shape[-2:])]
