@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from feint.threats.transforms.change import FINEST_MOVE, Appearance, Parameter, Setting
+from feint.threats.transforms.change import FINEST_MOVE, Appearance, Parameter, Setting, tidied
 
 #: The least radius in pixels with which to compute, since a disc of none has no weight.
 _LEAST_RADIUS = 1e-3
@@ -47,7 +47,7 @@ def _filtered(x: Tensor, kernels: Tensor) -> Tensor:
     """Each picture blurred with its own kernel (batch × h × w), mirrored at the borders."""
     from kornia.filters import filter2d
 
-    return filter2d(x, kernels / kernels.sum((1, 2), keepdim=True), "reflect").clamp_(0, 1)
+    return tidied(filter2d(x, kernels / kernels.sum((1, 2), keepdim=True), "reflect"))
 
 
 class Defocus(Appearance):
@@ -75,7 +75,7 @@ class Motion(Appearance):
 
     name, title, unit = "motion", "Motion blur", "pixels"
     aliases = ("shake",)
-    wording = "motion blur over up to {} in any direction"
+    wording = "motion blur over up to {}"
     #: Streaks with the standard deviations of ImageNet-C's, which fade towards one end.
     levels = (6.5, 11.0, 17.0, 24.0, 31.0)
     most = 0.5
@@ -87,7 +87,8 @@ class Motion(Appearance):
         return FINEST_MOVE, math.degrees(FINEST_MOVE / max(1.0, limit / 2))
 
     def at_limit(self, limit: float, draws: Tensor) -> Tensor:
-        return torch.cat([super().at_limit(limit, draws), 180 * draws[:, :1] - 90], 1)
+        """Within 45° of horizontal, as in ImageNet-C."""
+        return torch.cat([super().at_limit(limit, draws), 90 * draws[:, :1] - 45], 1)
 
     def values_text(self, values: Sequence[float]) -> str:
         return f"{super().values_text(values)} at {round(values[1])}°"

@@ -159,3 +159,13 @@ def signs(draws: Tensor) -> Tensor:
 def with_gradient_of(values: Tensor, smooth: Tensor) -> Tensor:
     """Exactly `values`, through which gradients flow as they would through `smooth`."""
     return values.detach() + (smooth - smooth.detach()) if smooth.requires_grad else values
+
+
+def tidied(x: Tensor, low: float = 0.0, high: float = 1.0) -> Tensor:
+    """Values that only rounding took out of their range, back in it. `x` may be overwritten.
+
+    `clamp` alone would cut off the gradient of every black and every white pixel.
+    """
+    if x.requires_grad:
+        return with_gradient_of(x.detach().clamp(low, high), x)
+    return x.clamp_(low, high)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from feint.errors import FeintError, shape_text
+from feint.precision import full_float32
 from feint.threats.threat import Projection, ThreatModel, per_row
 from feint.threats.transforms import geometry
 from feint.threats.transforms.catalogue import CHANGES, find_change
@@ -20,6 +21,7 @@ from feint.threats.transforms.change import (
     Change,
     Parameter,
     Setting,
+    tidied,
     with_gradient_of,
 )
 from feint.threats.transforms.patterns import draws
@@ -27,8 +29,6 @@ from feint.threats.transforms.patterns import draws
 #: A picture has at most this many channels, and at least this many pixels on each side.
 _MOST_CHANNELS = 4
 _LEAST_SIDE = 5
-#: A CPU changes this many values at a time, so that they stay in its cache between the steps.
-_CACHED_VALUES = 2**19
 
 
 class _Part(NamedTuple):
@@ -181,21 +181,18 @@ class Changes(ThreatModel):
             device = None if generator is None else generator.device
             keys = torch.randint(2**62, (len(x),), generator=generator, device=device)
         keys = torch.zeros(len(x), dtype=torch.int64) if keys is None else keys.cpu()
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        wide = x.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
         values = parameters.to(wide.dtype).to(x.device).expand(len(x), -1)
-        rows = max(1, _CACHED_VALUES // x[0].numel()) if x.is_cpu else len(x)
-        with torch.autocast(x.device.type, enabled=False):
-            pieces = zip(wide.split(rows), values.split(rows), keys.split(rows), strict=True)
-            changed = [self._changed(*piece) for piece in pieces]
-        whole = torch.cat(changed) if len(changed) > 1 else changed[0].contiguous()
-        return (whole if x.is_floating_point() else whole.round()).to(x.dtype)
+        with full_float32():
+            changed = self._changed(wide, values, keys)
+        return (changed if x.is_floating_point() else changed.round()).to(x.dtype)
 
     def _changed(self, x: Tensor, values: Tensor, keys: Tensor) -> Tensor:
         (black, white), (shade, padding) = self.bounds, geometry.FILLS[self.fill]
         span = white - black
         if self.geometric:
             x = geometry.warp(x, self._pose(values), black + shade * span, padding)
-            x = x.clamp_(black, white)
+            x = tidied(x, black, white)
         for change, _, columns in self._parts:
             if not isinstance(change, Appearance):
                 continue
@@ -203,8 +200,8 @@ class Changes(ThreatModel):
             if self.bounds == (0, 1):
                 changed = change.apply(x, own, setting)
             else:
-                changed = change.apply(((x - black) / span).clamp_(0, 1), own, setting)
-                changed = (changed * span).add_(black).clamp_(black, white)
+                changed = change.apply(tidied((x - black).div_(span)), own, setting)
+                changed = tidied((changed * span).add_(black), black, white)
             if (idle := own[:, 0] == self._parameters[columns.start].identity).any():
                 changed = with_gradient_of(x.detach().where(per_row(idle, x), changed), changed)
             x = changed

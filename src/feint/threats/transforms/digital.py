@@ -16,6 +16,9 @@ from feint.threats.transforms.change import Appearance, Parameter, Setting, with
 _UNCOMPRESSED = 101
 #: Added to a number of pixels before it is rounded down, so that 60% of 30 is 18 in any precision.
 _SLACK = 1e-3
+#: Added to a grey level before it is rounded down. Averages often lie at exactly half a level, and
+#: must round one way on every device, since JPEG makes much of one level.
+_OVER_HALF = 0.513
 
 
 def _cells(length: int, count: int, device: torch.device) -> Tensor:
@@ -103,7 +106,7 @@ class Jpeg(Appearance):
         return f"JPEG {self.text(min(100, round(values[0])))}"
 
     def apply(self, x: Tensor, values: Tensor, setting: Setting) -> Tensor:
-        pictures = (x.detach() * 255).round_().to(torch.uint8).contiguous().cpu()
+        pictures = (x.detach() * 255).add_(_OVER_HALF).to(torch.uint8).cpu()
         for planes, quality in zip(pictures.numpy(), values[:, 0].tolist(), strict=True):
             _through_jpeg(planes, min(100, round(quality)))
         return with_gradient_of(pictures.to(x.device).to(x.dtype).div_(255), x)

@@ -15,6 +15,7 @@ from feint.threats.transforms.change import (
     Appearance,
     Parameter,
     Setting,
+    tidied,
 )
 from feint.threats.transforms.patterns import normal
 
@@ -26,7 +27,7 @@ _FOG_SEEN = 7 / 8
 #: densities between which it passes from one to the other. Thick fog is rougher in ImageNet-C.
 _FOG_DECAY = 2.0**2, 1.4**2
 _FOG_ROUGHENS = 0.67, 0.73
-#: A value that counts as black, so that a colour's share of it is never 0/0.
+#: The light that black is given, so that a colour's share of it is never 0/0.
 _BLACK = 1e-6
 
 
@@ -61,7 +62,7 @@ class Occlusion(Appearance):
             return (start + side).clamp(0, 1) - start.clamp(0, 1)
 
         across, down = covered(x.shape[3], values[:, 1:2]), covered(x.shape[2], values[:, 2:])
-        return x.lerp(x.new_tensor(setting.shade), down[:, None, :, None] * across[:, None, None])
+        return x.lerp(x.new_full((), setting.shade), down[:, None, :, None] * across[:, None, None])
 
 
 def _plasma(bumps: Tensor, decay: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ class Fog(Appearance):
         # As in ImageNet-C, no part gets brighter than the picture's brightest value.
         top = x.amax((1, 2, 3), keepdim=True).clamp(min=_BLACK)
         veil = density / (density + top * (1 - density))
-        return torch.addcmul(clouds[..., :height, :width] * (veil * top), x, 1 - veil).clamp_(0, 1)
+        return tidied(torch.addcmul(clouds[..., :height, :width] * (veil * top), x, 1 - veil))
 
 
 class _Exposure(Appearance):
@@ -130,9 +131,10 @@ class Brightness(_Exposure):
     levels = (0.1, 0.2, 0.3, 0.4, 0.5)
 
     def apply(self, x: Tensor, values: Tensor, setting: Setting) -> Tensor:
-        lit = x.clamp(min=_BLACK)
+        lit = x + _BLACK
         value = lit.amax(1, keepdim=True)
-        return (lit * ((value + per_row(values, x)).clamp(0, 1) / value)).clamp_(max=1)
+        gain = (value + per_row(values, x)).clamp_(0, 1).div_(value)
+        return tidied(lit * gain if lit.requires_grad else lit.mul_(gain))
 
 
 class Contrast(_Exposure):

@@ -21,8 +21,12 @@ from feint.threats.transforms.patterns import normal
 #: The least standard deviation of shot noise with which to compute, and the least mean count.
 _LEAST_SPREAD = 1e-4
 _LEAST_MEAN = 1e-12
-#: Above this mean, a count of zero is too rare for float32. The exponential is slow far beyond it.
+#: The normal distribution function is the sigmoid of z (a + b z²), to within 0.0002.
+_LOGIT = 1.5976, 0.070566
+#: Above this mean, a count of zero is too rare for float32.
 _NEVER_ZERO = 30.0
+#: A CPU counts photons for this many values at a time, which stay in its cache between the steps.
+_CACHED_VALUES = 2**16
 
 
 class Noise(Appearance):
@@ -42,7 +46,7 @@ class Noise(Appearance):
 
     def apply(self, x: Tensor, values: Tensor, setting: Setting) -> Tensor:
         noise = normal(setting.keys, self.name, x.shape[1:], x)
-        return x.addcmul(noise, per_row(values, x)).clamp_(0, 1)
+        return noise.mul_(per_row(values, x)).add_(x).clamp_(0, 1)
 
 
 def poisson(means: Tensor, z: Tensor) -> Tensor:
@@ -51,13 +55,13 @@ def poisson(means: Tensor, z: Tensor) -> Tensor:
     Zero has its exact chance. Other counts come from the Cornish-Fisher expansion,
     mean + z √mean + (z² + 2) / 6 × (1 − z / (12 √mean)), rounded down.
     """
-    root = means.clamp(min=_LEAST_MEAN).sqrt_()
-    square = (z * z).add_(2)
-    counts = means.addcmul(root, z).add_(square, alpha=1 / 6)
-    counts.addcdiv_(square.mul_(z), root, value=-1 / 72).floor_().clamp_(min=1)
-    none = torch.clamp(means, max=_NEVER_ZERO, out=root).neg_().exp_()
-    twice_quantile = torch.mul(z, -(0.5**0.5), out=square).erfc_()
-    return counts.mul_(twice_quantile.sub_(none, alpha=2).gt_(0))
+    root = means.clamp(min=_LEAST_MEAN).rsqrt_()
+    square = z * z
+    quantile = (square * _LOGIT[1]).add_(_LOGIT[0]).mul_(z).sigmoid_()
+    none = means.clamp(max=_NEVER_ZERO).mul_(-1 / math.log(2)).exp2_()
+    counts = root.mul_(z).mul(means).add_(means)
+    counts.addcmul_(square.add_(2), root.sub_(12), value=-1 / 72)
+    return counts.floor_().clamp_(min=1).mul_(quantile.gt_(none))
 
 
 class Shot(Appearance):
@@ -93,5 +97,10 @@ class Shot(Appearance):
 
     def apply(self, x: Tensor, values: Tensor, setting: Setting) -> Tensor:
         photons = per_row(values.detach(), x).clamp(min=_LEAST_SPREAD) ** -2
-        counts = poisson(x.detach() * photons, normal(setting.keys, self.name, x.shape[1:], x))
-        return with_gradient_of(counts.div_(photons).clamp_(max=1), x)
+        counts = normal(setting.keys, self.name, x.shape[1:], x)
+        rows = max(1, _CACHED_VALUES // x[0].numel()) if x.is_cpu else len(x)
+        for z, light, white in zip(
+            *(t.split(rows) for t in (counts, x.detach(), photons)), strict=True
+        ):
+            torch.div(poisson(light * white, z), white, out=z).clamp_(max=1)
+        return with_gradient_of(counts, x)
