@@ -117,7 +117,8 @@ def beside_grid(subject: Callable[[], tuple[nn.Module, Data]]) -> cases.Outcome:
     fewer = 31 * 5 * 5 * len(x) / (result.cost.forward + result.cost.backward)
     text = (
         f"{int(ours.sum())} robust against {int(left.sum())}; {int((ours & ~left).sum())} that "
-        f"only the grid breaks; {fewer:.1f}× fewer passes; {quicker:.1f}× as quick; {result.verdict}"
+        f"only the grid breaks; {fewer:.1f}× fewer passes; {quicker:.1f}× as quick; "
+        f"{result.verdict}"
     )
     return bool(ours.sum() <= left.sum()) and min(fewer, quicker) >= 5, text
 

@@ -11,8 +11,9 @@ from feint.engine.runtime import GradientFault
 UNSETTLED_SHARE = Fraction(5, 1000)
 
 Cause = Literal[
-    GradientFault, "flat", "masked", "unbounded", "gaining", "solver", "method", "parameters"
-]
+    GradientFault, "flat", "masked", "unbounded", "gaining", "solver", "method",
+    "parameters", "coarse",
+]  # fmt: skip
 
 #: Each follows "For 12 inputs, ". `{blind}` stands for the operators that were not followed.
 SENTENCES: dict[Cause, str] = {
@@ -39,5 +40,7 @@ SENTENCES: dict[Cause, str] = {
     "searched. Audit the ensemble without whatever changes its answers.",
     "parameters": "the changes have more than three parameters, and no search covers so many "
     "finely enough. Audit fewer changes at a time; a shift has two parameters.",
+    "coarse": "the limits are too wide to cover finely enough. Try --effort thorough, or smaller "
+    "limits.",
     "method": "only one method was tried, and one method is not an audit. Run feint audit.",
 }

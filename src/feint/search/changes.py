@@ -9,7 +9,7 @@ Kushner's (1964) model of an unknown function as a random walk, on a hierarchica
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -24,14 +24,20 @@ from feint.threats.transforms import Changes
 
 #: With more parameters than this, no affordable lattice is fine enough to vouch for an input.
 MOST_PARAMETERS = 3
+#: Nor is one whose coarse steps are more than so many of the finest ones.
+_WIDEST = 24
 #: The coarse lattice is as wide on a large picture as on one of this side.
 _SMALL_SIDE = 32
 #: The points up to which a coarse lattice is filled in, and past which none is halved.
 _FEWEST_POINTS, _MOST_POINTS = 100, 2**19
+#: These blur a picture as soon as they start, so zero says little of its neighbours. The coarse
+#: lattice also has so many of their finest steps on each side of it.
+_BLURRING, _SLIGHT = ("rotate", "scale"), 3
 #: The most predicted margins that are held at once.
 _HELD = 2**22
 #: A point is tried if its margin is within so many errors of zero, times the effort's caution.
-_ERRORS = 2.0
+#: Wide gaps are few and hide most, so they get more, which fade by this share with each halving.
+_ERRORS, _MORE_ERRORS, _FADING = 1.0, 4.0, 0.8
 #: What halving a step leaves of the error, and how many measured errors that guess counts as.
 _DECAY, _PRIOR = 0.5, 3
 #: Of the new points, each input tries so many of the riskiest, however safe they look.
@@ -132,12 +138,19 @@ def _first_of_each(inputs: Tensor, flags: Tensor) -> Tensor:
     return rows[order[ordered.diff(prepend=ordered[:1] - 1) > 0]]
 
 
-def _coarse(changes: Changes, shape: Sequence[int], effort: Effort) -> Lattice:
-    finest = changes.finest(shape)
-    small = changes.finest((*shape[:-2], _SMALL_SIDE, _SMALL_SIDE))
-    widest = effort.spacing * torch.maximum(finest, small)
-    lattice = Lattice.of(changes.low, changes.identity, changes.high, finest, widest)
-    return lattice.filled(_FEWEST_POINTS)
+def _coarse(changes: Changes, shape: Sequence[int], effort: Effort) -> tuple[Lattice, bool]:
+    """The lattice that every input tries, and whether it is fine enough to vouch for one."""
+    finest, spacing = changes.finest(shape), float(effort.spacing)
+    unit = torch.maximum(finest, changes.finest((*shape[:-2], _SMALL_SIDE, _SMALL_SIDE)))
+    while True:
+        lattice = Lattice.of(changes.low, changes.identity, changes.high, finest, spacing * unit)
+        for at, name in enumerate(changes.names):
+            if name in _BLURRING:
+                lattice = lattice.including(at, finest[at] * torch.tensor([-_SLIGHT, _SLIGHT]))
+        if lattice.size <= effort.trials:
+            filled = lattice.filled(_FEWEST_POINTS)
+            return replace(filled, splits=lattice.splits), spacing <= _WIDEST
+        spacing *= 1.1
 
 
 def _free(changes: Changes) -> int:
@@ -200,17 +213,18 @@ class _Belief:
         return fresh.expand_as(self.mean[:1]).flatten()
 
 
-def _refine(trials: _Trials, belief: _Belief, lattice: Lattice, errors: float) -> None:
+def _refine(trials: _Trials, belief: _Belief, lattice: Lattice, caution: float) -> None:
     """Halve the lattice to its finest, and try the new points whose margins may be below zero."""
     while (step := lattice.halved()) and step[1].size <= _MOST_POINTS:
         (axis, finer), inputs = step, belief.inputs
+        errors = caution * (_ERRORS + _MORE_ERRORS * _FADING ** sum(lattice.splits))
         standing = trials.state.alive[inputs] & (trials.left[inputs] >= 0)
         belief = belief.pick(standing & belief.at_risk(errors, lattice.open_axes()))
         if not len(inputs := belief.inputs):
             return
         if len(inputs) * finer.size > _HELD:
             for rows in torch.arange(len(inputs), device=inputs.device).chunk(2):
-                _refine(trials, belief.pick(rows), lattice, errors)
+                _refine(trials, belief.pick(rows), lattice, caution)
             return
         fresh = belief.halve(axis, lattice.axes[axis], finer.axes[axis])
         mean, variance = belief.mean.flatten(1), belief.variance.flatten(1)
@@ -232,7 +246,7 @@ def _refine(trials: _Trials, belief: _Belief, lattice: Lattice, errors: float) -
 
 def _on_lattices(trials: _Trials, inputs: Tensor, effort: Effort) -> tuple[Tensor, Tensor]:
     """Search with few parameters. Returns the coarse points and the inputs' margins there."""
-    lattice = _coarse(trials.changes, trials.state.x.shape[1:], effort)
+    lattice = _coarse(trials.changes, trials.state.x.shape[1:], effort)[0]
     points, margins = _try_lattice(trials, inputs, lattice)
     standing = trials.state.alive[inputs]
     different = (margins.sort(1).values.diff(dim=1) != 0).sum(1) + 1
@@ -241,7 +255,7 @@ def _on_lattices(trials: _Trials, inputs: Tensor, effort: Effort) -> tuple[Tenso
         _try_lattice(trials, inputs[standing & ~varied], dense)
     if (guided := standing & varied).any():
         belief = _Belief.measured(inputs[guided], margins[guided].view(-1, *lattice.shape))
-        _refine(trials, belief, lattice, _ERRORS * effort.caution)
+        _refine(trials, belief, lattice, effort.caution)
     return points, margins
 
 
@@ -278,7 +292,11 @@ def search_changes(
         lowest = margins.nan_to_num(torch.inf).argsort(stable=True)[:, :_CLOSEST]
         closest[inputs, : lowest.shape[1]] = points[lowest]
     closest[:, 0] = trials.parameters
-    doubts: dict[Cause | None, Tensor | bool] = {"parameters": not few, "gaining": trials.left < 0}
+    doubts: dict[Cause | None, Tensor | bool] = {
+        "parameters": not few,
+        "coarse": few and not _coarse(changes, state.x.shape[1:], effort)[1],
+        "gaining": trials.left < 0,
+    }
     return ChangeFindings(trials.parameters, closest, doubts)
 
 
@@ -288,10 +306,9 @@ def fineness(changes: Changes, shape: Sequence[int], effort: Effort) -> str:
         return f"Trials were scattered over {count} parameters, which is too many to cover."
 
     def steps(lattice: Lattice) -> str:
-        parts = zip(changes.names, lattice.spacing, strict=True)
-        return ", ".join(f"{name} {step:.2g}" for name, step in parts if step)
+        return changes.steps_text(lattice.spacing)
 
-    coarse = _coarse(changes, shape, effort)
+    coarse = _coarse(changes, shape, effort)[0]
     text = f"Every survivor was tried at {coarse.size:,} settings, in steps of {steps(coarse)}"
     if not coarse.open_axes():
         return f"{text}."

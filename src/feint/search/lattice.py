@@ -40,6 +40,12 @@ class Lattice:
             axes.append(torch.cat(sides).round().long().unique() + below)
         return cls(tuple(values), tuple(axes), (0,) * len(axes))
 
+    def including(self, at: int, wanted: Tensor) -> Lattice:
+        """With the values of one parameter that are nearest to these."""
+        nearest = (self.values[at] - wanted[:, None]).abs().argmin(1)
+        axis = torch.cat([self.axes[at], nearest]).unique()
+        return replace(self, axes=(*self.axes[:at], axis, *self.axes[at + 1 :]))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.axes))

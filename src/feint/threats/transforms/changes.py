@@ -237,3 +237,12 @@ class Changes(ThreatModel):
             if values[deciding] != same[deciding]:
                 said.append(change.values_text(values[columns]))
         return ", ".join(said) or "no change"
+
+    def steps_text(self, steps: Sequence[float]) -> str:
+        """A step in each parameter (P) in words: for each change, its longest."""
+        said = []
+        for change, _, columns in self._parts:
+            if step := float(f"{max(steps[columns]):.2g}"):
+                linear = change.unit in ("degrees", "pixels", "share")
+                said.append(f"{change.text(step) if linear else f'{step:g}'} ({change.name})")
+        return " and ".join(said)
