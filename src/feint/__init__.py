@@ -12,20 +12,22 @@ if TYPE_CHECKING:
     from feint import poisoning as poisoning
     from feint import stealth as stealth
     from feint import theory as theory
+    from feint.corruptions.api import stress as stress
+    from feint.corruptions.result import StressResult as StressResult
     from feint.defences.api import harden as harden
     from feint.defences.api import hardening as hardening
     from feint.defences.result import Hardened as Hardened
     from feint.errors import FeintError as FeintError
     from feint.evaluation.api import audit as audit
-    from feint.evaluation.compare import compare as compare
     from feint.evaluation.evidence import Comparison as Comparison
     from feint.evaluation.evidence import Verification as Verification
     from feint.evaluation.result import Result as Result
-    from feint.evaluation.storage import load_run as load_run
-    from feint.evaluation.verify import verify as verify
     from feint.options import Progress as Progress
     from feint.patches.api import patch as patch
     from feint.patches.result import PatchResult as PatchResult
+    from feint.stored_runs import compare as compare
+    from feint.stored_runs import load_run as load_run
+    from feint.stored_runs import verify as verify
 
 __version__ = "0.1.0"
 
@@ -41,10 +43,12 @@ _HOMES = {
     "Verification": "feint.evaluation.evidence",
     "Hardened": "feint.defences.result",
     "PatchResult": "feint.patches.result",
+    "StressResult": "feint.corruptions.result",
+    "stress": "feint.corruptions.api",
     "audit": "feint.evaluation.api",
-    "compare": "feint.evaluation.compare",
-    "load_run": "feint.evaluation.storage",
-    "verify": "feint.evaluation.verify",
+    "compare": "feint.stored_runs",
+    "load_run": "feint.stored_runs",
+    "verify": "feint.stored_runs",
     "harden": "feint.defences.api",
     "hardening": "feint.defences.api",
     "patch": "feint.patches.api",

@@ -367,10 +367,10 @@ class SearchOptions(Options):
     skip: Collection[str] = option(
         (), "Leave a section out.", "tampering", list[str], parse=_sections
     )
-    fast: bool = option(True, "Search on a checked, quicker copy of the model.")
+    fast: bool = option(True, "Run on a checked, quicker copy of the model.")
     batch_size: int | None = inert(None, "By default chosen for the model.", "N", int, parse=_count)
-    workers: int | None = inert(None, "Search on N local workers.", "N", int, parse=_count)
-    ray: str | None = inert(None, "Search on a Ray cluster.", "ADDRESS", typed_only=True)
+    workers: int | None = inert(None, "Run on N local workers.", "N", int, parse=_count)
+    ray: str | None = inert(None, "Run on a Ray cluster.", "ADDRESS", typed_only=True)
 
 
 @dataclass(frozen=True)
@@ -385,6 +385,25 @@ class ReportOptions(Options):
     )
     png: bool = built(False, "Also save each example as a picture.")
     name: str | None = inert(None, parse=_text)
+
+
+@dataclass(frozen=True)
+class StressOptions(Options):
+    """See `feint.stress`."""
+
+    change: str | Sequence[str] | None = built(
+        None,
+        "Try only this change, like fog. Repeatable.",
+        "NAME",
+        list[str],
+        parse=lambda flag, given: _names(flag, ",".join(_names(flag, given)).lower()),
+    )
+    fail_under: float | None = option(
+        None,
+        "Exit 1 if any change at its middle strength leaves a lower accuracy.",
+        "PERCENT",
+        parse=lambda _, given: parsing.percent(given),
+    )
 
 
 @dataclass(frozen=True)

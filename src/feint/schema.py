@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from feint.corruptions.record import StressRecord
 from feint.defences.report import HardenRecord
 from feint.evaluation.report.evidence import ComparisonRecord, VerificationRecord
 from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1
@@ -25,6 +26,7 @@ FILE = Path(__file__).parent / "runs" / "report.schema.json"
 _CONTENTS: dict[type, dict[str, list[Any]]] = {
     AuditRecord: {"command": ["audit", "attack"], "format": [2]},
     AuditRecordFormat1: {"command": ["audit", "attack"], "format": [1]},
+    StressRecord: {"command": ["stress"]},
     PatchRecord: {"command": ["patch"]},
     HardenRecord: {"command": ["harden"]},
     DrillRecord: {"command": ["poison drill"]},

@@ -26,6 +26,9 @@ class Command:
     #: The options of those groups that it lacks, and those that must be given.
     omit: Collection[str] = ()
     require: Collection[str] = ()
+    #: Options that mean something else in other commands, so that only its own table in
+    #: `pyproject.toml` sets them.
+    unshared: Collection[str] = ()
     #: The title of its progress bar, if it has one.
     doing: str | None = None
     #: Without `--out` it writes to a new folder of this name, if it has one.

@@ -21,6 +21,7 @@ from feint.options import (
     ReportOptions,
     SampleOptions,
     SearchOptions,
+    StressOptions,
     ThreatOptions,
     option,
 )
@@ -128,6 +129,16 @@ COMMANDS = {
         doing="Auditing",
         adapt=_as_audit,
     ),
+    "stress": Command(
+        "feint:stress",
+        "Measure accuracy under everyday changes to pictures, such as blur, fog and rotation.",
+        (_ModelAndData, StressOptions, ThreatOptions, GoalOptions, SearchOptions, _ForCi, *_USUAL),
+        omit=_only(ThreatOptions, "input_range", "fill", "change")
+        | _only(SearchOptions, "fast", "batch_size", "workers", "ray")
+        | {"target", "goal", "rooms", "perturb", *_SOUND},
+        unshared={"change"},
+        doing="Testing",
+    ),
     "patch": Command(
         "feint:patch",
         "Train one printable patch, and try it on held-out pictures.\n\nIt goes to a new folder, "
@@ -154,7 +165,7 @@ COMMANDS = {
     ),
     "compare": Command(
         "feint:compare",
-        "Show the paired change between two audits, and exit 1 on a real regression.",
+        "Show the paired change between two runs, and exit 1 on a real regression.",
         (_TwoRuns, _Json, _ForCi),
     ),
     "demo": Command(

@@ -70,8 +70,10 @@ def defaults(context: Any, command: Any) -> dict[str, Any]:
     """Keys at the top serve every command that has that option; `[tool.feint.audit]` serves one."""
     (file, table), options, found = _table(), _options(command), {}
     _check(file, "tool.feint", table, context.find_root().command)
-    tables = [table]
-    for name in context.command_path.split()[1:]:
+    words = context.command_path.split()[1:]
+    unshared = COMMANDS[" ".join(words)].unshared if " ".join(words) in COMMANDS else ()
+    tables = [{key: value for key, value in table.items() if key not in unshared}]
+    for name in words:
         tables.append(tables[-1].get(name) if isinstance(tables[-1].get(name), dict) else {})  # type: ignore[arg-type]
     for level in tables:
         for key, value in level.items():

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from feint.errors import FeintError, explained
 from feint.evaluation import several_inputs, spot_check
 from feint.evaluation.evidence import Verification
@@ -22,7 +20,7 @@ from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.evaluation.storage import load_result, read_report, scan_from
 from feint.loading import open_inputs
 from feint.models.sklearn_state import has_records
-from feint.options import LoadOptions, PathLike, SampleOptions, SearchOptions
+from feint.options import LoadOptions, SampleOptions, SearchOptions
 from feint.runs import fingerprints
 from feint.runs.folder import alike
 from feint.stealth.commands import run_scan
@@ -33,25 +31,10 @@ from feint.threat_options import Threats
 _OLD_PAGE = "The page, since format 1 does not store what it takes to write it again."
 
 
-def verify(
-    run: PathLike,
-    model: Any,
-    data: Any,
-    *,
-    weights: PathLike | None = None,
-    label: str | None = None,
-    device: str | torch.device | None = None,
-    trust: bool = False,
-) -> Verification:
-    """Check that a run was made with this model and data, and that its verdict and page follow.
-
-    The answer is true if all that was checked holds. Its `unchecked` lists what could not be.
-    The folder may come from a stranger: no code or path that it names is ever opened.
-    """
-    folder, found = Path(run).expanduser(), Verification()
+def verify_run(folder: Path, given: dict[str, Any]) -> Verification:
+    """`feint.verify` for an audit, an attack or a scan. `given` are its other arguments."""
+    found = Verification()
     report = read_report(folder)
-    given = {"model": model, "data": data, "weights": weights, "label": label}
-    given |= {"device": device, "trust": trust}
     if report.get("command") == "stealth scan":
         with explained(f"The run in {folder} is damaged", "restore it"):
             _verify_scan(folder, report, given, found)
@@ -59,7 +42,8 @@ def verify(
         _verify_audit(folder, report, given, found)
     else:
         raise FeintError(
-            f"{folder} has nothing to replay; give an audit, an attack or a stealth scan."
+            f"{folder} has nothing to replay; give an audit, an attack, a stress test or a stealth "
+            "scan."
         )
     return found
 

@@ -15,11 +15,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from feint import __version__
 from feint.report import pictures
 from feint.report.section import Plot, Section
+from feint.report.small_plots import small_plot
 
 _PICTURE = re.compile(r'src="data:(?:image/(?:png|jpeg|svg\+xml)|audio/wav);base64,[\w+/=]*"')
 
 
 def _plot(plot: Plot) -> str:
+    if plot.ticks:
+        return pictures.data_uri("image/svg+xml", small_plot(plot).encode())
     from feint.report.plots import drawn  # Matplotlib is slow to import
 
     return pictures.data_uri("image/png", drawn(plot))

@@ -46,6 +46,8 @@ class Plot:
     points: Mapping[str, Line] = field(default_factory=dict)
     x_scale: str = "linear"
     title: str = ""
+    #: If given, it is a small plot of percentages, and these name the x values 0, 1, 2 and so on.
+    ticks: Sequence[str] = ()
 
 
 @dataclass

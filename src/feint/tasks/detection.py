@@ -26,11 +26,14 @@ from feint.tasks.task import StructuredTask
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Result
+    from feint.tasks.movement import Movement
 
 #: A row of the flat output is a box, a label, a score, and 1 if the detector reported it.
 _ROWS, _WIDTH = 300, 7
 #: A box covers an object from this intersection over union.
 _COVERS = 0.5
+#: A moved object counts while this share of its box is in the frame.
+_IN_FRAME = 0.5
 
 
 class _Flat(nn.Module):
@@ -172,7 +175,8 @@ class Detection(StructuredTask):
     takes = ("goal", "target", "threshold")
     goals = ("vanish", "relabel")
     ragged = saves_files = locates = True
-    patch_on = "objects"
+    patch_on = scored = "objects"
+    score_name = "Recall"
     goal: Lost
 
     def __post_init__(self) -> None:
@@ -214,18 +218,43 @@ class Detection(StructuredTask):
                 "those in order with --classes FILE."
             ) from None
 
-    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
-        outputs, labelled = self.outputs(runtime, shard), self.source.objects
+    def _to_find(self, outputs: Tensor, shard: Shard) -> tuple[Shard, Tensor]:
+        """The shard with its counts of objects, and `y` for all: those labelled, or else found."""
         objects = [rows[:, :5] for rows in self.goal.reported(outputs)]
-        if labelled is not None:
+        if (labelled := self.source.objects) is not None:
             listed = (
                 [[*o.box, self._numbers[o.number]] for o in labelled[at]] for at in shard.indices
             )
             objects = [outputs.new_tensor(rows).view(-1, 5) for rows in listed]
         y = pad_sequence([*objects, outputs.new_zeros(1, 5)], True, -1.0)[:-1]
+        return shard._replace(y=torch.tensor([len(rows) for rows in objects])), y
+
+    def ground_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        shard, y = self._to_find(outputs := self.outputs(runtime, shard), shard)
         target = -1 if self.goal.target is None else self.goal.target
         y[~self.goal.seen(outputs, y) | (y[..., 4] == target)] = -1
-        return shard._replace(y=torch.tensor([len(rows) for rows in objects])), y
+        return shard, y
+
+    def whole_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        return self._to_find(self.outputs(runtime, shard), shard)
+
+    def moved_truth(self, y: Tensor, movement: Movement) -> Tensor:
+        boxes, inside = movement.boxes(y[..., :4])
+        gone = (inside < _IN_FRAME) | (y[..., 4] < 0)
+        return torch.cat([boxes, y[..., 4:]], 2).masked_fill(gone[..., None], -1)
+
+    def score(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        present = y[..., 4] >= 0
+        return (self.goal.seen(outputs, y) & present).sum(1), present.sum(1)
+
+    def outcome_in_words(self, outputs: Tensor, y: Tensor) -> str:
+        return "{} of {} found".format(*map(int, self.score(outputs, y)))
+
+    def describe_score(self) -> str:
+        return (
+            f"an object has no box of its class that scores over {self.goal.threshold:g} and "
+            "overlaps it by half; false boxes are not counted"
+        )
 
     def describe(self) -> str:
         goal, names = self.goal, self.names or ()

@@ -73,6 +73,7 @@ class Embedding(Task):
     goals = ("both", "dodge", "impersonate")
     model_specific = ("threshold",)  # each model has its own, at the same false-match rate
     has_classes = True
+    scored = "pairs"
     goal: Match
 
     def __post_init__(self) -> None:

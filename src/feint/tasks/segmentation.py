@@ -21,6 +21,7 @@ from feint.models.maps import ScoreMaps
 from feint.models.model import Model
 from feint.models.readout import are_probabilities
 from feint.report.section import Figure, Panel, Section
+from feint.report.words import percent
 from feint.search.state import AttackState
 from feint.tasks import segmentation_report as report
 from feint.tasks.segmentation_report import ClassPixels
@@ -28,6 +29,7 @@ from feint.tasks.task import Counts, StructuredTask
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Exhibit, Result
+    from feint.tasks.movement import Movement
 
 #: The label that most data sets give to pixels of no class, and others to their one object.
 _WHITE = 255
@@ -62,12 +64,14 @@ class Segmentation(StructuredTask):
 
     name = pretrained_head = "segment"
     takes = ("ignore",)
-    unit = "pixels"
+    unit = scored = "pixels"
+    score_name = "Pixel accuracy"
     reads_masks = gate_needs_labels = checks_consistency = locates = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.goal = LostPixels()
+        self._ignored: int | str | None = None
         if self.source.labelled and not self.source.masks:
             raise FeintError(
                 "The labels are not masks; give arrays of masks, a folder that holds images and "
@@ -96,7 +100,8 @@ class Segmentation(StructuredTask):
         if batch_size is None:
             size_batches(guide, x, least=1)
         self.names = name_classes(self.classes, self.source, classes)[0]
-        self._read_labels(classes)
+        if self._ignored is None:  # a worker gets the task with this settled, and no data
+            self._read_labels(classes)
         return PixelRuntime(
             exact, exact, batches, diagnosis=guide.diagnosis, guide=guide, classes=classes
         )
@@ -140,11 +145,29 @@ class Segmentation(StructuredTask):
         y = torch.cat([(found == masks).sum(1, keepdim=True).int(), masks], 1)
         return shard._replace(y=(masks != IGNORED).sum(1)), y
 
-    def describe(self) -> str:
+    def moved_truth(self, y: Tensor, movement: Movement) -> Tensor:
+        return torch.cat([y[:, :1], movement.masks(y[:, 1:], IGNORED)], 1)
+
+    def score(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self.goal.answers(outputs, y), (y[:, 1:] != IGNORED).sum(1)
+
+    def outcome_in_words(self, outputs: Tensor, y: Tensor) -> str:
+        return percent(*map(int, self.score(outputs, y)))
+
+    def clean_columns(self, runtime: Runtime, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        assert isinstance(runtime, PixelRuntime)
+        return ClassPixels.of(outputs, outputs, y[:, 1:], runtime.classes)._asdict()
+
+    def _label_notes(self) -> str:
         ignores = self._ignored != "none" and self.source.labelled
         note = f"; the label {self._ignored} is ignored" * ignores
-        note += f"; the label {_WHITE} is class 1" * self._white_is_object
-        return f"as many wrong pixels as one change to each picture can make{note}"
+        return note + f"; the label {_WHITE} is class 1" * self._white_is_object
+
+    def describe(self) -> str:
+        return f"as many wrong pixels as one change to each picture can make{self._label_notes()}"
+
+    def describe_score(self) -> str:
+        return f"a pixel has the wrong class{self._label_notes()}"
 
     def record(self) -> dict[str, Any]:
         return {"ignore": self._ignored}

@@ -23,11 +23,13 @@ from feint.models.calling import has_embedding, probe_model, refuse_token_ids, r
 from feint.models.model import Model
 from feint.options import GoalOptions
 from feint.report.section import Figure, Panel, Section
+from feint.report.words import class_name
 from feint.threats.transforms import CHANGES, Changes
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Exhibit, Result
     from feint.search.state import AttackState
+    from feint.tasks.movement import Movement
 
 TASKS: dict[str, type[Task]] = {}
 
@@ -83,6 +85,9 @@ class Task(ABC):
     locates: ClassVar[bool] = False
     #: What its accuracies count, and `--fail-under` gates.
     unit: ClassVar[Literal["inputs", "pixels"]] = "inputs"
+    #: What `score` counts, and what the share that is right is called if there are labels.
+    scored: ClassVar[str] = "pictures"
+    score_name: ClassVar[str] = "Accuracy"
     #: Whether a result's labels and answers are classes, so that it is also reported by class.
     has_classes: ClassVar[bool] = False
     #: Whether `--fail-under` is refused for data without labels.
@@ -182,6 +187,34 @@ class Task(ABC):
         `points` has each input's stored example, or the input itself if it has none.
         """
         return torch.ones(len(x), dtype=torch.bool)
+
+    def whole_truth(self, runtime: Runtime, shard: Shard) -> tuple[Shard, Tensor]:
+        """As `ground_truth`, but with any part of `y` that an attack has no need to aim at."""
+        return self.ground_truth(runtime, shard)
+
+    def moved_truth(self, y: Tensor, movement: Movement) -> Tensor:
+        """The goal's `y` for pictures that were turned, shifted or scaled."""
+        return y
+
+    def score(self, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """For each input (batch): how many of what is `scored` are right, and of how many."""
+        right = self.goal.right(outputs, y).long()
+        return right, torch.ones_like(right)
+
+    def describe_score(self) -> str:
+        """What `score` counts as wrong, in words."""
+        return self.describe()
+
+    def outcome_in_words(self, outputs: Tensor, y: Tensor) -> str:
+        """What the model made of a batch of one input, as a picture's caption."""
+        answer: Any = self.goal.answers(outputs, y)[0].tolist()
+        if self.has_classes:
+            return class_name(self.names, answer)
+        return self.answer_in_words(self.names, answer if isinstance(answer, list) else [answer])
+
+    def clean_columns(self, runtime: Runtime, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """The `columns` that `useless` reads, from the outputs for the inputs as they are."""
+        return {}
 
     @staticmethod
     def outputs(runtime: Runtime, shard: Shard) -> Tensor:

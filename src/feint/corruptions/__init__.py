@@ -1,0 +1,1 @@
+"""The stress test: accuracy under everyday changes to pictures, each at five strengths."""
