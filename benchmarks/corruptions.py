@@ -22,7 +22,9 @@ from benchmarks.networks import CACHE
 from feint.models.load import load_model
 from feint.threats.transforms import CHANGES, Changes
 
-_MODEL, _SIDE, _BATCH = "timm:resnet18.a1_in1k", 224, 16
+#: The lengths of motion blur were chosen on the first model, and the second checks them.
+_MODELS = {"resnet18": "resnet18.a1_in1k", "mobilenetv3": "mobilenetv3_small_100.lamb_in1k"}
+_SIDE, _BATCH = 224, 16
 #: The changes that both have, with the peer's name for each.
 _SHARED = {
     "noise": "gaussian_noise",
@@ -43,15 +45,15 @@ _TIMINGS = 3
 Maker = Callable[[str, int, Tensor], Tensor]
 
 
-def _photos(ids: list[str]) -> tuple[np.ndarray, Tensor]:
-    """The middles of the reference photos as bytes (count × H × W × 3), and their labels."""
+def _photos() -> tuple[np.ndarray, list[str]]:
+    """The middles of the reference photos as bytes (count × H × W × 3), and their classes."""
     files, pictures = sorted(reference.path("imagenet").glob("*/*")), []
     for file in files:
         with Image.open(file) as image:
             (width, height), half = image.size, min(image.size) * _SIDE / 256 / 2
             box = width / 2 - half, height / 2 - half, width / 2 + half, height / 2 + half
             pictures.append(np.asarray(image.convert("RGB").resize((_SIDE, _SIDE), box=box)))
-    return np.stack(pictures), torch.tensor([ids.index(file.parent.name) for file in files])
+    return np.stack(pictures), [file.parent.name for file in files]
 
 
 def _as_batch(pictures: np.ndarray) -> Tensor:
@@ -97,12 +99,13 @@ def _accuracies(model: nn.Module, y: Tensor, make: Maker, name: str) -> list[flo
     return [100 * sum(right(level, rows) for rows in batches) / len(y) for level in _LEVELS]
 
 
-def accuracy() -> Outcome:
+def accuracy(network: str) -> Outcome:
     """The mean size of the gap between the two, over all changes and levels."""
-    loaded = load_model(_MODEL)
-    photos, y = _photos(loaded.classes.ids)
+    loaded = load_model(f"timm:{_MODELS[network]}")
+    photos, folders = _photos()
+    y = torch.tensor([loaded.classes.ids.index(folder) for folder in folders])
     model = loaded.module.eval().to(memory_format=torch.channels_last)
-    file = CACHE / f"imagecorruptions-{len(y)}.json"
+    file = CACHE / f"imagecorruptions-{network}-{len(y)}.json"
     if not file.exists():
         peer = _peer(photos)
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -133,7 +136,7 @@ def _milliseconds(make: Callable[[int, Tensor], Tensor]) -> float:
 
 def speed() -> Outcome:
     """Each starts from decoded photos in its own form, and ends with a batch for the model."""
-    photos, _ = _photos(load_model(_MODEL).classes.ids)
+    photos, _ = _photos()
     makers = _feint(photos), _peer(photos)
     times = {name: [_milliseconds(partial(make, name)) for make in makers] for name in _SHARED}
     ours, theirs = np.sum(list(times.values()), 0)
@@ -142,7 +145,10 @@ def speed() -> Outcome:
     return theirs / ours >= _LEAST_SPEEDUP, "\n    ".join([summary, *lines])
 
 
-CASES: dict[str, Callable[[], Outcome]] = {"speed": speed, "accuracy": accuracy}
+CASES: dict[str, Callable[[], Outcome]] = {
+    "speed": speed,
+    **{name: partial(accuracy, name) for name in _MODELS},
+}
 
 if __name__ == "__main__":
     sys.exit(main(CASES))

@@ -76,8 +76,8 @@ class Motion(Appearance):
     name, title, unit = "motion", "Motion blur", "pixels"
     aliases = ("shake",)
     wording = "motion blur over up to {}"
-    #: Streaks with the standard deviations of ImageNet-C's, which fade towards one end.
-    levels = (6.5, 11.0, 17.0, 24.0, 31.0)
+    #: ImageNet-C's streaks fade as half a Gaussian. An even one of 1.4 σ costs as much accuracy.
+    levels = (4.2, 7.0, 11.0, 17.0, 21.0)
     most = 0.5
 
     def parameters(self, limit: float) -> tuple[Parameter, ...]:
