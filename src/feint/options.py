@@ -431,8 +431,10 @@ def _widths(flag: str, given: Any) -> list[int]:
 class HardenOptions(Options):
     """See `feint.hardening`."""
 
-    eps: float | str = option(MISSING, "The change to withstand, like 8/255.", "RADIUS")
-    norm: str = option("linf", "How a change is measured.", choices(Norm))
+    eps: float | str | None = option(None, "The noise to withstand, like 8/255.", "RADIUS")
+    norm: str = option("linf", "How --eps is measured.", choices(Norm))
+    change: ChangeLimits | None = option(None, *ThreatOptions.specs()["change"])
+    fill: str | None = option(None, *ThreatOptions.specs()["fill"])
     minutes: float | None = option(
         None, "Time to train; 2 by default.", "M", float, parse=parsing.positive
     )
@@ -458,6 +460,18 @@ class HardenOptions(Options):
     front_end: str | None = option(None, "Replace the first convolution.", choices(FrontEnd))
 
     def __post_init__(self) -> None:
+        if self.eps is None and self.change is None:
+            raise FeintError(
+                "There is nothing to train against; give --eps, like 8/255, or --change, like "
+                "rotate=10, or both."
+            )
+        if self.change is None and self.fill is not None:
+            raise FeintError("--fill needs --change, such as --change rotate=10.")
+        if self.change is not None and self.recipe == "provable":
+            raise FeintError(
+                "--recipe provable has no bounds for --change; choose another --recipe, or give "
+                "--eps alone."
+            )
         if self.minutes is not None and self.epochs is not None:
             raise FeintError("--minutes and --epochs both set the length of a run; give one.")
         if self.front_end not in (None, *(known := get_args(FrontEnd))):

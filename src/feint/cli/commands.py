@@ -153,7 +153,7 @@ COMMANDS = {
         "Train a copy of the model adversarially, and audit it before and after.\n\nThe weights go "
         "to feint-harden, unless --out names another folder.",
         (_ModelAndData, HardenOptions, ThreatOptions, *_USUAL),
-        omit=(_RANGE_ONLY | _CLASSIFIER) - {"eps", "norm"},
+        omit=(_RANGE_ONLY | _CLASSIFIER) - {"eps", "norm", "change", "fill"},
         doing="Training",
         folder="feint-harden",
     ),

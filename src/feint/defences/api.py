@@ -19,6 +19,7 @@ from feint.data.in_memory import InMemoryData
 from feint.data.readers.arrays import from_arrays
 from feint.data.shards import shuffled
 from feint.defences import with_bottleneck, with_vone
+from feint.defences.changes import ChangeTrainer
 from feint.defences.losses import recipe_steps
 from feint.defences.provable import ProvableTrainer, check_norm
 from feint.defences.result import Hardened, Trained
@@ -31,6 +32,8 @@ from feint.models.files import exported
 from feint.models.functions import Function
 from feint.models.model import Model
 from feint.options import (
+    ChangeLimits,
+    Fill,
     FrontEnd,
     HardenOptions,
     LoadOptions,
@@ -51,6 +54,7 @@ from feint.stealth.exposure_by_layer import exposure_of
 from feint.stealth.subject import Subject
 from feint.tasks.classification import Classification
 from feint.threats.lp import make_threat
+from feint.threats.transforms import Changes
 from feint.training_data import prepared
 
 #: Of the inputs, a tenth and at most so many choose the weights, and as many again audit them.
@@ -66,8 +70,10 @@ def hardening(
     model: Any,
     data: Any,
     *,
-    eps: float | str,
+    eps: float | str | None = None,
     norm: Norm = "linf",
+    change: ChangeLimits | None = None,
+    fill: Fill | None = None,
     minutes: float | None = None,
     epochs: float | None = None,
     recipe: Recipe | None = None,
@@ -96,6 +102,9 @@ def hardening(
     """Train a copy of the model adversarially, and audit it before and after.
 
     Args:
+        eps: The radius of the noise to withstand. It or `change` is needed.
+        change: Everyday changes to withstand, like `{"rotate": 30, "shift": 3}`. Any noise goes on
+            the changed picture.
         minutes: The time for training, which the schedule fits; 2 by default. Audits are extra.
         epochs: In place of `minutes`, the passes over the data. An unbroken run then repeats.
         recipe: `"fast"`, `"pgd"` or `"trades"`. By default `"fast"`, and `"pgd"` if time allows.
@@ -113,14 +122,17 @@ def hardening(
     given = with_repeat(hardening, locals())
     options, (limit, seed) = HardenOptions.of(given), astuple(SampleOptions.of(given))
     recipe_steps(recipe or "fast")
+    threat = make_threat(norm, 0.0 if eps is None else parsing.radius(eps), input_range)
+    limits = parsing.change_limits("--change", change) if options.change else None
     plan = TrainingPlan(
-        make_threat(norm, parsing.radius(eps), input_range),
+        threat,
         None if options.epochs else 60 * (options.minutes or _MINUTES),
         options.epochs,
         recipe,
         options.concentrate,
         options.lipschitz,
         seed,
+        Changes.of(limits, threat.bounds, options.fill) if limits else None,
     )
     if plan.provable:
         check_norm(plan.threat)
@@ -137,11 +149,14 @@ def hardening(
             job.model, job.source, job.loaded.classes, plan.threat.bounds, limit, seed
         )
         plan.threat.check_radius(held.x.shape[1:])
+        if plan.changes:
+            plan.changes.check(held.x.shape[1:])
         settings = {
             "model": job.loaded.name,
             "data": job.source.name,
             **{key: value for key, value in vars(plan).items() if key != "threat"},
             "threat": threat_record(plan.threat),
+            "changes": plan.changes.record() if plan.changes else None,
             "widths": widths,
             "front_end": front_end,
             "normalisation": str((job.loading["mean"], job.loading["std"])),
@@ -188,7 +203,7 @@ def _only_the_model(function: Callable[P, Hardened]) -> Callable[P, nn.Module]:
 
     @wraps(function, assigned=("__module__",))
     def harden(*args: P.args, **kwargs: P.kwargs) -> nn.Module:
-        """A copy of the model, trained to withstand changes of size `eps`.
+        """A copy of the model, trained to withstand noise of size `eps`, a `change`, or both.
 
         It takes the arguments of `hardening`, and runs the audits only for a report in `out`.
         """
@@ -244,7 +259,8 @@ class _Work:
                     module, min(sorted(self.training.x.shape[1:])[-2:]), _FRONT_ENDS[front_end]
                 )
             module = module if width is None else with_bottleneck(module, width)
-            kind = ProvableTrainer if self.plan.provable else Trainer
+            kind: type[Trainer] = ProvableTrainer if self.plan.provable else Trainer
+            kind = ChangeTrainer if self.plan.changes else kind
             trainer = kind(replace(wrapped, module=module), self.plan, self.training, self.choosing)
             if folder is not None and (file := folder.kept(name)):
                 trainer.load(torch.load(file, wrapped.device, weights_only=True))

@@ -26,6 +26,8 @@ from feint.threats.threat import Threat
 RECIPES = {"fast": 1, "pgd": 3, "trades": 3, "provable": 0}
 #: TRADES' weight on the divergence. Its authors advise 1 to 10.
 _BETA = 3.0
+#: The size of a single step from a random start.
+_FRESH_STRIDE = 0.625
 
 
 def recipe_steps(recipe: str) -> int:
@@ -69,6 +71,15 @@ def worst_points(
         batch = Batch(threat, x, y, points=start)
         move, _ = Descent("training", steps, (StepPlan(stride=stride, power=0.5),)).rules(batch)
         return descend(Engine(model, Losses(loss)), batch, steps, move)
+
+
+def attacked_afresh(
+    model: Model, recipe: str, threat: Threat, x: Tensor, y: Tensor, steps: int,
+    generator: torch.Generator,
+) -> Tensor:  # fmt: skip
+    """`worst_points` from a random start."""
+    start, stride = threat.sample(x, generator), _FRESH_STRIDE / math.sqrt(steps)
+    return worst_points(model, recipe, threat, x, y, start, steps, stride)
 
 
 def training_loss(
@@ -116,6 +127,5 @@ def adversarial_loss(
     generator = torch.Generator(x.device).manual_seed(int(torch.randint(2**62, ())))
     with wrap_module(model, x.device) as wrapped:
         wrapped, x = probe_model(wrapped, x[:2].detach()), x.detach()
-        start = threat.sample(x, generator)
-        worst = worst_points(wrapped, recipe, threat, x, y, start, steps, 0.625 / math.sqrt(steps))
+        worst = attacked_afresh(wrapped, recipe, threat, x, y, steps, generator)
     return training_loss(wrapped, recipe, x, worst, y, parsing.positive("beta", beta))[0]

@@ -27,6 +27,7 @@ from feint.goals import Untargeted
 from feint.models.model import Model
 from feint.randomness import derive
 from feint.threats.threat import Threat, per_row
+from feint.threats.transforms import Changes
 
 #: The shares of a run over which the learning rate rises, it falls, and the radius rises.
 _RATE_WARMUP, _RATE_DECAY, _RADIUS_WARMUP = 0.03, 0.7, 0.3
@@ -58,6 +59,8 @@ class TrainingPlan:
     concentrate: float = 0.0
     lipschitz: float | None = None
     seed: int = 0
+    #: Everyday changes to withstand. The threat's noise then goes on the changed picture.
+    changes: Changes | None = None
 
     @property
     def provable(self) -> bool:
@@ -103,7 +106,8 @@ class Trainer:
         self.model, self.module, self.plan = model, model.module, plan
         self.data, self.held_out = data, held_out
         self.course = TrainingLog(recipe_steps(plan.recipe or "fast"))
-        device, count = model.device, len(data) if plan.threat.eps and self.course.steps else 0
+        warm_starts = plan.threat.eps and self.course.steps and plan.changes is None
+        device, count = model.device, len(data) if warm_starts else 0
         #: Each input's last perturbation, scaled to a byte (Zheng et al., 2020).
         self._perturbations = torch.zeros(count, *data.x.shape[1:], dtype=torch.int8)
         #: The recent accuracy under the training attack.
@@ -268,8 +272,12 @@ class Trainer:
             x, y, worst = self._attacked(rows)
             seen = stack.enter_context(features_of(self.module)) if plan.concentrate else []
             loss, scores = training_loss(self.model, plan.recipe or "pgd", x, worst, y)
-            self._train_accuracy.lerp_((scores.argmax(1) == y).float().mean(), 0.1)
+            self._note(rows, scores.detach(), y)
             return loss + plan.concentrate * scatter(seen[-1], y) if plan.concentrate else loss
+
+    def _note(self, rows: Tensor, scores: Tensor, y: Tensor) -> None:
+        """Keep track of how the model did on the batch that it is trained on."""
+        self._train_accuracy.lerp_((scores.argmax(1) == y).float().mean(), 0.1)
 
     def _backward(self, rows: Tensor) -> Tensor:
         self.optimiser.zero_grad()
@@ -319,9 +327,12 @@ class Trainer:
         self.module.load_state_dict(now)
         self._last_good, self._checking = self._snapshot(), False
 
+    def _robust_accuracy(self, data: InMemoryData, threat: Threat) -> float:
+        return robust_accuracy(self.model, data, self.batches, threat)
+
     def _judged(self, held_out: InMemoryData, clean: float) -> tuple[float, float]:
         """The robust accuracy, and the score by which weights are chosen."""
-        robust = robust_accuracy(self.model, held_out, self.batches, self.plan.threat)
+        robust = self._robust_accuracy(held_out, self.plan.threat)
         return robust, robust + clean / 2
 
     def _overfitted_to_its_attack(self) -> bool:
@@ -334,7 +345,7 @@ class Trainer:
             or not 0 < course.steps < _MAX_ATTACK_STEPS
         ):
             return False
-        strong = robust_accuracy(self.model, self.data.first(128), self.batches, threat)
+        strong = self._robust_accuracy(self.data.first(128), threat)
         return weak - strong > max(0.2, 0.4 * weak)
 
     def _adapt(self, held_out: InMemoryData, clean: float) -> None:
