@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import digits, trained
+from small_models import Wrapped, digits, trained
 from torch import nn
 from typer.testing import CliRunner
 
@@ -26,7 +26,9 @@ def under_shifts(model):
     """The share that is right under all nine shifts by up to one whole pixel."""
     padded = F.pad(TEST[0], (1, 1, 1, 1)).to(next(model.parameters()).device)
     views = [padded[..., i : i + 8, j : j + 8] for i in range(3) for j in range(3)]
-    return float(torch.stack([model(x).argmax(1).cpu() == TEST[1] for x in views]).all(0).sum()) / 200
+    return (
+        float(torch.stack([model(x).argmax(1).cpu() == TEST[1] for x in views]).all(0).sum()) / 200
+    )
 
 
 @pytest.mark.parametrize("recipe", [None, "trades"])
@@ -123,3 +125,28 @@ def test_what_cannot_be_trained_is_refused_in_a_sentence(given, message):
 def test_data_that_is_no_picture_is_refused():
     with pytest.raises(FeintError, match="picture"):
         feint.harden(nn.Linear(64, 10), (X.flatten(1), Y), change="rotate=10")
+
+
+def test_the_command_reports_the_worst_case_and_the_stress_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(
+        "from small_models import trained\nbuild = lambda: trained('mlp')"
+    )
+    np.savez("d.npz", x=TRAIN[0], y=TRAIN[1])
+    command = "harden net.py:build d.npz --change shift=1 --epochs 30 --out run"
+    done = CliRunner().invoke(app, command.split())
+    assert done.exit_code == 0 and "a shift of up to 1 pixel" in done.stdout
+    assert all(word in (tmp_path / "run/report.html").read_text() for word in ("Fog", " → "))
+    report = json.loads((tmp_path / "run/report.json").read_text())
+    assert report["after"]["change"]["limits"] == {"shift": 1}
+    assert report["after"]["robust"]["accuracy"] > report["before"]["robust"]["accuracy"] + 0.3
+    assert report["stress_before"]["inputs"] == report["stress_after"]["inputs"] >= 100
+
+
+def test_both_tests_get_the_noise_the_fill_and_the_normalisation():
+    model = Wrapped(trained("mlp"), before=lambda z: z * 0.05 + 0.9)
+    given = {"eps": 0.02, "change": "rotate=5", "fill": "edge", "mean": 0.9, "std": 0.05}
+    found = feint.hardening(model, (X[:300], Y[:300]), epochs=1, **given)
+    assert (found.before.threat.eps, found.before.transforms.fill) == (0.02, "edge")
+    assert found.stress_before.clean_accuracy == pytest.approx(found.before.clean_accuracy)
+    assert found.before.clean_accuracy > 0.85 and found.stress_after.settings["fill"] == "edge"

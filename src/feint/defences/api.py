@@ -15,6 +15,8 @@ from safetensors.torch import save
 from torch import nn
 
 from feint import parsing
+from feint.corruptions.api import stress
+from feint.corruptions.result import StressResult
 from feint.data.in_memory import InMemoryData
 from feint.data.readers.arrays import from_arrays
 from feint.data.shards import shuffled
@@ -64,6 +66,9 @@ _MINUTES = 2.0
 _FRONT_ENDS = {"vone": True, "vone-quiet": False}
 #: Of several bottlenecks, the narrowest is kept that costs no more accuracy than this.
 _AFFORDABLE = 0.01
+#: The stress tests take one picture for so many that training went through, which costs about a
+#: tenth of its time, and no fewer than the second number.
+_SEEN_PER_STRESSED, _FEWEST_STRESSED = 200, 100
 
 
 def hardening(
@@ -114,7 +119,7 @@ def hardening(
         concentrate: The weight of a penalty on the spread of each class's features, such as 1.
         lipschitz: A bound on each layer's Lipschitz constant.
         front_end: `"vone"`, or `"vone-quiet"` without noise, in place of the first convolution.
-        audited: Whether to run the audits.
+        audited: Whether to run the audits, and with `change` the stress tests.
         out: A folder for the weights and the report. A run that was cut short goes on from there.
 
     The other arguments are those of `feint.audit`.
@@ -182,6 +187,10 @@ def hardening(
                     one.exposure = work.exposure(one.model)
         sizes = len(work.training), len(work.choosing), len(work.testing)
         found = Hardened(kept, tried, sizes, before, settings)
+        if audited and plan.changes:
+            count = max(_FEWEST_STRESSED, kept.course["seen"] // _SEEN_PER_STRESSED)
+            found.stress_before = work.stress(wrapped.module, count)
+            found.stress_after = work.stress(kept.model, count)
         if folder is not None:
             folder.write("model.safetensors", work.weights(kept.model.state_dict()))
             if kept.width or front_end:
@@ -292,22 +301,33 @@ class _Work:
             save_all()
         return Trained(module.eval(), width, asdict(trainer.course))
 
+    def _test_options(self) -> dict[str, Any]:
+        """What the audits and the stress tests have in common."""
+        return {
+            "input_range": self.plan.threat.bounds,
+            "fill": self.plan.changes.fill if self.plan.changes else None,
+            "classes": self.names,
+            "mean": self.job.loading["mean"],
+            "std": self.job.loading["std"],
+            "seed": self.plan.seed,
+        }
+
     def audit(self, module: nn.Module) -> Result:
-        threat = self.plan.threat
+        threat, changes, given = self.plan.threat, self.plan.changes, self._test_options()
+        if threat.eps or not changes:
+            given |= {"eps": threat.eps, "norm": threat.name}
+        if changes:
+            given["change"] = dict(changes.limits)
         result = audit(
-            module,
-            self.testing.whole(),
-            eps=threat.eps,
-            norm=threat.name,  # type: ignore[arg-type]
-            input_range=threat.bounds,
-            classes=self.names,
-            mean=self.job.loading["mean"],
-            std=self.job.loading["std"],
-            seed=self.plan.seed,
-            prove=self.plan.provable,
-            skip=["tampering"],
+            module, self.testing.whole(), prove=self.plan.provable, skip=["tampering"], **given
         )
         if result.interrupted:
+            raise KeyboardInterrupt
+        return result
+
+    def stress(self, module: nn.Module, count: int) -> StressResult:
+        result = stress(module, self.testing.first(count).whole(), **self._test_options())
+        if result.cut_short:
             raise KeyboardInterrupt
         return result
 

@@ -37,7 +37,9 @@ _CLEAN_EVERY = 16
 _BATCHES_AT_ONCE = 4
 
 
-def draw_parameters(changes: Changes, trials: int, count: int, generator: torch.Generator) -> Tensor:
+def draw_parameters(
+    changes: Changes, trials: int, count: int, generator: torch.Generator
+) -> Tensor:
     """Trials × count × P parameters within the limits, many on the box's faces and corners."""
     shape = trials, count, len(changes.names)
     centred = torch.rand(shape, generator=generator, dtype=torch.float64) - 0.5

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
+from feint.corruptions.report import STRENGTH_NAMES, in_sentence
 from feint.defences.provable import radius_share
-from feint.evaluation.report import checks, states
+from feint.evaluation.report import checks, states, transforms
 from feint.evaluation.result import Result
 from feint.report.section import Plot, Section, Verdict
 from feint.report.words import percent
 from feint.stealth.result import ExposureRecord
+from feint.threats.transforms import CHANGES
 
 if TYPE_CHECKING:
     from feint.defences.result import Hardened, Trained
@@ -27,7 +29,10 @@ class TrainedRecord(Struct):
 
 
 class HardenRecord(Struct):
-    """`before` and `after` are audits' reports, and `kept` is a position in `tried`."""
+    """`before` and `after` are audits' reports, and `kept` is a position in `tried`.
+
+    After training against everyday changes, it has the reports of two stress tests too.
+    """
 
     verdict: Verdict
     inputs: int
@@ -37,6 +42,8 @@ class HardenRecord(Struct):
     kept: int
     tried: list[TrainedRecord]
     settings: dict[str, Any]
+    stress_before: dict[str, Any] | UnsetType = UNSET
+    stress_after: dict[str, Any] | UnsetType = UNSET
 
 
 def _shares(result: Result) -> tuple[str, str]:
@@ -63,14 +70,24 @@ def _held_back(course: dict[str, Any]) -> list[tuple[str, str]]:
     return [("Training radius", text)] * (share < 1)
 
 
+def _method(found: Hardened) -> tuple[str, str]:
+    """What the model was trained on, and what the checks during training measured."""
+    settings, attacks = found.settings, f"ending on {found.kept.course['steps']}-step attacks"
+    if settings["recipe"] == "provable":
+        return "on interval bounds", "Under interval bounds"
+    if not settings["changes"]:
+        return attacks, "Under a short attack"
+    noise = f", {attacks}" * bool(settings["threat"]["eps"])
+    return f"on the worst of a few changes{noise}", "Under a short search"
+
+
 def sections(found: Hardened) -> list[Section]:
     course, before, after = found.kept.course, found.before, found.kept.audit
-    epochs, steps = course["seen"] / found.split[0], course["steps"]
+    epochs, (method, judge) = course["seen"] / found.split[0], _method(found)
     reshaped = bool(found.kept.width or found.settings["front_end"])
     main = Section(found.settings["model"], found.verdict, "Trained, and not audited.")
     split = "{:,} to train, {:,} to choose weights, {:,} to audit".format(*found.split)
     provable = found.settings["recipe"] == "provable"
-    method = "on interval bounds" if provable else f"ending on {steps}-step attacks"
     training = f"{course['seconds']:.0f} s, {epochs:.1f} epochs, {method}"
     main.lines = [
         ("Data", f"{found.settings['data']}: {split}"),
@@ -82,7 +99,6 @@ def sections(found: Hardened) -> list[Section]:
     shares, clean, robust = (
         [100 * value for value in column] for column in zip(*course["history"], strict=True)
     )
-    judge = "Under interval bounds" if provable else "Under a short attack"
     lines = {"Clean": (shares, clean), judge: (shares, robust)}
     main.plots = [Plot("Share of the run (%)", "Held-out accuracy (%)", lines)]
     if before is not None and after is not None:
@@ -100,12 +116,36 @@ def sections(found: Hardened) -> list[Section]:
                 *(["Inconclusive.", *states.why_inconclusive(after)] * unearned),
             ]
         )
-        main.lines.insert(0, ("Threat", after.threat.describe()))
+        noise = [("Threat", after.threat.describe())]
+        main.lines[:0] = noise if after.transforms is None else transforms.lines(after)
         main.note = states.note(after)
         main.advice = "Audit the new weights on your own test set. More minutes usually give more."
         main.untested = ["Data from anywhere but the training set.", *checks.untested(after)]
         main.lines += [*states.lines(after), *states.random_model(after)]
-    return [main, *_exposure_sections(found)]
+    return [main, *_stress_sections(found), *_exposure_sections(found)]
+
+
+def _stress_sections(found: Hardened) -> list[Section]:
+    """Accuracy under every everyday change before and after, if it was measured."""
+    before, after = found.stress_before, found.stress_after
+    if before is None or after is None:
+        return []
+    table = [["Change", *STRENGTH_NAMES]]
+    for name in after.ranking:
+        change, (mildest, *_, strongest) = CHANGES[name], after.strengths[name]
+        pairs = zip(before.accuracy[name], after.accuracy[name], strict=True)
+        title = f"{change.title}, {change.text(mildest)} to {change.text(strongest)}"
+        table.append([title, *(f"{100 * old:.0f} → {100 * new:.0f}" for old, new in pairs)])
+    old, new = (
+        f"{one.lowest_accuracy:.0%} ({in_sentence(one.weakest)})" for one in (before, after)
+    )
+    verdict = f"The lowest accuracy at the middle strength went from {old} to {new}."
+    note = (
+        f"Percent right before → after, on {len(after):,} held-out pictures; unchanged, "
+        f"{before.clean_accuracy:.0%} and {after.clean_accuracy:.0%} were. These are averages "
+        "under one simulated change at a time, and not the worst case."
+    )
+    return [Section("Everyday changes", "measured", verdict, table=table, note=note)]
 
 
 def _exposure_sections(found: Hardened) -> list[Section]:
@@ -159,4 +199,6 @@ def record(found: Hardened) -> HardenRecord:
         kept=kept,
         tried=tried,
         settings=found.settings,
+        stress_before=UNSET if found.stress_before is None else found.stress_before.record(),
+        stress_after=UNSET if found.stress_after is None else found.stress_after.record(),
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from feint.corruptions.result import StressResult
 from feint.defences import report
 from feint.evaluation.result import Result
 from feint.report.envelope import stamped
@@ -43,6 +44,9 @@ class Hardened(Reportable):
     split: tuple[int, int, int]
     before: Result | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    #: After training against everyday changes, the stress tests of the model given and that kept.
+    stress_before: StressResult | None = None
+    stress_after: StressResult | None = None
 
     @property
     def verdict(self) -> Verdict:
