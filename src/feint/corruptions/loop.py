@@ -125,6 +125,7 @@ class StressLoop:
             settings=settings | {"ran_on": evaluator.ran_on, "random": evaluator.runtime.random},
             doubts=[*[stopped] * self.interrupted, *filter(None, [self._doubt(columns)])],
             cut_short=self.interrupted or self.setup_fault is not None,
+            interrupted=self.interrupted,
             labelled=evaluator.labelled,
             files=files and [files[index] for index in columns["indices"].tolist()],
             strips=self._strips,

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 #: The report opens with so many changes.
 _WORST = 3
+STRENGTH_NAMES = ("Mildest", "Mild", "Middle", "Strong", "Strongest")
 _UNTESTED = (
     "The worst case within these strengths, and several changes at once: feint audit --change.",
     "Changes that are crafted to fool the model: feint audit.",
@@ -126,7 +127,7 @@ def _note(result: StressResult) -> str:
 
 
 def _table(result: StressResult) -> list[list[str]]:
-    rows = [["Change", "Mildest", "Mild", "Middle", "Strong", "Strongest"]]
+    rows = [["Change", *STRENGTH_NAMES]]
     for name in result.ranking:
         rows.append([CHANGES[name].title, *(_at(result, name, at) for at in range(STRENGTHS))])
     return rows

@@ -54,6 +54,8 @@ class StressResult(Reportable):
     #: Sentences: why the verdict is "inconclusive".
     doubts: list[str] = field(default_factory=list)
     cut_short: bool = False
+    #: Whether it was Ctrl-C that cut it short. A stored run does not keep this.
+    interrupted: bool = False
     #: If false, the labels are the model's own answers, and the accuracies are stabilities.
     labelled: bool = True
     #: The least `lowest_accuracy` that passes, in percent.

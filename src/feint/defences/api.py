@@ -327,7 +327,7 @@ class _Work:
 
     def stress(self, module: nn.Module, count: int) -> StressResult:
         result = stress(module, self.testing.first(count).whole(), **self._test_options())
-        if result.cut_short:
+        if result.interrupted:
             raise KeyboardInterrupt
         return result
 

@@ -145,7 +145,11 @@ def _stress_sections(found: Hardened) -> list[Section]:
         f"{before.clean_accuracy:.0%} and {after.clean_accuracy:.0%} were. These are averages "
         "under one simulated change at a time, and not the worst case."
     )
-    return [Section("Everyday changes", "measured", verdict, table=table, note=note)]
+    if before.cut_short:
+        note += f" Before, only {len(before):,} were tested, since the model did not work yet."
+    if after.doubts:
+        verdict = " ".join(["Inconclusive.", *after.doubts])
+    return [Section("Everyday changes", after.verdict, verdict, table=table, note=note)]
 
 
 def _exposure_sections(found: Hardened) -> list[Section]:
