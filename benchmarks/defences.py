@@ -94,7 +94,7 @@ def _on_grid(model: nn.Module, test: Data, degrees: float, pixels: float) -> flo
 
 def rotations_and_shifts() -> Outcome:
     """Five minutes by the process's own clock, so that other work on the machine costs nothing."""
-    train, test = networks.mnist("train"), networks.mnist("test", 1000)
+    train, test = networks.mnist("train"), networks.mnist("test")
     change = {"rotate": 30, "shift": 3}
     torch.manual_seed(0)
     layers: list[nn.Module] = []
