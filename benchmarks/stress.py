@@ -72,7 +72,10 @@ def resnet() -> cases.Outcome:
 
 def mnist() -> cases.Outcome:
     """A model so small that making the pictures is much of the work. It has no target."""
-    net, data = reference.zoo().load("mnist_wong_kolter"), reference.arrays("mnist_test.npz", DIGITS)
+    net, data = (
+        reference.zoo().load("mnist_wong_kolter"),
+        reference.arrays("mnist_test.npz", DIGITS),
+    )
     passes, started = PASSES * bare(net, data[0], (64, 256)), time.process_time()
     feint.stress(net, data)
     whole = time.process_time() - started

@@ -60,18 +60,24 @@ def requested_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:
         )
     if job.several is not None:
         raise FeintError("--change takes one input; wrap the model in a function of the picture.")
-    bounds = (0, 1) if options.input_range is None else options.input_range
-    if parsing.is_shaped_range(bounds) or parsing.by_name(bounds) or str(bounds).lower() == "none":
-        raise FeintError(
-            "--change needs the values of black and white; give --range LOW HIGH, and any "
-            "normalisation as --mean and --std or as --normalised."
-        )
+    bounds = black_and_white(options.input_range, "--change")
     eps = options.eps if parsing.several(options.eps) else 0
     threat, radii, _ = _norm_threat(job, replace(options, eps=eps, input_range=bounds), norm)
     if len(radii) != 1:
         raise FeintError("--change gives no curve; give one --eps, or none for no noise.")
     limits: Any = options.change
     return Threats(threat, radii, Changes.of(limits, threat.bounds, options.fill))
+
+
+def black_and_white(input_range: Any, asker: str) -> Any:
+    """The range of pictures under everyday changes, which must be the same for every value."""
+    bounds = (0, 1) if input_range is None else input_range
+    if parsing.is_shaped_range(bounds) or parsing.by_name(bounds) or str(bounds).lower() == "none":
+        raise FeintError(
+            f"{asker} needs the values of black and white; give --range LOW HIGH, and any "
+            "normalisation as --mean and --std or as --normalised."
+        )
+    return bounds
 
 
 def _norm_threat(job: Inputs, options: ThreatOptions, norm: str) -> Threats:

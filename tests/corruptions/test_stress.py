@@ -146,6 +146,15 @@ def test_masks_move_with_their_pictures(tmp_path):
     assert "in proportion" in dict(found.sections()[0].lines)["Strengths"]
 
 
+def test_a_segmenter_may_give_only_classes():
+    x = torch.rand(4, 1, 12, 12)
+    data = x, (3 * x[:, 0]).long()
+    centres = (torch.arange(3).view(3, 1, 1) + 0.5) / 3
+    scores = feint.stress(lambda x: -(x - centres).abs(), data, change=["noise", "rotate"])
+    labels = feint.stress(lambda x: (x - centres).abs().argmin(1), data, change=["noise", "rotate"])
+    assert labels.clean_accuracy == 1 > labels.lowest_accuracy and labels.right.equal(scores.right)
+
+
 class Outline(nn.Module):
     """Finds the box around all that is bright."""
 
@@ -281,3 +290,7 @@ def test_the_command_writes_for_ci(tmp_path, monkeypatch):
     assert ElementTree.parse("j.xml").find(".//failure") is not None
     assert Path("run/report.html").read_text().count('class="plot"') == len(CHANGES)
     assert CliRunner().invoke(app, "compare run run").exit_code == 0
+    done = CliRunner().invoke(
+        app, "stress model.py:build data.npz --change fog --change zoom --json"
+    )
+    assert list(json.loads(done.stdout)["changes"]) == ["scale", "fog"]

@@ -75,6 +75,13 @@ class Command:
         specs = (spec for group in self.groups for spec in group.specs().values())
         return {str(spec.flag)[2:] for spec in specs if spec.typed_only}
 
+    def _check(self, given: Mapping[str, Any]) -> None:
+        """Answer a typing mistake at once. An `unshared` option is only its first group's."""
+        for group in self.groups:
+            group.of(given)
+            taken = group.specs().keys() & self.unshared
+            given = {name: value for name, value in given.items() if name not in taken}
+
     def _run(self, title: str, typed: Mapping[str, Any]) -> None:
         given = {name: value for name, value in typed.items() if value is not None}
         if self.folder and "out" not in given:
@@ -82,8 +89,7 @@ class Command:
         with output.job():
             for_ci = given.pop("markdown", None), given.pop("junit", None)
             output.begin_for_ci(title, *for_ci)
-            for group in self.groups:  # so that a typing mistake is answered at once
-                group.of(given)
+            self._check(given)
             given = self.adapt(given)
             json = given.pop("json")
             from feint.cli import display

@@ -23,6 +23,7 @@ from feint.options import (
     StressOptions,
     ThreatOptions,
 )
+from feint.threat_options import black_and_white
 from feint.threats.lp import make_threat
 from feint.threats.transforms import CHANGES, find_change
 
@@ -56,7 +57,9 @@ class StressRequest:
             OutputOptions.of(given),
             _known(own.change or CHANGES),
             ThreatOptions.of({"fill": given.get("fill")}).fill or "black",
-            make_threat("linf", 0.0, given.get("input_range")).bounds,
+            make_threat(
+                "linf", 0.0, black_and_white(given.get("input_range"), "feint stress")
+            ).bounds,
             own.fail_under,
             given.get("name") and str(given["name"]),
         )
@@ -73,7 +76,7 @@ class StressRequest:
                 f"The data is {kind}, and feint stress changes pictures; give a folder or an array "
                 "of them, or run feint audit."
             )
-        task = inputs.task(inputs.source, inputs.loaded.classes, self.goal, seed)
+        task = inputs.task(inputs.source, inputs.loaded.classes, self.goal, seed, answers_only=True)
         task.choose_inputs(model, self.bounds)
         rows = sample(task.source, self.sample.limit, seed)
         stream = shards(task.source, rows, self.bounds, model.input_dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from feint.errors import shape_text
 from feint.graph.intercept import Call, Intercept
+from feint.models.model import unknown_label
 from feint.models.refusals import WrongTask
 
 #: Where torchvision and Hugging Face put the main head's scores.
@@ -34,10 +35,20 @@ class ScoreMaps(nn.Module):
     classes: the second is ahead where the map is above 0, or above 0.5 if it is of `shares`.
     """
 
-    def __init__(self, network: nn.Module, shares: bool = False, logits: bool = False) -> None:
-        """With `logits`, a last softmax or sigmoid is left out, since it flattens margins."""
+    def __init__(
+        self,
+        network: nn.Module,
+        shares: bool = False,
+        logits: bool = False,
+        label_count: Callable[[], int] | None = None,
+    ) -> None:
+        """With `logits`, a last softmax or sigmoid is left out, since it flattens margins.
+
+        With a `label_count`, the network may give each pixel's class, which becomes one-hot.
+        """
         super().__init__()
         self.network, self.shares, self.logits = network, shares, logits
+        self.label_count = label_count
         #: Whether to take logarithms, of probabilities whose logits cannot be had.
         self.log = False
         #: Of the last call: how many maps there were, whether they were scaled, and the function
@@ -72,6 +83,8 @@ class ScoreMaps(nn.Module):
                 f"The model returned {what} for {len(x)} pictures; for masks it must return "
                 "batch × classes × height × width."
             )
+        if not out.is_floating_point() and self.label_count is not None:
+            out = _one_hot(out, x, self.label_count())
         if not out.is_floating_point():
             raise WrongTask(
                 "The model returns each pixel's class, which gives the search nothing to follow; "
@@ -88,6 +101,16 @@ class ScoreMaps(nn.Module):
         if self.log:
             out = (out + torch.finfo(out.dtype).tiny).log()
         return out.flatten(1)
+
+
+def _one_hot(labels: Tensor, x: Tensor, count: int) -> Tensor:
+    """Each pixel's class as maps of 0 and 1, with the classes where `x` has its channels."""
+    labels = labels.long() if labels.ndim == 3 else labels.long().squeeze((1, 3))
+    if labels.ndim != 3:
+        raise WrongTask("The model returns several maps of whole numbers; return one, or scores.")
+    if (odd := (labels < 0) | (labels >= count)).any():
+        raise unknown_label(int(labels[odd][0]))
+    return F.one_hot(labels, count).float().movedim(3, 3 if _channels_last(x) else 1)
 
 
 def _channels_last(x: Tensor) -> bool:

@@ -72,6 +72,7 @@ class Segmentation(StructuredTask):
         super().__post_init__()
         self.goal = LostPixels()
         self._ignored: int | str | None = None
+        self._label_count = len(self.classes.names)
         if self.source.labelled and not self.source.masks:
             raise FeintError(
                 "The labels are not masks; give arrays of masks, a folder that holds images and "
@@ -81,7 +82,8 @@ class Segmentation(StructuredTask):
     def setup(self, model: Model, first: Shard, batch_size: int | None) -> Runtime:
         if first.x.ndim != 4:
             raise FeintError("Segmentation takes pictures; give a folder or an array of them.")
-        logits = ScoreMaps(model.module, logits=True)
+        count = self._count_labels if self.answers_only else None
+        logits = ScoreMaps(model.module, logits=True, label_count=count)
         guided = probe_model(replace(model, module=logits), first.x[:1], quantities=True)
         x, batches = first.x[:1].to(model.device), Batches(guided.most or batch_size or 1)
         with torch.no_grad():
@@ -93,7 +95,8 @@ class Segmentation(StructuredTask):
             )
         classes = scores.shape[1] // x.shape[2:].numel()
         logits.log = not logits.squash and _gives_probabilities(guided, first.x, batches)
-        judged = replace(guided, module=ScoreMaps(model.module, bool(logits.squash or logits.log)))
+        shares = bool(logits.squash or logits.log)
+        judged = replace(guided, module=ScoreMaps(model.module, shares, label_count=count))
         exact, followed = Engine(judged, self.goal), Engine(guided, MeanMargin())
         guide = Runtime(followed, followed, batches)
         guide.footprint = measure(guide, x) + _SCORE_COPIES * scores.nbytes
@@ -105,6 +108,14 @@ class Segmentation(StructuredTask):
         return PixelRuntime(
             exact, exact, batches, diagnosis=guide.diagnosis, guide=guide, classes=classes
         )
+
+    def _count_labels(self) -> int:
+        """For a model that gives each pixel's class: how many are named, or are in the masks."""
+        if not self._label_count:
+            chunks = self.source.read(None) if self.source.masks else ()
+            labels = {label for _, y in chunks for label in as_tensor(y).unique().tolist()}
+            self._label_count = int(max({1, *labels - {_WHITE, self.options.ignore}})) + 1
+        return self._label_count
 
     def _read_labels(self, classes: int) -> None:
         """Settle which label is ignored, and whether white stands for the second of two classes."""

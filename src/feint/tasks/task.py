@@ -114,6 +114,8 @@ class Task(ABC):
     classes: Classes
     options: GoalOptions
     seed: int
+    #: Whether the model is only scored and not searched, so that labels will do for its outputs.
+    answers_only: bool = field(default=False, kw_only=True)
     #: Set by `__post_init__`, or by `choose_inputs` if it depends on the model.
     goal: Goal = field(init=False)
 
