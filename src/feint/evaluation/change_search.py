@@ -75,7 +75,9 @@ class ChangeSearch:
         if graded:
             return changes_by_parts.fineness(self.changes, shape, self.effort)
         text = fineness(self.changes, shape, self.effort)
-        return f"{text} {changes_with_noise.coverage(self.effort)}" if self.radii[-1] else text
+        if not self.radii[-1]:
+            return text
+        return f"{text} {changes_with_noise.coverage(self.changes, shape, self.effort)}"
 
     def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
         assert isinstance(state, ChangedState)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from feint.search.causes import UNSETTLED_SHARE, Cause
 from feint.search.changed_state import ChangedState
 from feint.search.changes import MOST_PARAMETERS
-from feint.search.lattice import Lattice
 from feint.search.schedule import Effort
+from feint.search.spreads import spreads
 from feint.threats.transforms import Changes
 
 #: The shares of an effort's trials that each round brings a picture's up to. Every picture takes
@@ -21,19 +20,7 @@ _LEAST_ROUNDS = 2
 
 
 def _rounds(changes: Changes, shape: Sequence[int], effort: Effort) -> Iterator[Tensor]:
-    """The new parameters (trials × P) of each round: ever finer lattices, or else a scatter."""
-    low, high, counts = changes.low, changes.high, [int(s * effort.trials) for s in _ROUNDS]
-    if len(low) > MOST_PARAMETERS:
-        sobol = torch.quasirandom.SobolEngine(len(low)).draw(counts[-1], dtype=torch.float64)
-        yield from low.lerp(high, (2 * sobol - 0.5).clamp(0, 1)).tensor_split(counts[:-1])
-        return
-    lattice = Lattice.of(low, changes.identity, high, changes.finest(shape), high - low)
-    tried = {tuple(changes.identity.tolist())}
-    for count in counts:
-        lattice = lattice.filled(count)
-        points = map(tuple, lattice.parameters(torch.arange(lattice.size)).tolist())
-        tried.update(new := [point for point in points if point not in tried])
-        yield low.new_tensor(new).view(-1, len(low))
+    return spreads(changes, shape, [int(share * effort.trials) for share in _ROUNDS])
 
 
 def lose_most(state: ChangedState, effort: Effort) -> dict[Cause | None, Tensor | bool]:
