@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from forging import edit, failed, forge
 from PIL import Image
+from quantised_models import export, own_runtime
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from sklearn.ensemble import RandomForestClassifier
 from small_models import Watched, Wrapped, digits, trained
 from torch import nn
 from truth import linear_problem, worst_margins
@@ -353,3 +355,36 @@ def test_the_command_reads_its_changes_from_the_project(setting, tmp_path, monke
     assert done.exit_code == 1, done.output
     for text in (done.output, (tmp_path / "a.md").read_text(), (tmp_path / "a.xml").read_text()):
         assert "rotation by up to 12°" in text
+
+
+def test_pixels_in_another_range_fall_alike(tmp_path):
+    model, data = Wrapped(trained("mlp"), lambda x: x / 255), (X * 255, Y)
+    result = audit(model, data, input_range=(0, 255), fill="white", out=tmp_path, png=True)
+    assert result.robust.equal(audit(fill="white").robust) and feint.verify(tmp_path, model, data)
+
+
+def test_a_radius_for_each_value_on_top(tmp_path):
+    result = audit(eps=torch.full((1, 8, 8), 0.03), out=tmp_path)
+    assert agrees(result.robust, audit().robust) and feint.verify(tmp_path, trained("mlp"), DATA)
+
+
+@pytest.mark.parametrize("eps", [None, 0.02])
+def test_a_quantised_onnx_file(eps, tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    export(trained("mlp"), X, tmp_path / "float.onnx")
+    quantization.quantize_dynamic(tmp_path / "float.onnx", file := tmp_path / "int8.onnx")
+    result, run = audit(file, (X[:20], Y[:20]), eps=eps, out=tmp_path / "run"), own_runtime(file)
+    examples = torch.stack(list(result.examples.values()))
+    assert (run(examples).argmax(1) != Y[list(result.examples)]).all() and result.robust.any()
+    assert feint.verify(tmp_path / "run", file, (X[:20], Y[:20]))
+
+
+@pytest.mark.parametrize("eps", [None, 0.01])
+def test_trees_are_searched_and_never_proved(eps):
+    x, y = (part[:600] for part in digits())
+    forest = RandomForestClassifier(5, max_depth=6, random_state=0).fit(x.flatten(1), y)
+    result = audit(forest, (X[:20], Y[:20]), eps=eps, change={"rotate": 5})
+    truth = survive(
+        lambda x: torch.tensor(forest.predict(x.flatten(1))) == Y[:20], X[:20], {"rotate": 5}
+    )
+    assert agrees(result.robust, truth) and not result.proved.any()
