@@ -113,7 +113,7 @@ def test_bounds_and_devices_make_no_difference(name):
 @pytest.mark.parametrize("side", [28, 32, 96])
 @pytest.mark.parametrize("name", CHANGES)
 def test_each_strength_changes_more_than_the_last(name, side):
-    smooth = ndimage.gaussian_filter(pictures(8, 3, side, side).numpy(), (0, 0, *[side / 20] * 2))
+    smooth = ndimage.gaussian_filter(pictures(8, 3, side, side).numpy(), (0, 0, 1.5, 1.5))
     x, keys = torch.tensor(0.4 + 0.15 * stats.zscore(smooth, None)).clamp(0, 1), torch.arange(8)
     sizes = []
     for strength in CHANGES[name].strengths(side, side):
