@@ -45,16 +45,6 @@ check(feint.audit(model, data, workers=2, out=home / "run", progress=look, **giv
 assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}, listening
 assert feint.verify(home / "run", model, data)
 """
-STRESS = """
-import torch, feint, feint.data.shards
-feint.data.shards._SHARD_INPUTS = 4
-x = torch.rand(12, 1, 12, 12)
-x[:4] *= 0.4  # only later masks show that white is the object, and not to be ignored
-data, given = (x, 255 * (x[:, 0] > 0.5)), dict(change=["noise", "rotate"], task="segment")
-alone = feint.stress(lambda x: x - 0.5, data, **given)
-shared = feint.stress(lambda x: x - 0.5, data, workers=1, **given)
-assert shared.right.equal(alone.right) and shared.total.equal(alone.total)
-"""
 CLUSTER = """
 from ray.cluster_utils import Cluster
 from feint.evaluation.cluster import loopback_only
@@ -64,6 +54,14 @@ with loopback_only():
 try:
     assert cluster.address.startswith("127.0.0.1")
     check(feint.audit(model, data, ray=cluster.address, **given))
+    # A stress test too. Only the data, which a worker lacks, shows that white is the object.
+    x = torch.rand(70, 1, 12, 12)
+    scenes, changes = (x, 255 * (x[:, 0] > 0.5)), ["noise", "rotate"]
+    one, many = (
+        feint.stress(lambda x: x - 0.5, scenes, change=changes, ray=address)
+        for address in (None, cluster.address)
+    )
+    assert many.right.equal(one.right) and many.total.equal(one.total)
 finally:
     cluster.shutdown()
 """
@@ -151,10 +149,6 @@ def test_workers_keep_to_loopback_and_agree_even_if_one_is_killed(rest, run, off
         assert any(program in command for command in guarded.values())
     assert not any("dashboard/dashboard.py" in command for command in guarded.values())
     assert not offline.outside() and bool(offline.traced()) == offline.traces
-
-
-def test_a_stress_test_is_the_same_on_workers(run):
-    run(STRESS)
 
 
 def test_work_behind_a_slow_shard_and_that_shards_journal_outlive_the_run(run):

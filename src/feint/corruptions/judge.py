@@ -13,6 +13,16 @@ from feint.tasks import Task
 
 #: A copy's answer is a close call if its margin is within this share of its largest score.
 _CLOSE = 1e-3
+#: A copy is used only if its scores are within this share of the largest.
+_AGREES = _CLOSE / 4
+
+
+@torch.no_grad()
+def _agrees(copy: Engine, runtime: Runtime, x: Tensor) -> bool:
+    """Whether a copy is far nearer to the model than a search needs: well within a close call."""
+    x = x.to(runtime.model.device)
+    own, copied = runtime.judge(x)[1], runtime.batches.map(x, copy.model)
+    return bool((own - copied).abs().max() <= _AGREES * own.abs().max())
 
 
 @dataclass
@@ -35,7 +45,8 @@ class Judge:
         if fast and model is runtime.model and runtime.twin is None and not model.returns_labels:
             trial = replace(runtime)
             quicken(trial, x, y, half=False)
-            judge.copy = None if trial.fast is runtime.fast else trial.fast
+            if trial.fast is not runtime.fast and _agrees(trial.fast, runtime, x):
+                judge.copy = trial.fast
         return judge
 
     @torch.no_grad()

@@ -108,6 +108,8 @@ def _lines(result: StressResult) -> list[tuple[str, str]]:
         ("Data", f"{settings['data']}; {len(result):,} tested"),
         ("Cost", f"{cost_text(result.cost)} on {settings['device']} with seed {settings['seed']}"),
     ]
+    if len(result.strengths) < len(CHANGES):
+        lines.append(("Changes", f"only {len(result.strengths)} of the {len(CHANGES)} were tried"))
     if any(CHANGES[name].geometric for name in result.strengths):
         lines.insert(3, ("Borders", f"{settings['fill']} fill where a picture is moved"))
     return lines + [("Random model", "the figures are those of a single call")] * settings["random"]

@@ -21,7 +21,7 @@ from feint.corruptions.storage import load_stress
 from feint.data.shards import Shard
 from feint.errors import FeintError, explained
 from feint.evaluation.evidence import Verification
-from feint.evaluation.recount import check_page
+from feint.evaluation.recount import check_page, written_by_this_feint
 from feint.evaluation.report.record import captioned
 from feint.evaluation.storage import read_file, read_report
 from feint.evaluation.verify import replayed
@@ -71,6 +71,10 @@ def verify_stress(folder: Path, given: dict[str, Any]) -> Verification:
     found.add("The data is the same", ["its inputs or labels changed"] * (not same))
     if same:
         found.add("Every figure comes out again", _differences(stored, again))
+    # A run may add how its threshold was chosen. Another Feint may have other words.
+    if written_by_this_feint(report):
+        other = not stored.goal["text"].startswith(again.goal["text"])
+        found.add("It counts as wrong what it says", ["its options say otherwise"] * other)
     return found
 
 
