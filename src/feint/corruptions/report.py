@@ -52,8 +52,11 @@ def _ten_points(result: StressResult, name: str) -> str | None:
 
 def _harm(result: StressResult, name: str) -> str:
     """Follows the change's name in a sentence."""
+    if result.costs_ten_points(name) == result.strengths[name][0]:  # and perhaps far sooner
+        points = 100 * (result.clean_accuracy - result.accuracy[name][0])
+        return f"costs {points:.0f} points even at {_strength(result, name, 0)}"
     if ten := _ten_points(result, name):
-        return f"costs ten points at {ten}"
+        return f"costs ten points or more at {ten}"
     return f"costs under ten points up to {_strength(result, name, -1)}"
 
 
