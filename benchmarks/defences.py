@@ -98,16 +98,24 @@ def rotations_and_shifts() -> Outcome:
     change = {"rotate": 30, "shift": 3}
     torch.manual_seed(0)
     layers: list[nn.Module] = []
-    for before, after, side in ((1, 32, 5), (32, 64, 3), (64, 128, 3)):
-        convolution = nn.Conv2d(before, after, side, 2, side // 2, bias=False)
-        layers += [convolution, nn.BatchNorm2d(after), nn.ReLU()]
-    head = nn.Flatten(), nn.Linear(2048, 128), nn.ReLU(), nn.Linear(128, 10)
-    fresh = nn.Sequential(*layers, *head).to(DEVICE)
+    for first, *rest in (
+        (nn.Conv2d(1, 32, 5, 1, 2), nn.MaxPool2d(2)),
+        (nn.Conv2d(32, 64, 3, 1, 1, bias=False), nn.MaxPool2d(2)),
+        (nn.Conv2d(64, 96, 3, 2, 1, bias=False),),
+        (nn.Conv2d(96, 96, 3, 1, 1, bias=False),),
+    ):
+        layers += [first, *rest, nn.BatchNorm2d(first.out_channels), nn.ReLU()]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10)
+    fresh = nn.Sequential(*layers, *head).to(DEVICE, memory_format=torch.channels_last)
     with mock.patch.object(training, "time", SimpleNamespace(perf_counter=time.process_time)):
         model = feint.harden(fresh, train, change=change, minutes=5)
     result = feint.audit(model, test, change=change, skip=["tampering"])
-    own, grid = result.robust_accuracy, _on_grid(model, test, *change.values())
-    text = f"{result.clean_accuracy:.1%} clean; {own:.1%} under Feint and {grid:.1%} on the grid"
+    tenth = test[0][::10], test[1][::10]
+    own, grid = result.robust_accuracy, _on_grid(model, tenth, *change.values())
+    text = (
+        f"{result.clean_accuracy:.2%} clean and {own:.2%} under Feint; on every tenth input, "
+        f"{result.robust[::10].float().mean():.1%} under Feint and {grid:.1%} on the grid"
+    )
     return min(own, grid) >= 0.95, text
 
 

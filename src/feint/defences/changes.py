@@ -21,6 +21,8 @@ from feint.threats.transforms import CHANGES, Changes
 _MOST_TRIALS, _CHECK_TRIALS = 4, 12
 #: A parameter is drawn from a range this many times its own and clipped, so it is often at an end.
 _OVERSHOOT = 1.5
+#: This share of the values is no change at all: only an unturned picture is sharp.
+_RESTING = 0.1
 #: Geometric limits are widened by a random share up to this, so that their ends are not the last
 #: thing that the model has seen.
 _WIDENING = 0.1
@@ -43,7 +45,8 @@ def draw_parameters(
     """Trials × count × P parameters within the limits, many on the box's faces and corners."""
     shape = trials, count, len(changes.names)
     centred = torch.rand(shape, generator=generator, dtype=torch.float64) - 0.5
-    return changes.low.lerp(changes.high, (0.5 + _OVERSHOOT * centred).clamp_(0, 1))
+    drawn = changes.low.lerp(changes.high, (0.5 + _OVERSHOOT * centred).clamp_(0, 1))
+    return drawn.where(torch.rand(shape, generator=generator) >= _RESTING, changes.identity)
 
 
 def worst_trial(
