@@ -277,6 +277,15 @@ def test_noise_is_normal_and_independent():
     assert np.abs(correlations - np.eye(12)).max() < 0.04
 
 
+@pytest.mark.parametrize("name", ["noise", "shot", "fog"])
+def test_large_pictures_get_the_same_pattern_on_every_device(name):
+    changes, x = Changes.of({name: CHANGES[name].levels[0]}), pictures(4, 3, 130, 150)
+    parameters = changes.at_limit(KEYS)
+    with emulated() as device:
+        remote = changes.apply(x.to(device), parameters, keys=KEYS).cpu()
+    assert torch.allclose(remote, changes.apply(x, parameters, keys=KEYS), atol=1e-5)
+
+
 def test_patterns_without_keys_follow_the_generator():
     changes, x = Changes.of({"noise": 0.1}), torch.full((2, 1, 8, 8), 0.5)
     a, b, c = (changes.apply(x, changes.high[None], None, seeded(seed)) for seed in (0, 0, 1))

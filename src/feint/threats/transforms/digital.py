@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from feint.threats.transforms.change import Appearance, Parameter, Setting, with_gradient_of
@@ -70,16 +71,17 @@ class Resolution(Appearance):
 
 
 def _through_jpeg(planes: np.ndarray, quality: int) -> None:
-    """Save bytes (C × H × W) as a JPEG file and read them back in place.
+    """Save contiguous bytes (C × H × W) as a JPEG file and read them back in place.
 
     Three channels are a colour picture; any others are each a grey one.
     """
+    size = planes.shape[:0:-1]
     for part in [planes] if len(planes) == 3 else planes[:, None]:
-        file = io.BytesIO()
-        picture = Image.merge("RGB" if len(part) == 3 else "L", [*map(Image.fromarray, part)])
-        picture.save(file, "JPEG", quality=quality)
-        for plane, band in zip(part, Image.open(file, formats=["JPEG"]).split(), strict=True):
-            plane[:] = band
+        file, bands = io.BytesIO(), [Image.frombuffer("L", size, plane) for plane in part]
+        Image.merge("RGB" if len(part) == 3 else "L", bands).save(file, "JPEG", quality=quality)
+        file.seek(0)
+        for plane, band in zip(part, JpegImageFile(file).split(), strict=True):
+            plane.data.cast("B")[:] = band.tobytes()
 
 
 class Jpeg(Appearance):
@@ -106,7 +108,8 @@ class Jpeg(Appearance):
         return f"JPEG {self.text(min(100, round(values[0])))}"
 
     def apply(self, x: Tensor, values: Tensor, setting: Setting) -> Tensor:
-        pictures = (x.detach() * 255).add_(_OVER_HALF).to(torch.uint8).cpu()
+        levels = (x.detach() * 255).add_(_OVER_HALF)
+        pictures = levels.to(torch.uint8).contiguous().cpu()
         for planes, quality in zip(pictures.numpy(), values[:, 0].tolist(), strict=True):
             _through_jpeg(planes, min(100, round(quality)))
-        return with_gradient_of(pictures.to(x.device).to(x.dtype).div_(255), x)
+        return with_gradient_of(levels.copy_(pictures.to(x.device)).div_(255), x)

@@ -104,11 +104,12 @@ class Fog(Appearance):
         clouds = _plasma(
             normal(setting.keys, self.name, (side, side), x).mul_(0.5**0.5).erf_(), decay
         )
-        clouds = F.interpolate(clouds[:, None], round(longer / _FOG_SEEN), mode="bilinear")
         # As in ImageNet-C, no part gets brighter than the picture's brightest value.
         top = x.amax((1, 2, 3), keepdim=True).clamp(min=_BLACK)
         veil = density / (density + top * (1 - density))
-        return tidied(torch.addcmul(clouds[..., :height, :width] * (veil * top), x, 1 - veil))
+        whole = round(longer / _FOG_SEEN)
+        clouds = F.interpolate(clouds[:, None] * (veil * top), whole, mode="bilinear")
+        return tidied((x * (1 - veil)).add_(clouds[..., :height, :width]))
 
 
 class _Exposure(Appearance):

@@ -11,6 +11,8 @@ from torch import Tensor
 
 #: A pattern is the sum of a window on each of two pools, which has this many places to start.
 _STARTS = 2**18
+#: From this many values a pattern, a CPU adds windows more quickly one by one than gathered.
+_LONG = 2**14
 
 
 def draws(keys: Tensor, purpose: str, count: int) -> Tensor:
@@ -46,6 +48,13 @@ def normal(keys: Tensor, purpose: str, shape: tuple[int, ...], like: Tensor) -> 
     Copying windows is several times as quick as a generator, which each row would need its own of.
     """
     size = math.prod(shape)
-    starts = (draws(keys, purpose, 2) * _STARTS).long().to(like.device)
+    starts = (draws(keys, purpose, 2) * _STARTS).long()
     first, second = _pools(_STARTS + max(size, _STARTS), like.device).unfold(1, size, 1)
-    return first[starts[:, 0]].add_(second[starts[:, 1]]).view(-1, *shape).to(like.dtype)
+    if like.is_cpu and size >= _LONG:
+        sums = first.new_empty(len(keys), size)
+        for row, (one, other) in zip(sums, starts.tolist(), strict=True):
+            torch.add(first[one], second[other], out=row)
+    else:
+        starts = starts.to(like.device)
+        sums = first[starts[:, 0]].add_(second[starts[:, 1]])
+    return sums.view(-1, *shape).to(like.dtype)

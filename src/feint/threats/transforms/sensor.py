@@ -98,9 +98,12 @@ class Shot(Appearance):
     def apply(self, x: Tensor, values: Tensor, setting: Setting) -> Tensor:
         photons = per_row(values.detach(), x).clamp(min=_LEAST_SPREAD) ** -2
         counts = normal(setting.keys, self.name, x.shape[1:], x)
-        rows = max(1, _CACHED_VALUES // x[0].numel()) if x.is_cpu else len(x)
-        for z, light, white in zip(
-            *(t.split(rows) for t in (counts, x.detach(), photons)), strict=True
-        ):
+        planes = (
+            counts.flatten(0, 1),
+            x.detach().flatten(0, 1),
+            photons.repeat_interleave(x.shape[1], 0)[:, 0],
+        )
+        step = max(1, _CACHED_VALUES // x[0, 0].numel()) if x.is_cpu else len(planes[0])
+        for z, light, white in zip(*(part.split(step) for part in planes), strict=True):
             torch.div(poisson(light * white, z), white, out=z).clamp_(max=1)
         return with_gradient_of(counts, x)
