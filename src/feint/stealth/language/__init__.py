@@ -1,0 +1,1 @@
+"""Stealth edits in language models."""
