@@ -1,0 +1,1 @@
+"""The targets for edited language models."""
