@@ -50,6 +50,8 @@ Poison = Literal["flip", "patch", "blend", "clean-label"]
 #: How an option reaches the result. A "stored" one is kept by value, in the key for resuming and
 #: for `verify`. A "built" one goes into a model, threat, goal or method, whose own record is kept.
 Effect = Literal["stored", "built", "none"]
+#: The most tokens of text that a language model is run on, unless --tokens says otherwise.
+TOKENS = 200_000
 
 
 class Spec(NamedTuple):

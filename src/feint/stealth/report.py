@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
@@ -55,14 +55,20 @@ class ScanRecord(Struct):
     differences: list[DifferenceRecord] | None
 
 
-def scan_record(scan: Scan) -> ScanRecord:
-    alarms = [copy_fields(AlarmRecord, one, trigger=one.trigger is not None) for one in scan.alarms]
-    differences: Any = scan.differences and [
+def difference_records(differences: list[Difference] | None) -> list[DifferenceRecord] | None:
+    if differences is None:
+        return None
+    return [
         copy_fields(
             DifferenceRecord, one, positions=one.positions[:_LISTED], count=len(one.positions)
         )
-        for one in scan.differences
+        for one in differences
     ]
+
+
+def scan_record(scan: Scan) -> ScanRecord:
+    alarms = [copy_fields(AlarmRecord, one, trigger=one.trigger is not None) for one in scan.alarms]
+    differences = difference_records(scan.differences)
     return copy_fields(ScanRecord, scan, alarms=alarms, differences=differences)
 
 
@@ -85,6 +91,12 @@ def _where(difference: Difference) -> str:
         parts.append(f"{name} {', '.join(map(str, places))}" if few else f"{len(places):,} {name}s")
     values = f"{len(difference.positions):,} values by up to {difference.largest:.3g}"
     return f"{difference.name}: {values} ({'; '.join(parts)})"
+
+
+def difference_lines(differences: list[Difference] | None) -> list[tuple[str, str]]:
+    if differences == []:
+        return [("Trusted copy", "every weight is the same")]
+    return [(one.kind.capitalize(), _where(one)) for one in differences or ()]
 
 
 def scan_section(
@@ -112,9 +124,7 @@ def scan_section(
         note="A plant can be made to evade this scan; repair disarms a quiet neuron, found or not.",
         gallery="Inputs that fire them, found by ascent",
     )
-    if scan.differences == []:
-        section.lines.append(("Trusted copy", "every weight is the same"))
-    section.lines += [(d.kind.capitalize(), _where(d)) for d in scan.differences or ()]
+    section.lines += difference_lines(scan.differences)
     if scan.alarms:
         section.note = "Missing weights or normalisation can raise an alarm too; check both first."
         section.table = [["Layer", "Unit", "Pushes", "By", "Why it is no dead unit"]]

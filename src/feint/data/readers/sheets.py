@@ -22,7 +22,7 @@ SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 NOT_AVAILABLE = {"", "na", "n/a", "nan", "null", "#n/a", "<na>"}
 MISSING = NOT_AVAILABLE | {"?", "-"}
 #: The delimiter is the one that splits most of so many lines into the same number of cells.
-_SNIFFED_LINES = 200
+SNIFFED_LINES = 200
 
 
 def read_sheet(path: Path) -> pd.DataFrame:
@@ -51,17 +51,22 @@ def read_sheet(path: Path) -> pd.DataFrame:
                     "correct that cell, or empty it if the value is missing."
                 )
             return _frame(path, filled[0].to_numpy().tolist())
-        sniffed = path.read_text(encoding="utf-8-sig").splitlines()[:_SNIFFED_LINES]
+        sniffed = path.read_text(encoding="utf-8-sig").splitlines()[:SNIFFED_LINES]
+    with explained(f"{path} cannot be read", "save it again as CSV"):
+        delimiter = delimiter_of(sniffed)
+        with path.open(encoding="utf-8-sig") as file:
+            return _frame(path, list(csv.reader(file, delimiter=delimiter, skipinitialspace=True)))
+
+
+def delimiter_of(sniffed: list[str]) -> str:
+    """What separates the cells in the first lines of a file."""
 
     def regularity(delimiter: str) -> tuple[int, int]:
         rows = csv.reader(sniffed, delimiter=delimiter)
         widths = Counter(len(row) for row in rows if len(row) > 1)
         return max(((count, width) for width, count in widths.items()), default=(0, 0))
 
-    with explained(f"{path} cannot be read", "save it again as CSV"):
-        delimiter = max("\t;,|", key=regularity)
-        with path.open(encoding="utf-8-sig") as file:
-            return _frame(path, list(csv.reader(file, delimiter=delimiter, skipinitialspace=True)))
+    return max("\t;,|", key=regularity)
 
 
 def read_list(path: Path, option: str) -> list[str]:
