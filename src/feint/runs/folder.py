@@ -24,10 +24,22 @@ FORMATS = range(1, FORMAT + 1)
 CHECKPOINT = "checkpoint.safetensors"
 #: In the staging folder: which run it belongs to, and the files already moved out of it.
 _KEY, _PLACED = "key.json", "placed.json"
+#: The files that make up a Hugging Face tokenizer. None of them is Python.
+TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "chat_template.jinja"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model"),
+)
+#: The files of a Hugging Face model's folder.
+PRETRAINED_FILE = re.compile(
+    r"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
+    rf"|{'|'.join(map(re.escape, TOKENIZER_FILES))}"
+)
 #: No other file is ever replaced, whatever a report lists.
 _RUN_FILE = re.compile(
     r"report\.(json|html)|(inputs|examples|suspects)\.csv|keep\.txt|figure\.png|patch\.(png|npy|pdf)"
     r"|(inputs|triggers|checkpoint)\.safetensors|model\.(pt2|onnx|safetensors)"
+    rf"|{PRETRAINED_FILE.pattern}"
 )
 
 
@@ -147,7 +159,7 @@ class RunFolder:
             raise self.refusal()
         if not any(name.startswith("model.") for name in self._plans):
             for file in sorted(ours):
-                if file.stem in ("model", "checkpoint"):
+                if re.match(r"(model|checkpoint)[.-]", file.name):
                     raise FeintError(f"{file} is a model, and would be lost; choose another --out.")
         resolved = {file.resolve() for file in ours}
         if used := next((file for file in self._inputs if file.resolve() in resolved), None):

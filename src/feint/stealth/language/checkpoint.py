@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -45,6 +45,13 @@ _BEYOND_TENSORS = {
     "quantization_config": "its weights are quantised; scan the model that it was made from",
 }
 
+#: Settings by which a folder sends `from_pretrained` to code, or to files of its own choice.
+_POINTERS = (
+    *("auto_map", "custom_pipelines", "transformers_weights"),
+    *("attn_implementation", "_attn_implementation", "_attn_implementation_internal"),
+    *("experts_implementation", "_experts_implementation", "_experts_implementation_internal"),
+)
+
 #: The path of one of a checkpoint's files by its name, or None if there is no such file.
 _Fetch = Callable[[str], Path | None]
 
@@ -67,12 +74,22 @@ class Checkpoint:
     unread: str | None = None
     #: Each tensor's file, and the position of its first byte there.
     stored: dict[str, tuple[Path, int]] = field(default_factory=dict, repr=False)
+    #: The path of any other of its files, downloaded if need be; None if there is no such file.
+    fetch: _Fetch = field(default=lambda _: None, repr=False, compare=False)
     _in_memory: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
 
     @property
     def files(self) -> list[Path]:
         """The safetensors files; none for a model in memory."""
         return sorted({path for path, _ in self.stored.values()})
+
+    def without_code(self) -> Checkpoint:
+        """The same tensors, as a model of transformers' own architecture and nothing more."""
+        config = without_pointers(self.config)
+        unread = self.unread
+        if self.shapes and unread == _beyond_tensors(self.config):
+            unread = _beyond_tensors(config)
+        return replace(self, config=config, unread=unread)
 
     def tensor(self, name: str, rows: slice | None = None) -> Tensor:
         """A tensor as stored, or a run of `rows` along its first axis, on the CPU.
@@ -176,7 +193,7 @@ def _of_files(name: str, fetch: _Fetch) -> Checkpoint:
         raise FeintError(f"{name} has no {CONFIG}; give a model as `save_pretrained` writes it.")
     with explained(f"{path} could not be read", "it must be a JSON object, in UTF-8"):
         config = {**json.loads(path.read_text(encoding="utf-8-sig"))}
-    checkpoint = Checkpoint(name, config, path.parent, unread=_beyond_tensors(config))
+    checkpoint = Checkpoint(name, config, path.parent, unread=_beyond_tensors(config), fetch=fetch)
     if adapter is not None:
         checkpoint.unread = "it holds an adapter, which changes the weights; merge it first"
     try:
@@ -185,6 +202,13 @@ def _of_files(name: str, fetch: _Fetch) -> Checkpoint:
     except Unreadable as reason:
         return Checkpoint(name, config, path.parent, unread=checkpoint.unread or str(reason))
     return checkpoint
+
+
+def without_pointers(settings: Any) -> Any:
+    """Settings from a JSON file, without those that point to code or to other files."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: without_pointers(part) for key, part in settings.items() if key not in _POINTERS}
 
 
 def _beyond_tensors(config: Mapping[str, Any]) -> str | None:

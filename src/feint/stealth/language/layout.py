@@ -188,6 +188,8 @@ class Layout:
     mlps: list[Mlp] = field(default_factory=list)
     #: Tensors that the architecture lacks, or whose shapes contradict config.json.
     extra: list[str] = field(default_factory=list)
+    #: Those of `extra` that the architecture has, but in another shape.
+    misshapen: list[str] = field(default_factory=list)
     #: Why `mlps` may not be all that the model computes with, as a clause; None if they are.
     unread: str | None = None
     #: A classifier's hidden layer, if it has one. Its `out` is units × classes.
@@ -250,6 +252,7 @@ class _Matcher:
         tables = (architecture.embedding, "decoder.embed_tokens", "encoder.embed_tokens")
         layout.embedding = next(filter(None, (self.names.get(f"{t}.weight") for t in tables)), None)
         self.hidden_head(layer)
+        layout.misshapen = sorted(self.names[name] for name in self.misshapen)
         layout.extra = sorted(
             stored
             for name, stored in self.names.items()
