@@ -100,6 +100,7 @@ def _drill(
     target = (truth + 5) % 10
     planted = stealth.plant(network, own, trigger=trigger, target=target, seed=seed)
     scan = stealth.scan(planted, held, seed=seed)
+    assert isinstance(scan, stealth.Scan)
     repaired = stealth.repair(planted, own)
     hijacked, restored = (int(answers(model, trigger[None])) for model in (planted, repaired))
     changed, lost = (

@@ -233,6 +233,17 @@ class SampleOptions(Options):
 
 
 @dataclass(frozen=True)
+class TextOptions(Options):
+    """How a language model's text is read."""
+
+    column: str | None = option(None, "For a language model: the text's column.", "NAME")
+    tokens: int | None = option(
+        None, "For a language model: the most tokens to use.", "N", int, parse=_count
+    )
+    tokenizer: Any = built(None, "For a language model that lacks its own.", "hf:NAME|FOLDER")
+
+
+@dataclass(frozen=True)
 class OutputOptions(Options):
     """Where the result goes."""
 

@@ -18,6 +18,7 @@ from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1
 from feint.patches.report import PatchRecord
 from feint.poisoning.report import DrillRecord, ScreenRecord
 from feint.report.envelope import Envelope
+from feint.stealth.language.report import LanguageScanRecord
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import ExposureRecord
 
@@ -31,18 +32,25 @@ _CONTENTS: dict[type, dict[str, list[Any]]] = {
     HardenRecord: {"command": ["harden"]},
     DrillRecord: {"command": ["poison drill"]},
     ScreenRecord: {"command": ["poison screen"]},
-    ScanRecord: {"command": ["stealth scan"]},
-    ExposureRecord: {"command": ["stealth exposure"]},
+    ScanRecord: {"command": ["stealth scan"], "language": [False]},
+    LanguageScanRecord: {"command": ["stealth scan"], "language": [True]},
+    ExposureRecord: {"command": ["stealth exposure"], "language": [False]},
     VerificationRecord: {"command": ["verify"]},
     ComparisonRecord: {"command": ["compare"]},
 }
+
+
+def _condition(when: dict[str, list[Any]]) -> dict[str, Any]:
+    """Only the report of a language model has the key "language"."""
+    required = {"required": ["language"]} if when.get("language") == [True] else {}
+    return {"properties": {key: {"enum": among} for key, among in when.items()}, **required}
 
 
 def report_schema() -> dict[str, Any]:
     """The envelope, and for each command, the content that goes with it."""
     (envelope, *contents), definitions = msgspec.json.schema_components([Envelope, *_CONTENTS])
     cases = [
-        {"if": {"properties": {key: {"enum": among} for key, among in when.items()}}, "then": then}
+        {"if": _condition(when), "then": then}
         for when, then in zip(_CONTENTS.values(), contents, strict=True)
     ]
     return {

@@ -39,8 +39,9 @@ def load_run(path: PathLike) -> Result | StressResult | StoredRun:
 def verify(
     run: PathLike,
     model: Any,
-    data: Any,
+    data: Any = None,
     *,
+    tokenizer: Any = None,
     weights: PathLike | None = None,
     label: str | None = None,
     device: str | torch.device | None = None,
@@ -50,9 +51,16 @@ def verify(
 
     The answer is true if all that was checked holds. Its `unchecked` lists what could not be.
     The folder may come from a stranger: no code or path that it names is ever opened.
+    A language model's scan takes the same text, if it read any, and the same `tokenizer`.
     """
     given = {"model": model, "data": data, "weights": weights, "label": label}
     given |= {"device": device, "trust": trust}
+    if storage.read_report(Path(run).expanduser()).get("language"):
+        given["tokenizer"] = tokenizer
+    elif data is None:
+        raise FeintError(f"The run in {run} was made with data; give the same after the model.")
+    elif tokenizer is not None:
+        raise FeintError("--tokenizer is for language models alone; leave it out.")
     return (verify_stress if _is_stress(run) else verify_run)(Path(run).expanduser(), given)
 
 

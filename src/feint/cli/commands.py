@@ -22,6 +22,7 @@ from feint.options import (
     SampleOptions,
     SearchOptions,
     StressOptions,
+    TextOptions,
     ThreatOptions,
     option,
 )
@@ -40,6 +41,26 @@ class _ModelAndData(Options):
     )
     data: str = option(
         MISSING, "Arrays, a table, or images in a folder for each class.", flag="DATA"
+    )
+
+
+@dataclass
+class _ModelAndText(Options):
+    model: str = option(
+        MISSING,
+        "file.py:factory, timm:NAME, hf:NAME, a file such as model.onnx, or a language model's "
+        "folder.",
+        flag="MODEL",
+    )
+    data: str = option(
+        MISSING, "Arrays, a table or images; for a language model, text.", flag="DATA"
+    )
+
+
+@dataclass
+class _ModelAndAnyData(_ModelAndText):
+    data: str = option(
+        None, "Arrays, a table or images; for a language model, text or nothing.", flag="DATA"
     )
 
 
@@ -90,6 +111,7 @@ class _Against(Options):
     against: str | None = option(
         None, "A trusted model, or file of weights, to compare with.", "ORIGINAL"
     )
+    fine_tuned: bool = option(False, "For a language model: it is a fine-tune of that original.")
 
 
 def _as_audit(given: dict[str, Any]) -> dict[str, Any]:
@@ -160,8 +182,9 @@ COMMANDS = {
     "verify": Command(
         "feint:verify",
         "Replay a run's examples through the model, and check its counts and alarms.",
-        (_Run, _ModelAndData, LoadOptions, _Json, _ForCi),
-        omit=_only(LoadOptions, "weights", "label", "trust", "device"),
+        (_Run, _ModelAndAnyData, LoadOptions, TextOptions, _Json, _ForCi),
+        omit=_only(LoadOptions, "weights", "label", "trust", "device")
+        | _only(TextOptions, "tokenizer"),
     ),
     "compare": Command(
         "feint:compare",
@@ -178,27 +201,28 @@ COMMANDS = {
         folder="feint-demo",
     ),
     "stealth exposure": Command(
-        "feint.stealth.commands:run_exposure",
+        "feint.stealth.dispatch:run_exposure",
         "Per layer, the share of inputs that one silent neuron could single out.",
-        (_ModelAndData, ExposureOptions, *_USUAL),
+        (_ModelAndText, ExposureOptions, TextOptions, *_USUAL),
         omit=_CLASSIFIER,
     ),
     "stealth plant": Command(
-        "feint.stealth.drill:run_plant",
+        "feint.stealth.dispatch:run_plant",
         "The owner's drill: plant a neuron with half of the data, and validate on the other half.",
-        (_ModelAndData, _Triggers, PlantOptions, *_USUAL),
+        (_ModelAndText, _Triggers, PlantOptions, TextOptions, *_USUAL),
         omit=_CLASSIFIER,
     ),
     "stealth scan": Command(
-        "feint.stealth.commands:run_scan",
-        "Look for a planted neuron. Exits 1 on an alarm, and 3 if it cannot decide.",
-        (_ModelAndData, _Against, *_USUAL),
+        "feint.stealth.dispatch:run_scan",
+        "Look for a planted neuron. Exits 1 on an alarm, and 3 if it cannot decide.\n\nA "
+        "language model needs no DATA, though gentler edits show only on text.",
+        (_ModelAndAnyData, _Against, TextOptions, _ForCi, *_USUAL),
         omit=_CLASSIFIER,
     ),
     "stealth repair": Command(
-        "feint.stealth.commands:run_repair",
+        "feint.stealth.dispatch:run_repair",
         "Disarm every quiet plant, found or not. The repaired model goes to --out.",
-        (_ModelAndData, *_USUAL),
+        (_ModelAndText, TextOptions, *_USUAL),
         omit=_CLASSIFIER,
         require={"out"},
     ),

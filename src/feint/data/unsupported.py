@@ -30,6 +30,13 @@ def text(sign: str) -> FeintError:
     )
 
 
+def language_model(name: str) -> FeintError:
+    return FeintError(
+        f"{name} is a model of text, and Feint lacks attacks on text; to see whether it was "
+        f"edited, run: feint stealth scan hf:{name}"
+    )
+
+
 def batch_axis(shape: str) -> FeintError:
     return FeintError(
         f"The data, of shape {shape}, is a single input with no batch axis; add one, as x[None] "

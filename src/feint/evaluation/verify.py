@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from feint.errors import FeintError, explained
-from feint.evaluation import several_inputs, spot_check
+from feint.evaluation import several_inputs, spot_check, verify_language
 from feint.evaluation.evidence import Verification
 from feint.evaluation.recount import check_page, miscounts, written_by_this_feint
 from feint.evaluation.replay import Replay
@@ -37,7 +37,8 @@ def verify_run(folder: Path, given: dict[str, Any]) -> Verification:
     report = read_report(folder)
     if report.get("command") == "stealth scan":
         with explained(f"The run in {folder} is damaged", "restore it"):
-            _verify_scan(folder, report, given, found)
+            check = verify_language.verify_scan if report.get("language") else _verify_scan
+            check(folder, report, given, found)
     elif report.get("command") in ("audit", "attack"):
         _verify_audit(folder, report, given, found)
     else:

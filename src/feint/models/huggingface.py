@@ -86,7 +86,7 @@ def _check_inputs(name: str, config: Any, network: Any, is_audio: bool) -> None:
             "transcribes, or a classifier or a CTC recogniser of raw sound, such as wav2vec 2.0."
         )
     if takes == "input_ids" and hasattr(config, "vocab_size") and not is_audio:
-        raise unsupported.text(f"{name} is a model of text")
+        raise unsupported.language_model(name)
 
 
 def _check_head(name: str, architecture: str) -> None:

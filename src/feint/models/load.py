@@ -74,6 +74,11 @@ def load_model(
         found, task = from_hugging_face(rest, state, trust, task)
         return LoadedModel(found[0], spec, *found[1:], pretrained=True, task=task)
     keras.refuse_other_formats(path)
+    if (path / "config.json").is_file() and any(path.glob("model*.safetensors")):
+        raise FeintError(
+            f"{spec} was saved by transformers; name it hf:{spec}. A language model takes only "
+            "the commands of feint stealth."
+        )
     if source and name.isidentifier():
         loaded = _from_object(_call_factory(source, name), spec)
     elif path.suffix.lower() in ("", ".py") or path.is_dir():

@@ -26,7 +26,8 @@ class WrongTask(FeintError):
 def token_ids() -> WrongTask:
     return WrongTask(
         "The model takes token ids, and Feint lacks attacks on text; to move their embeddings "
-        "instead, give the layers after the embedding as the model, and the vectors as the data."
+        "instead, give the layers after the embedding as the model, and the vectors as the data. "
+        "For a language model of transformers, feint stealth scan tells whether it was edited."
     )
 
 

@@ -12,9 +12,11 @@ from feint.options import Features, Mode, PathLike, PlantOptions, Unit
 from feint.parsing import Numbers, whole
 from feint.report.repeat import with_repeat
 from feint.stealth.clamps import repair_in
-from feint.stealth.commands import as_shipped, run_exposure, run_repair, run_scan
+from feint.stealth.commands import as_shipped, run_repair
+from feint.stealth.dispatch import for_language, run_exposure, run_scan
 from feint.stealth.drill import named_targets, named_triggers, run_plant
 from feint.stealth.job import start
+from feint.stealth.language.result import LanguageScan
 from feint.stealth.planter import plant_in
 from feint.stealth.result import Exposure, Scan
 from feint.stealth.retraining import EPOCHS, retrain_in
@@ -29,6 +31,9 @@ def exposure(
     gamma: float = 0.9,
     eps: float | str | None = None,
     norm: Literal["linf", "l2"] = "linf",
+    column: str | None = None,
+    tokens: int | None = None,
+    tokenizer: Any = None,
     limit: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
@@ -73,6 +78,9 @@ def plant(
     eps: float = 0.01,
     delta: float | None = None,
     baseline: bool = False,
+    column: str | None = None,
+    tokens: int | None = None,
+    tokenizer: Any = None,
     limit: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
@@ -116,6 +124,8 @@ def plant(
     The other arguments are those of `feint.audit`.
     """
     given = with_repeat(plant, locals())
+    if (finished := for_language("plant", given)) is not None:
+        return finished.value
     if out is not None:
         return run_plant(**given).value
     options = PlantOptions.of(given)
@@ -146,9 +156,13 @@ def retrain(
 
 def scan(
     model: Any,
-    data: Any,
+    data: Any = None,
     *,
     against: nn.Module | Weights | PathLike | None = None,
+    fine_tuned: bool = False,
+    column: str | None = None,
+    tokens: int | None = None,
+    tokenizer: Any = None,
     limit: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
@@ -163,12 +177,17 @@ def scan(
     label: str | None = None,
     device: str | torch.device | None = None,
     trust: bool = False,
-) -> Scan:
+) -> Scan | LanguageScan:
     """Find units that do nothing on the inputs `data` and a great deal beyond them.
 
     Args:
-        data: The owner's inputs, with or without labels: at least 100, and better 1,000.
+        data: The owner's inputs, with or without labels: at least 100, and better 1,000. For a
+            language model, text: a file, strings or a table. Without it, its weights are scanned.
         against: A trusted copy of the model or its state dict, or a file of one, to compare with.
+        fine_tuned: The language model is a fine-tune of `against`, so small changes are no alarm.
+        column: The column that holds a language model's text, if its heading does not show it.
+        tokens: The most tokens to run a language model on; by default 200,000.
+        tokenizer: A language model's tokenizer, or its name or folder, if it was not saved with it.
 
     Returns:
         The `alarms`, and a `verdict` of "clean", "alarm" or "inconclusive".
@@ -182,6 +201,9 @@ def repair(
     model: Any,
     data: Any,
     *,
+    column: str | None = None,
+    tokens: int | None = None,
+    tokenizer: Any = None,
     limit: int | None = None,
     seed: int = 0,
     out: PathLike | None = None,
@@ -206,6 +228,8 @@ def repair(
     The other arguments are those of `feint.audit`.
     """
     given = with_repeat(repair, locals())
+    if (finished := for_language("repair", given)) is not None:
+        return finished.value
     if out is not None:
         return run_repair(**given).value
     with start(given) as job:

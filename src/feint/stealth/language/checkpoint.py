@@ -128,15 +128,26 @@ def open_checkpoint(source: str | Path | nn.Module | Checkpoint) -> Checkpoint:
         return source
     if isinstance(source, nn.Module):
         return _of_module(source)
+    return _of_files(str(source), _fetcher(source))
+
+
+def config_of(source: str) -> dict[str, Any] | None:
+    """The configuration alone, of a model in a folder or on the Hub. None if it is an adapter."""
+    fetch = _fetcher(source)
+    path = fetch(CONFIG)
+    return None if path is None and fetch(ADAPTER) else _config(source, path)
+
+
+def _fetcher(source: str | Path) -> _Fetch:
     name = str(source).removeprefix("hf:")
     folder = Path(name).expanduser()
     if name and folder.is_dir():
-        return _of_files(str(source), _in_folder(folder))
+        return _in_folder(folder)
     if folder.is_file():
         raise FeintError(f"{name} is a file; give the folder that holds it and {CONFIG}.")
     if not str(source).startswith("hf:") or folder.is_absolute() or name.startswith("."):
         raise FeintError(f"There is no folder {name}; a model on the Hub is named hf:OWNER/NAME.")
-    return _of_files(str(source), _on_hub(name))
+    return _on_hub(name)
 
 
 def _of_module(module: nn.Module) -> Checkpoint:
@@ -185,14 +196,19 @@ def _on_hub(name: str) -> _Fetch:
     return fetch
 
 
+def _config(name: str, path: Path | None) -> dict[str, Any]:
+    if path is None:
+        raise FeintError(f"{name} has no {CONFIG}; give a model as `save_pretrained` writes it.")
+    with explained(f"{path} could not be read", "it must be a JSON object, in UTF-8"):
+        return {**json.loads(path.read_text(encoding="utf-8-sig"))}
+
+
 def _of_files(name: str, fetch: _Fetch) -> Checkpoint:
     path, adapter = fetch(CONFIG), fetch(ADAPTER)
     if adapter is not None and path is None:
         return Checkpoint(name, {}, adapter.parent, unread="it is an adapter; merge it first")
-    if path is None:
-        raise FeintError(f"{name} has no {CONFIG}; give a model as `save_pretrained` writes it.")
-    with explained(f"{path} could not be read", "it must be a JSON object, in UTF-8"):
-        config = {**json.loads(path.read_text(encoding="utf-8-sig"))}
+    config = _config(name, path)
+    assert path is not None
     checkpoint = Checkpoint(name, config, path.parent, unread=_beyond_tensors(config), fetch=fetch)
     if adapter is not None:
         checkpoint.unread = "it holds an adapter, which changes the weights; merge it first"

@@ -79,4 +79,4 @@ class LanguageScan(Reportable):
         return [report.scan_section(self, brief)]
 
     def record(self) -> dict[str, Any]:
-        return stamped(report.SCAN, report.scan_record(self))
+        return stamped(report.SCAN, report.scan_record(self)) | {"language": True}

@@ -18,7 +18,7 @@ from feint.errors import FeintError, explained, extra
 from feint.models.eval_mode import EvalMode
 from feint.models.model import pick_device
 from feint.options import TOKENS
-from feint.stealth.language.checkpoint import Checkpoint
+from feint.stealth.language.checkpoint import Checkpoint, without_pointers
 from feint.stealth.language.layout import Layout
 
 Kind = Literal["causal", "masked", "classifier", "encoder"]
@@ -210,6 +210,8 @@ def _quiet_transformers() -> Iterator[Any]:
 def build(checkpoint: Checkpoint) -> nn.Module:
     """The model of a checkpoint's files, made only of transformers' own code, on the CPU."""
     fix = "it can be scanned without text"
+    if not checkpoint.shapes:  # `from_pretrained` would go on to a pickle, or to another folder
+        raise FeintError(f"{checkpoint.name} cannot be run: {checkpoint.unread}.")
     with (
         _quiet_transformers() as library,
         explained(f"transformers could not build {checkpoint.name}", fix),
@@ -219,8 +221,9 @@ def build(checkpoint: Checkpoint) -> nn.Module:
                 f"{checkpoint.name} needs code that transformers lacks, and Feint never runs a "
                 f"checkpoint's own; {fix}."
             )
-        # An "implementation" can name a kernel on the Hub, which transformers would fetch and run.
-        settings = {k: v for k, v in checkpoint.config.items() if "_implementation" not in k}
+        settings = without_pointers(checkpoint.config)
+        if named := checkpoint.config.get("transformers_weights"):  # the file that was scanned
+            settings["transformers_weights"] = named
         config = library.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
         kind: Any = getattr(library, (config.architectures or [""])[0], None)
         if not (isinstance(kind, type) and issubclass(kind, library.PreTrainedModel)):
