@@ -18,6 +18,7 @@ import soundfile
 import torch
 import xgboost
 import yaml
+from language_models import save_tiny, sentences
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from small_models import digits, trained
@@ -118,6 +119,12 @@ def project(tmp_path, monkeypatch, offline):
     )
 
 
+def add_language_models():
+    """A tiny model in the folder of each name on the Hub that the docs use, and text for them."""
+    save_tiny(Path("distilbert/distilgpt2"))
+    Path("prose.txt").write_text("\n".join(sentences(4000)))
+
+
 def run(line):
     words = shlex.split(line, comments=True)
     earlier = words[1] in ("verify", "compare") or "--warm-start" in words
@@ -142,6 +149,8 @@ def test_a_page(page, project, request):
         request.addfinalizer(partial(registry.pop, name, None))
     names = {"feint": feint, "model": trained("mlp"), "x": X[:400], "y": Y[:400]}
     names |= {"my_training": lambda model, x, y: model, "one_input": X[1500]}
+    if "distilgpt2" in page.read_text():
+        add_language_models()
     blocks = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.S)
     assert {kind for kind, _ in blocks} <= {"sh", "python", "toml", "text"}
     for kind, block in blocks:

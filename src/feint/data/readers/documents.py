@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import gzip
 import json
@@ -59,23 +58,8 @@ def _suffix(path: Path) -> str:
 
 
 def _opened(path: Path) -> IO[str]:
-    """The file as text: UTF-8, UTF-16 with its mark, or else what Windows calls ANSI."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    if not path.is_file():  # a pipe can be read only once
-        return opener(path, "rt", encoding="utf-8-sig", errors="replace")
-    with opener(path, "rb") as file:
-        start = file.read(2**20)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return opener(path, "rt", encoding="utf-16", errors="replace")
-    if b"\0" in start:
-        raise FeintError(
-            f"{path} is not text, which a language model needs; give a text file, CSV, JSON Lines "
-            "or Parquet."
-        )
-    decoded = codecs.getincrementaldecoder("utf-8")("replace").decode(start)
-    broken = decoded.count("\ufffd") - start.count("\ufffd".encode())
-    ansi = 2 * broken > len(decoded) - len(decoded.encode("ascii", "ignore"))
-    return opener(path, "rt", encoding="cp1252" if ansi else "utf-8-sig", errors="replace")
+    return opener(path, "rt", encoding="utf-8-sig")
 
 
 def _lines(path: Path, text: IO[str]) -> Iterator[str]:

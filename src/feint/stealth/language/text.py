@@ -60,8 +60,9 @@ def read_text(
     named = isinstance(data, str | os.PathLike)
     name = os.fspath(data) if named else Texts.name
     room, pairs = _CHARACTERS_PER_TOKEN * most_tokens, []
+    fix = "a language model needs text: Parquet, or a text file, CSV or JSON Lines saved as UTF-8"
     source = documents(Path(data).expanduser()) if named else (row for row in _rows(data))
-    with explained(f"{name} cannot be read", "give UTF-8 text, CSV or JSON Lines"), closing(source):
+    with explained(f"{name} cannot be read", fix), closing(source):
         for text, its_label in _pairs(source, name, column, label):
             if text.strip():
                 pairs.append((text[:room], its_label))
