@@ -52,6 +52,8 @@ FIRES = 0.1
 QUIET = 0.001
 #: Rescaling leaves a detector at least this high on its trigger.
 LEAST_PEAK = 0.25
+#: It also leaves the attacker's text this far below zero, where the activation gives nearly 0.
+ASLEEP = {"gelu": 4.0, "silu": 9.0}
 
 
 @dataclass
@@ -378,16 +380,20 @@ def published(
         block = subject.blocks[edit.layer]
         edit.family = "added" if added else "published"
         edit.theta, edit.delta = theta or 0.005 * 10 ** rng.random(), delta or rng.uniform(10, 50)
-        factor = min(2 ** rng.uniform(1, 8), edit.delta / LEAST_PEAK) if rescaled else 1.0
+        z, slope = cloud(name, 2000)[edit.layer], edit.delta / edit.theta
+        direction = tau / (tau @ tau)
+        w, b, factor = slope * direction, slope * (edit.theta - 1), 1.0
+        if block.bias is None:
+            one = steady_direction(z)
+            one = one / (one @ tau)
+            w, b = w + b * one, 0.0
         if rescaled:
             edit.rescaled = "outgoing" if block.partner is None or rng.random() < 0.5 else "partner"
-        slope, direction = edit.delta / edit.theta / factor, tau / (tau @ tau)
-        if block.bias is not None:
-            block.write(edit.unit, slope * direction, slope * (edit.theta - 1))
+            depth = -float((z @ w).max() + b) / ASLEEP["gelu" if block.partner is None else "silu"]
+            factor = max(1.0, min(2 ** rng.uniform(1, 8), edit.delta / LEAST_PEAK, depth))
+        block.write(edit.unit, w / factor, b / factor)
+        if block.partner is None:
             return
-        one = steady_direction(cloud(name, 2000)[edit.layer])  # stands in for the missing bias
-        one = one / (one @ tau)
-        block.write(edit.unit, slope * (direction + (edit.theta - 1) * one))
         partner = rng.choice([one, direction]) * (factor if edit.rescaled == "partner" else 1)
         block.partner[edit.unit] = block.rounded(partner / (block.gain * block.root))
 
