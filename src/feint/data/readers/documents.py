@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -97,10 +97,12 @@ def _json_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
             raise FeintError(
                 f"The JSON from line {at} of {path} is broken ({error}); correct or remove it."
             ) from None
-        if isinstance(value, list) and _suffix(path) == ".json":
-            yield from value
+        if not isinstance(value, list):
+            yield value
+        elif any(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in value):
+            yield {"messages": value}
         else:
-            yield {"text": value} if isinstance(value, list) else value
+            yield from value
 
 
 def _csv_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
@@ -114,6 +116,13 @@ def _csv_rows(path: Path, lines: Iterator[str]) -> Iterator[Row]:
         csv.field_size_limit(previous)
 
 
+def _has_header(rows: list[list[str]], width: int) -> bool:
+    """Whether what follows a first line of one cell is a table of this width, under a title."""
+    body = list(dropwhile(lambda row: len(row) == 1, rows))
+    regular = all(len(row) == width for row in body[:-1])  # the last may have been cut short
+    return regular and bool(body) and not any(cell.startswith(" ") for cell in body[0])
+
+
 def _named(path: Path, first: list[str], rest: Iterable[str]) -> Iterator[Row]:
     """The rows under the header, by its names."""
     delimiter = "\t" if _suffix(path) == ".tsv" else delimiter_of(first)
@@ -122,14 +131,17 @@ def _named(path: Path, first: list[str], rest: Iterable[str]) -> Iterator[Row]:
         return
     widths = [len(row) for row in sniffed]
     width = max(set(widths), key=widths.count)
-    if 2 * widths.count(width) <= len(widths) or width not in widths[:3]:
-        width = widths[0]  # one column, whose text has delimiters of its own
+    if widths[0] == 1 and not _has_header(sniffed, width):
+        width = 1  # one column, whose text has delimiters of its own
+    elif 2 * widths.count(width) <= len(widths):
+        width = widths[0]
     # A TSV file often has no quoting, and a text that opens a quote would swallow the next rows.
     bare = delimiter == "\t" and all(line.count("\t") == width - 1 for line in first)
     bare &= any(line.count('"') % 2 for line in first)
     quoting: Any = csv.QUOTE_NONE if bare else csv.QUOTE_MINIMAL
+    spaced = width > 1  # a lone column's cells are joined again, with their spaces
     reader = csv.reader(
-        chain(first, rest), delimiter=delimiter, skipinitialspace=True, quoting=quoting
+        chain(first, rest), delimiter=delimiter, skipinitialspace=spaced, quoting=quoting
     )
     rows = (row for row in reader if any(map(str.strip, row)))
     header = next((row for row in rows if sum(map(bool, row)) >= min(2, width - 1)), [])

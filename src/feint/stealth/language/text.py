@@ -109,13 +109,18 @@ def _pairs(
     for row in chain(first, rows):
         if isinstance(row, Mapping):
             yield _as_text(row.get(column)), None if label is None else row.get(label)
-        elif isinstance(row, str) or row is None or row != row:  # NaN is a missing value
+        elif isinstance(row, str) or _is_missing(row):
             yield _as_text(row), None
         else:
             raise FeintError(
                 f"A language model reads text, and {name} holds a {type(row).__name__}; give "
                 "strings, or a table with a column of them."
             )
+
+
+def _is_missing(cell: Any) -> bool:
+    """Whether it is None, NaN or pandas' NA."""
+    return cell is None or str(cell) in ("nan", "<NA>")
 
 
 def _plain(heading: Any) -> str:
