@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from io import FileIO
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -23,6 +25,9 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
+
+#: How many numbers are read at a time: few enough to stay in the processor's cache.
+CHUNK = 2**19
 
 _DTYPES = {
     "F64": torch.float64,
@@ -77,6 +82,7 @@ class Checkpoint:
     #: The path of any other of its files, downloaded if need be; None if there is no such file.
     fetch: _Fetch = field(default=lambda _: None, repr=False, compare=False)
     _in_memory: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    _fetch: _Fetch | None = field(default=None, repr=False)
 
     @property
     def files(self) -> list[Path]:
@@ -105,18 +111,53 @@ class Checkpoint:
             start, stop, _ = rows.indices(shape[0])
             offset += start * math.prod(shape[1:]) * dtype.itemsize
             shape = (max(stop - start, 0), *shape[1:])
-        # Not a memory map, whose pages would count as this process's memory until it is closed.
         values = torch.empty(shape, dtype=dtype)
-        if values.numel():
-            with explained(f"{path} could not be read", "try again"), path.open("rb", 0) as file:
-                file.seek(offset)
-                left = values.view(-1).view(torch.uint8).numpy().data
-                while len(left):
-                    count = file.readinto(left)
-                    if not count:
-                        raise FeintError(f"{path} was cut short while it was read; try again.")
-                    left = left[count:]
+        with _opened(path, offset) as file:
+            _fill(values, file)
         return values
+
+    def chunks(self, name: str, start: int = 0, stop: int | None = None) -> Iterator[Tensor]:
+        """A tensor's rows from `start` to `stop`, a few at a time (rows × the last axis).
+
+        All axes but the last count as rows. Each chunk is overwritten by the next.
+        """
+        *leading, length = self.shapes[name] or (1,)
+        if not length:
+            return
+        stop = math.prod(leading) if stop is None else stop
+        step = max(CHUNK // length, 1)
+        runs = ((at, min(at + step, stop)) for at in range(start, stop, step))
+        if name in self._in_memory:
+            whole = self._in_memory[name].reshape(-1, length)
+            yield from (whole[first:last].cpu() for first, last in runs)
+            return
+        buffer = torch.empty(min(step, stop - start), length, dtype=self.dtypes[name])
+        path, offset = self.stored[name]
+        with _opened(path, offset + start * length * buffer.itemsize) as file:
+            for first, last in runs:
+                yield _fill(buffer[: last - first], file)
+
+    def file(self, name: str) -> Path | None:
+        """Another of the model's files, downloaded if need be; None if it has no such file."""
+        return None if self._fetch is None else self._fetch(name)
+
+
+@contextmanager
+def _opened(path: Path, offset: int) -> Iterator[FileIO]:
+    with explained(f"{path} could not be read", "try again"), FileIO(path) as file:
+        file.seek(offset)
+        yield file
+
+
+def _fill(values: Tensor, file: FileIO) -> Tensor:
+    """Read into a tensor. The pages of a memory map would add up to the size of the file."""
+    left = values.view(-1).view(torch.uint8).numpy().data if values.numel() else memoryview(b"")
+    while len(left):
+        count = file.readinto(left)
+        if not count:
+            raise FeintError(f"{file.name} was cut short while it was read; try again.")
+        left = left[count:]
+    return values
 
 
 def open_checkpoint(source: str | Path | nn.Module | Checkpoint) -> Checkpoint:

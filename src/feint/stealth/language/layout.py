@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -57,6 +57,15 @@ class Place:
             return self.view(checkpoint.tensor(self.tensor))
         one = checkpoint.tensor(self.tensor, slice(self.expert, self.expert + 1))
         return replace(self, expert=0).view(one)
+
+    def chunks(self, checkpoint: Checkpoint, rows: range | None = None) -> Iterator[Tensor]:
+        """This part of a matrix, or these `rows` of it, a few rows at a time, never transposed."""
+        height = checkpoint.shapes[self.tensor][-2]
+        start, stop = self.span or (0, height)
+        if rows is not None:
+            start, stop = start + rows.start, min(start + rows.stop, stop)
+        before = (self.expert or 0) * height
+        return checkpoint.chunks(self.tensor, before + start, before + stop)
 
 
 @dataclass(frozen=True)
