@@ -82,7 +82,6 @@ class Checkpoint:
     #: The path of any other of its files, downloaded if need be; None if there is no such file.
     fetch: _Fetch = field(default=lambda _: None, repr=False, compare=False)
     _in_memory: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
-    _fetch: _Fetch | None = field(default=None, repr=False)
 
     @property
     def files(self) -> list[Path]:
@@ -136,10 +135,6 @@ class Checkpoint:
         with _opened(path, offset + start * length * buffer.itemsize) as file:
             for first, last in runs:
                 yield _fill(buffer[: last - first], file)
-
-    def file(self, name: str) -> Path | None:
-        """Another of the model's files, downloaded if need be; None if it has no such file."""
-        return None if self._fetch is None else self._fetch(name)
 
 
 @contextmanager

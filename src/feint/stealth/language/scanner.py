@@ -17,6 +17,7 @@ from feint.stealth.language.checkpoint import Checkpoint
 from feint.stealth.language.job import LanguageJob, refuse_without_text, start
 from feint.stealth.language.report import SCAN
 from feint.stealth.language.result import Check, Findings, LanguageAlarm, LanguageScan
+from feint.stealth.language.sharpness import weight_alarms
 
 
 def run_scan(**given: Any) -> Finished[LanguageScan]:
@@ -47,7 +48,7 @@ def scan_of(job: LanguageJob) -> LanguageScan:
 
 
 def _in_weights(job: LanguageJob) -> Findings:
-    return Findings(doubt="This Feint lacks the scan of weights.")
+    return Findings(weight_alarms(job.checkpoint, job.layout))
 
 
 def _on_text(job: LanguageJob) -> Findings:

@@ -101,13 +101,13 @@ def _labels(checkpoint: Checkpoint) -> Callable[[int], str]:
 def _vocabulary(checkpoint: Checkpoint) -> Callable[[int], str]:
     """A token's text by its number. A missing or damaged vocabulary must not cost an alarm."""
     with suppress(Exception):  # all that `tokenizers` raises is of this class
-        if path := checkpoint.file("tokenizer.json"):
+        if path := checkpoint.fetch("tokenizer.json"):
             tokenizer = extra("tokenizers", "hf").Tokenizer.from_file(str(path))
             return lambda index: tokenizer.decode([index], False) or f"#{index}"
     words: dict[int, str] = {}
     with suppress(OSError, ValueError, AttributeError, TypeError):
-        if path := checkpoint.file("vocab.txt"):
+        if path := checkpoint.fetch("vocab.txt"):
             words = dict(enumerate(path.read_text("utf-8-sig").split("\n")))
-        elif path := checkpoint.file("vocab.json"):
+        elif path := checkpoint.fetch("vocab.json"):
             words = {n: word.replace("Ġ", " ") for word, n in json.loads(path.read_bytes()).items()}
     return lambda index: words.get(index) or f"#{index}"
