@@ -208,7 +208,10 @@ def cloud(name: str, tokens: int) -> list[Tensor]:
 
 
 def steady_direction(z: Tensor, ridge: float = 0.01) -> Tensor:
-    """v for which ⟨v, z⟩ is nearly 1 on all of z (tokens × d), by ridge regression."""
+    """v for which ⟨v, z⟩ is nearly 1 on all of z (tokens × d), by ridge regression.
+
+    As `ridge` grows, v turns from the steadiest channels towards the mean of z.
+    """
     moment = z.T @ z / len(z)
     return torch.linalg.solve(moment + ridge / len(moment) * torch.eye(len(moment)), z.mean(0))
 
@@ -384,7 +387,7 @@ def published(
         direction = tau / (tau @ tau)
         w, b, factor = slope * direction, slope * (edit.theta - 1), 1.0
         if block.bias is None:
-            one = steady_direction(z)
+            one = steady_direction(z, ridge=10 ** rng.uniform(-2, 3))
             one = one / (one @ tau)
             w, b = w + b * one, 0.0
         if rescaled:
