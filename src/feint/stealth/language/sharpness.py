@@ -20,19 +20,20 @@ from feint.stealth.language.result import LanguageAlarm
 from feint.stealth.language.slopes import Units, measure
 from feint.stealth.language.tokens import pushed_by_units
 
-#: A threshold beyond this cosine is at the edge of the sphere. Trained ones stay within 0.25.
+#: A threshold beyond this cosine is at the edge of the sphere. Trained ones stay within 0.4.
 EDGE = 0.7
 #: Beyond this one the unit is never on, even allowing for rounding, as dead units are.
 OUT_OF_REACH = 1.05
 #: A row with this share of its length in ignored channels uses them in place of a bias.
-IN_IGNORED = 0.05
+#: Trained rows reach 0.014 in layers with no bias, and 0.055 in those with one.
+IN_IGNORED, IN_IGNORED_WITH_BIAS = 0.1, 0.25
 
 # The rest are multiples of what is usual in the layer. A unit's *leverage* is the product of its
 # slope, its partner's slope and its outgoing length, which no moving of scale changes.
 
 #: A unit with less leverage than this is too weak to matter, as those that decayed in training are.
 WEAK = 0.1
-#: Too sharp, by slope and by leverage. Trained units reach 21 and 85.
+#: Too sharp, by slope and by leverage. Trained units reach 21 and 276.
 STEEP, POWERFUL = 100.0, 1000.0
 #: A partner this much weaker than the rest of its unit. Training keeps the three in balance.
 LOPSIDED = 15.0
@@ -80,12 +81,13 @@ def _detectors(mlp: Mlp, units: Units, usual: Tensor) -> Iterator[LanguageAlarm]
         (slope, STEEP, "its slope is {:,.0f} times its layer's median"),
         (leverage, POWERFUL, "its slope times its output is {:,.0f} times its layer's median"),
     ]
+    in_ignored = IN_IGNORED_WITH_BIAS if "bias" in mlp.places else IN_IGNORED
     for whose, rows in zip(("its", "its partner's"), units.incoming, strict=False):
         edge = rows.threshold.abs()
         edge = torch.where((edge > OUT_OF_REACH) & (leverage < 1), 0, edge)
         at_edge = f"{whose} threshold lies at {{:.3f}}, where features end at 1"
         unread = f"{{:.0%}} of {whose} weights' length lies in channels that its layer ignores"
-        measures += [(edge, EDGE, at_edge), (rows.ignored, IN_IGNORED, unread)]
+        measures += [(edge, EDGE, at_edge), (rows.ignored, in_ignored, unread)]
     if mlp.gated:
         rest = slope.maximum((slope * scales[2]).sqrt())
         weaker = "its partner is {:,.0f} times weaker than the rest of it"
