@@ -102,6 +102,7 @@ def _drill(
     scan = stealth.scan(planted, held, seed=seed)
     assert isinstance(scan, stealth.Scan)
     repaired = stealth.repair(planted, own)
+    assert isinstance(repaired, nn.Module)
     hijacked, restored = (int(answers(model, trigger[None])) for model in (planted, repaired))
     changed, lost = (
         int((answers(m, held) != answers(network, held)).sum()) for m in (planted, repaired)

@@ -114,6 +114,16 @@ class _Against(Options):
     fine_tuned: bool = option(False, "For a language model: it is a fine-tune of that original.")
 
 
+@dataclass
+class _Repair(_Against):
+    against: str | None = option(
+        None, "For a language model: a trusted one to restore units from.", "ORIGINAL"
+    )
+    keep_idle: bool = option(
+        False, "For a language model: keep the units that the text leaves off."
+    )
+
+
 def _as_audit(given: dict[str, Any]) -> dict[str, Any]:
     """`feint attack` is an audit by one method, which always saves its pictures."""
     method = given.pop("method", "pgd" if given.get("eps") or given.get("snr") else "smallest")
@@ -221,8 +231,9 @@ COMMANDS = {
     ),
     "stealth repair": Command(
         "feint.stealth.dispatch:run_repair",
-        "Disarm every quiet plant, found or not. The repaired model goes to --out.",
-        (_ModelAndText, TextOptions, *_USUAL),
+        "Disarm every quiet plant, found or not. The repaired model goes to --out.\n\nA language "
+        "model needs no DATA, though without text only the edits that a scan finds are disarmed.",
+        (_ModelAndAnyData, _Repair, TextOptions, *_USUAL),
         omit=_CLASSIFIER,
         require={"out"},
     ),

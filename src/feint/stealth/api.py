@@ -16,6 +16,7 @@ from feint.stealth.commands import as_shipped, run_repair
 from feint.stealth.dispatch import for_language, run_exposure, run_scan
 from feint.stealth.drill import named_targets, named_triggers, run_plant
 from feint.stealth.job import start
+from feint.stealth.language.repair_result import LanguageRepair
 from feint.stealth.language.result import LanguageScan
 from feint.stealth.planter import plant_in
 from feint.stealth.result import Exposure, Scan
@@ -199,8 +200,11 @@ def scan(
 
 def repair(
     model: Any,
-    data: Any,
+    data: Any = None,
     *,
+    against: nn.Module | PathLike | None = None,
+    fine_tuned: bool = False,
+    keep_idle: bool = False,
     column: str | None = None,
     tokens: int | None = None,
     tokenizer: Any = None,
@@ -218,13 +222,22 @@ def repair(
     label: str | None = None,
     device: str | torch.device | None = None,
     trust: bool = False,
-) -> nn.Module:
+) -> nn.Module | LanguageRepair:
     """A copy of `model` in which no unit can do what it never did on the inputs `data`.
 
     A plant is *quiet* if it moves no score on `data` by more than 0.01. Whatever its activation, it
     is then as quiet on every input. Use 1,000 inputs or more, covering all classes.
 
     With `out`, the model is saved with a report, for which a fifth of the data is held out.
+
+    A language model is written to `out` without the units that its scan suspects, and the result
+    is a `LanguageRepair`. Text is optional: with it, units that it never uses are removed too.
+
+    Args:
+        against: For a language model, a trusted one from which the units are restored.
+        fine_tuned: It is a fine-tune of `against`, so only what looks edited is restored.
+        keep_idle: Keep a language model's units that the text never uses.
+
     The other arguments are those of `feint.audit`.
     """
     given = with_repeat(repair, locals())

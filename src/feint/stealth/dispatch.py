@@ -29,7 +29,7 @@ class _Route(NamedTuple):
 _COMMON = {"model", "data", "seed", "device", "out", "overwrite", "repeat", *TextOptions.specs()}
 _ROUTES = {
     "scan": _Route("scanner:run_scan", {"against"}, {"fine_tuned"}),
-    "repair": _Route("repair:run_repair", {"label"}),
+    "repair": _Route("repair:run_repair", {"label"}, {"against", "fine_tuned", "keep_idle"}),
     "plant": _Route("drill:run_plant", {"trigger", "target", "layer"}, group=PlantOptions),
     "exposure": _Route("exposure:run_exposure", {"m"}, group=ExposureOptions),
 }

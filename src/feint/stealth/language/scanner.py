@@ -23,8 +23,7 @@ from feint.stealth.language.sharpness import weight_alarms
 def run_scan(**given: Any) -> Finished[LanguageScan]:
     """`feint.stealth.scan` for a language model, with its report."""
     refuse_without_text(given)
-    if given.get("fine_tuned") and given.get("against") is None:
-        raise FeintError("--fine-tuned needs the model that it began as; name that with --against.")
+    refuse_without_base(given)
     with start(given, reads=[given.get("against")]) as job:
         scan = scan_of(job)
         # Hashing the weights takes longer than scanning them, and only a stored scan needs it.
@@ -32,6 +31,11 @@ def run_scan(**given: Any) -> Finished[LanguageScan]:
         [section] = scan.sections()
         finished = job.finish(SCAN, scan, section, scan.record() | digests)
         return replace(finished, section=job.completed(SCAN, scan.sections(brief=True)[0]))
+
+
+def refuse_without_base(given: Mapping[str, Any]) -> None:
+    if given.get("fine_tuned") and given.get("against") is None:
+        raise FeintError("--fine-tuned needs the model that it began as; name that with --against.")
 
 
 def scan_of(job: LanguageJob) -> LanguageScan:

@@ -45,11 +45,17 @@ def model_folder(
             if source.folder.resolve() == Path(out).expanduser().resolve():
                 raise FeintError(f"--out {out} holds the model that is read; choose another --out.")
             files += source.folder.iterdir()
-    # Left beside our files, another model's weights, tokenizer or adapter would be loaded too.
-    there = [file.name for file in Path(out).expanduser().glob("*")]
-    plans = [WEIGHTS, ADAPTER, *filter(PRETRAINED_FILE.fullmatch, there)]
-    with RunFolder(out, overwrite, plans, files) as folder:
+    with RunFolder(out, overwrite, planned_files(out), files) as folder:
         yield folder
+
+
+def planned_files(out: PathLike) -> list[str]:
+    """The files to claim in `out` for a model.
+
+    Left beside ours, another model's weights, tokenizer or adapter would be loaded too.
+    """
+    there = [file.name for file in Path(out).expanduser().glob("*")]
+    return [WEIGHTS, ADAPTER, *filter(PRETRAINED_FILE.fullmatch, there)]
 
 
 def write_checkpoint(
@@ -68,7 +74,7 @@ def write_checkpoint(
         raise FeintError(f"{checkpoint.name} has no tensor {unknown[0]}, so it cannot be changed.")
     fix = "free some space and run it again, or choose another --out"
     with explained(f"--out {folder.path} cannot be written", fix):
-        _write_settings(folder, CONFIG, checkpoint.config)
+        _write_settings(folder, CONFIG, _config(checkpoint))
         _copy(folder, map(checkpoint.fetch, (_GENERATION, *TOKENIZER_FILES)))
         if tokenizer is not None and not {*TOKENIZER_FILES} & {*folder.names()}:
             with tempfile.TemporaryDirectory() as saved:
@@ -87,6 +93,16 @@ def changed(checkpoint: Checkpoint, name: str, changes: Mapping[str, Change]) ->
         raise FeintError(f"{name} must keep its shape, or the architecture would not load it.")
     layout = torch.contiguous_format
     return value.detach().to("cpu", stored.dtype, copy=True, memory_format=layout)
+
+
+def _config(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Its configuration. That of a model in memory may not show its class or its precision."""
+    if checkpoint.folder is not None:
+        return checkpoint.config
+    precision = next(dtype for dtype in checkpoint.dtypes.values() if dtype.is_floating_point)
+    key = "dtype" if "dtype" in checkpoint.config else "torch_dtype"
+    named = str(precision).removeprefix("torch.")
+    return checkpoint.config | {"architectures": [checkpoint.name], key: named}
 
 
 def _write_settings(folder: RunFolder, name: str, settings: Any) -> None:
