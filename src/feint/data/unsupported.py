@@ -26,7 +26,8 @@ def several_inputs(sign: str) -> FeintError:
 def text(sign: str) -> FeintError:
     return FeintError(
         f"{sign}, and Feint lacks attacks on text and token ids; give the embeddings as inputs, "
-        "with the part of the model that follows them."
+        "with the part of the model that follows them. To see whether a language model was "
+        "edited, use feint stealth scan."
     )
 
 
