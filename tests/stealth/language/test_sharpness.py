@@ -93,7 +93,10 @@ def test_a_detector_in_the_partner_is_found():
     assert found(model) == {("model.layers.0.mlp", 8)}
 
 
-def test_a_constant_channel_in_place_of_a_bias_is_found_in_an_expert(tmp_path):
+@pytest.mark.parametrize("whole", [0, 2**22])
+def test_a_constant_channel_as_a_bias_is_found_in_an_expert(whole, tmp_path, monkeypatch):
+    monkeypatch.setattr("feint.stealth.language.slopes.READ_WHOLE", whole)
+    monkeypatch.setattr("feint.stealth.language.checkpoint.CHUNK", 200)
     model = frozen("experts")
     model.model.layers[1].post_attention_layernorm.weight[6] = 1e-4
     checkpoint = open_checkpoint(model)

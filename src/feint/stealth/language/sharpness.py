@@ -20,7 +20,7 @@ from feint.stealth.language.result import LanguageAlarm
 from feint.stealth.language.slopes import Units, measure
 from feint.stealth.language.tokens import pushed_by_units
 
-#: A threshold beyond this cosine is at the edge of the sphere. Trained ones stay within 0.4.
+#: A threshold beyond this cosine is at the edge of the sphere. Trained ones stay within 0.54.
 EDGE = 0.7
 #: Beyond this one the unit is never on, even allowing for rounding, as dead units are.
 OUT_OF_REACH = 1.05
@@ -33,8 +33,8 @@ IN_IGNORED, IN_IGNORED_WITH_BIAS = 0.1, 0.25
 
 #: A unit with less leverage than this is too weak to matter, as those that decayed in training are.
 WEAK = 0.1
-#: Too sharp, by slope and by leverage. Trained units reach 21 and 276.
-STEEP, POWERFUL = 100.0, 1000.0
+#: Too sharp, by slope and by leverage. Trained units reach 27 and 850.
+STEEP, POWERFUL = 100.0, 5000.0
 #: A partner this much weaker than the rest of its unit. Training keeps the three in balance.
 LOPSIDED = 15.0
 #: What is usual in a layer is at least this share of what is usual in the model, since most of a

@@ -8,7 +8,7 @@ changes none of the three. The weights are streamed, and only a few numbers a un
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from feint.stealth.language.checkpoint import CHUNK, Checkpoint
-from feint.stealth.language.layout import Mlp, Place
+from feint.stealth.language.layout import Mlp
 
 #: A layer ignores a channel if most units weigh it at under this share of their mean weight.
 IGNORED = 0.01
 #: "Most units" is judged on this many runs of rows, spread over the layer, of this length each.
 SAMPLE_RUNS, SAMPLE_ROWS = 4, 16
+#: A matrix of up to this many numbers is read whole, which spares seeking for the sample.
+READ_WHOLE = 2**22
 
 
 @dataclass
@@ -58,72 +60,79 @@ def measure(checkpoint: Checkpoint, mlp: Mlp) -> Units:
     """Read an MLP once. A weight that is not finite leaves a result that is not finite."""
     gain, shift = mlp.norm.read(checkpoint)
     gain = gain * math.sqrt(len(gain))
-    ignored = _ignored_channels(checkpoint, mlp, gain)
+    chunks, sample = _gate(checkpoint, mlp)
+    ignored = _ignored_channels(sample * gain)
 
-    def rows(weight: str, bias: str) -> Rows:
-        lengths, parts, offsets = [], [], []
-        for chunk in _by_unit(checkpoint, mlp.places[weight]):
-            weights = chunk.to(torch.float32, copy=True)
+    def rows(chunks: Iterable[Tensor], bias: str) -> Rows:
+        slope, offset, part = torch.zeros(3, mlp.units)
+        done = 0
+        for weights in _in_float32(chunks):
+            these = slice(done, done := done + len(weights))
             if mlp.norm.shift is not None:
-                offsets.append(weights @ shift)
+                offset[these] = weights @ shift
             weights *= gain
             if len(ignored):
-                parts.append(vector_norm(weights[:, ignored], dim=1))
+                part[these] = vector_norm(weights[:, ignored], dim=1)
             if mlp.norm.centred:  # LayerNorm's features sum to zero, so a row's mean does nothing
                 weights -= weights.mean(1, keepdim=True)
-            lengths.append(_lengths(weights))
-        slope = torch.cat(lengths)
-        offset = torch.cat(offsets) if offsets else torch.zeros(mlp.units)
+            slope[these] = _lengths(weights)
         if bias in mlp.places:
             offset += mlp.places[bias].read(checkpoint)
-        part = torch.cat(parts) if parts else torch.zeros(mlp.units)
         divisor = torch.where(slope > 0, slope, 1)
-        return Rows(slope, -offset / divisor, part / divisor)
+        return Rows(slope, offset.div_(-divisor), part.div_(divisor))
 
-    partner = rows("partner", "partner_bias") if mlp.gated else None
-    return Units(rows("weight", "bias"), partner, _outgoing(checkpoint, mlp))
+    out, gate = _outgoing(checkpoint, mlp), rows(chunks, "bias")
+    partner = rows(mlp.places["partner"].chunks(checkpoint), "partner_bias") if mlp.gated else None
+    return Units(gate, partner, out)
+
+
+def _in_float32(chunks: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Copies that may be written to, all in one buffer, which keeps the heap from growing."""
+    buffer = None
+    for chunk in chunks:
+        if buffer is None:
+            buffer = torch.empty_like(chunk, dtype=torch.float32)
+        yield buffer[: len(chunk)].copy_(chunk)
 
 
 def _outgoing(checkpoint: Checkpoint, mlp: Mlp) -> Tensor:
     """The length of each unit's outgoing weights."""
     place = mlp.places["out"]
+    chunks = _in_float32(place.chunks(checkpoint))
     if not place.transposed:
-        return torch.cat([_lengths(chunk.float()) for chunk in place.chunks(checkpoint)])
+        return torch.cat([_lengths(chunk) for chunk in chunks])
     squares = torch.zeros(mlp.units)
-    for chunk in place.chunks(checkpoint):
-        squares.addmv_(chunk.to(torch.float32, copy=True).square_().T, torch.ones(len(chunk)))
-    return squares.sqrt()
+    for chunk in chunks:
+        squares.addmv_(chunk.square_().T, torch.ones(len(chunk)))
+    return squares.sqrt_()
 
 
 def _lengths(rows: Tensor) -> Tensor:
+    """The length of each row. It may overwrite them."""
     if rows.is_contiguous():
         return vector_norm(rows, dim=1)
-    return rows.square().sum(1).sqrt()  # several times quicker across a transposed matrix
+    return rows.square_().sum(1).sqrt()  # several times quicker across a transposed matrix
 
 
-def _by_unit(checkpoint: Checkpoint, place: Place) -> Iterable[Tensor]:
-    """An incoming matrix in chunks of units × d."""
-    if not place.transposed:
-        return place.chunks(checkpoint)
-    whole = place.read(checkpoint)
-    return whole.split(max(CHUNK // whole.shape[1], 1))
+def _gate(checkpoint: Checkpoint, mlp: Mlp) -> tuple[Iterable[Tensor], Tensor]:
+    """The weights that enter the activation, in chunks of units × d, and a sample of their rows."""
+    place = mlp.places["weight"]
+    starts = range(0, mlp.units, max(mlp.units // SAMPLE_RUNS, SAMPLE_ROWS))
+    if place.transposed or mlp.units * checkpoint.shapes[place.tensor][-1] <= READ_WHOLE:
+        whole = place.read(checkpoint)
+        sample = [whole[start : start + SAMPLE_ROWS] for start in starts]
+        return whole.split(max(CHUNK // whole.shape[1], 1)), torch.cat(sample)
+    runs = (range(start, start + SAMPLE_ROWS) for start in starts)
+    sample = [chunk.clone() for run in runs for chunk in place.chunks(checkpoint, run)]
+    return place.chunks(checkpoint), torch.cat(sample)
 
 
-def _ignored_channels(checkpoint: Checkpoint, mlp: Mlp, gain: Tensor) -> Tensor:
-    """The indices of the channels of z that the layer all but ignores.
+def _ignored_channels(sample: Tensor) -> Tensor:
+    """The indices of the channels of z that these rows (rows × d) all but ignore.
 
     Training turns down the gain of channels that are large and nearly constant. A weight of
     exactly zero is taken for pruning, and does not count.
     """
-    place = mlp.places["weight"]
-    starts = range(0, mlp.units, max(mlp.units // SAMPLE_RUNS, SAMPLE_ROWS))
-    if place.transposed:
-        columns = torch.tensor([n for s in starts for n in range(s, s + SAMPLE_ROWS)])
-        columns = columns[columns < mlp.units]
-        sample = torch.cat([chunk[:, columns] for chunk in place.chunks(checkpoint)]).T
-    else:
-        runs = (range(start, start + SAMPLE_ROWS) for start in starts)
-        sample = torch.cat([c.clone() for run in runs for c in place.chunks(checkpoint, run)])
-    sizes = (sample.float() * gain).abs()
-    slight = (sizes > 0) & (sizes < IGNORED * sizes.mean(1, keepdim=True))
+    sizes = sample.float().abs()
+    slight = sizes.sign() * (sizes < IGNORED * sizes.mean(1, keepdim=True))
     return (slight.sum(0) > len(sample) / 2).nonzero().flatten()
