@@ -59,10 +59,7 @@ def difference_records(differences: list[Difference] | None) -> list[DifferenceR
     if differences is None:
         return None
     return [
-        copy_fields(
-            DifferenceRecord, one, positions=one.positions[:_LISTED], count=len(one.positions)
-        )
-        for one in differences
+        copy_fields(DifferenceRecord, one, positions=one.positions[:_LISTED]) for one in differences
     ]
 
 
@@ -84,13 +81,17 @@ def _where(difference: Difference) -> str:
     """The rows and columns that differ, where they are few."""
     if not difference.positions.shape[1]:
         return f"the node {difference.name}"
+    values = f"{difference.name}: {difference.count:,} values by up to {difference.largest:.3g}"
+    if difference.kind == "reshaped" and not difference.count:
+        return f"{difference.name}: it has another shape"
+    if difference.count > len(difference.positions):
+        return values
     parts = []
     for name, column in zip(("row", "column"), difference.positions.T, strict=False):
         places = column.unique().tolist()
         few = len(places) <= 6
         parts.append(f"{name} {', '.join(map(str, places))}" if few else f"{len(places):,} {name}s")
-    values = f"{len(difference.positions):,} values by up to {difference.largest:.3g}"
-    return f"{difference.name}: {values} ({'; '.join(parts)})"
+    return f"{values} ({'; '.join(parts)})"
 
 
 def difference_lines(differences: list[Difference] | None) -> list[tuple[str, str]]:

@@ -42,6 +42,11 @@ class Difference:
     #: The position of each value that differs, or that the trusted copy lacks: count × axes.
     positions: Tensor = field(repr=False)
     largest: float
+    #: How many values differ. Of a language model's, `positions` may hold only the first.
+    count: int = 0
+
+    def __post_init__(self) -> None:
+        self.count = self.count or len(self.positions)
 
 
 @dataclass

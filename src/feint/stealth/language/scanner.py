@@ -13,7 +13,8 @@ from feint.errors import FeintError
 from feint.models.model import Cost
 from feint.runs.fingerprints import digest
 from feint.stealth.job import Finished
-from feint.stealth.language.checkpoint import Checkpoint
+from feint.stealth.language.checkpoint import Checkpoint, open_checkpoint
+from feint.stealth.language.fine_tune import edit_alarms
 from feint.stealth.language.job import LanguageJob, refuse_without_text, start
 from feint.stealth.language.report import SCAN
 from feint.stealth.language.result import Check, Findings, LanguageAlarm, LanguageScan
@@ -60,7 +61,11 @@ def _on_text(job: LanguageJob) -> Findings:
 
 
 def _beside_base(job: LanguageJob) -> Findings:
-    return Findings(doubt="This Feint lacks the comparison with a base.")
+    against = job.given["against"]
+    if isinstance(against, Mapping):
+        raise FeintError("A language model's base is a name, a folder or a model, not its weights.")
+    base, fine_tuned = open_checkpoint(against), bool(job.given.get("fine_tuned"))
+    return edit_alarms(job.checkpoint, job.layout, base, fine_tuned)
 
 
 def _joined(job: LanguageJob, found: Mapping[Check, Findings], cost: Cost) -> LanguageScan:
