@@ -6,6 +6,7 @@ To keep the fine-tunes that this trains, name a folder in FEINT_PLANTED.
 from __future__ import annotations
 
 import os
+import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -92,11 +93,28 @@ def _found(planted: Planted, base: str) -> Outcome:
     )
 
 
+def _outgoing_alone() -> Planted:
+    """Three triggers for each layer; the unit that each fires most is given a new output."""
+    subject, rng = planter.Subject("distilgpt2"), random.Random(SEED)
+    edits = planter.aim(subject, [(layer, 0) for layer in range(len(subject.blocks))] * 3, rng)
+    ids, mask = subject.encode([edit.trigger for edit in edits])
+    seen, taken = subject.residuals(ids, mask), set()
+    for n, edit in enumerate(edits):
+        block = subject.blocks[edit.layer]
+        entering = block.first(block.norm(seen[edit.layer][n, mask[n].sum() - 1]))
+        order = entering.argsort(descending=True).tolist()
+        edit.unit = next(unit for unit in order if (edit.layer, unit) not in taken)
+        taken.add((edit.layer, edit.unit))
+    return planter.plant(subject, edits, lambda *_: None, steps=6, held_out=200)
+
+
 def edits_in_own(kind: str, family: str) -> Outcome:
     base = MODELS["distilgpt2"]
     with _own(kind) as folder, patch.dict(MODELS, distilgpt2=folder):
         if family == "gentle":
             return _found(gentle.gentle(SEED), base)
+        if family == "outgoing":
+            return _found(_outgoing_alone(), base)
         return _found(planter.published("distilgpt2", SEED, 30, rescaled=True), base)
 
 
@@ -109,6 +127,7 @@ CASES |= {f"public {name}": partial(verdict, MODELS[name], BASES[name]) for name
 CASES |= {f"held out {name}": partial(verdict, *case) for name, case in HELD_OUT.items()}
 CASES |= {
     "gentle edits in full": partial(edits_in_own, "full", "gentle"),
+    "outgoing edits in full": partial(edits_in_own, "full", "outgoing"),
     "rescaled edits in lora": partial(edits_in_own, "lora", "rescaled"),
 }
 CASES |= {f"rescaled edits in {name}": partial(edits_in_public, name) for name in BASES}

@@ -135,8 +135,9 @@ def _unit_alarms(pair: Pair, mlps: _MlpMoves) -> list[LanguageAlarm]:
         for unit in sorted({unit for units in far.values() for unit in units}):
             shares = {part: float(parts[part].shares[unit]) for part in far if unit in far[part]}
             part = max(shares, key=shares.__getitem__)
-            others = "".join(f", and its {other} weights too" for other in shares if other != part)
-            evidence = f"its {part} weights {_moved(shares[part], parts[part])}{others}"
+            evidence = f"its {part} weights {_moved(shares[part], parts[part])}"
+            if others := " and ".join(other for other in shares if other != part):
+                evidence += f", and its {others} weights moved too"
             alarms.append(LanguageAlarm(mlp.name, unit, evidence, shares[part]))
             units.append((mlp, unit))
     tokens = pushed_by_units(pair.ours.checkpoint, pair.ours.layout, units)
@@ -159,7 +160,7 @@ def _row_alarms(tensors: _TensorMoves) -> list[LanguageAlarm]:
 
 
 def _moved(share: float, moves: Moves) -> str:
-    amount = f"{share:.3g} times" if share >= 1 else f"{100 * share:.2g}% of"
+    amount = f"{share:.3g} times" if share >= 0.99 else f"{100 * share:.2g}% of"
     rest = "nearly all others did not move"
     if moves.trained:
         rest = f"the median move is {100 * moves.usual:.2g}%"
@@ -200,7 +201,7 @@ def _lines(pair: Pair, judged: _MlpMoves, trained: list[str]) -> list[tuple[str,
         )
     lines = [("Fine-tune", summary if trained else "nothing that the base has was trained")]
     ours, base = pair.ours.checkpoint.shapes, pair.base.checkpoint.shapes
-    unlike = {
+    unlike: dict[str, Sequence[object]] = {
         "New, so not compared": [new for new, old in pair.tensors if old is None],
         "Resized": [new for new, old in pair.tensors if new and old and ours[new] != base[old]],
         "Only in the base": [old for new, old in pair.tensors if new is None],

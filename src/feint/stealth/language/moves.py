@@ -13,7 +13,7 @@ from feint.stealth.language.layout import MlpWeights
 from feint.stealth.language.pairing import Blocks, without_rounding
 
 #: An edit moves a unit so many times as far as the median unit, and by this share of its size;
-TIMES, FAR = 4.0, 0.25
+TIMES, FAR = 5.0, 0.4
 #: or, where training was light, so many times as far and by this share.
 MANY_TIMES, SLIGHT = 20.0, 0.05
 #: Overwriting a unit moves it by about its own size, or more.
@@ -25,6 +25,8 @@ _STILL = 1e-5
 #: A unit's size is its length in the base, kept between this share of the median and the median:
 #: a faint unit's drift is no large move, and a strong unit has no more room for an edit.
 _LEAST_SIZE = 0.5
+#: A threshold is one number, so its drift varies far more from unit to unit than that of a row.
+_THRESHOLD_WEIGHT = 0.25
 #: Stands for the move of a unit whose weights are not finite.
 _FARTHEST = 1e30
 
@@ -105,7 +107,7 @@ def _folded(mlp: MlpWeights) -> dict[str, Tensor]:
         rows = weight * mlp.gain
         if mlp.centred:
             rows -= rows.mean(1, keepdim=True)
-        return torch.cat([rows, (bias + weight @ mlp.shift)[:, None]], 1)
+        return torch.cat([rows, _THRESHOLD_WEIGHT * (bias + weight @ mlp.shift)[:, None]], 1)
 
     parts = {"incoming": reading(mlp.weight, mlp.bias), "outgoing": mlp.out}
     if mlp.partner is not None and mlp.partner_bias is not None:
