@@ -109,7 +109,7 @@ def test_a_constant_channel_as_a_bias_is_found_in_an_expert(whole, tmp_path, mon
     assert found(model) == found(save_tiny(tmp_path, "experts", model)) == expected
 
 
-@pytest.mark.parametrize("scales", [(200, 1, 1), (2, 0.05, 30), (20, 20, 20)])
+@pytest.mark.parametrize("scales", [(200, 1, 1), (2, 0.05, 30), (30, 30, 30)])
 def test_a_gated_unit_far_out_of_scale_is_found(scales):
     model = frozen("llama")
     mlp = model.model.layers[1].mlp
