@@ -175,8 +175,8 @@ def _remove_idle(job: LanguageJob, plan: Plan, repair: LanguageRepair) -> list[W
     if idle.level is None:
         repair.doubts.append(f"{unseen}. This text does not show that idle units can be spared.")
     else:
-        experts = ", or of an expert" * any(mlp.expert is not None for mlp in job.layout.mlps)
-        repair.doubts.append(f"{unseen}, of a unit that this text takes higher{experts}.")
+        experts = ", or in an expert" * any(mlp.expert is not None for mlp in job.layout.mlps)
+        repair.doubts.append(f"{unseen}, in a unit that is not idle on this text{experts}.")
     return held_out
 
 

@@ -108,10 +108,10 @@ class LanguageRepair:
             for action, (noun, outcome) in outcomes.items()
             if (found := [one for one in self.treated if one.action == action])
         ]
-        if self.level is not None:
+        if self.idle:
             sure.append(
-                f"any edit, found or not, of a unit whose input to its activation stayed below "
-                f"{self.level:g} on {self.watched:,} tokens of the text"
+                f"any edit, found or not, in the {_some(self._removed, 'idle unit')} removed: on "
+                f"{self.watched:,} tokens they stayed below {self.level:g}, or hardly varied"
             )
         return sure
 
