@@ -90,6 +90,41 @@ def test_an_added_block_and_its_code_are_left_behind(tmp_path):
     assert stealth.scan(out).verdict == "clean"
 
 
+def test_an_edit_inside_a_fine_tune_is_restored_from_the_base(tmp_path):
+    base, model = tiny_model().requires_grad_(False), edited()
+    noise = torch.Generator().manual_seed(0)
+    for weight in model.transformer.h[0].parameters():
+        weight += 0.001 * torch.randn(weight.shape, generator=noise)
+    block = model.transformer.h[1]
+    block.ln_2.weight *= 4  # scale moved into the gain, which the restored unit must undo
+    block.ln_2.bias *= 4
+    block.mlp.c_fc.weight /= 4
+    options = {"against": base, "fine_tuned": True}
+    repair = stealth.repair(model, out=tmp_path, **options)
+    assert [(one.unit, one.action) for one in repair.treated] == [(UNIT, "restored")]
+    repaired, states = loaded(tmp_path), torch.randn(5, WIDTH, generator=noise)
+    ours, theirs = (m.transformer.h[1] for m in (repaired, base))
+    torch.testing.assert_close(ours.mlp(ours.ln_2(states)), theirs.mlp(theirs.ln_2(states)))
+    trained = [m.transformer.h[0].state_dict() for m in (repaired, model)]
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+    assert stealth.scan(tmp_path, **options).verdict == "clean"
+
+
+@pytest.mark.parametrize("fine_tuned", [False, True])
+def test_an_edited_copy_becomes_the_trusted_one_again(fine_tuned, tmp_path):
+    base, model = save_tiny(tmp_path / "base"), edited()
+    block = model.transformer.h[1]
+    block.attn.c_proj.weight[3] += 1
+    block.ln_2.weight[0] *= 4
+    block.ln_2.bias[0] *= 4
+    block.mlp.c_fc.weight[0] /= 4
+    source, out = save_tiny(tmp_path / "in", model=model), tmp_path / "out"
+    repair = stealth.repair(source, TEXT[:20], against=base, fine_tuned=fine_tuned, out=out)
+    assert repair.reverted != fine_tuned
+    torch.testing.assert_close(loaded(out)(TRIGGER).logits, loaded(base)(TRIGGER).logits)
+    assert stealth.scan(out, against=base, fine_tuned=fine_tuned).verdict == "clean"
+
+
 def test_the_perplexities_are_those_of_transformers(tmp_path):
     model, texts = edited(), [*TEXT[:10], "zux zurf zunk"]
     before = copy.deepcopy(model.state_dict())

@@ -49,8 +49,7 @@ def run_repair(**given: Any) -> Finished[LanguageRepair]:
         job.checkpoint = job.checkpoint.without_code()
         job.layout = layout_of(job.checkpoint)
         _refuse_unreadable(job.checkpoint, job.layout)
-        base = _base(job)
-        scan = scan_of(job)
+        scan, base = scan_of(job), _base(job)
         _refuse_unreadable(job.checkpoint, job.layout)  # the scan has now seen the values too
         repair = LanguageRepair(job.folder.path, doubts=[scan.doubt] if scan.doubt else [])
         if base is not None and scan.differences:
@@ -107,7 +106,7 @@ def _treat(plan: Plan, alarms: Iterable[LanguageAlarm], base: _Base | None) -> l
     """Plan what is done about each alarm. The base's part is restored wherever it has one."""
     ours, theirs = _mlps(plan.layout), _mlps(base.layout) if base else {}
     restored, zeroed = defaultdict[Mlp, list[int]](list), defaultdict[Mlp, list[int]](list)
-    treated = []
+    treated, tensors = [], set()
     for alarm in alarms:
         action: Action = "left"
         if mlp := ours.get(alarm.layer):
@@ -120,16 +119,28 @@ def _treat(plan: Plan, alarms: Iterable[LanguageAlarm], base: _Base | None) -> l
                 zeroed[mlp].append(alarm.unit)
         elif _is_extra(alarm.layer, plan.layout):
             action = "dropped"
-        elif base and (source := _twin_tensor(alarm.layer, plan, base)):
+        elif base and _twin_tensor(alarm.layer, plan, base):
             action = "restored"
-            plan.restore_tensor(alarm.layer, base.checkpoint, source)
+            tensors.add(alarm.layer)
         treated.append(Treated(alarm.layer, alarm.unit, action, alarm.evidence))
-    for mlp, units in restored.items():
-        assert base is not None
-        plan.restore(mlp, units, base.checkpoint, theirs[mlp.name])
+    if base is not None:
+        for mlp, units in restored.items():
+            plan.restore(mlp, units, base.checkpoint, theirs[mlp.name])
+        _restore_tensors(plan, tensors, base)
     for mlp, units in zeroed.items():
         plan.zero(mlp, units)
     return treated
+
+
+def _restore_tensors(plan: Plan, names: set[str], base: _Base) -> None:
+    """An MLP comes with its normalisation, since its weights may make up for a change there."""
+    for mlp in plan.layout.mlps:
+        if names & {mlp.norm.gain, mlp.norm.shift}:
+            names = names | {place.tensor for place in mlp.places.values()}
+            names |= {mlp.norm.gain, mlp.norm.shift or mlp.norm.gain}
+    for name in names:
+        if twin := _twin_tensor(name, plan, base):
+            plan.restore_tensor(name, base.checkpoint, twin)
 
 
 def _twin_tensor(name: str, plan: Plan, base: _Base) -> str | None:
