@@ -122,6 +122,7 @@ def project(tmp_path, monkeypatch, offline):
 def add_language_models():
     """A tiny model in the folder of each name on the Hub that the docs use, and text for them."""
     save_tiny(Path("distilbert/distilgpt2"))
+    save_tiny(Path("my-fine-tune"))
     Path("prose.txt").write_text("\n".join(sentences(4000)))
 
 
