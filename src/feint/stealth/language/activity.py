@@ -32,7 +32,7 @@ _SAMPLE, _DRAWN_FROM = 2048, 16_384
 #: With fewer tokens than this, or fewer different ones, an edit could go unseen.
 _LEAST_TOKENS, _LEAST_KINDS = 1000, 100
 #: The score that a suspect must also have on varied text.
-_CONFIRMED = 0.75
+_CONFIRMED = 0.8
 
 
 @dataclass
@@ -66,7 +66,7 @@ def activity_alarms(
     kinds = len({token for window in first for token in window.ids})
     if tokens < _LEAST_TOKENS or kinds < _LEAST_KINDS:
         return Findings(
-            doubt=f"The text has {tokens:,} tokens without its copies, {kinds:,} of them different; "
+            doubt=f"The text has {tokens:,} tokens without copies, {kinds:,} of them different; "
             f"give at least {_LEAST_TOKENS:,} tokens of ordinary, varied text."
         )
 
@@ -74,7 +74,9 @@ def activity_alarms(
     suspects, tally, unseen = _suspects(model, sample)
     lines = [("Silent units", f"{tally['silent']:,}, as training leaves them, are no alarm")]
     if tally["cleared"]:
-        lines.append(("Idle units", f"{tally['cleared']:,} look odd on this text, but not on other"))
+        lines.append(
+            ("Idle units", f"{tally['cleared']:,} look odd on this text, but not on other")
+        )
     if suspects and rest:
 
         def count(norm: str, features: Tensor) -> None:

@@ -120,7 +120,7 @@ def oddity(weights: MlpWeights, features: Tensor) -> Oddity:
     def relative(values: Tensor) -> Tensor:
         return values / typical(values)
 
-    # The trigger is taken to be √d standard deviations out, as a typical token is in some direction.
+    # The trigger is taken to be √d standard deviations out, as any token is in some direction.
     root = math.sqrt(features.shape[1])
     centre = (weights.bias + weights.weight @ weights.shift)[both]
     peak = torch.maximum(-mean, root * spread).minimum(centre + root * lengths)
@@ -128,7 +128,9 @@ def oddity(weights: MlpWeights, features: Tensor) -> Oddity:
     if weights.partner is not None and weights.partner_bias is not None:
         partner = F.linear(features, weights.partner[both], weights.partner_bias[both])
         level, swing = partner.mean(0), partner.std(0)
-        rise = (partner * standard).mean(0) * (peak - mean) / spread  # as the gate rises to its peak
+        rise = (
+            (partner * standard).mean(0) * (peak - mean) / spread
+        )  # as the gate rises to its peak
         at_rest, fired = outgoing * level.hypot(swing), outgoing * (level + rise).hypot(swing)
     usual = typical(spread * at_rest)
     measures = (

@@ -13,6 +13,7 @@ from feint.errors import FeintError
 from feint.models.model import Cost
 from feint.runs.fingerprints import digest
 from feint.stealth.job import Finished
+from feint.stealth.language.activity import activity_alarms
 from feint.stealth.language.checkpoint import Checkpoint, open_checkpoint
 from feint.stealth.language.fine_tune import edit_alarms
 from feint.stealth.language.job import LanguageJob, refuse_without_text, start
@@ -57,7 +58,7 @@ def _in_weights(job: LanguageJob) -> Findings:
 
 
 def _on_text(job: LanguageJob) -> Findings:
-    return Findings(doubt="This Feint lacks the scan over text.")
+    return activity_alarms(job.model, job.texts or (), job.tokens, job.seed)
 
 
 def _beside_base(job: LanguageJob) -> Findings:
