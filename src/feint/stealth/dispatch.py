@@ -61,8 +61,8 @@ def for_language(command: str, given: Mapping[str, Any]) -> Finished[Any] | None
         return resolve_name(f"feint.stealth.language.{route.function}")(**given)
     if "data" not in chosen:
         raise FeintError(
-            "Only a language model can be scanned from its weights alone; after this model, give "
-            "DATA: at least 100 of its inputs."
+            f"feint stealth {command} needs this model's inputs, since it is no language model; "
+            "give DATA after it: at least 100 of them."
         )
     for name in chosen:
         if name in {*TextOptions.specs(), *route.alone}:

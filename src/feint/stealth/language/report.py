@@ -94,6 +94,8 @@ def _advice(scan: LanguageScan) -> str:
         return "Scan it again with a file of ordinary text after the model's name."
     if scan.verdict == "clean":
         return "Pin this revision of the model, and scan any later one."
+    if scan.verdict == "inconclusive" and not scan.mlps:
+        return "Scan a copy that Feint can read, or compare it with a trusted one with --against."
     if scan.differences and not scan.alarms:
         return "If it is meant to be a fine-tune of that copy, add --fine-tuned. If not, go back."
     return ""
