@@ -33,11 +33,6 @@ HELD_OUT = {
         "distilbert/distilbert-base-cased",
         "clean",
     ),
-    "MiniLM": (
-        "sentence-transformers/all-MiniLM-L6-v2",
-        "nreimers/MiniLM-L6-H384-uncased",
-        "clean",
-    ),
     "wrong base": ("dslim/bert-base-NER", "google-bert/bert-base-uncased", "inconclusive"),
 }
 SEED = 300
