@@ -12,7 +12,7 @@ from feint.stealth.language.layout import MlpWeights
 from feint.stealth.language.oddity import oddity
 from tests.language_models import WORDS, sentences, tiny_model, tiny_running, tiny_tokenizer
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
 D, UNITS, EDITED = 256, 512, 7
 TEXT = sentences(110)
@@ -143,3 +143,12 @@ def test_features_that_overflow_leave_a_doubt():
     model = tiny_running()
     model.module.transformer.h[0].mlp.c_proj.bias.data[0] = torch.inf
     assert "transformer.h.1.mlp" in activity_alarms(model, TEXT).doubt
+
+
+def test_a_decoder_is_run_as_well_as_its_encoder():
+    torch.manual_seed(0)
+    config = transformers.T5Config(vocab_size=256, d_model=32, d_ff=64, num_layers=1, num_heads=2)
+    model = tiny_running(model=transformers.T5ForConditionalGeneration(config).eval())
+    found = activity_alarms(model, TEXT)
+    assert len(model.layout.mlps) == 2
+    assert found.tokens and not found.doubt

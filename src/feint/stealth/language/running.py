@@ -162,9 +162,12 @@ class LanguageModel:
             return self._run(self.module, batch).logits
 
     def _run(self, module: Any, batch: Batch) -> Any:
-        cache = {"use_cache": False} if getattr(self.module.config, "use_cache", False) else {}
-        mask = batch.mask.long()
-        return module(input_ids=batch.ids, attention_mask=mask, return_dict=True, **cache)
+        config, mask = self.module.config, batch.mask.long()
+        more: dict[str, Any] = {"use_cache": False} if getattr(config, "use_cache", False) else {}
+        if config.model_type in ("t5", "mt5") and hasattr(module, "decoder"):
+            # Its decoder repeats the text after a start token, as BART's does unasked.
+            more["decoder_input_ids"] = nn.functional.pad(batch.ids[:, :-1], (1, 0))
+        return module(input_ids=batch.ids, attention_mask=mask, return_dict=True, **more)
 
 
 @contextmanager
