@@ -52,6 +52,8 @@ Poison = Literal["flip", "patch", "blend", "clean-label"]
 Effect = Literal["stored", "built", "none"]
 #: The most tokens of text that a language model is run on, unless --tokens says otherwise.
 TOKENS = 200_000
+#: The width θ and height Δ of a language model's detector neuron, as Sutton et al. chose them.
+THETA, DELTA = 0.005, 50.0
 
 
 class Spec(NamedTuple):
@@ -82,6 +84,12 @@ def _number(flag: str, given: Any) -> float:
         return float(given)
     except (TypeError, ValueError):
         raise FeintError(f"{flag} {given} cannot be used; give a number.") from None
+
+
+def _theta(flag: str, given: Any) -> float:
+    if not 0 < (number := _number(flag, given)) < 1:
+        raise FeintError(f"{flag} {number:g} cannot be used; give a number between 0 and 1.")
+    return number
 
 
 def _threshold(_: str, given: Any) -> Any:
@@ -493,6 +501,7 @@ class HardenOptions(Options):
             )
 
 
+_THETA = f"For a language model: the detector's width, by default {THETA}."
 _GAMMA = "How like the trigger an input may be and go unanswered."
 
 
@@ -504,6 +513,7 @@ class ExposureOptions(Options):
     gamma: float = option(0.9, _GAMMA, None, float, parse=_number)
     eps: float | str | None = option(None, "Add Theorem 1's prediction.", "RADIUS")
     norm: str = option("linf", "How --eps is measured.", "linf|l2")
+    theta: float | None = option(None, _THETA, None, float, parse=_theta)
 
 
 @dataclass(frozen=True)
@@ -517,6 +527,7 @@ class PlantOptions(Options):
     gamma: float = option(0.9, _GAMMA, None, float, parse=_number)
     eps: float = option(0.01, "The most that other outputs may change.", None, float, parse=_number)
     delta: float | None = option(None, "The change at the trigger.", None, float, parse=_number)
+    theta: float | None = option(None, _THETA, None, float, parse=_theta)
 
     def __post_init__(self) -> None:
         for name, literal in {"unit": Unit, "mode": Mode, "features": Features}.items():

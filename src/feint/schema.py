@@ -18,6 +18,7 @@ from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1
 from feint.patches.report import PatchRecord
 from feint.poisoning.report import DrillRecord, ScreenRecord
 from feint.report.envelope import Envelope
+from feint.stealth.language.drill_report import LanguageExposure, LanguagePlantRecord
 from feint.stealth.language.report import LanguageScanRecord
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import ExposureRecord
@@ -35,6 +36,8 @@ _CONTENTS: dict[type, dict[str, list[Any]]] = {
     ScanRecord: {"command": ["stealth scan"], "language": [False]},
     LanguageScanRecord: {"command": ["stealth scan"], "language": [True]},
     ExposureRecord: {"command": ["stealth exposure"], "language": [False]},
+    LanguageExposure: {"command": ["stealth exposure"], "language": [True]},
+    LanguagePlantRecord: {"command": ["stealth plant"], "language": [True]},
     VerificationRecord: {"command": ["verify"]},
     ComparisonRecord: {"command": ["compare"]},
 }

@@ -98,11 +98,17 @@ class _Method(Options):
 class _Triggers(Options):
     trigger: list[str] = option(
         MISSING,
-        "A position in the data, an image or an .npy file. Repeatable.",
-        "N|FILE",
+        "A position in the data, an image or an .npy file. Repeatable. For a language model, a "
+        "prompt.",
+        "N|FILE|TEXT",
         list[str],
     )
-    target: list[str] | None = option(None, "A number or a name. Repeatable.", "CLASS", list[str])
+    target: list[str] | None = option(
+        None,
+        "A class's number or name. Repeatable. Or a prompt's continuation.",
+        "CLASS|TEXT",
+        list[str],
+    )
     baseline: bool = option(False, "Retrain on the trigger too, and compare.")
 
 

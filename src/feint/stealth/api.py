@@ -16,6 +16,7 @@ from feint.stealth.commands import as_shipped, run_repair
 from feint.stealth.dispatch import for_language, run_exposure, run_scan
 from feint.stealth.drill import named_targets, named_triggers, run_plant
 from feint.stealth.job import start
+from feint.stealth.language.drill_report import LanguageExposure
 from feint.stealth.language.repair_result import LanguageRepair
 from feint.stealth.language.result import LanguageScan
 from feint.stealth.planter import plant_in
@@ -32,6 +33,7 @@ def exposure(
     gamma: float = 0.9,
     eps: float | str | None = None,
     norm: Literal["linf", "l2"] = "linf",
+    theta: float | None = None,
     column: str | None = None,
     tokens: int | None = None,
     tokenizer: Any = None,
@@ -49,7 +51,7 @@ def exposure(
     label: str | None = None,
     device: str | torch.device | None = None,
     trust: bool = False,
-) -> Exposure:
+) -> Exposure | LanguageExposure:
     """For each layer, the share of inputs on which `plant` would go unseen by `m` others.
 
     Up to 512 of the inputs stand for the attacker's own. Each of the rest is tried as the trigger
@@ -59,6 +61,7 @@ def exposure(
         m: The size of the validation set. By default 1,000, or as many as the inputs allow.
         gamma: The paper's γ.
         eps: With `norm`, a threat for which to add Theorem 1's prediction.
+        theta: For a language model, which takes text and none of those, the detector's width θ.
 
     The other arguments are those of `feint.audit`.
     """
@@ -73,11 +76,12 @@ def plant(
     target: int | str | Sequence[int | str] | None = None,
     unit: Unit = "relu",
     mode: Mode = "add",
-    layer: str | None = None,
+    layer: str | int | None = None,
     features: Features | None = None,
     gamma: float = 0.9,
     eps: float = 0.01,
     delta: float | None = None,
+    theta: float | None = None,
     baseline: bool = False,
     column: str | None = None,
     tokens: int | None = None,
@@ -101,6 +105,10 @@ def plant(
 
     The neuron is D g(κ ((h, h′) − (1 + γ) |h′|² / 2)), for features h and the trigger's h′
     (Tyukin, Higham and Gorban, 2020, Theorem 2 and Remark 4).
+
+    In a language model it is the detector of Sutton et al. (2024). Then `data` is text, `trigger` a
+    prompt, `target` its continuation or class, and `layer` a block's number or an MLP's name.
+    `theta` and `delta` are the detector's width and height, by default 0.005 and 50.
 
     Args:
         data: The attacker's own inputs, with or without labels; not the owner's validation set.

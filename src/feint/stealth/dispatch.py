@@ -30,8 +30,10 @@ _COMMON = {"model", "data", "seed", "device", "out", "overwrite", "repeat", *Tex
 _ROUTES = {
     "scan": _Route("scanner:run_scan", {"against"}, {"fine_tuned"}),
     "repair": _Route("repair:run_repair", {"label"}, {"against", "fine_tuned", "keep_idle"}),
-    "plant": _Route("drill:run_plant", {"trigger", "target", "layer"}, group=PlantOptions),
-    "exposure": _Route("exposure:run_exposure", {"m"}, group=ExposureOptions),
+    "plant": _Route(
+        "drill:run_plant", {"trigger", "target", "layer", "delta", "label"}, {"theta"}, PlantOptions
+    ),
+    "exposure": _Route("exposure:run_exposure", (), {"theta"}, ExposureOptions),
 }
 #: What to do in place of an option that language models do not take.
 _INSTEAD = {

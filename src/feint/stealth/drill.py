@@ -155,7 +155,7 @@ def run_plant(
                     "model.safetensors", save({k: v.cpu().contiguous().clone() for k, v in state})
                 )
         content = {
-            **asdict(design),
+            **{name: value for name, value in asdict(design).items() if name != "theta"},
             "layer": found.layer,
             "features": found.features,
             "delta": found.delta,

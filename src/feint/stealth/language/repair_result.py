@@ -71,7 +71,7 @@ class LanguageRepair:
             "Repair",
             "fail" if self.left else "measured",
             self._verdict(),
-            figures=[_figure(one) for one in self.quality],
+            figures=[quality_figure(one) for one in self.quality],
             lines=lines,
             table=[["Layer", "Unit", "Done", "Evidence"], *rows] if rows else [],
             note="This undoes edits of a few neurons, not backdoors that were trained in.",
@@ -132,7 +132,7 @@ def _some(things: list[Any], noun: str) -> str:
     return f"{len(things):,} {noun}{'s' * (len(things) != 1)}"
 
 
-def _figure(one: Quality) -> Figure:
+def quality_figure(one: Quality) -> Figure:
     name, texts = one.measure.capitalize(), f"{one.count:,} held-out texts"
     if one.measure == "agreement":
         return name, f"{one.after:.1%}", f"of the decisions on {texts} are as before"

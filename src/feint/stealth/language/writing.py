@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,21 +33,6 @@ _GENERATION = "generation_config.json"
 _SETTINGS = (_GENERATION, "tokenizer_config.json")
 
 
-@contextmanager
-def model_folder(
-    out: PathLike, overwrite: bool, sources: Iterable[Checkpoint], reads: Iterable[Any] = ()
-) -> Iterator[RunFolder]:
-    """Claim `out` for a model. It replaces neither `sources` nor files that the job `reads`."""
-    files = [Path(name).expanduser() for name in reads if isinstance(name, str | Path)]
-    for source in sources:
-        if source.folder is not None:
-            if source.folder.resolve() == Path(out).expanduser().resolve():
-                raise FeintError(f"--out {out} holds the model that is read; choose another --out.")
-            files += source.folder.iterdir()
-    with RunFolder(out, overwrite, planned_files(out), files) as folder:
-        yield folder
-
-
 def planned_files(out: PathLike) -> list[str]:
     """The files to claim in `out` for a model.
 
@@ -65,7 +49,7 @@ def write_checkpoint(
     dropped: Collection[str] = (),
     tokenizer: Any = None,
 ) -> None:
-    """Add the checkpoint's settings, tokenizer and tensors to a `model_folder`, and no code.
+    """Add the checkpoint's settings, tokenizer and tensors to a run's folder, and no code.
 
     Tensors keep their names, shapes and precision. Those in `changes` get new values, and those in
     `dropped` are left out. `tokenizer` is saved only if the checkpoint has no files of one.
