@@ -1,7 +1,7 @@
 """The units that some text never uses, and how many of them the model can do without.
 
-An edit that no scan finds is still a unit that ordinary text leaves alone. Removing all such units
-disarms it without telling which it was.
+An edit that no scan finds may still be a unit that ordinary text leaves alone. Removing all such
+units disarms it without telling which it was.
 """
 
 from __future__ import annotations
