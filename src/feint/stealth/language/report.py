@@ -105,7 +105,8 @@ def scan_section(scan: LanguageScan, brief: bool = False) -> Section:
     """What was looked at, the alarms, and any differences from a trusted copy."""
     most = _SHOWN if brief else None
     lines = [("Weights", f"{scan.units:,} units in {scan.mlps:,} MLPs")]
-    lines += [("Text", f"{scan.tokens:,} tokens" if "text" in scan.looked_at else "none was read")]
+    unused = "given, but not used" if "text" in scan.looked_at else "none was read"
+    lines.append(("Text", f"{scan.tokens:,} tokens" if scan.tokens else unused))
     lines += scan.lines
     lines += difference_lines(scan.differences and scan.differences[:most])
     if most and (more := len(scan.differences or ()) - most) > 0:
