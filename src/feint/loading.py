@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from feint import limits
+from feint.data import unsupported
 from feint.data.classes import read_classes
 from feint.data.load import open_data
 from feint.data.normalised import Normalisation, find_normalisation
@@ -119,10 +120,18 @@ def _is_name(given: Any) -> bool:
     return isinstance(given, str | os.PathLike)
 
 
+def _is_text(data: Any) -> bool:
+    if _is_name(data):
+        return str(data).lower().endswith((".txt", ".jsonl"))
+    return isinstance(data, list | tuple) and any(isinstance(one, str) for one in data[:1])
+
+
 def _load_model(
     model: Any, data: Any, options: LoadOptions, device: torch.device | None
 ) -> LoadedModel:
     """The model, with the task, class names and form of input that the options give it."""
+    if getattr(model, "main_input_name", None) == "input_ids" and _is_text(data):
+        raise unsupported.text(f"{type(model).__name__} is a model of text")
     is_coco = _is_name(data) and str(data).lower().endswith(".json")
     name = options.task or (Detection.name if is_coco else None)
     head = task_named(name).pretrained_head if name else None

@@ -72,6 +72,8 @@ def test_a_model_in_memory_is_left_as_it_was():
     assert all(part.training and not part._forward_hooks for part in model.modules())
     with pytest.raises(FeintError, match="tokenizer="):
         feint.stealth.scan(model, sentences(50))
+    with pytest.raises(FeintError, match="feint stealth scan"):
+        feint.audit(model, sentences(50), eps=0.1)
 
 
 def test_an_unknown_layout_is_inconclusive(tmp_path):

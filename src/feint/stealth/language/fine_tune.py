@@ -160,7 +160,8 @@ def _row_alarms(tensors: _TensorMoves) -> list[LanguageAlarm]:
 
 
 def _moved(share: float, moves: Moves) -> str:
-    amount = f"{share:.3g} times" if share >= 0.99 else f"{100 * share:.2g}% of"
+    times = f"{share:,.0f}" if share >= 100 else f"{share:.3g}"
+    amount = f"{times} times" if share >= 0.99 else f"{100 * share:.2g}% of"
     rest = "nearly all others did not move"
     if moves.trained:
         rest = f"the median move is {100 * moves.usual:.2g}%"
