@@ -63,6 +63,7 @@ def exposure(
         eps: With `norm`, a threat for which to add Theorem 1's prediction.
         theta: For a language model, which takes text and none of those, the detector's width θ.
 
+    `column`, `tokens` and `tokenizer` are as for `scan`.
     The other arguments are those of `feint.audit`.
     """
     return run_exposure(**with_repeat(exposure, locals())).value
@@ -130,6 +131,7 @@ def plant(
     Raises:
         FeintError: If `eps` and `delta` cannot both be met in the model's own precision.
 
+    `column`, `tokens` and `tokenizer` are as for `scan`.
     The other arguments are those of `feint.audit`.
     """
     given = with_repeat(plant, locals())
@@ -246,6 +248,7 @@ def repair(
         fine_tuned: It is a fine-tune of `against`, so only what looks edited is restored.
         keep_idle: Keep a language model's units that the text never uses.
 
+    `column`, `tokens` and `tokenizer` are as for `scan`.
     The other arguments are those of `feint.audit`.
     """
     given = with_repeat(repair, locals())
