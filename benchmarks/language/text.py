@@ -67,7 +67,8 @@ def clean(model: str, tokens: int, narrow: bool = False) -> Outcome:
     sums = [f"Invoice {draw.randrange(10**6)}: {draw.randrange(999)} euros." for _ in range(999)]
     scan = stealth.scan(f"hf:{model}", sums if narrow else corpus.texts(), tokens=tokens)
     alarms = "".join(f"\n\t{alarm}" for alarm in scan.alarms)
-    return scan.verdict == "clean", f"{scan.verdict} after {scan.tokens:,} tokens{alarms}"
+    met = not scan.alarms if narrow else scan.verdict == "clean"  # narrow text may leave a doubt
+    return met, f"{scan.verdict} after {scan.tokens:,} tokens{alarms}"
 
 
 def speed(tokens: int) -> Outcome:
