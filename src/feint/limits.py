@@ -1,4 +1,4 @@
-"""Sizes past which a file is refused before it is read."""
+"""Sizes past which a file is refused before it is read, and under which data cannot train."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ TABLE_BYTES, MODEL_BYTES = 2**31, 2**34
 IN_MEMORY_BYTES = 2**34
 #: Bytes, unpacked, of arrays that stream.
 STREAM_BYTES = 2**38
+#: The fewest inputs that a model is hardened on: in all, and for each class.
+FEWEST_TO_TRAIN, FEWEST_PER_CLASS = 30, 3
 
 
 def require(what: object, amount: int, limit: int, unit: str = "bytes") -> None:
@@ -34,3 +36,13 @@ def require_file(path: Path, limit: int) -> None:
         with zipfile.ZipFile(path) as archive:
             unpacked = sum(item.file_size for item in archive.infolist())
         require(path, unpacked, limit, "bytes unpacked")
+
+
+def too_few_to_train(inputs: int, classes: int) -> str | None:
+    """Why hardening refuses so many inputs of so many classes, as a clause; or None."""
+    if inputs >= (needed := max(FEWEST_TO_TRAIN, FEWEST_PER_CLASS * classes)):
+        return None
+    return (
+        f"{inputs:,} inputs are too few to train {classes:,} classes, which takes at least "
+        f"{needed:,} and usually hundreds for each class"
+    )
