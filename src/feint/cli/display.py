@@ -73,7 +73,7 @@ def show(sections: Sequence[Section], out: Path | None = None) -> None:
     for section in sections:
         console.print(Text(section.title, "bold underline"), soft_wrap=True)
         figures = [(name, f"{figure} ({detail})") for name, figure, detail in section.figures]
-        lines([*figures, *section.lines])
+        lines([*figures, *section.lines, *[("Date", section.date)] * bool(section.date)])
         if section.table:
             table = Table(box=SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
             for heading in section.table[0]:
@@ -81,7 +81,10 @@ def show(sections: Sequence[Section], out: Path | None = None) -> None:
             for row in section.table[1:]:
                 table.add_row(*map(Text, row))
             console.print(table)
-        lines([("Verdict", section.verdict), *[("Next", section.advice)] * bool(section.advice)])
+        ending = {"Verdict": section.verdict, "": section.context, "Next": section.advice}
+        lines([(heading, text) for heading, text in ending.items() if text])
+        for purpose, command in section.commands:
+            lines([("", purpose), ("", f"  {command}")])
         console.print(Text(f"{section.note}\n" if section.note else "", "dim"), soft_wrap=True)
     if out is not None:
         lines([("Report", str(out / "report.html"))])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from html import escape
 from xml.etree import ElementTree
 
 from feint.report.section import Section
@@ -24,15 +25,29 @@ def _table(rows: Sequence[Iterable[str]]) -> list[str]:
     return [lines[0], "|" + "---|" * len(list(rows[0])), *lines[1:], ""]
 
 
+def _code(text: str) -> list[str]:
+    """A block whose fence is longer than any run of backticks in it, so that none ends it."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return [fence, text, fence, ""]
+
+
 def markdown(sections: Sequence[Section]) -> str:
     lines = []
     for section in sections:
         lines += [f"## {_MARKS[section.tone]} {_plain(section.title)}", ""]
-        lines += [f"**{_plain(section.verdict)}** {_plain(section.advice)}".strip(), ""]
+        lines += [f"**{_plain(section.verdict)}** {_plain(section.context)}".strip(), ""]
         if section.figures:
             lines += _table([("Measure", "Value", "Detail"), *section.figures])
-        lines += _table(section.table) if section.table else []
-        lines += [*(f"- **{_plain(name)}:** {_plain(text)}" for name, text in section.lines), ""]
+        lines += [f"**Next:** {_plain(section.advice)}", ""] * bool(section.advice)
+        for purpose, command in section.commands:
+            lines += [_plain(purpose), "", *_code(command)]
+        details = _table(section.table) if section.table else []
+        facts = [*section.lines, *[("Date", section.date)] * bool(section.date)]
+        details += [*(f"- **{_plain(name)}:** {_plain(text)}" for name, text in facts), ""]
+        if section.fold:
+            opening = f"<details><summary>{escape(section.fold)}</summary>"
+            details = [opening, "", *details, "</details>", ""]
+        lines += details
     return "\n".join(lines)
 
 

@@ -71,3 +71,13 @@ class Section:
     plots: list[Plot] = field(default_factory=list)
     gallery: str = ""
     cards: list[Card] = field(default_factory=list)
+    #: Whether the verdict is usual for such a model, or what it means.
+    context: str = ""
+    #: The commands, or Python calls, that carry out the advice: each one's purpose and its text.
+    commands: list[tuple[str, str]] = field(default_factory=list)
+    #: One example, which the page shows beside the advice.
+    example: Card | None = None
+    #: When the run was made, which heads the page if this section is the first.
+    date: str = ""
+    #: If given, the lines, plots, table and note are folded away under these words.
+    fold: str = ""
