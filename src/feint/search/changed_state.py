@@ -76,7 +76,7 @@ class ChangedState(AttackState):
         # A change may give a wrong answer that is not the goal, and the noise may go on from there.
         fooled = self.runtime.goal.fooled(part.outputs, part.y).nonzero()[:, 0]
         part.correct, part.alive = torch.ones_like(part.alive), torch.ones_like(part.alive)
-        part.mark_fooled(fooled, part.x, part.outputs, "the change alone")
+        part.mark_fooled(fooled, part.x[fooled], part.outputs[fooled], "the change alone")
         return part
 
     def adopt(
@@ -99,8 +99,7 @@ class ChangedState(AttackState):
             return
         kept = inputs[rows]
         self.parameters[kept], self.origins[kept] = parameters[rows], part.x[rows]
-        self.points[kept], self.after[kept] = part.points[rows], part.after[rows]
-        self.mark_fooled(kept[self.alive[kept]], self.points, self.after, name)
+        self.mark_fooled(kept, part.points[rows], part.after[rows], name)
 
     def try_noise(self) -> None:
         """Give each survivor one random change within the limits."""

@@ -119,8 +119,7 @@ class _Trials:
         wrong = state.runtime.goal.fooled(outputs, state.y[inputs])
         fooled = inputs[wrong]
         self.parameters[fooled], self.lowest[fooled] = parameters[wrong], -torch.inf
-        state.points[fooled], state.after[fooled] = pictures[wrong], outputs[wrong]
-        state.mark_fooled(fooled, state.points, state.after, name)
+        state.mark_fooled(fooled, pictures[wrong], outputs[wrong], name)
 
     def on_all(self, inputs: Tensor, parameters: Tensor, name: str) -> Tensor:
         """Each input's margins (inputs × points) at the same parameters, tried in order."""

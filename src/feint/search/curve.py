@@ -55,9 +55,13 @@ def search_curve(
         smallest.adopt(inputs[new], smaller.points[new], smaller.after[new])
         return inputs[new]
 
+    def hand_over() -> None:
+        rows = smallest.found()
+        state.mark_fooled(rows, smallest.points[rows], smallest.outputs[rows], "shrinking descent")
+
     if not radii:  # at a radius that allows everything, a search would find only huge examples
         smallest.search(state.survivors(), guess, stages)
-        state.mark_fooled(smallest.found(), smallest.points, smallest.outputs, "shrinking descent")
+        hand_over()
     known = smallest.sizes.isfinite()
     findings = search_radius(state, effort, calibration)
     fooled = adopt(state, torch.arange(len(state.x), device=state.x.device))
@@ -84,6 +88,5 @@ def search_curve(
         fooled = adopt(smaller, fooled)
         smallest.search(fooled, guess, FOLLOW_UP)
         effort = replace(effort, budget=effort.budget // (2 if erratic else 4))
-    found = smallest.found()
-    state.points[found], state.after[found] = smallest.points[found], smallest.outputs[found]
+    hand_over()
     return findings

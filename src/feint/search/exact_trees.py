@@ -132,8 +132,7 @@ class ExactTrees:
             state.proof_share = min(state.proof_share + share / len(left), 1)
             state.on_batch(state)
         fooled = torch.from_numpy(np.flatnonzero(decider.fooled)).to(rows)
-        state.points[rows[fooled]], state.after[rows[fooled]] = points[fooled], after[fooled]
-        state.mark_fooled(rows[fooled][state.alive[rows[fooled]]], state.points, state.after, _NAME)
+        state.mark_fooled(rows[fooled], points[fooled], after[fooled], _NAME)
         proved[at] = torch.from_numpy(decider.proved).to(proved)
         return proved
 

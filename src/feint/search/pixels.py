@@ -176,9 +176,8 @@ class PixelDescent:
             gains = (right[inputs] - goal.answers(outputs, state.y[inputs])).clamp(min=0)
             better = (gains := gains * threat.contains(x, points)) > 0
             kept = inputs[better]
-            state.points[kept], state.after[kept] = points[better], outputs[better]
             right[inputs] -= gains
-            state.mark_fooled(kept[state.alive[kept]], state.points, state.after, name)
+            state.mark_fooled(kept, points[better], outputs[better], name)
             state.on_batch(state)
             return gains
 

@@ -71,7 +71,7 @@ class Proofs:
             if radius == state.threat.eps:
                 self.prove(state, (going & state.alive).nonzero()[:, 0], advance)
                 continue
-            going &= state.alive | (state.threat.measured(state.x, state.points) > radius)
+            going &= state.sizes() > radius
             if len(inputs := (going & (state.proved_radii < radius)).nonzero()[:, 0]):
                 part = state.among(
                     inputs, radius * state.threat.scales(state.x[inputs]), len(inputs)
@@ -79,10 +79,8 @@ class Proofs:
                 self.prove(part, part.survivors(), advance)
                 state.proved_radii[inputs[part.proved]], going[inputs] = radius, part.proved
                 fooled = (part.correct & ~part.alive).nonzero()[:, 0]
-                state.points[inputs[fooled]] = part.points[fooled]
-                state.after[inputs[fooled]] = part.after[fooled]
-                newly = inputs[fooled][state.alive[inputs[fooled]]]
-                state.mark_fooled(newly, state.points, state.after, schedule.FROM_BRANCH.name)
+                examples = part.points[fooled], part.after[fooled]
+                state.mark_fooled(inputs[fooled], *examples, schedule.FROM_BRANCH.name)
         # An input that was fooled may still be in doubt at a smaller radius.
         settled = state.proved | (standing & ~state.alive) if len(radii) == 1 else state.proved
         left = {cause: flags & ~settled for cause, flags in state.causes.items()}

@@ -267,15 +267,17 @@ class AttackState:
         points = self.threat.round_inside(x, self.points[inputs], self.radii[inputs])
         outputs, _ = self.runtime.judge(points)
         fooled = goal.fooled(outputs, y) & self.threat.contains(x, points, self.radii[inputs])
-        self.points[inputs[fooled]], self.after[inputs[fooled]] = points[fooled], outputs[fooled]
-        self.mark_fooled(inputs[fooled], self.points, self.after, name)
+        self.mark_fooled(inputs[fooled], points[fooled], outputs[fooled], name)
 
     def mark_fooled(self, inputs: Tensor, points: Tensor, outputs: Tensor, name: str) -> None:
-        """Retire inputs whose examples, which are rows of `points`, have been confirmed."""
-        self.points[inputs], self.after[inputs] = points[inputs], outputs[inputs]
+        """Keep a confirmed example, and the outputs there, for each of these different inputs.
+
+        Those that stood until now are retired, and count as fooled by the method `name`.
+        """
+        self.points[inputs], self.after[inputs] = points, outputs
+        if fallen := int(self.alive[inputs].sum()):
+            self.falls[name] = self.falls.get(name, 0) + fallen
         self.alive[inputs] = False
-        if len(inputs):
-            self.falls[name] = self.falls.get(name, 0) + len(inputs)
 
     def among(
         self, inputs: Tensor, radii: Tensor, outcomes: int, y: Tensor | None = None

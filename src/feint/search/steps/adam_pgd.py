@@ -68,7 +68,7 @@ def adam_search(state: AttackState, effort: Effort) -> SearchStats:
         state.points[kept], state.after[kept] = points[better], outputs[better]
         lowest[kept] = loss[better]
         fooled = inputs[goal.fooled(outputs, y) & better & state.alive[inputs]]
-        state.mark_fooled(fooled, state.points, state.after, "descent")
+        state.mark_fooled(fooled, state.points[fooled], state.after[fooled], "descent")
         state.on_batch(state)
         return inputs[lowest[inputs] >= 0]
 
