@@ -2,40 +2,35 @@
 
 from __future__ import annotations
 
-import json
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from feint import __version__
 from feint.corruptions.evaluator import StressEvaluator, parts
 from feint.corruptions.loop import PartStore, StressLoop
 from feint.corruptions.request import StressRequest
 from feint.corruptions.result import StressResult
 from feint.corruptions.storage import load_stress, write_stress
-from feint.data.unsupported import HasMasks
 from feint.errors import BadDataError
 from feint.evaluation.dispatch import discarding, ignore_interrupts, read_for, require_same_data
 from feint.evaluation.storage import TABLE
-from feint.evaluation.task_setup import require_gate_labels
+from feint.evaluation.task_setup import (
+    fingerprints_of,
+    require_gate_labels,
+    run_key,
+    with_masks_found,
+)
 from feint.loading import Inputs, open_inputs
-from feint.runs import fingerprints
-from feint.runs.format import FORMAT
-from feint.tasks.segmentation import Segmentation
 
 _FILES = ("inputs.csv", TABLE)
 
 
 def run_stress(model: Any, data: Any, request: StressRequest, repeat: str) -> StressResult:
     """`feint.stress`, for checked options. `repeat` is the call that the report shows."""
-    try:
-        return _run(model, data, request, repeat)
-    except HasMasks:
-        if request.load.task is not None:
-            raise
-    load = replace(request.load, task=Segmentation.name)
-    return _run(model, data, replace(request, load=load), repeat)
+    return with_masks_found(
+        request.load, lambda load: _run(model, data, replace(request, load=load), repeat)
+    )
 
 
 def _run(model: Any, data: Any, request: StressRequest, repeat: str) -> StressResult:
@@ -67,8 +62,7 @@ def _run(model: Any, data: Any, request: StressRequest, repeat: str) -> StressRe
         cost = replace(loop.cost, seconds=time.perf_counter() - started + loop.inherited)
         result = loop.result(settings, fail_under=request.fail_under, cost=cost)
         if folder is not None:
-            prints = {name: key[name] for name in ("weights", "code", "probe")}
-            result.fingerprints = prints | {"data": fingerprints.digest(loop.digests)}
+            result.fingerprints = fingerprints_of(key, loop.digests)
             folder.unfinished = loop.interrupted
             write_stress(folder, result, key, repeat)
     return result
@@ -94,17 +88,10 @@ def _key(
     request: StressRequest, inputs: Inputs, evaluator: StressEvaluator, settings: dict[str, Any]
 ) -> dict[str, Any]:
     """All that a stored part depends on but its own inputs."""
-    task, digest = evaluator.task, fingerprints.digest
-    first, objects = fingerprints.of_shard(evaluator.first), repr(task.source.objects)
-    return {
+    own = {
         "command": "stress",
-        **fingerprints.of_model(inputs.loaded),
-        "data": [evaluator.total, first, digest([objects])],
         "change": evaluator.strengths(evaluator.first.x),
-        "goal": digest([json.dumps([task.record(), task.names and list(task.names)])]),
         **{name: settings[name] for name in ("loading", "fill", "range", "fast", "limit", "seed")},
         "fail_under": request.fail_under,
-        "probe": evaluator.probe(),
-        "version": __version__,
-        "format": FORMAT,
     }
+    return run_key(inputs, evaluator, own)

@@ -11,8 +11,8 @@ class HasMasks(FeintError):
 
 def segmentation(sign: str) -> HasMasks:
     return HasMasks(
-        f"{sign}, which only feint audit takes, with --task segment; for this, give a model and "
-        "data with one class an input."
+        f"{sign}, which only feint audit and feint stress take, with --task segment; for this, "
+        "give a model and data with one class an input."
     )
 
 

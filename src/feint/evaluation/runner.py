@@ -11,10 +11,8 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from feint import __version__
 from feint.data.readers.images import as_picture
 from feint.data.shards import Shard
-from feint.data.unsupported import HasMasks
 from feint.errors import BadDataError
 from feint.evaluation import several_inputs
 from feint.evaluation.checkpoint import Checkpoint
@@ -27,29 +25,28 @@ from feint.evaluation.shard_evaluator import ShardEvaluator
 from feint.evaluation.shard_loop import ShardLoop
 from feint.evaluation.storage import TABLE, load_result, table_of
 from feint.evaluation.strategies import SingleMethod
-from feint.evaluation.task_setup import require_gate_labels
+from feint.evaluation.task_setup import (
+    fingerprints_of,
+    require_gate_labels,
+    run_key,
+    with_masks_found,
+)
 from feint.loading import Inputs, open_inputs
 from feint.report.output import write_report
 from feint.runs import fingerprints
 from feint.runs.folder import RunFolder
-from feint.runs.format import FORMAT
 from feint.runs.threats import threat_record, threat_tensors
 from feint.stealth.result import Tampering
 from feint.stealth.triggers import write_triggers
-from feint.tasks.segmentation import Segmentation
 
 _FILES = ("inputs.csv", TABLE, "examples/shard-00000.safetensors")
 
 
 def run_audit(model: Any, data: Any, request: Request, repeat: str) -> Result:
     """`feint.audit`, for checked options. `repeat` is the call that the report shows."""
-    try:
-        return _run(model, data, request, repeat)
-    except HasMasks:
-        if request.load.task is not None:
-            raise
-    load = replace(request.load, task=Segmentation.name)
-    return _run(model, data, replace(request, load=load), repeat)
+    return with_masks_found(
+        request.load, lambda load: _run(model, data, replace(request, load=load), repeat)
+    )
 
 
 def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
@@ -90,8 +87,7 @@ def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
         if folder is None:
             return loop.result(settings, inputs.loaded.opaque, **more)
         more |= {"examples": folder.examples, "saved": folder.examples.singles}
-        more["fingerprints"] = {name: key[name] for name in ("weights", "code", "probe")}
-        more["fingerprints"]["data"] = fingerprints.digest(loop.digests)
+        more["fingerprints"] = fingerprints_of(key, loop.digests)
         result = loop.result(settings, inputs.loaded.opaque, **more)
         folder.unfinished = loop.interrupted
         _write(folder, inputs, result, key, repeat)
@@ -140,31 +136,25 @@ def _key(
     warm: Result | None,
 ) -> dict[str, Any]:
     """All that a stored shard depends on but its own inputs: what was built, and stored options."""
-    threat, task, search = evaluator.threat, evaluator.task, evaluator.search
-    digest, objects = fingerprints.digest, repr(task.source.objects)
+    threat, search, digest = evaluator.threat, evaluator.search, fingerprints.digest
     surrogates = search.surrogates() if isinstance(search, SingleMethod) else []
     tensors = list(threat_tensors(threat).values())
     changes = [evaluator.change_search.changes.record()] if evaluator.change_search else []
     earlier = warm and digest([warm.indices, warm.sizes, *warm.parameter_columns.values()])
-    return {
-        **fingerprints.of_model(inputs.loaded),
-        "data": [evaluator.total, fingerprints.of_shard(evaluator.first), digest([objects])],
+    own = {
         "threat": [
             threat_record(threat),
             search.radii,
             bool(tensors) and digest(tensors),
             *changes,
         ],
-        "goal": digest([json.dumps([task.record(), task.names and list(task.names)])]),
         **{name: settings[name] for name in ("command", "knowledge", "method", "loading")},
         **request.stored(),
-        "probe": evaluator.probe(),
         "surrogate": [fingerprints.of_model(one) for one in surrogates],
         "warm start": earlier,
         "files": request.saves_singly(inputs),
-        "version": __version__,
-        "format": FORMAT,
     }
+    return run_key(inputs, evaluator, own)
 
 
 def _finished(folder: RunFolder, stream: Iterator[Shard]) -> Result:
