@@ -8,6 +8,7 @@ import torch
 import feint
 from feint.evaluation.report import record, summary
 from feint.evaluation.storage import table_of
+from feint.report.dates import dated
 from feint.report.page import page
 
 
@@ -26,7 +27,9 @@ def forge(folder, key=None, **changes):
             (title, [one._replace(values=torch.ones(4), low=0, high=1) for one in panels])
             for title, panels in section.cards
         ]
-    (folder / "report.html").write_bytes(page("Feint audit", shown, report["repeat"]).encode())
+    (folder / "report.html").write_bytes(
+        page("Feint audit", dated(shown, report), report["repeat"]).encode()
+    )
     (folder / "inputs.csv").write_bytes(record.table(result).encode())
     (folder / "inputs.safetensors").write_bytes(table_of(result))
     edit(folder, **result.record(), key=report["key"] | (key or {}))

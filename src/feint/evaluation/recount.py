@@ -12,6 +12,7 @@ from feint.evaluation.evidence import Verification
 from feint.evaluation.report import record
 from feint.evaluation.result import Result
 from feint.evaluation.storage import read_file
+from feint.report.dates import dated
 from feint.report.output import as_json
 from feint.report.repeat import shown_repeat
 from feint.report.section import Section
@@ -96,7 +97,8 @@ def check_page(
     except FeintError as error:
         found.add(claim, [str(error)])
         return
-    if is_page_of(html, f"Feint {report['command']}", sections, shown_repeat(report)):
+    title = f"Feint {report['command']}"
+    if is_page_of(html, title, dated(sections, report), shown_repeat(report)):
         found.add(claim, [])
     elif written_by_this_feint(report):
         found.add(claim, ["report.html differs"])

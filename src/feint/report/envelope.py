@@ -10,6 +10,7 @@ import torch
 from msgspec import UNSET, Struct, UnsetType
 
 from feint import __version__
+from feint.report.dates import Date
 from feint.runs.fingerprints import of_feint
 from feint.runs.format import FORMAT
 from feint.runs.records import as_data
@@ -19,7 +20,8 @@ class Envelope(Struct, kw_only=True):
     """What every report has.
 
     `source`, from format 2, is a SHA-256 of the code of the Feint that wrote it. A run folder adds
-    the command to `repeat` it, its other `files`, and the `key` that a run must match to resume.
+    its `date`, the command to `repeat` it, its other `files`, and the `key` that a run must match
+    to resume.
     """
 
     tool: Literal["feint"]
@@ -29,6 +31,7 @@ class Envelope(Struct, kw_only=True):
     versions: dict[str, str]
     command: str
     verdict: str | UnsetType = UNSET
+    date: Date | UnsetType = UNSET
     repeat: str | UnsetType = UNSET
     files: list[str] | UnsetType = UNSET
     key: dict[str, Any] | UnsetType = UNSET

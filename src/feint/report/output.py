@@ -6,6 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from feint.report import dates
 from feint.report.invocation import COMMAND
 from feint.report.repeat import shown_repeat, with_project
 from feint.report.section import Section
@@ -28,6 +29,7 @@ def write_report(
     """Add `report.html` and `report.json` to a run, as its last files."""
     from feint.report.page import page  # Jinja takes as long to import as a small audit to run
 
-    record = with_project({**record, "repeat": repeat or COMMAND.get()})
-    folder.write("report.html", page(title, sections, shown_repeat(record)))
+    when = {"date": record.get("date") or dates.now()}
+    record = with_project({**record, **when, "repeat": repeat or COMMAND.get()})
+    folder.write("report.html", page(title, dates.dated(sections, record), shown_repeat(record)))
     folder.write("report.json", as_json({**record, "files": folder.names()}))
