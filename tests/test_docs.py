@@ -23,6 +23,7 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from small_models import digits, trained
 from torch import nn
+from typer.main import get_command
 from typer.testing import CliRunner
 
 import feint
@@ -168,6 +169,12 @@ def test_a_page(page, project, request):
         for line in block.replace("\\\n", " ").splitlines() if kind == "sh" else ():
             if line.startswith("feint "):
                 run(line)
+
+
+def test_the_reference_has_every_option_of_the_audit():
+    flags = {one.opts[0] for one in get_command(app).commands["audit"].params}
+    listed = set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs/options.md").read_text()))
+    assert listed == flags - {"model", "data", "--fast"} | {"--no-fast"}
 
 
 def test_the_workflow_for_github_actions(project):
