@@ -18,7 +18,7 @@ from feint.threats.threat import Threat
 from feint.threats.transforms import CHANGES, Changes
 
 #: The trials for each input rise evenly from one to this many. A check makes the second number.
-_MOST_TRIALS, _CHECK_TRIALS = 4, 12
+MOST_TRIALS, CHECK_TRIALS = 4, 12
 #: A parameter is drawn from a range this many times its own and clipped, so it is often at an end.
 _OVERSHOOT = 1.5
 #: This share of the values is no change at all: only an unturned picture is sharp.
@@ -103,7 +103,7 @@ class ChangeTrainer(Trainer):
 
     def _trials(self, rows: Tensor) -> Tensor:
         """Trials × batch × P. Of several trials, the first is near each input's worst so far."""
-        changes, trials = self.changes, min(_MOST_TRIALS, 1 + int(_MOST_TRIALS * self.progress))
+        changes, trials = self.changes, min(MOST_TRIALS, 1 + int(MOST_TRIALS * self.progress))
         parameters = draw_parameters(changes, trials, len(rows), self._draws)
         if trials > 1:
             jitter = torch.randn(parameters.shape[1:], generator=self._draws) * _JITTER
@@ -139,7 +139,7 @@ class ChangeTrainer(Trainer):
     def _robust_accuracy(self, data: InMemoryData, threat: Threat) -> float:
         """The accuracy at each input's worst of some fixed trials, the first being no change."""
         generator = torch.Generator().manual_seed(0)
-        parameters = draw_parameters(self.changes, _CHECK_TRIALS, len(data), generator)
+        parameters = draw_parameters(self.changes, CHECK_TRIALS, len(data), generator)
         parameters[0], keys = self.changes.identity, _keys(len(data), generator)
 
         def worst(at: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ _RADIUS_FACTOR = 1.1
 _LEARNING_RATE, _WEIGHT_DECAY = 3e-3, 0.05
 #: The weights are averaged over about this share of the steps so far, every so many steps.
 _AVERAGE_WINDOW, _AVERAGE_EVERY = 0.05, 4
-_CHECKS, _MAX_ATTACK_STEPS, _SAVE_SECONDS = 10, 7, 20
+CHECKS, _MAX_ATTACK_STEPS, _SAVE_SECONDS = 10, 7, 20
 #: The share of attacks that start from the last epoch's perturbation, and their first step size.
 _WARM_STARTS, _STEP_SIZE = 0.9, 0.4
 #: Runs of so many epochs have time for several steps of attack, and gain from augmentation.
@@ -99,6 +99,8 @@ class Trainer:
     """Trains `model.module` in place. With no `held_out` inputs, it makes no checks."""
 
     _max_gradient_norm = 5.0
+    #: The checks after the first, and the training inputs on which each looks for overfitting.
+    checks, overfitting_sample = CHECKS, 128
 
     def __init__(
         self, model: Model, plan: TrainingPlan, data: InMemoryData, held_out: InMemoryData | None
@@ -190,7 +192,7 @@ class Trainer:
             self._check(self.held_out)
         while self.progress < 1:
             self._step()
-            if self.held_out and 1 > self.progress >= len(course.history) / _CHECKS:
+            if self.held_out and 1 > self.progress >= len(course.history) / self.checks:
                 self._check(self.held_out)
             course.seconds = (now := time.perf_counter()) - began
             if now - saved > _SAVE_SECONDS:
@@ -345,7 +347,7 @@ class Trainer:
             or not 0 < course.steps < _MAX_ATTACK_STEPS
         ):
             return False
-        strong = self._robust_accuracy(self.data.first(128), threat)
+        strong = self._robust_accuracy(self.data.first(self.overfitting_sample), threat)
         return weak - strong > max(0.2, 0.4 * weak)
 
     def _adapt(self, held_out: InMemoryData, clean: float) -> None:

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from feint.deadline import check_deadline
 from feint.errors import FeintError, explained, out_of_memory
 from feint.graph.replay import Replay
 from feint.models import refusals
@@ -156,6 +157,7 @@ class Model:
 
     def returned(self, x: Tensor) -> Any:
         """Whatever the module returns for `x` (batch × ...), of any type."""
+        check_deadline()
         try:
             with self.eval_mode.watching() if self.eval_mode.needs_watching else nullcontext():
                 out = self.module(self.prepared(x))
