@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from functools import partial
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest import mock
 
@@ -169,6 +170,33 @@ def small_budget(name: str) -> Outcome:
     return hard[1] > plain[1] + 0.05, text
 
 
+def budget(large: bool, minutes: float, **threat: object) -> Outcome:
+    """The whole job with its report, by the process's own clock.
+
+    The large model is a ResNet-18 with ten classes, on CIFAR-10 enlarged to 224 pixels.
+    """
+    if large:
+        x, y = networks.cifar("train", 1000)
+        train = F.interpolate(x, 224, mode="bilinear").mul_(255).round_().byte(), y
+        torch.manual_seed(0)
+        model = peers.library("timm").create_model("resnet18", num_classes=10).to(DEVICE)
+    else:
+        model = network(train := reference.fashion("train", 20_000))
+    notes: list[str] = []
+    with TemporaryDirectory() as out, mock.patch("time.perf_counter", time.process_time):
+        given = {"minutes": minutes, "out": out, "progress": lambda now: notes.append(now.note)}
+        began = time.process_time()
+        found = feint.hardening(model, train, **threat, **given)
+        spent = time.process_time() - began
+    text = (
+        f"{spent:.1f} s of {60 * minutes:g}, of which {found.kept.course['seconds']:.0f} trained "
+        f"{found.epochs:.2f} epochs; {len(found.kept.audit or ())} inputs audited after and "
+        f"{len(found.before or ())} before, and {len(found.stress_after or ())} stressed; "
+        f"{sum(map(bool, notes))} warnings; {found.outcome}"
+    )
+    return spent <= 1.1 * 60 * minutes, text
+
+
 def bottleneck() -> Outcome:
     train = networks.mnist("train")
     found = feint.hardening(network(train), train, eps=0, epochs=3, bottleneck="2,4,8")
@@ -207,6 +235,10 @@ def front_end() -> Outcome:
 
 CASES = {
     **{f"30 seconds, {name}": partial(small_budget, name) for name in SETS},
+    "budget, large": partial(budget, True, 0.7, eps="4/255"),
+    "budget, small, noise": partial(budget, False, 0.3, eps=0.1),
+    "budget, small, changes": partial(budget, False, 0.3, change="rotate=15,shift=2"),
+    "budget, small, proofs": partial(budget, False, 0.3, eps=0.1, recipe="provable"),
     "bottleneck": bottleneck,
     "front end": front_end,
     **{f"beside ART, {name}": partial(beside_art, name) for name in ("mnist", "fashion")},

@@ -457,7 +457,11 @@ class HardenOptions(Options):
     change: ChangeLimits | None = option(None, *ThreatOptions.specs()["change"])
     fill: str | None = option(None, *ThreatOptions.specs()["fill"])
     minutes: float | None = option(
-        None, "Time to train; 2 by default.", "M", float, parse=parsing.positive
+        None,
+        "For training and audits; 2 by default.",
+        "M",
+        float,
+        parse=parsing.positive,
     )
     epochs: float | None = option(
         None, "In place of --minutes.", "N", float, parse=parsing.positive

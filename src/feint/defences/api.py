@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import io
+import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass, replace
@@ -15,20 +17,17 @@ from safetensors.torch import save
 from torch import nn
 
 from feint import parsing
-from feint.corruptions.api import stress
-from feint.corruptions.result import StressResult
 from feint.data.in_memory import InMemoryData
-from feint.data.readers.arrays import from_arrays
-from feint.data.shards import shuffled
 from feint.defences import with_bottleneck, with_vone
+from feint.defences.assessment import Assessment
+from feint.defences.budget import Budget
 from feint.defences.changes import ChangeTrainer
 from feint.defences.losses import recipe_steps
-from feint.defences.provable import ProvableTrainer, check_norm
+from feint.defences.outcome import causes, data_notes
+from feint.defences.provable import ProvableTrainer, check_norm, size_notes
 from feint.defences.result import Hardened, Trained
 from feint.defences.training import Trainer, TrainingPlan
 from feint.errors import FeintError
-from feint.evaluation.api import audit
-from feint.evaluation.result import Result
 from feint.loading import Inputs, open_inputs
 from feint.models.files import exported
 from feint.models.functions import Function
@@ -52,23 +51,18 @@ from feint.report.repeat import with_repeat
 from feint.runs import fingerprints
 from feint.runs.folder import CHECKPOINT, RunFolder
 from feint.runs.threats import threat_record
-from feint.stealth.exposure_by_layer import exposure_of
-from feint.stealth.subject import Subject
 from feint.tasks.classification import Classification
 from feint.threats.lp import make_threat
 from feint.threats.transforms import Changes
 from feint.training_data import prepared
 
 #: Of the inputs, a tenth and at most so many choose the weights, and as many again audit them.
-_CHOOSING, _AUDITING, _FEWEST = 500, 1000, 30
+_CHOOSING, _AUDITING = 500, 1000
 P = ParamSpec("P")
 _MINUTES = 2.0
 _FRONT_ENDS = {"vone": True, "vone-quiet": False}
 #: Of several bottlenecks, the narrowest is kept that costs no more accuracy than this.
 _AFFORDABLE = 0.01
-#: The stress tests take one picture for so many that training went through, which costs about a
-#: tenth of its time, and no fewer than the second number.
-_SEEN_PER_STRESSED, _FEWEST_STRESSED = 200, 100
 
 
 def hardening(
@@ -110,7 +104,8 @@ def hardening(
         eps: The radius of the noise to withstand. It or `change` is needed.
         change: Everyday changes to withstand, like `{"rotate": 30, "shift": 3}`. Any noise goes on
             the changed picture.
-        minutes: The time for training, which the schedule fits; 2 by default. Audits are extra.
+        minutes: The time for the whole job, 2 by default: training, its checks, and the audits,
+            which take fewer inputs if they must.
         epochs: In place of `minutes`, the passes over the data. An unbroken run then repeats.
         recipe: `"fast"`, `"pgd"` or `"trades"`. By default `"fast"`, and `"pgd"` if time allows.
             `"provable"` trains on bounds, for L∞ or L2, and its audits prove what they can.
@@ -122,9 +117,14 @@ def hardening(
         audited: Whether to run the audits, and with `change` the stress tests.
         out: A folder for the weights and the report. A run that was cut short goes on from there.
 
-    The other arguments are those of `feint.audit`.
+    The other arguments are those of `feint.audit`. Before training, `progress` gets a note if the
+    data or the time is too little.
+
+    Returns:
+        The model and its audits. The verdict is "fail" if it gained nothing or its clean accuracy
+        collapsed, and `out` then gets no `model.safetensors`.
     """
-    given = with_repeat(hardening, locals())
+    given, called = with_repeat(hardening, locals()), time.perf_counter()
     options, (limit, seed) = HardenOptions.of(given), astuple(SampleOptions.of(given))
     recipe_steps(recipe or "fast")
     threat = make_threat(norm, 0.0 if eps is None else parsing.radius(eps), input_range)
@@ -150,12 +150,13 @@ def hardening(
         is_module = not (isinstance(job.loaded.module, Function) or job.loaded.onnx)
         if not (is_module and issubclass(job.task, Classification)):
             raise FeintError("Only a PyTorch classifier can be trained; give file.py:factory.")
-        wrapped, held, _, names = prepared(
+        wrapped, held, outputs, names = prepared(
             job.model, job.source, job.loaded.classes, plan.threat.bounds, limit, seed
         )
         plan.threat.check_radius(held.x.shape[1:])
         if plan.changes:
             plan.changes.check(held.x.shape[1:])
+        shortages = data_notes(held.y, outputs)
         settings = {
             "model": job.loaded.name,
             "data": job.source.name,
@@ -175,25 +176,27 @@ def hardening(
             raise FeintError(
                 f"{folder.path} holds this run, finished; add --overwrite to repeat it."
             )
-        work = _Work(job, wrapped, plan, *_split(held, seed), folder, progress, names)
+        split, budget = _split(held, seed), None
+        notes, exposure = list(shortages), bottleneck is not None or bool(concentrate)
+        if plan.seconds:
+            tasks = {"audited": audited, "exposure": exposure, "writes": folder is not None}
+            budget = Budget.of(plan, called, wrapped, split, len(widths), **tasks)
+            notes += budget.notes(len(split[0]), len(widths))
+        work = _Work(job, wrapped, plan, *split[:2], folder, progress, budget, notes)
         tried = [work.train(width, front_end, at, len(widths)) for at, width in enumerate(widths)]
-        least = max(one.held_out[0] for one in tried) - _AFFORDABLE
-        kept = next(one for one in tried if one.held_out[0] >= least)
-        before = work.audit(wrapped.module) if audited else None
+        sizes = len(split[0]), len(split[1]), len(split[2])
+        kept = _narrowest(tried)
+        found = Hardened(kept, tried, sizes, outputs, settings=settings, audited=audited)
+        found.shortages = shortages
         if audited:
-            for one in tried:
-                one.audit = work.audit(one.model)
-                if bottleneck is not None or concentrate:
-                    one.exposure = work.exposure(one.model)
-        sizes = len(work.training), len(work.choosing), len(work.testing)
-        found = Hardened(kept, tried, sizes, before, settings)
-        if audited and plan.changes:
-            count = max(_FEWEST_STRESSED, kept.course["seen"] // _SEEN_PER_STRESSED)
-            found.stress_before = work.stress(wrapped.module, count)
-            found.stress_after = work.stress(kept.model, count)
+            options_of_tests = {"classes": names} | {n: job.loading[n] for n in ("mean", "std")}
+            assessment = Assessment(wrapped, plan, split[0], split[2], options_of_tests, budget)
+            assessment.add_to(found, exposure)
         if folder is not None:
-            folder.write("model.safetensors", work.weights(kept.model.state_dict()))
-            if kept.width or front_end:
+            failed = found.verdict == "fail"
+            state = work.weights(kept.model.state_dict())
+            folder.write(CHECKPOINT if failed else "model.safetensors", state)
+            if (kept.width or front_end) and not failed:
                 with torch.no_grad():
                     example = wrapped.prepared(held.batch(torch.arange(1), wrapped.device)[0])
                 folder.write("model.pt2", exported(kept.model, example))
@@ -214,10 +217,20 @@ def _only_the_model(function: Callable[P, Hardened]) -> Callable[P, nn.Module]:
     def harden(*args: P.args, **kwargs: P.kwargs) -> nn.Module:
         """A copy of the model, trained to withstand noise of size `eps`, a `change`, or both.
 
-        It takes the arguments of `hardening`, and runs the audits only for a report in `out`.
+        It takes the arguments of `hardening`, and runs the audits only for a report in `out`. It
+        raises `FeintError` if they show that the model is not hardened. Without them, it warns if
+        its own checks show no gain.
         """
         kwargs.setdefault("audited", kwargs.get("out") is not None)
-        return function(*args, **kwargs).kept.model
+        found = function(*args, **kwargs)
+        if found.verdict == "fail":
+            main = found.sections()[0]
+            raise FeintError(f"{main.verdict} {main.advice}")
+        if found.outcome == "unaudited":
+            warnings.warn("The time ran out before the model was audited; audit it.", stacklevel=2)
+        elif not found.audited and found.has_threat and not found.kept.gained_in_checks:
+            warnings.warn(" ".join(["Training gained nothing.", *causes(found)]), stacklevel=2)
+        return found.kept.model
 
     return harden
 
@@ -226,12 +239,18 @@ harden = _only_the_model(hardening)
 
 
 def _split(held: InMemoryData, seed: int) -> tuple[InMemoryData, InMemoryData, InMemoryData]:
-    if len(held) < _FEWEST:
-        raise FeintError(f"{len(held)} inputs are too few to train on; give at least {_FEWEST}.")
     held = held.only(torch.randperm(len(held), generator=torch.Generator().manual_seed(seed)))
     choosing = min(_CHOOSING, len(held) // 10)
     both = choosing + min(_AUDITING, len(held) // 10)
     return held.only(slice(both, None)), held.first(choosing), held.only(slice(choosing, both))
+
+
+def _narrowest(tried: list[Trained]) -> Trained:
+    """The first model whose held-out accuracy is close to the best."""
+    if len(tried) == 1:
+        return tried[0]
+    least = max(one.held_out[0] for one in tried) - _AFFORDABLE
+    return next(one for one in tried if one.held_out[0] >= least)
 
 
 @dataclass
@@ -242,10 +261,11 @@ class _Work:
     plan: TrainingPlan
     training: InMemoryData
     choosing: InMemoryData
-    testing: InMemoryData
     folder: RunFolder | None
     progress: Callable[[Progress], None] | None
-    names: Sequence[str] | None
+    budget: Budget | None
+    #: What to say before training, once the model is known to be fit for it.
+    notes: list[str]
 
     def weights(self, state: dict[str, torch.Tensor]) -> bytes:
         """A state dict as the model's own library names it, without our wrapper's part."""
@@ -259,6 +279,7 @@ class _Work:
 
     def train(self, width: int | None, front_end: str | None, at: int, count: int) -> Trained:
         folder, wrapped, name = self.folder, self.wrapped, f"training-{at}.pt"
+        began = time.perf_counter()
         with seeded(derive(self.plan.seed, 3), wrapped.device):
             module = copy.deepcopy(wrapped.module)
             if not any(weight.requires_grad for weight in module.parameters()):
@@ -271,6 +292,11 @@ class _Work:
             kind: type[Trainer] = ProvableTrainer if self.plan.provable else Trainer
             kind = ChangeTrainer if self.plan.changes else kind
             trainer = kind(replace(wrapped, module=module), self.plan, self.training, self.choosing)
+            notes = [] if at else list(self.notes)
+            if self.plan.provable and self.progress and not at:
+                notes += size_notes(wrapped, self.plan.threat, self.training)
+            if self.budget:
+                self.budget.fit(trainer, began)
             if folder is not None and (file := folder.kept(name)):
                 trainer.load(torch.load(file, wrapped.device, weights_only=True))
 
@@ -278,12 +304,16 @@ class _Work:
                 if folder is not None:
                     torch.save(trainer.state(), content := io.BytesIO())
                     folder.keep(name, content.getvalue())
-                    folder.keep(CHECKPOINT, self.weights(trainer.best), shown=True)
+                    best = trainer.best if trainer.held_out else trainer.average
+                    folder.keep(CHECKPOINT, self.weights(best), shown=True)
 
-            def on_step() -> None:
+            def on_step(note: str = "") -> None:
                 if self.progress is not None:
-                    self.progress(Progress(100 * (at + min(1, trainer.progress)), 100 * count))
+                    done = 100 * (at + min(1, trainer.progress))
+                    self.progress(Progress(done, 100 * count, note=note))
 
+            for note in notes:
+                on_step(note)
             try:
                 trainer.run(on_step, save_all)
             except (KeyboardInterrupt, FeintError) as error:
@@ -291,47 +321,12 @@ class _Work:
                     raise
                 with suppress(FeintError):
                     save_all()
-                note = (
+                hint = (
                     f"The last good weights are in {folder.path / CHECKPOINT}; the same command "
                     "goes on."
                 )
                 raise type(error)(
-                    f"{error} {note * (folder.path / CHECKPOINT).exists()}".strip()
+                    f"{error} {hint * (folder.path / CHECKPOINT).exists()}".strip()
                 ) from error
             save_all()
         return Trained(module.eval(), width, asdict(trainer.course))
-
-    def _test_options(self) -> dict[str, Any]:
-        """What the audits and the stress tests have in common."""
-        return {
-            "input_range": self.plan.threat.bounds,
-            "fill": self.plan.changes.fill if self.plan.changes else None,
-            "classes": self.names,
-            "mean": self.job.loading["mean"],
-            "std": self.job.loading["std"],
-            "seed": self.plan.seed,
-        }
-
-    def audit(self, module: nn.Module) -> Result:
-        threat, changes, given = self.plan.threat, self.plan.changes, self._test_options()
-        if threat.eps or not changes:
-            given |= {"eps": threat.eps, "norm": threat.name}
-        if changes:
-            given["change"] = dict(changes.limits)
-        result = audit(
-            module, self.testing.whole(), prove=self.plan.provable, skip=["tampering"], **given
-        )
-        if result.interrupted:
-            raise KeyboardInterrupt
-        return result
-
-    def stress(self, module: nn.Module, count: int) -> StressResult:
-        result = stress(module, self.testing.first(count).whole(), **self._test_options())
-        if result.interrupted:
-            raise KeyboardInterrupt
-        return result
-
-    def exposure(self, module: nn.Module) -> Any:
-        source = from_arrays(self.training.first(3000).whole()[0])
-        subject = Subject(replace(self.wrapped, module=module), source, shuffled(source, None, 0))
-        return exposure_of(subject, None, 0.9, None)

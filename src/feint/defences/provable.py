@@ -16,7 +16,10 @@ from feint.defences.losses import evaluating
 from feint.defences.remedies import features_of, scatter
 from feint.defences.training import Trainer, TrainingPlan
 from feint.errors import FeintError
+from feint.goals import Untargeted
 from feint.models.model import Model
+from feint.search.proofs import Proofs
+from feint.search.schedule import EFFORTS
 from feint.threats.threat import Threat
 
 #: The share of a run over which the radius rises, and the multiple of `eps` that it rises to.
@@ -44,6 +47,17 @@ def check_norm(threat: Threat) -> None:
             f"--recipe provable has no bounds for --norm {threat.name}; choose linf or l2, or "
             "another --recipe."
         )
+
+
+def size_notes(model: Model, threat: Threat, data: InMemoryData) -> list[str]:
+    """A warning if the model is too large for any proof but by intervals."""
+    given = model, Untargeted(), threat, *data.first(2).whole()
+    proofs = Proofs.of(*given, EFFORTS["standard"].proof, threat.eps)
+    return [
+        f"As it is, nothing can be proved, because {proofs.obstacle}. Training must then narrow "
+        "its intervals enough by itself, which works for networks of a few layers; for a deeper "
+        "one, choose another --recipe."
+    ] * bool(proofs.encoding and proofs.obstacle)
 
 
 def radius_share(warmth: float) -> float:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec import UNSET, Struct, UnsetType
 
 from feint.corruptions.report import STRENGTH_NAMES, in_sentence
+from feint.defences.outcome import AMPLE_EPOCHS, Outcome, causes
 from feint.defences.provable import radius_share
 from feint.evaluation.report import checks, states, transforms
 from feint.evaluation.result import Result
 from feint.report.section import Plot, Section, Verdict
 from feint.report.words import percent
+from feint.runs.folder import CHECKPOINT
 from feint.stealth.result import ExposureRecord
 from feint.threats.transforms import CHANGES
 
@@ -44,6 +46,7 @@ class HardenRecord(Struct):
     settings: dict[str, Any]
     stress_before: dict[str, Any] | UnsetType = UNSET
     stress_after: dict[str, Any] | UnsetType = UNSET
+    outcome: Outcome | UnsetType = UNSET
 
 
 def _shares(result: Result) -> tuple[str, str]:
@@ -63,10 +66,7 @@ def _proved(result: Result) -> str:
 def _held_back(course: dict[str, Any]) -> list[tuple[str, str]]:
     """A line if training on bounds ended short of the radius."""
     share = radius_share(course["warmth"])
-    text = (
-        f"ended at {share:.0%} of --eps, since guessing did better beyond that; try more minutes, "
-        "a shallower model or a smaller radius"
-    )
+    text = f"ended at {share:.0%} of --eps, since guessing did better beyond that"
     return [("Training radius", text)] * (share < 1)
 
 
@@ -81,47 +81,87 @@ def _method(found: Hardened) -> tuple[str, str]:
     return f"on the worst of a few changes{noise}", "Under a short search"
 
 
+def _saved(found: Hardened) -> str:
+    if found.verdict == "fail":
+        return f"no model; {CHECKPOINT} has the trained weights, which are not hardened"
+    reshaped = bool(found.kept.width or found.settings["front_end"])
+    return f"model.safetensors{' and model.pt2' * reshaped}, to load without Feint"
+
+
+def _audited(found: Hardened) -> list[tuple[str, str]]:
+    """A line if the budget held an audit to fewer inputs than were set aside."""
+    before, after = (len(one or ()) for one in (found.before, found.kept.audit))
+    text = f"{after:,} inputs after training and {before:,} before, as the time allowed"
+    return [("Audited", text)] * (after > 0 and min(before, after) < found.split[2])
+
+
+def advice(found: Hardened) -> str:
+    """What to do next."""
+    if found.verdict == "fail":
+        return " ".join(causes(found))
+    if found.outcome == "unaudited":
+        return "Run feint audit on the new weights before you use them."
+    audit = "Audit the new weights on your own test set."
+    if found.outcome == "unclear":
+        return " ".join([audit, *causes(found)])
+    longer = found.outcome == "gain" and found.epochs < AMPLE_EPOCHS
+    return " ".join([audit, *found.shortages, *["Longer training usually gives more."] * longer])
+
+
+def _verdict(found: Hardened) -> str:
+    before, after = found.before, found.kept.audit
+    if before is None or after is None:
+        late = "Inconclusive. The model was trained, but the time ran out before it was compared."
+        return late if found.audited else "Trained, and not audited."
+    old, new = _shares(before), _shares(after)
+    parts = [f"Robust accuracy went from {old[1]} to {new[1]}."]
+    if after.proving:
+        parts.append(f"The proved share went from {_proved(before)} to {_proved(after)}.")
+    if found.outcome == "collapse":
+        parts.insert(0, f"Not hardened: clean accuracy collapsed from {old[0]} to {new[0]}.")
+    elif found.outcome == "no gain":
+        parts.insert(0, "Not hardened: training gained nothing.")
+    elif found.outcome == "unclear" and not after.cut_short:
+        count = min(len(before), len(after))
+        parts.append(f"Inconclusive: on {count:,} inputs, so small a gain may be chance.")
+    elif after.verdict == "inconclusive":
+        parts += ["Inconclusive.", *states.why_inconclusive(after)]
+    return " ".join(parts)
+
+
 def sections(found: Hardened) -> list[Section]:
     course, before, after = found.kept.course, found.before, found.kept.audit
-    epochs, (method, judge) = course["seen"] / found.split[0], _method(found)
-    reshaped = bool(found.kept.width or found.settings["front_end"])
-    main = Section(found.settings["model"], found.verdict, "Trained, and not audited.")
+    method, judge = _method(found)
+    main = Section(found.settings["model"], found.verdict, _verdict(found))
     split = "{:,} to train, {:,} to choose weights, {:,} to audit".format(*found.split)
     provable = found.settings["recipe"] == "provable"
-    training = f"{course['seconds']:.0f} s, {epochs:.1f} epochs, {method}"
     main.lines = [
         ("Data", f"{found.settings['data']}: {split}"),
-        ("Training", training),
+        ("Training", f"{course['seconds']:.0f} s, {found.epochs:.1f} epochs, {method}"),
         *(_held_back(course) if provable else []),
         *(("Mended", event) for event in course["events"]),
-        ("Saved", f"model.safetensors{' and model.pt2' * reshaped}, to load without Feint"),
+        *_audited(found),
+        ("Saved", _saved(found)),
     ]
-    shares, clean, robust = (
-        [100 * value for value in column] for column in zip(*course["history"], strict=True)
-    )
-    lines = {"Clean": (shares, clean), judge: (shares, robust)}
-    main.plots = [Plot("Share of the run (%)", "Held-out accuracy (%)", lines)]
-    if before is not None and after is not None:
-        pairs = zip(
-            ("Clean accuracy", "Robust accuracy"), _shares(before), _shares(after), strict=True
+    main.advice = advice(found)
+    if course["history"]:
+        shares, clean, robust = (
+            [100 * value for value in column] for column in zip(*course["history"], strict=True)
         )
-        main.figures = [(name, new, f"{old} before") for name, old, new in pairs]
-        main.figures += [("Proved", _proved(after), f"{_proved(before)} before")] * provable
-        proofs = f"The proved share went from {_proved(before)} to {_proved(after)}."
-        unearned = after.verdict == "inconclusive"
-        main.verdict = " ".join(
-            [
-                f"Robust accuracy went from {_shares(before)[1]} to {_shares(after)[1]}.",
-                *[proofs] * provable,
-                *(["Inconclusive.", *states.why_inconclusive(after)] * unearned),
-            ]
-        )
+        lines = {"Clean": (shares, clean), judge: (shares, robust)}
+        main.plots = [Plot("Share of the run (%)", "Held-out accuracy (%)", lines)]
+    if after is not None:
+        names = ["Clean accuracy", "Robust accuracy", *["Proved"] * provable]
+        old = ["not measured"] * 3 if before is None else [*_shares(before), _proved(before)]
+        columns = zip(names, [*_shares(after), _proved(after)], old, strict=False)
+        main.figures = [(name, new, f"{old} before") for name, new, old in columns]
         noise = [("Threat", after.threat.describe())]
         main.lines[:0] = noise if after.transforms is None else transforms.lines(after)
         main.note = states.note(after)
-        main.advice = "Audit the new weights on your own test set. More minutes usually give more."
         main.untested = ["Data from anywhere but the training set.", *checks.untested(after)]
         main.lines += [*states.lines(after), *states.random_model(after)]
+    if found.audited and found.settings["changes"] and found.stress_after is None:
+        main.lines.append(("Stress table", "left out for lack of time; run feint stress"))
     return [main, *_stress_sections(found), *_exposure_sections(found)]
 
 
@@ -163,7 +203,7 @@ def _exposure_sections(found: Hardened) -> list[Section]:
             values.append([last.dimension, *(100 * share for share in shares)])
             width = f"{last.dimension}{' (kept)' * (one is found.kept)}"
             table.append([width, *(f"{share:.1%}" for share in shares)])
-    if not table:
+    if not any("kept" in row[0] for row in table):
         return []
     headings = ["Width", "Clean", "Robust", "Exposure there", "Theorem 2", "In earlier layers"]
     widths, *columns = zip(*values, strict=True)
@@ -205,4 +245,5 @@ def record(found: Hardened) -> HardenRecord:
         settings=found.settings,
         stress_before=UNSET if found.stress_before is None else found.stress_before.record(),
         stress_after=UNSET if found.stress_after is None else found.stress_after.record(),
+        outcome=found.outcome,
     )
