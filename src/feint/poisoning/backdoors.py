@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from feint.poisoning.result import Finding
-from feint.poisoning.views import Representations, axes
+from feint.poisoning.views import Representations, top_axes
 
 #: The fewest inputs in a group, and how many standard deviations must lie between it and the rest.
 _MIN_GROUP, _MIN_GAP = 8, 3.0
@@ -26,44 +27,40 @@ _ROUNDS, _OUTLIER = 12, 5
 Transplant = Callable[[Tensor], float]
 
 
-def _whitened(values: Tensor, y: Tensor) -> Tensor:
-    """`values` (N × features) less their class means, whitened by the within-class covariance."""
-    labels, member = y.unique(return_inverse=True)
-    means = values.new_zeros(len(labels), values.shape[1]).index_add_(0, member, values)
-    centred = values - (means / member.bincount()[:, None])[member]
-    variances, directions = axes(centred)
-    ridge = variances.mean() * (0.01 + values.shape[1] / len(values)) + 1e-20
-    return centred @ (directions / (variances + ridge).sqrt())
-
-
-def _two_means(scores: Tensor) -> tuple[Tensor, float]:
+def _two_means(scores: np.ndarray) -> tuple[np.ndarray, float]:
     """Cluster `scores` (N) in two: a mask of the higher, and the gap in summed deviations."""
-    ranked = scores.double().sort(descending=True).values
-    count = torch.arange(1, len(ranked))
-    upper = ranked.cumsum(0)[:-1]
-    apart = upper / count - (ranked.sum() - upper) / (len(ranked) - count)
-    cut = int((apart.square() * count * (len(ranked) - count)).argmax()) + 1
+    ranked = np.sort(scores)[::-1].astype(float)
+    count, upper = np.arange(1, len(ranked)), (ranked - ranked.mean()).cumsum()[:-1]
+    cut = int((upper**2 / (count * count[::-1])).argmax()) + 1  # the most variance between the two
     high, low = ranked[:cut], ranked[cut:]
-    spread = high.std(correction=0) + low.std(correction=0)
-    return scores >= ranked[cut - 1], float((high.mean() - low.mean()) / spread.clamp(min=1e-12))
+    return scores >= high[-1], (high.mean() - low.mean()) / max(high.std() + low.std(), 1e-12)
 
 
-def _grow_group(z: Tensor, group: Tensor) -> tuple[Tensor, float, Tensor]:
-    """Grow a mask over `z` (N × features) until it is stable: the mask, its gap and N scores."""
-    own, gap = z.square().sum(1), 0.0
-    for _ in range(_ROUNDS):
-        # An input's own part is left out of the mean, or any seed would look like a group.
-        scores = (z @ (group.float() @ z) - own * group) / (group.sum() - group.long()).clamp(min=1)
-        before, (group, gap) = group, _two_means(scores)
-        if torch.equal(group, before):
-            break
-    return group, gap, scores
+def _grow_groups(
+    whitened: Tensor, seeds: Iterator[Tensor]
+) -> Iterator[tuple[Tensor, float, Tensor]]:
+    """Grow each mask over `whitened` (N × features) until stable: the mask, its gap and N scores.
+
+    The rounds are many and small, and NumPy takes a third of PyTorch's time for them.
+    """
+    z = whitened.numpy()
+    own = np.einsum("ij,ij->i", z, z)
+    for seed in seeds:
+        group = seed.numpy()
+        for _ in range(_ROUNDS):
+            # An input's own part is left out of the mean, or any seed would look like a group.
+            weights = group.astype(z.dtype)
+            scores = (z @ (weights @ z) - own * weights) / (weights.sum() - weights).clip(min=1)
+            before, (group, gap) = group, _two_means(scores)
+            if np.array_equal(group, before):
+                break
+        yield torch.from_numpy(group), gap, torch.from_numpy(scores)
 
 
 def _seeds(z: Tensor, foreign: Tensor) -> Iterator[Tensor]:
     if foreign.sum() >= _MIN_GROUP:
         yield foreign
-    for along in torch.svd_lowrank(z, min(6, *z.shape), niter=4)[0].T[:2]:
+    for along in top_axes(z, 2, spare=4) @ z.T:
         along = along * along.pow(3).sum().sign()
         yield along > along.max() / 2
 
@@ -72,15 +69,13 @@ def backdoors(
     views: Representations, y: Tensor, foreign: Tensor, transplant: Transplant
 ) -> Iterator[Finding]:
     """A finding for each backdoor. `foreign` (N) marks inputs with neighbours of other labels."""
-    spaces = [_whitened(view, y) for view in (views.inputs, views.features)]
     for label in y.unique().tolist():
         members, found = (y == label).nonzero()[:, 0], []
         if len(members) < 3 * _MIN_GROUP:
             continue
         odd = foreign[members] & (views.answers[members] == label)
-        for z in (space[members] for space in spaces):
-            for seed in _seeds(z, odd):
-                group, gap, scores = _grow_group(z, seed)
+        for z in (space.whitened(members) for space in (views.inputs, views.features)):
+            for group, gap, scores in _grow_groups(z, _seeds(z, odd)):
                 if group.sum() > (~group).sum() and odd[~group].sum() > odd[group].sum():
                     group, scores = ~group, -scores
                 if gap >= _MIN_GAP and group.sum() >= _MIN_GROUP:

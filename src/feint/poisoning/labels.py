@@ -35,12 +35,10 @@ def votes(places: Tensor, y: Tensor) -> Votes:
     """A k-nearest-neighbour vote on the labels `y` (N), in the space of `places` (N × D)."""
     sample = torch.randperm(len(y))[:_SAMPLE]
     count = max(3, min(_NEIGHBOURS, len(sample) // len(y.unique()) // 4))
-    found = sample[nearest(places, places[sample], count + 1)]
-    own = found == torch.arange(len(y))[:, None]
-    own[:, -1] |= ~own.any(1)
-    found = found[~own].view(len(y), -1)
-    likely = y[found].mode(1).values
-    support = (y[found] == y[:, None]).float().mean(1)
+    own = torch.full_like(y, -1).index_copy_(0, sample, torch.arange(len(sample)))
+    found = sample[nearest(places, places[sample], count, own)]
+    likely = (theirs := y[found]).mode(1).values
+    support = (theirs == y[:, None]).float().mean(1)
     return Votes(support, likely, (likely[found] == likely[:, None]).float().mean(1))
 
 

@@ -13,7 +13,7 @@ from feint.errors import FeintError
 from feint.poisoning import labels
 from feint.poisoning.backdoors import backdoors
 from feint.poisoning.result import Screen
-from feint.poisoning.views import leading, nearest, representations_of
+from feint.poisoning.views import nearest, representations_of
 from feint.stealth.subject import FEWEST_INPUTS, Subject
 
 _AXES, _TRANSPLANTED = 32, 128
@@ -39,9 +39,9 @@ def screen_of(subject: Subject, known: Classes) -> Screen:
         Shard(torch.arange(len(y)), y, y), folders, classes, known.names if known.by_value else ()
     ).y
     views = representations_of(subject, y)
-    places = leading(views.inputs, _AXES)
+    places = views.inputs.leading(_AXES)
     as_given = labels.votes(places, y)
-    as_seen = labels.votes(F.normalize(leading(views.features, _AXES)), y)
+    as_seen = labels.votes(F.normalize(views.features.leading(_AXES)), y)
 
     def transplant(group: Tensor) -> float:
         label, some = y[group[0]], group[torch.randperm(len(group))[:_TRANSPLANTED]]
