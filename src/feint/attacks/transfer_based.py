@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from feint import parsing as typed
+from feint.adam import Adam
 from feint.attacks.gradient import Momentum
 from feint.attacks.problem import Problem
 from feint.attacks.registry import attack
@@ -131,7 +132,7 @@ def _substitute(problem: Problem, seeds: Tensor, queries: int) -> nn.Module:
     classes = max(int(labels.max()), int(problem.y.max()), 1) + 1
     classes = classes if oracle.returns_labels else problem.runtime.outputs
     network = _Substitute(points, classes).to(points)
-    optimiser = torch.optim.Adam(network.parameters(), 2e-3)
+    optimiser = Adam(network.parameters(), 2e-3)
     engine = Engine(Model(network, points.device, points.dtype), Losses(Untargeted().loss))
     while True:
         with torch.enable_grad():

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from feint.adam import Adam
 from feint.data.in_memory import InMemoryData
 from feint.defences.augmentation import RandomShift, is_pictures, mirrored
 from feint.defences.losses import evaluating, recipe_steps, training_loss, worst_points
@@ -118,7 +119,7 @@ class Trainer:
         self.weights = [p for p in self.module.parameters() if p.requires_grad]
         if not self.weights:
             raise FeintError("The model has no weights to train; give a PyTorch module.")
-        self.optimiser = torch.optim.AdamW(self._groups(), weight_decay=_WEIGHT_DECAY, fused=True)
+        self.optimiser = Adam(self._groups(), weight_decay=_WEIGHT_DECAY)
         self._rate = _LEARNING_RATE * min(1, (1e6 / sum(p.numel() for p in self.weights)) ** 0.5)
         engine, two = Engine(model, Untargeted()), data.first(2).whole()[0]
         fit_range(self.module, model, two, plan.threat.bounds)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from feint.adam import Adam, cosine
 from feint.threats.threat import Threat
 
 _QUERIES, _STEPS, _BATCH, _WIDTH = 4096, 400, 128, 128
@@ -57,13 +58,11 @@ def train(scores: Callable[[Tensor], Tensor], threat: Threat, x: Tensor) -> nn.M
     wanted = wanted - wanted.mean(1, keepdim=True)
     wanted /= wanted.std().clamp(min=1e-30)
     network = Surrogate(points, wanted.shape[1]).to(x.device)
-    optimiser = torch.optim.Adam(network.parameters(), 0.1 / network.direct.in_features**0.75)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
+    optimiser = Adam(network.parameters(), 0.1 / network.direct.in_features**0.75)
     with torch.enable_grad():
-        for _ in range(_STEPS):
+        for step in range(_STEPS):
             batch = torch.randint(count, (_BATCH,))
             F.mse_loss(network(points[batch]), wanted[batch]).backward()
-            optimiser.step()
+            optimiser.step(cosine(step / _STEPS))
             optimiser.zero_grad()
-            schedule.step()
     return network.requires_grad_(False)
