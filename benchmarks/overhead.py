@@ -8,6 +8,7 @@ the other benchmarks.
 from __future__ import annotations
 
 import argparse
+import compileall
 import cProfile
 import os
 import pstats
@@ -348,6 +349,7 @@ def main() -> int:
     parser.add_argument("--profile", nargs="?", type=int, const=40, help="show the dearest calls")
     args = parser.parse_args()
     torch.set_num_threads(1)
+    compileall.compile_dir(Path(feint.__file__).parent, quiet=1)  # as installing it does
     with tempfile.TemporaryDirectory() as home:
         met = [_time_jobs(size, args, Path(home)) for size in ([args.size] if args.size else SIZES)]
         if "help" in args.jobs or not (args.jobs or args.python):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import MISSING, dataclass, field, fields
 from pkgutil import resolve_name
 from typing import Annotated, Any
@@ -92,14 +94,29 @@ class Command:
             self._check(given)
             given = self.adapt(given)
             json = given.pop("json")
-            from feint.cli import display
+            with _uncollected():
+                from feint.cli import display
 
-            function = resolve_name(self.function)
+                function = resolve_name(self.function)
             with display.progress_bar(self.doing) if self.doing else nullcontext() as progress:
                 found = function(**given, **({"progress": progress} if progress else {}))
             sections = found.sections(brief=True)
             output.write_for_ci(title, sections, *for_ci)
         output.finish(found, sections, json, given.get("out"))
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Spare the garbage collector what the block imports: PyTorch alone costs it 0.3 seconds."""
+    if "torch" in sys.modules or not gc.isenabled():  # the process is not the command's own
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 _NAMED = inspect.Parameter.KEYWORD_ONLY

@@ -6,6 +6,7 @@ import base64
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
@@ -28,16 +29,21 @@ def _plot(plot: Plot) -> str:
     return pictures.data_uri("image/png", drawn(plot))
 
 
-def rendered(template: str, **content: Any) -> str:
-    environment = Environment(
+@cache
+def _templates() -> Environment:
+    """Made once, since it keeps the templates that it has compiled."""
+    return Environment(
         loader=PackageLoader("feint.report"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template(template).render(
-        {"pictures": pictures, "plot": _plot} | content
+
+
+def rendered(template: str, **content: Any) -> str:
+    return (
+        _templates().get_template(template).render({"pictures": pictures, "plot": _plot} | content)
     )
 
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy import special
 
 from feint.theory.domain import require, require_open_share
 
@@ -17,6 +16,8 @@ _LN10 = math.log(10)
 
 def _log_cap(a: float, t: float) -> float:
     """ln of I(1 − t²; a, ½) / 2: the share of a ball or a sphere beyond the plane at height t."""
+    from scipy import special  # slow to import
+
     if t < 0:
         return math.log1p(-math.exp(_log_cap(a, -t)))
     if t >= 1:

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 
 from feint.theory.adversarial import adversarial_bound
 from feint.theory.domain import require
@@ -28,6 +27,8 @@ def _largest_cosine(
     n: float, count: float, rng: np.random.Generator, trials: int
 ) -> NDArray[np.float64]:
     """Between a fixed direction and the nearest of `count` random ones."""
+    from scipy import special  # slow to import
+
     tail = -np.expm1(np.log1p(-rng.random(trials)) / count)
     if n == 1:
         return np.where(tail < 0.5, 1.0, -1.0)
