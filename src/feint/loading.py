@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from feint import limits
 from feint.data import unsupported
@@ -36,7 +36,9 @@ from feint.models.sklearn_steps import split
 from feint.models.weights import split_part
 from feint.options import LoadOptions, OutputOptions
 from feint.randomness import derive, seeded
+from feint.runs.fingerprints import of_model
 from feint.runs.folder import RunFolder
+from feint.runs.identity import Identity
 from feint.tasks import Task, task_named
 from feint.tasks.detection import Detection
 
@@ -60,6 +62,18 @@ class Inputs:
     @property
     def task(self) -> type[Task]:
         return task_named(self.loaded.task).for_module(self.loaded.module)
+
+    def identify(self, x: Tensor, prints: Mapping[str, Any] | None = None) -> None:
+        """Have the run folder, if there is one, say which model the run is about.
+
+        `x` is a batch of the inputs. The model is hashed, unless its fingerprints are given.
+        """
+        if self.folder is not None:
+            prints = prints or of_model(self.loaded)
+            network = not isinstance(self.loaded.module, Function)
+            data: Any = "sound" if self.source.rate else "arrays" if self.table is None else "table"
+            kind = self.loaded.task, network, data, list(x.shape[1:])
+            self.folder.identity = Identity(prints["weights"], prints["code"], *kind)
 
 
 @contextmanager

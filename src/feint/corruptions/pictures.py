@@ -27,13 +27,19 @@ def laid_out_like(x: Tensor, pictures: Tensor) -> Tensor:
     return pictures.permute(0, 2, 3, 1) if _channels_last(x) else pictures
 
 
+def are_pictures(x: Tensor) -> bool:
+    """Whether a batch has the shape of pictures."""
+    shape = channels_first(x).shape[1:]
+    return len(shape) == 3 and shape[0] in _CHANNELS and min(shape[1:]) >= _SHORTEST_SIDE
+
+
 def picture_size(x: Tensor) -> tuple[int, int]:
     """The height and width of a batch of pictures. Other inputs are refused."""
-    shape = channels_first(x).shape[1:]
-    if len(shape) != 3 or shape[0] not in _CHANNELS or min(shape[1:]) < _SHORTEST_SIDE:
+    if not are_pictures(x):
         raise FeintError(
             f"The inputs have shape {shape_text(x.shape[1:])}, and feint stress changes pictures; "
             "give them as height × width, with up to 4 channels before or after, or run feint "
             "audit."
         )
-    return shape[1], shape[2]
+    height, width = channels_first(x).shape[2:]
+    return height, width

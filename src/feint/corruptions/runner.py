@@ -63,6 +63,7 @@ def _run(model: Any, data: Any, request: StressRequest, repeat: str) -> StressRe
         result = loop.result(settings, fail_under=request.fail_under, cost=cost)
         if folder is not None:
             result.fingerprints = fingerprints_of(key, loop.digests)
+            inputs.identify(evaluator.first.x, key)
             folder.unfinished = loop.interrupted
             write_stress(folder, result, key, repeat)
     return result

@@ -172,6 +172,7 @@ def hardening(
             "model": fingerprints.of_model(job.loaded),
             "data": fingerprints.digest([held.x, held.y]),
         }
+        job.identify(held.x, key["model"])
         if folder is not None and folder.resume(key):
             raise FeintError(
                 f"{folder.path} holds this run, finished; add --overwrite to repeat it."

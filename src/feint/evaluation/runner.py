@@ -70,6 +70,7 @@ def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
             key = _key(request, inputs, evaluator, settings, warm)
             if folder.resume(key):
                 return _finished(folder, stream)
+            inputs.identify(evaluator.first.x, key)
             checkpoint = Checkpoint(folder, fingerprints.digest([json.dumps(key)])[:16])
         if len(evaluator.first.x) != evaluator.total:
             evaluator.check_labels()

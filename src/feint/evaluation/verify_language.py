@@ -25,7 +25,7 @@ def verify_scan(
     folder: Path, report: dict[str, Any], given: dict[str, Any], found: Verification
 ) -> None:
     """Scan the model again, with the run's settings, and compare."""
-    stored, settings = _stored_scan(report), report["settings"]
+    stored, settings = stored_scan(report), report["settings"]
     _check_arguments(report, given)
     with start(given | TextOptions.stored_in(settings) | {"seed": settings["seed"]}) as job:
         again, now = scan_of(job), digests_of(job)
@@ -57,7 +57,8 @@ def _check_arguments(report: dict[str, Any], given: dict[str, Any]) -> None:
         raise FeintError("The run read text too; give the same text after the model.")
 
 
-def _stored_scan(report: dict[str, Any]) -> LanguageScan:
+def stored_scan(report: dict[str, Any]) -> LanguageScan:
+    """The scan that a `report.json` holds."""
     record = parse(LanguageScanRecord, report)
     alarms = [copy_fields(LanguageAlarm, one) for one in record.alarms]
     differences: Any = record.differences and [

@@ -105,6 +105,7 @@ def patch(
         first = next(shards(job.source, order[:1], bounds, wrapped.input_dtype))
         if first.x.ndim not in (3, 4) or len(order) < 2:
             raise FeintError("A patch needs two pictures or more, so that some can be held out.")
+        job.identify(first.x)
         channels, height, width = channels_first(first.x).shape[1:]
         threat = make_patch(height, width, share, shape, in_place)
         threat = replace(threat, bounds=bounds, on_objects=work.patch_on == "objects")

@@ -13,6 +13,7 @@ from feint import __version__
 from feint.report.dates import Date
 from feint.runs.fingerprints import of_feint
 from feint.runs.format import FORMAT
+from feint.runs.identity import Identity
 from feint.runs.records import as_data
 
 
@@ -20,8 +21,8 @@ class Envelope(Struct, kw_only=True):
     """What every report has.
 
     `source`, from format 2, is a SHA-256 of the code of the Feint that wrote it. A run folder adds
-    its `date`, the command to `repeat` it, its other `files`, and the `key` that a run must match
-    to resume.
+    its `date`, the model's `identity`, the command to `repeat` it, its other `files`, and the `key`
+    that a run must match to resume.
     """
 
     tool: Literal["feint"]
@@ -36,6 +37,7 @@ class Envelope(Struct, kw_only=True):
     files: list[str] | UnsetType = UNSET
     key: dict[str, Any] | UnsetType = UNSET
     from_pyproject: str | UnsetType = UNSET
+    identity: Identity | UnsetType = UNSET
 
 
 def stamped(command: str, content: Struct | dict[str, Any]) -> dict[str, Any]:

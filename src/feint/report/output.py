@@ -10,6 +10,7 @@ from feint.report import dates
 from feint.report.invocation import COMMAND
 from feint.report.repeat import shown_repeat, with_project
 from feint.report.section import Section
+from feint.runs.records import as_data
 
 if TYPE_CHECKING:
     from feint.runs.folder import RunFolder
@@ -31,5 +32,7 @@ def write_report(
 
     when = {"date": record.get("date") or dates.now()}
     record = with_project({**record, **when, "repeat": repeat or COMMAND.get()})
+    if folder.identity is not None:
+        record["identity"] = as_data(folder.identity)
     folder.write("report.html", page(title, dates.dated(sections, record), shown_repeat(record)))
     folder.write("report.json", as_json({**record, "files": folder.names()}))

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from feint.errors import FeintError, explained
 from feint.runs.examples import EXAMPLE_FILE, StoredExamples, example_files
 from feint.runs.format import FORMAT, STAGE
+from feint.runs.identity import Identity
 
 #: The formats that this Feint reads.
 FORMATS = range(1, FORMAT + 1)
@@ -105,6 +106,8 @@ class RunFolder:
         self.unfinished = False
         #: The content of the report that was here before.
         self.earlier: dict[str, Any] = {}
+        #: The model that the run is about, for its report.
+        self.identity: Identity | None = None
         self._stage = self.path / STAGE
         self._lock = FileLock(self._stage / "lock", timeout=0)
         self._written: dict[str, None] = {}

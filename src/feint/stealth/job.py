@@ -145,4 +145,5 @@ def start(
     ) as inputs:
         order = shuffled(inputs.source, sample.limit, sample.seed)
         subject = Subject(inputs.model, inputs.source, order)
+        inputs.identify(subject.sample)
         yield Job(inputs, subject, sample, given.get("repeat", ""))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +21,9 @@ from feint.randomness import derive, seeded
 from feint.report.envelope import stamped
 from feint.report.output import write_report
 from feint.report.section import Section
+from feint.runs.fingerprints import digest
 from feint.runs.folder import RunFolder
+from feint.runs.identity import Identity
 from feint.stealth.job import Finished, titled
 from feint.stealth.language.checkpoint import Checkpoint, open_checkpoint
 from feint.stealth.language.layout import Layout, layout_of
@@ -58,6 +62,14 @@ class LanguageJob:
         opened = running(self.checkpoint, self.layout, self.in_memory, *chosen)
         return self._stack.enter_context(opened)
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A SHA-256 of the checkpoint's settings and tensors."""
+        checkpoint = self.checkpoint
+        settings = {k: v for k, v in checkpoint.config.items() if k != "transformers_version"}
+        tensors = (part for n in sorted(checkpoint.shapes) for part in (n, checkpoint.tensor(n)))
+        return digest(chain([json.dumps(settings, sort_keys=True, default=str)], tensors))
+
     @property
     def _about(self) -> dict[str, Any]:
         return {"model": self.checkpoint.name, "data": self.texts and self.texts.name}
@@ -74,6 +86,7 @@ class LanguageJob:
         head = {**self._about, "verdict": section.tone, "settings": settings}
         record = stamped(command, {**head, **content, "language": True})
         if self.folder is not None:
+            self.folder.identity = Identity(self.fingerprint, "", "", True, "text", [])
             repeat = self.given.get("repeat", "")
             write_report(self.folder, f"Feint {command}", [section], record, repeat)
         return Finished(value, section, record)

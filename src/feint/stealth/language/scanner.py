@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from feint.errors import FeintError
@@ -14,7 +12,7 @@ from feint.models.model import Cost
 from feint.runs.fingerprints import digest
 from feint.stealth.job import Finished
 from feint.stealth.language.activity import activity_alarms
-from feint.stealth.language.checkpoint import Checkpoint, open_checkpoint
+from feint.stealth.language.checkpoint import open_checkpoint
 from feint.stealth.language.fine_tune import edit_alarms
 from feint.stealth.language.job import LanguageJob, refuse_without_text, start
 from feint.stealth.language.report import SCAN
@@ -100,10 +98,4 @@ def _joined(job: LanguageJob, found: Mapping[Check, Findings], cost: Cost) -> La
 def digests_of(job: LanguageJob) -> dict[str, str | None]:
     """SHA-256 digests of the model and of the text that was read, by which `verify` knows them."""
     text = None if job.texts is None else digest(job.texts)
-    return {"model": _digest(job.checkpoint), "text": text}
-
-
-def _digest(checkpoint: Checkpoint) -> str:
-    settings = {k: v for k, v in checkpoint.config.items() if k != "transformers_version"}
-    tensors = (part for n in sorted(checkpoint.shapes) for part in (n, checkpoint.tensor(n)))
-    return digest(chain([json.dumps(settings, sort_keys=True, default=str)], tensors))
+    return {"model": job.fingerprint, "text": text}
