@@ -23,6 +23,6 @@ nav:
   - getting-started.md
   - results.md
   - Inputs: [models.md, data.md]
-  - Jobs: [threats.md, stress.md, changes.md, proofs.md, trees.md, multilabel.md, segmentation.md, tasks.md, attacks.md, patches.md, stealth.md, language.md, poisoning.md, defences.md, training.md, runs.md]
+  - Jobs: [threats.md, stress.md, changes.md, proofs.md, trees.md, multilabel.md, segmentation.md, tasks.md, attacks.md, patches.md, stealth.md, language.md, poisoning.md, defences.md, training.md, runs.md, review.md]
   - Reference: [options.md, api.md, method.md, theory.md, figures.md, limits.md]
   - Developing: [architecture.md, contributing.md]

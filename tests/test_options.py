@@ -22,6 +22,7 @@ FUNCTIONS = {
     "harden": feint.harden,
     "verify": feint.verify,
     "compare": feint.compare,
+    "report": feint.review,
     **{f"stealth {n}": getattr(feint.stealth, n) for n in ("exposure", "plant", "scan", "repair")},
     **{f"poison {name}": getattr(feint.poisoning, name) for name in ("drill", "screen")},
 }

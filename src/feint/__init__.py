@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from feint.evaluation.evidence import Verification as Verification
     from feint.evaluation.result import Result as Result
     from feint.options import Progress as Progress
+    from feint.overview.api import review as review
+    from feint.overview.result import Review as Review
     from feint.patches.api import patch as patch
     from feint.patches.result import PatchResult as PatchResult
     from feint.stored_runs import compare as compare
@@ -49,6 +51,8 @@ _HOMES = {
     "compare": "feint.stored_runs",
     "load_run": "feint.stored_runs",
     "verify": "feint.stored_runs",
+    "review": "feint.overview.api",
+    "Review": "feint.overview.result",
     "harden": "feint.defences.api",
     "hardening": "feint.defences.api",
     "patch": "feint.patches.api",

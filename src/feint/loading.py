@@ -70,9 +70,10 @@ class Inputs:
         """
         if self.folder is not None:
             prints = prints or of_model(self.loaded)
-            network = not isinstance(self.loaded.module, Function)
+            form: Any = "function" if isinstance(self.loaded.module, Function) else "network"
+            form = form if self.loaded.estimator is None else "estimator"
             data: Any = "sound" if self.source.rate else "arrays" if self.table is None else "table"
-            kind = self.loaded.task, network, data, list(x.shape[1:])
+            kind = self.loaded.task, form, data, list(x.shape[1:])
             self.folder.identity = Identity(prints["weights"], prints["code"], *kind)
 
 

@@ -15,6 +15,7 @@ from feint.corruptions.record import StressRecord
 from feint.defences.report import HardenRecord
 from feint.evaluation.report.evidence import ComparisonRecord, VerificationRecord
 from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1
+from feint.overview.result import ReviewRecord
 from feint.patches.report import PatchRecord
 from feint.poisoning.report import DrillRecord, ScreenRecord
 from feint.report.envelope import Envelope
@@ -40,6 +41,7 @@ _CONTENTS: dict[type, dict[str, list[Any]]] = {
     LanguagePlantRecord: {"command": ["stealth plant"], "language": [True]},
     VerificationRecord: {"command": ["verify"]},
     ComparisonRecord: {"command": ["compare"]},
+    ReviewRecord: {"command": ["report"]},
 }
 
 

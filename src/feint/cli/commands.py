@@ -76,6 +76,13 @@ class _TwoRuns(Options):
 
 
 @dataclass
+class _Runs(Options):
+    runs: list[Path] = option(
+        MISSING, "Folders that --out wrote, for one model.", type=list[Path], flag="RUN..."
+    )
+
+
+@dataclass
 class _Json(Options):
     json: bool = option(False, "Print the result as JSON, and nothing else.")
 
@@ -206,6 +213,14 @@ COMMANDS = {
         "feint:compare",
         "Show the paired change between two runs, and exit 1 on a real regression.",
         (_TwoRuns, _Json, _ForCi),
+    ),
+    "report": Command(
+        "feint:review",
+        "Put several runs of one model on one page, with what was not tested.\n\nIt needs neither "
+        "the model nor its data. The page goes to a new folder, feint-report, unless --out names "
+        "another.",
+        (_Runs, OutputOptions, _Json, _ForCi),
+        folder="feint-report",
     ),
     "demo": Command(
         "feint.demo:demo",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import re
 import shlex
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import PurePath
 
 from feint.options import LoadOptions
@@ -14,14 +16,19 @@ from feint.options import LoadOptions
 READING = LoadOptions.specs().keys() - {"task", "rate", "seconds", "perturb"}
 #: The options that say where a run's own output goes, which no other run inherits.
 _OUTPUTS = {"out", "overwrite", "json", "markdown", "junit"}
+#: How the commands and functions that take a model and its data begin.
+_ON_A_MODEL = re.compile(
+    r"feint[ .](audit|attack|stress|patch|harden(ing)?|(stealth|poison(ing)?)[ .]\w+)"
+    r"(?P<opening>[ (])"
+)
 
 
 @dataclass(frozen=True)
 class Call:
-    """An audit or an attack as it was typed. Every text in it is quoted for a shell, or Python."""
+    """A command on a model, as it was typed. Every text in it is quoted for a shell, or Python."""
 
     python: bool
-    #: The model and the data.
+    #: The model, and the data unless a language model was given none.
     inputs: list[str]
     #: By the option's name in Python, its whole text, such as "--eps 4/255" or "eps='4/255'".
     options: Mapping[str, str]
@@ -32,9 +39,9 @@ class Call:
     def of(cls, repeat: str) -> Call | None:
         """Read a report's `repeat`. None if that is another command, such as the demo."""
         try:
-            if repeat.startswith(("feint audit ", "feint attack ")):
-                return cls._of_words(shlex.split(repeat)[2:])
-            if repeat.startswith("feint.audit("):
+            if found := _ON_A_MODEL.match(repeat):
+                if found["opening"] == " ":
+                    return cls._of_words(shlex.split(repeat[found.end() :]))
                 return cls._of_python(ast.parse(repeat, mode="eval").body)
         except (ValueError, SyntaxError):
             pass
@@ -44,15 +51,14 @@ class Call:
     def _of_words(cls, words: list[str]) -> Call:
         options: dict[str, list[str]] = {}
         current: list[str] = []
-        for word in words[2:]:
+        inputs = [*takewhile(lambda word: not word.startswith("--"), words[:2])]
+        for word in words[len(inputs) :]:
             if word.startswith("--"):
                 name = "input_range" if word == "--range" else word[2:].replace("-", "_")
                 current = options.setdefault(name, [])
             current.append(word)
         texts = {name: shlex.join(typed) for name, typed in options.items()}
-        return cls(
-            False, [*map(shlex.quote, words[:2])], texts, options.get("out", [""])[-1] or None
-        )
+        return cls(False, [*map(shlex.quote, inputs)], texts, options.get("out", [""])[-1] or None)
 
     @classmethod
     def _of_python(cls, call: ast.expr) -> Call | None:

@@ -51,12 +51,19 @@ def markdown(sections: Sequence[Section]) -> str:
     return "\n".join(lines)
 
 
+def _questions(section: Section) -> list[Section]:
+    """The rows of its table that have verdicts of their own."""
+    rows = zip(section.table[1:], section.row_tones, strict=False)
+    return [Section(f"{row[0]} ({row[-1]})", tone, " ".join(row[1:-1])) for row, tone in rows]
+
+
 def junit(title: str, sections: Sequence[Section]) -> str:
     """A test case for each section: a failure if it fails, and an error if it is inconclusive."""
 
     def legal(text: str) -> str:
         return re.sub("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
+    sections = [part for section in sections for part in (section, *_questions(section))]
     tones = [section.tone for section in sections]
     failures, errors = str(tones.count("fail")), str(tones.count("inconclusive"))
     counts = {"tests": str(len(tones)), "failures": failures, "errors": errors}

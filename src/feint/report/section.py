@@ -81,3 +81,5 @@ class Section:
     date: str = ""
     #: If given, the lines, plots, table and note are folded away under these words.
     fold: str = ""
+    #: If the table's rows are questions with verdicts of their own, those verdicts.
+    row_tones: list[Verdict] = field(default_factory=list)

@@ -6,17 +6,19 @@ from typing import Literal
 
 from msgspec import Struct
 
+#: A network has layers that Feint can read. A function may hide some, and an estimator has none.
+Form = Literal["network", "estimator", "function"]
+
 
 class Identity(Struct):
     """The digests of a model's `weights` and `code`, its task, and the `shape` of one input.
 
-    `network` says that it has layers which Feint can read, unlike an estimator or a function.
     A language model has one digest, in `weights`, and neither a task nor a shape.
     """
 
     weights: str
     code: str
     task: str
-    network: bool
+    form: Form
     data: Literal["table", "sound", "text", "arrays"]
     shape: list[int]

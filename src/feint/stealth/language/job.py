@@ -86,7 +86,7 @@ class LanguageJob:
         head = {**self._about, "verdict": section.tone, "settings": settings}
         record = stamped(command, {**head, **content, "language": True})
         if self.folder is not None:
-            self.folder.identity = Identity(self.fingerprint, "", "", True, "text", [])
+            self.folder.identity = Identity(self.fingerprint, "", "", "network", "text", [])
             repeat = self.given.get("repeat", "")
             write_report(self.folder, f"Feint {command}", [section], record, repeat)
         return Finished(value, section, record)

@@ -1,0 +1,1 @@
+"""One page for one model, from several stored runs."""
