@@ -257,6 +257,15 @@ def test_jpeg_and_resolution_are_pillows(channels):
     assert torch.allclose(changed("resolution", x, 0.2)[0], from_image(blocks), atol=1.1 / 255)
 
 
+@pytest.mark.parametrize("shape", [(400, 1, 27, 21), (5, 2, 16, 9)])
+def test_grey_pictures_in_one_batch_are_each_their_own_jpeg(shape):
+    x, qualities = pictures(*shape), torch.where(torch.arange(shape[0]) % 5 == 0, 60.0, 18.0)
+    ours = Changes.of({"jpeg": 18}).apply(x, qualities[:, None])
+    for planes, quality, found in zip(x, qualities, ours, strict=True):
+        as_image(planes[-1:]).save(file := io.BytesIO(), "JPEG", quality=int(quality))
+        assert torch.equal(found[-1:], from_image(Image.open(file)))
+
+
 def test_fog_replaces_its_share_and_has_a_pattern_for_each_key():
     x = torch.zeros(4, 1, 64, 64)
     x[..., 0, 0] = 1

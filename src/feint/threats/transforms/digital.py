@@ -20,6 +20,8 @@ _SLACK = 1e-3
 #: Added to a grey level before it is rounded down. Averages often lie at exactly half a level, and
 #: must round one way on every device, since JPEG makes much of one level.
 _OVER_HALF = 0.513
+#: The side of JPEG's blocks, and the most rows that are put in one file.
+_BLOCK, _TALLEST = 8, 8192
 
 
 def _cells(length: int, count: int, device: torch.device) -> Tensor:
@@ -70,18 +72,33 @@ class Resolution(Appearance):
         return changed
 
 
-def _through_jpeg(planes: np.ndarray, quality: int) -> None:
-    """Save contiguous bytes (C × H × W) as a JPEG file and read them back in place.
+def _saved_and_read(image: Image.Image, quality: int) -> Image.Image:
+    image.save(file := io.BytesIO(), "JPEG", quality=quality)
+    file.seek(0)
+    return JpegImageFile(file)
 
-    Three channels are a colour picture; any others are each a grey one.
+
+def _colour_jpeg(planes: np.ndarray, quality: int) -> None:
+    """Save contiguous bytes (3 × H × W) as a JPEG file and read them back in place."""
+    image = Image.merge("RGB", [Image.frombuffer("L", planes.shape[:0:-1], p) for p in planes])
+    for plane, band in zip(planes, _saved_and_read(image, quality).split(), strict=True):
+        plane.data.cast("B")[:] = band.tobytes()
+
+
+def _grey_jpegs(planes: np.ndarray, quality: int) -> np.ndarray:
+    """Bytes (N × H × W), each as if it had been saved as a grey JPEG file and read back.
+
+    Blocks do not affect each other, so one tall file holds many pictures. Each is filled up to
+    whole blocks as libjpeg would, with its last row.
     """
-    size = planes.shape[:0:-1]
-    for part in [planes] if len(planes) == 3 else planes[:, None]:
-        file, bands = io.BytesIO(), [Image.frombuffer("L", size, plane) for plane in part]
-        Image.merge("RGB" if len(part) == 3 else "L", bands).save(file, "JPEG", quality=quality)
-        file.seek(0)
-        for plane, band in zip(part, JpegImageFile(file).split(), strict=True):
-            plane.data.cast("B")[:] = band.tobytes()
+    count, height, width = planes.shape
+    tall = np.pad(planes, ((0, 0), (0, -height % _BLOCK), (0, 0)), "edge")
+    step = max(1, _TALLEST // tall.shape[1])
+    files = (
+        Image.fromarray(tall[at : at + step].reshape(-1, width)) for at in range(0, count, step)
+    )
+    read = np.concatenate([np.asarray(_saved_and_read(image, quality)) for image in files])
+    return read.reshape(tall.shape)[:, :height]
 
 
 class Jpeg(Appearance):
@@ -110,6 +127,13 @@ class Jpeg(Appearance):
     def apply(self, x: Tensor, values: Tensor, setting: Setting) -> Tensor:
         levels = (x.detach() * 255).add_(_OVER_HALF)
         pictures = levels.to(torch.uint8).contiguous().cpu()
-        for planes, quality in zip(pictures.numpy(), values[:, 0].tolist(), strict=True):
-            _through_jpeg(planes, min(100, round(quality)))
+        data, qualities = pictures.numpy(), [min(100, round(q)) for q in values[:, 0].tolist()]
+        if x.shape[1] == 3:
+            for planes, quality in zip(data, qualities, strict=True):
+                _colour_jpeg(planes, quality)
+        else:  # each channel is a grey picture
+            for quality in set(qualities):
+                rows = np.equal(qualities, quality)
+                read = _grey_jpegs(data[rows].reshape(-1, *x.shape[2:]), quality)
+                data[rows] = read.reshape(-1, *x.shape[1:])
         return with_gradient_of(levels.copy_(pictures.to(x.device)).div_(255), x)
