@@ -26,6 +26,8 @@ from feint.threats.threat import ThreatModel
 
 #: The weights of the two terms, beside a gradient of the loss whose mean size is 1.
 _SMOOTH, _PRINTABLE = 0.03, 0.2
+#: Total variation sums √(step² + this), which has a gradient at a step of 0.
+_ROUNDED = 1e-4
 
 
 @dataclass(frozen=True)
@@ -83,15 +85,15 @@ class _Expected(Engine):
 
 def _regulariser_gradient(patch: Tensor, colours: Tensor | None) -> Tensor:
     """The gradient of the patch's total variation, and of its distance from printable colours."""
-    patch = patch.detach().requires_grad_()
-    with torch.enable_grad():
-        steps = (patch.diff(dim=axis) for axis in (2, 3))
-        total = _SMOOTH * sum((step.square() + 1e-4).sqrt().sum() for step in steps)
-        if colours is not None:
-            pixels = patch[0].flatten(1).T
-            nearest = colours[torch.cdist(pixels.detach(), colours).argmin(1)]
-            total = total + _PRINTABLE * (pixels - nearest).square().sum()
-        return torch.autograd.grad(total, patch)[0]  # type: ignore[arg-type]
+    slope = torch.zeros_like(patch)
+    for axis in (2, 3):
+        step, count = patch.diff(dim=axis), patch.shape[axis] - 1
+        pull = _SMOOTH * step * (step.square() + _ROUNDED).rsqrt()
+        slope.narrow(axis, 1, count).add_(pull), slope.narrow(axis, 0, count).sub_(pull)
+    if colours is not None:
+        nearest = colours[torch.cdist(patch[0].flatten(1).T, colours).argmin(1)]
+        slope += 2 * _PRINTABLE * (patch - nearest.T.reshape(patch.shape))
+    return slope
 
 
 def train(

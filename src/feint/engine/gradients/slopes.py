@@ -18,6 +18,8 @@ from feint.graph import ops
 Rule = Callable[..., Tensor]
 #: How much further from zero, in widths. More would hide the quiet bands of a spectrogram.
 _FLOOR = 0.03
+#: Their slope is one operator of the input, which saves running them forward again.
+_OWN_BACKWARD = {"gelu", "silu", "mish", "hardswish"}
 
 
 def _relu(z: Tensor, sharpness: Tensor, inplace: bool = False) -> Tensor:
@@ -42,9 +44,13 @@ def _clipped(
 
 def _curved(function: Callable[..., Tensor], scale: float) -> Rule:
     """A smooth activation keeps its own slope, stretched once the width passes `scale`."""
+    name = function.__name__
+    backward = getattr(torch.ops.aten, f"{name}_backward") if name in _OWN_BACKWARD else None
 
     def rule(z: Tensor, sharpness: Tensor, *args: Any, inplace: bool = False, **kw: Any) -> Tensor:
         shrink = (1 + (scale * sharpness.float()) ** -2).rsqrt_().to(z.dtype)
+        if backward is not None:
+            return backward(z.new_ones(()).expand_as(z), z * shrink, *args, **kw)
         shrunk = (z * shrink).requires_grad_()
         # A sum, since passing `grad_outputs` makes PyTorch spend a second importing SymPy.
         return torch.autograd.grad(function(shrunk, *args, **kw).sum(), shrunk)[0]
