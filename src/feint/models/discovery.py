@@ -15,7 +15,9 @@ from torch import Tensor, nn
 
 #: Packages whose code names none of the user's modules.
 _LIBRARIES = {"torch", "numpy", "pandas", "scipy", "sklearn", "feint", *sys.stdlib_module_names}
-_LIBRARIES = (_LIBRARIES | {"jax", "jaxlib", "keras"}) - {"__main__"}
+_LIBRARIES = (_LIBRARIES | {"jax", "jaxlib", "keras", "xgboost", "lightgbm", "catboost"}) - {
+    "__main__"
+}
 _LEAF_TYPES = (str, bytes, int, float, type(None), Tensor, np.ndarray, np.generic)
 #: What every module holds, hooks aside. Its children are found as children.
 _MODULE_INTERNALS = set(vars(nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}

@@ -26,16 +26,15 @@ def repeat_text(function: Callable[..., Any], given: Mapping[str, Any]) -> str:
     parts = []
     for name, parameter in inspect.signature(function).parameters.items():
         value = os.fspath(given[name]) if isinstance(given[name], os.PathLike) else given[name]
+        if parameter.kind is not parameter.KEYWORD_ONLY:  # data, which is slow to put in words
+            parts.append(repr(value) if isinstance(value, str) else name)
+            continue
         plain = (
             isinstance(value, str | int | float | list | tuple | dict)
             and not {"(", "<"} & set(repr(value)[1:])
             and len(repr(value)) < 300
         )
-        if parameter.kind is not parameter.KEYWORD_ONLY:
-            parts.append(repr(value) if isinstance(value, str) else name)
-        elif name == "progress" or value is None or (plain and value == parameter.default):
-            continue
-        else:
+        if not (name == "progress" or value is None or (plain and value == parameter.default)):
             parts.append(f"{name}={repr(value) if plain or isinstance(value, str) else name}")
     package = function.__module__.split(".")[1]
     home = f"feint.{package}" if package in ("stealth", "poisoning") else "feint"
