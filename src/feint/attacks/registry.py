@@ -81,9 +81,16 @@ class attack:
         METHODS[name] = public = cast("Method[P]", wraps(run)(method))
         return public
 
-    def check(self, name: str, threat: Threat, goal: Goal, has_radius: bool) -> None:
-        """Refuse what the attack cannot do, and say what can."""
+    def check(
+        self, name: str, threat: Threat, goal: Goal, has_radius: bool, named: bool = True
+    ) -> None:
+        """Refuse what the attack cannot do, and say what can.
+
+        Unless it was `named`, the user chose only its knowledge, and is answered in those words.
+        """
         norms, other = self.norms or all_norms(), f"or use the method {self.instead}."
+        if not named:
+            name, other = f"--knowledge {self.knowledge}", "or another --knowledge."
         if threat.relative and self.kind == "min_norm":
             raise FeintError(f"{name} cannot work with --snr; use the method pgd or square.")
         if self.kind == "within_radius" and not has_radius:
@@ -95,4 +102,5 @@ class attack:
             raise FeintError(f"{name} is not defined for --norm {threat.name}; {choose}")
         if not isinstance(goal, self.goals):
             option = {Targeted: "--target", Moved: "--tolerance"}.get(type(goal), "--top-k")
-            raise FeintError(f"{name} cannot work with {option}; leave that out, {other}")
+            fix = "leave that out" if named else "give a --surrogate"  # only a copy is so limited
+            raise FeintError(f"{name} cannot work with {option}; {fix}, {other}")

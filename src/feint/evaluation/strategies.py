@@ -180,7 +180,7 @@ class SingleMethod:
         problem = Problem(
             self.name, runtime, threat, len(self.radii) == 1, x, y, generator, *switches
         )
-        info.check(self.name, threat, problem.goal, problem.has_radius)
+        info.check(self.name, threat, problem.goal, problem.has_radius, self.alone)
         return METHODS[self.name].run(problem, **self.settings)
 
     def __call__(self, state: AttackState, calibration: SearchStats) -> SearchStats:
