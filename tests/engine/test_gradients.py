@@ -41,6 +41,16 @@ def test_unmasking_an_honest_model_gives_its_own_gradient(name):
     )
 
 
+@pytest.mark.parametrize(
+    "cast", [lambda z: z.to(torch.long), torch.Tensor.long, torch.Tensor.int, torch.Tensor.byte]
+)
+def test_unmasking_passes_straight_through_a_cast_to_integers(cast):
+    x = X[:3].clone().requires_grad_()
+    model = Around(MODEL, lambda model, x: model(cast(255 * x).float() / 255))
+    found = (m(x)[:, 0].sum() for m in (BPDA(model, bridge=False), MODEL))
+    torch.testing.assert_close(*(torch.autograd.grad(total, x) for total in found))
+
+
 def test_unmasking_follows_transposes_and_complex_numbers():
     def call(model, x):
         spectrum = torch.fft.fft(x)

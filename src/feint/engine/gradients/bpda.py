@@ -24,6 +24,7 @@ _NOT_FOLLOWED = {"detach", "get", "set", "requires_grad", "register_hook", "reta
 _NOT_FOLLOWED |= {"backward", "item", "data_ptr", "untyped_storage", *ops.EXITS}
 #: Attributes that are views, and so are followed after all.
 _VIEWS = {"T", "mT", "H", "mH", "real", "imag"}
+_CASTS = ops.CASTS | ops.INTEGER_CASTS
 #: The side of the convolution that is fitted to a model's preprocessing.
 _FILTER = 5
 
@@ -102,7 +103,7 @@ class BPDA(nn.Module):
                 before = args[0].clone() if call.name in steps else None
                 twinned = call._replace(args=args, kwargs=kwargs)
                 out = relaxation(twinned) if self.width else twinned.run()
-                if call.name in ops.CASTS and target is not None and isinstance(out, Tensor):
+                if call.name in _CASTS and target is not None and isinstance(out, Tensor):
                     before = twin(target, any_type=True) if not target.is_floating_point() else None
                     if not out.is_floating_point():  # to integers, which is rounding
                         before = args[0]
