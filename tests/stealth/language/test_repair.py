@@ -133,6 +133,7 @@ def test_the_perplexities_are_those_of_transformers(tmp_path):
     assert quality.before == pytest.approx(perplexity(model, texts), rel=1e-4)
     assert quality.after == pytest.approx(perplexity(loaded(tmp_path), texts), rel=1e-4)
     assert "Idle units need more text" in " ".join(repair.doubts)
+    assert f"{quality.count} held-out tokens are too few" in " ".join(repair.doubts)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert hf.AutoTokenizer.from_pretrained(tmp_path)("bab").input_ids == [5]
 
@@ -146,6 +147,7 @@ def test_idle_units_go_and_their_mean_output_stays(tmp_path):
     repair = stealth.repair(source, TEXT, out=tmp_path / "out")
     assert repair.idle == {"transformer.h.0.mlp": [UNIT]}
     assert repair.level == 0
+    assert repair.quality[0].count >= 500 and "too few" not in " ".join(repair.doubts)
     assert repair.quality[0].count + repair.watched < sum(len(text.split()) for text in TEXT)
     after = loaded(tmp_path / "out").transformer.h[0].mlp.c_proj
     assert not after.weight[UNIT].any()

@@ -29,6 +29,8 @@ REPAIR = "stealth repair"
 _PARTS, _HELD_OUT_TOKENS = 5, 20_000
 #: Units are not called idle on fewer tokens than this.
 _FEWEST_WATCHED = 1000
+#: A perplexity over fewer tokens than this says little.
+_FEWEST_SCORED = 500
 #: Zeroing the sharpest units can leave others standing out. The folder is written so often at most.
 _ROUNDS = 3
 
@@ -61,6 +63,7 @@ def run_repair(**given: Any) -> Finished[LanguageRepair]:
         written = _write_until_clean(job, plan, repair)
         if held_out:
             repair.quality = _quality(job, written, held_out, repair)
+            repair.doubts += _too_few(repair.quality)
         finished = job.finish(REPAIR, repair, repair.section(), repair.record())
         return replace(finished, section=job.completed(REPAIR, repair.section(brief=True)))
 
@@ -227,6 +230,16 @@ def _write_until_clean(job: LanguageJob, plan: Plan, repair: LanguageRepair) -> 
         if all(one.action == "left" for one in again):
             break
     return written
+
+
+def _too_few(measures: list[Quality]) -> list[str]:
+    """A doubt if a perplexity rests on too little text."""
+    return [
+        f"The {one.measure}: {one.count:,} held-out tokens are too few to measure it; give text "
+        f"enough for {_FEWEST_SCORED}."
+        for one in measures
+        if "perplexity" in one.measure and one.count < _FEWEST_SCORED
+    ]
 
 
 def _quality(
