@@ -169,3 +169,9 @@ def test_settings_from_pyproject_are_named_wherever_the_result_is(tmp_path):
     assert named in feint("attack", *AUDIT[1:], "--out", "attack").stdout
     assert "--eps 0.5 --limit 30" in feint("stealth", "exposure", *AUDIT[1:5]).stdout
     assert "pyproject" not in feint(*AUDIT, "--limit", "30", "--seed", "3").stdout
+
+
+@pytest.mark.parametrize(("command", "by_column"), [("audit", True), ("stress", False)])
+def test_the_help_offers_ranges_by_column_only_where_they_are_taken(command, by_column):
+    text = feint(command, "--help").stdout
+    assert "--range" in text and ("age=" in text) == by_column

@@ -65,6 +65,15 @@ class _ModelAndAnyData(_ModelAndText):
 
 
 @dataclass
+class _OneRange(Options):
+    """`--range` for the commands that take no range by column, and need one."""
+
+    input_range: str | None = option(
+        None, "The lowest and highest value of inputs; by default 0 1.", "LOW HIGH", flag="--range"
+    )
+
+
+@dataclass
 class _Run(Options):
     run: Path = option(MISSING, "A folder that --out wrote.", type=Path, flag="RUN")
 
@@ -177,7 +186,10 @@ COMMANDS = {
     "stress": Command(
         "feint:stress",
         "Measure accuracy under everyday changes to pictures, such as blur, fog and rotation.",
-        (_ModelAndData, StressOptions, ThreatOptions, GoalOptions, SearchOptions, _ForCi, *_USUAL),
+        (
+            *(_ModelAndData, StressOptions, _OneRange, ThreatOptions, GoalOptions, SearchOptions),
+            *(_ForCi, *_USUAL),
+        ),
         omit=_only(ThreatOptions, "input_range", "fill", "change")
         | _only(SearchOptions, "fast", "batch_size", "workers", "ray")
         | {"target", "goal", "rooms", "perturb", *_SOUND},
@@ -188,7 +200,7 @@ COMMANDS = {
         "feint:patch",
         "Train one printable patch, and try it on held-out pictures.\n\nIt goes to a new folder, "
         "feint-patch, unless --out names another.",
-        (_ModelAndData, PatchOptions, GoalOptions, ThreatOptions, *_USUAL),
+        (_ModelAndData, PatchOptions, GoalOptions, _OneRange, ThreatOptions, *_USUAL),
         omit=(_only(GoalOptions, "goal", "threshold") | _RANGE_ONLY | _SOUND) - {"target", "mask"},
         doing="Training",
         folder="feint-patch",
