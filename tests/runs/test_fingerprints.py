@@ -1,4 +1,4 @@
-"""An estimator's fingerprint follows what it has learnt, and nothing else."""
+"""A model's fingerprint follows what it has learnt, and nothing else."""
 
 import copy
 import pickle
@@ -6,14 +6,18 @@ import pickle
 import joblib
 import numpy as np
 import pytest
+import torch
+from quantised_models import quantised_module
 from scipy import sparse
 from sklearn import ensemble, linear_model, neighbors, neural_network, preprocessing, svm, tree
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.pipeline import make_pipeline
 
+import feint
 from feint.models.load import load_model
 from feint.models.sklearn_state import parts
+from feint.runs import fingerprints
 from feint.runs.fingerprints import digest, of_model
 
 X = np.random.default_rng(0).integers(5, size=(80, 3)).astype(float)
@@ -71,3 +75,28 @@ def test_format_1_keeps_its_fingerprint():
     model = linear_model.LogisticRegression().fit(X, Y)
     loaded, state = load_model(model), joblib.hash(pickle.loads(pickle.dumps(model)), "sha1")
     assert of_model(loaded, 1)["weights"] == digest([state]) != of_model(loaded)["weights"]
+
+
+def quantised(form, swapped=False):
+    """A quantised layer. Swapping two of its weights changes none of its scales."""
+    layer = torch.nn.Linear(3, 2, bias=False)
+    row = [0.25, 0.5, -1] if swapped else [0.5, 0.25, -1]
+    layer.weight.data = torch.tensor([row, [1, -1, 0.3]])
+    return quantised_module(torch.nn.Sequential(layer).eval(), form, torch.eye(3))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("form", ["dynamic module", "eager", "fx", "traced"])
+def test_packed_weights_count(form):
+    one, same, other = (weights(quantised(form, swapped)) for swapped in (False, False, True))
+    assert one == same != other
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_run_whose_fingerprint_lacks_packed_weights_verifies(tmp_path, monkeypatch):
+    model, x = quantised("eager"), torch.rand(10, 3)
+    with monkeypatch.context() as patch:
+        patch.setattr(fingerprints, "packed_tensors", lambda _: ())
+        feint.audit(model, x, eps=0.01, effort="quick", out=tmp_path)
+    found = feint.verify(tmp_path, model, x)
+    assert found and "packed int8" in " ".join(found.unchecked)

@@ -54,7 +54,8 @@ def verify_stress(folder: Path, given: dict[str, Any]) -> Verification:
         prints = {name: stored.fingerprints[name] for name in ("weights", "code", "probe", "data")}
     with open_inputs(given["model"], given["data"], request.load, request.sample.seed) as inputs:
         evaluator, stream = request.evaluator(inputs)
-        now: dict[str, Any] = fingerprints.of_model(inputs.loaded)
+        now, unchecked = fingerprints.as_stored(inputs.loaded, prints["weights"])
+        found.unchecked += unchecked
         if not evaluator.runtime.random:
             now["probe"] = evaluator.probe()
         changed = [name for name in now if not alike(now[name], prints[name])]

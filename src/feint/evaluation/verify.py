@@ -71,7 +71,9 @@ def _verify_audit(
     named = given["model"], given["data"], request.load, request.sample.seed
     with open_inputs(*named, takes_several=True) as job:
         evaluator, _ = request.evaluator(job, threats)
-        now = {**fingerprints.of_model(job.loaded, result.format), "probe": evaluator.probe()}
+        now, unchecked = fingerprints.as_stored(job.loaded, stored["weights"], result.format)
+        now["probe"] = evaluator.probe()
+        found.unchecked += unchecked
         if evaluator.runtime.random:
             del now["probe"]
         differs, estimator = now["weights"] != stored["weights"], job.loaded.estimator

@@ -23,6 +23,7 @@ from feint.data.shards import Shard
 from feint.errors import explained
 from feint.models.functions import Function, is_estimator
 from feint.models.load import LoadedModel
+from feint.models.packed import packed_tensors
 from feint.runs.format import FORMAT
 
 #: Installed code is covered by its version, and by the probe's outputs.
@@ -114,8 +115,11 @@ def _fitted_state(estimator: Any) -> Iterator[Tensor | bytes | str]:
                 yield part
 
 
-def of_model(loaded: LoadedModel, format: int = FORMAT) -> dict[str, str]:
-    """Digests of a model's `weights` and `code` (graph or source files), by this format's rule."""
+def of_model(loaded: LoadedModel, format: int = FORMAT, packed: bool = True) -> dict[str, str]:
+    """Digests of a model's `weights` and `code` (graph or source files), by this format's rule.
+
+    Without `packed`, the weights of PyTorch's quantised layers are left out.
+    """
     if (estimator := loaded.estimator) is not None:
         from feint.models.sklearn_state import pickle_hash
 
@@ -131,4 +135,19 @@ def of_model(loaded: LoadedModel, format: int = FORMAT) -> dict[str, str]:
     things = list(_reached(loaded.module))
     held = [one for one in things if format > 1 and is_estimator(one) and not inspect.isclass(one)]
     fitted = (part for one in held for part in _fitted_state(one))
-    return {"weights": digest(chain(_weights(things), fitted)), "code": digest(_code(things))}
+    modules = [one for one in things if packed and isinstance(one, nn.Module)]
+    weights = chain(_weights(things), fitted, *map(packed_tensors, modules))
+    return {"weights": digest(weights), "code": digest(_code(things))}
+
+
+def as_stored(
+    loaded: LoadedModel, stored: str, format: int = FORMAT
+) -> tuple[dict[str, Any], list[str]]:
+    """The digests to hold against a run's, whose weights' is `stored`; and what they cannot check.
+
+    A run may have been stored with a digest that leaves packed weights out.
+    """
+    now = of_model(loaded, format)
+    if now["weights"] != stored and (bare := of_model(loaded, format, False))["weights"] == stored:
+        return bare, ["The packed int8 weights, which this run's fingerprint leaves out."]
+    return now, []

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from feint.models.packed import tensors_in, unlisted_weights
 from feint.stealth import export_diff
 from feint.stealth.result import Difference
 
@@ -27,43 +28,15 @@ def _state(model: nn.Module | Weights) -> dict[str, Any]:
     return state
 
 
-def _unlisted(model: nn.Module) -> Iterator[tuple[str, Any]]:
-    """Weights that no state dict lists: those in ONNX Runtime, and some of TorchScript's."""
-    for prefix, part in model.named_modules():
-        if isinstance(part, torch.jit.ScriptModule):
-            held = torch._C._jit_debug_module_iterators(part._c)["named_attributes"]  # type: ignore[attr-defined]
-            packed = [entry for entry in held if isinstance(entry[1], torch.ScriptObject)]
-            packed += _frozen(part) if part._c._has_method("forward") else ()
-            yield from ((f"{prefix}.{name}".lstrip("."), value) for name, value in packed)
-        elif hasattr(part, "stored_weights"):
-            yield from part.stored_weights().items()  # type: ignore[operator]
-
-
-def _frozen(script: torch.jit.ScriptModule) -> Iterator[tuple[str, Any]]:
-    """The weights that freezing has turned into constants of the graph."""
-    for node in script.graph.findAllNodes("prim::Constant"):  # type: ignore[attr-defined]
-        value = node.output().toIValue()
-        if isinstance(value, torch.ScriptObject) or (isinstance(value, Tensor) and value.ndim):
-            yield node.output().debugName(), value
-
-
-def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    """The tensors in an entry of a state dict. A quantised layer packs several into one."""
-    if isinstance(value, Tensor):
-        yield name, value.detach().cpu()
-    elif isinstance(value, torch.ScriptObject) and value._has_method("__getstate__"):  # type: ignore[attr-defined]
-        yield from _tensors(name, value.__getstate__())
-    elif isinstance(value, tuple | list):
-        for at, part in enumerate(value):
-            yield from _tensors(f"{name}.{at}", part)
-
-
 def _stored(model: nn.Module | Weights) -> dict[str, Tensor]:
-    entries = [*_state(model).items(), *(_unlisted(model) if isinstance(model, nn.Module) else ())]
+    entries = [
+        *_state(model).items(),
+        *(unlisted_weights(model) if isinstance(model, nn.Module) else ()),
+    ]
     return {
         name: tensor
         for entry in entries
-        for name, tensor in _tensors(*entry)
+        for name, tensor in tensors_in(*entry)
         if not name.endswith("num_batches_tracked")
     }
 
