@@ -66,7 +66,7 @@ class _ModelAndAnyData(_ModelAndText):
 
 @dataclass
 class _OneRange(Options):
-    """`--range` for the commands that take no range by column, and need one."""
+    """`--range` for the commands that take no range by column."""
 
     input_range: str | None = option(
         None, "The lowest and highest value of inputs; by default 0 1.", "LOW HIGH", flag="--range"
@@ -209,7 +209,7 @@ COMMANDS = {
         "feint:hardening",
         "Train a copy of the model adversarially, and audit it before and after.\n\nThe weights go "
         "to feint-harden, unless --out names another folder.",
-        (_ModelAndData, HardenOptions, ThreatOptions, *_USUAL),
+        (_ModelAndData, HardenOptions, _OneRange, ThreatOptions, *_USUAL),
         omit=(_RANGE_ONLY | _CLASSIFIER) - {"eps", "norm", "change", "fill"},
         doing="Training",
         folder="feint-harden",

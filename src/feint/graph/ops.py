@@ -58,10 +58,8 @@ LAYOUTS = COPIES | _names("expand expand_as repeat transpose permute t")
 #: They pick values by position.
 LOOKUPS = _names("getitem index index_select gather take_along_dim embedding")
 #: Tensor methods that convert to floating point or to a given type, and to whole numbers.
-CASTS, INTEGER_CASTS = (
-    _names("float double half bfloat16 to type type_as"),
-    _names("int long short char byte"),
-)
+CASTS = _names("float double half bfloat16 to type type_as")
+INTEGER_CASTS = _names("int long short char byte")
 #: Tensor methods through which values leave PyTorch without passing its dispatcher.
 EXITS = _names("numpy array tolist dlpack")
 

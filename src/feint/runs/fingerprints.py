@@ -136,8 +136,8 @@ def of_model(loaded: LoadedModel, format: int = FORMAT, packed: bool = True) -> 
     held = [one for one in things if format > 1 and is_estimator(one) and not inspect.isclass(one)]
     fitted = (part for one in held for part in _fitted_state(one))
     modules = [one for one in things if packed and isinstance(one, nn.Module)]
-    weights = chain(_weights(things), fitted, *map(packed_tensors, modules))
-    return {"weights": digest(weights), "code": digest(_code(things))}
+    values = chain(_weights(things), fitted, *map(packed_tensors, modules))
+    return {"weights": digest(values), "code": digest(_code(things))}
 
 
 def as_stored(

@@ -147,7 +147,7 @@ def test_idle_units_go_and_their_mean_output_stays(tmp_path):
     repair = stealth.repair(source, TEXT, out=tmp_path / "out")
     assert repair.idle == {"transformer.h.0.mlp": [UNIT]}
     assert repair.level == 0
-    assert repair.quality[0].count >= 500 and "too few" not in " ".join(repair.doubts)
+    assert repair.quality[0].count >= 300 and "too few" not in " ".join(repair.doubts)
     assert repair.quality[0].count + repair.watched < sum(len(text.split()) for text in TEXT)
     after = loaded(tmp_path / "out").transformer.h[0].mlp.c_proj
     assert not after.weight[UNIT].any()

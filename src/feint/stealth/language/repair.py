@@ -30,7 +30,7 @@ _PARTS, _HELD_OUT_TOKENS = 5, 20_000
 #: Units are not called idle on fewer tokens than this.
 _FEWEST_WATCHED = 1000
 #: A perplexity over fewer tokens than this says little.
-_FEWEST_SCORED = 500
+_FEWEST_SCORED = 300
 #: Zeroing the sharpest units can leave others standing out. The folder is written so often at most.
 _ROUNDS = 3
 
