@@ -21,12 +21,11 @@ def forge(folder, key=None, **changes):
     """Change the result, and write every file again as Feint would, so that they all agree."""
     result, report = feint.load_run(folder), json.loads((folder / "report.json").read_text())
     result = replace(result, **changes)
-    shown = summary.sections(result, cards=record.captioned(report["gallery"]))
-    for section in shown:
-        section.cards = [
-            (title, [one._replace(values=torch.ones(4), low=0, high=1) for one in panels])
-            for title, panels in section.cards
-        ]
+    cards = [
+        (title, [one._replace(values=torch.ones(4), low=0, high=1) for one in panels])
+        for title, panels in record.captioned(report["gallery"])
+    ]
+    shown = summary.sections(result, cards=cards)
     (folder / "report.html").write_bytes(
         page("Feint audit", dated(shown, report), report["repeat"]).encode()
     )

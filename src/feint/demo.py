@@ -182,7 +182,8 @@ def demo(
             )
             if result.cut_short:
                 raise KeyboardInterrupt
-            parts += [replace(part, summary="") for part in result.sections(brief=True)]
+            shown = result.sections(brief=True)
+            parts += [replace(part, summary="", advice="", commands=[], date="") for part in shown]
             content[key] = result.record()
         print("Stealth drill: planting, scanning and repairing")
         drill, content["stealth"] = _drill(networks["hardened"], train, test, seed)

@@ -40,6 +40,7 @@ from feint.runs.fingerprints import of_model
 from feint.runs.folder import RunFolder
 from feint.runs.identity import Identity
 from feint.tasks import Task, task_named
+from feint.tasks.classification import Classification
 from feint.tasks.detection import Detection
 
 
@@ -75,6 +76,14 @@ class Inputs:
             data: Any = "sound" if self.source.rate else "arrays" if self.table is None else "table"
             kind = self.loaded.task, form, data, list(x.shape[1:])
             self.folder.identity = Identity(prints["weights"], prints["code"], *kind)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether the model is a PyTorch classifier with weights that can be trained."""
+        module = self.loaded.module
+        if isinstance(module, Function) or self.loaded.onnx or any_quantised(module.modules()):
+            return False
+        return issubclass(self.task, Classification) and bool([*module.parameters()])
 
 
 @contextmanager

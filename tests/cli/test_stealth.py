@@ -30,7 +30,7 @@ def feint(*arguments, status=0):
 
 def test_the_whole_drill(tmp_path):
     assert "Clean" in feint("stealth", "scan", *MODEL, "w.pt")
-    assert "could single out" in feint("stealth", "exposure", *MODEL, "w.pt", "--eps", "0.1")
+    assert "no sign of tampering" in feint("stealth", "exposure", *MODEL, "w.pt", "--eps", "0.1")
     plant = ["stealth", "plant", *MODEL, "w.pt", "--trigger", "750", "--target", "4"]
     report = feint(*plant, "--mode", "overwrite", "--baseline", "--out", "planted", "--json")
     assert report["plant"]["changed"] == 0 and report["retraining"]["largest_change"] > 0.01

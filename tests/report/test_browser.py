@@ -36,16 +36,17 @@ def test_it_works_offline_filters_prints_and_fits_a_phone(page):
     assert page.title() == "Feint audit" and NAMES[0] in page.inner_text("body")
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert page.locator("h2").all_inner_texts()[1:] == [
-        *("Accuracy against radius", "By class", "Examples", "Self-checks"),
+        *("Accuracy against radius", "Examples"),
         *(
             "Scan for a planted neuron",
             "Exposure to a stealth attack",
+            "Self-checks",
             "Not tested",
             "To repeat this run",
         ),
     ]
     page.select_option("select", f"was {NAMES[1]}")
-    shown = page.locator("article:visible").all_inner_texts()
+    shown = page.locator(".gallery article:visible").all_inner_texts()
     assert 0 < len(shown) < 24 and all(NAMES[1] in text for text in shown)
     page.select_option("select", "")
     assert page.locator("article:visible").count() == 24

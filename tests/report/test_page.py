@@ -41,7 +41,7 @@ def test_the_page_is_self_contained_for_any_rank(shape):
     parsed = Page(page("Title", sections(result)))
     assert len(parsed.links) == 3 * min(24, len(result.examples)) > 0
     assert all(link.startswith("data:image/") for link in parsed.links)
-    assert "Robust accuracy is" in parsed.text
+    assert ("Robust accuracy is" in parsed.text) == bool(result.robust.any())
 
 
 def test_the_pictures_are_the_original_and_the_example():

@@ -51,7 +51,7 @@ def test_a_pass_counts_the_settled_inputs():
 def test_one_method_says_why_it_cannot_pass():
     settings = audited().settings | {"command": "attack", "method": {"name": "pgd"}}
     main = summary.sections(with_states(0, 0, 40, fail_under=50, settings=settings))[0]
-    assert "0.0% of" in main.verdict and "run feint audit" in main.verdict
+    assert "0.0% of" in main.context and "run feint audit" in main.context
 
 
 @pytest.mark.parametrize(("states", "exact"), [((9, 0, 0), True), ((9, 1, 0), 0), ((9, 0, 1), 0)])

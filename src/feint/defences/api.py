@@ -30,7 +30,6 @@ from feint.defences.training import Trainer, TrainingPlan
 from feint.errors import FeintError
 from feint.loading import Inputs, open_inputs
 from feint.models.files import exported
-from feint.models.functions import Function
 from feint.models.model import Model
 from feint.options import (
     ChangeLimits,
@@ -51,7 +50,6 @@ from feint.report.repeat import with_repeat
 from feint.runs import fingerprints
 from feint.runs.folder import CHECKPOINT, RunFolder
 from feint.runs.threats import threat_record
-from feint.tasks.classification import Classification
 from feint.threats.lp import make_threat
 from feint.threats.transforms import Changes
 from feint.training_data import prepared
@@ -147,8 +145,7 @@ def hardening(
     named = model, data, load, seed, OutputOptions.of(given)
     with open_inputs(*named, writes=["model.safetensors", CHECKPOINT], resumable=True) as job:
         folder = job.folder
-        is_module = not (isinstance(job.loaded.module, Function) or job.loaded.onnx)
-        if not (is_module and issubclass(job.task, Classification)):
+        if not job.trainable:
             raise FeintError("Only a PyTorch classifier can be trained; give file.py:factory.")
         wrapped, held, outputs, names = prepared(
             job.model, job.source, job.loaded.classes, plan.threat.bounds, limit, seed

@@ -41,6 +41,8 @@ TASK_COLUMN = "task."
 #: The columns of a run with everyday changes: the parameters of each input's example (inputs × P),
 #: and for a multi-label model those of each label's further example (inputs × labels × P).
 PARAMETERS, LABEL_PARAMETERS = "parameters", "label_parameters"
+#: Nearly all inputs fell if at most this share of the correct ones is left.
+_FEW_LEFT = 0.1
 
 
 def parameter_columns_in(columns: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -142,6 +144,14 @@ class Result(Reportable):
     task_columns: Mapping[str, Tensor] = field(default_factory=dict)
     #: Of the model's `weights`, `code` and `probe` and of the `data`, if the run has a folder.
     fingerprints: Mapping[str, Any] = field(default_factory=dict)
+    #: If nearly every input fell: an upper bound on the size of change at which half of them do,
+    #: found by scaling down the examples of a sample, and the number of inputs in that.
+    half_size: float | None = None
+    half_sample: int = 0
+    #: When the run ended, in UTC as ISO 8601 writes it. Runs of earlier versions have no date.
+    date: str | None = None
+    #: The command, or the Python call, that repeats the run.
+    repeat: str = ""
     #: The format of the folder that it was read from. Format 1 has no proved or unsettled inputs.
     format: int = FORMAT
 
@@ -172,6 +182,17 @@ class Result(Reportable):
     def fooled(self) -> Tensor:
         """Whether the model got the input right until the search changed it."""
         return self.clean & ~self.robust & ~self.unfinished
+
+    @property
+    def tried(self) -> Tensor:
+        """Whether the input was attacked: the model gets it right, and the goal applies to it."""
+        return self.clean & ~self.exempt
+
+    @property
+    def nearly_all_fell(self) -> bool:
+        """Whether so little of what was right stayed so, that the robust accuracy tells little."""
+        clean, robust = (int(one[~self.exempt].sum()) for one in self.counts[1:3])
+        return not self.cut_short and clean > 0 and robust <= _FEW_LEFT * clean
 
     @property
     def settled(self) -> Tensor:
@@ -275,7 +296,7 @@ class Result(Reportable):
     @property
     def median_size(self) -> float | None:
         """The size of change that fools half of the correct inputs, if that many were fooled."""
-        median = float(self.sizes[self.clean & ~self.exempt].median())
+        median = float(self.sizes[self.tried].median())
         return median if math.isfinite(median) and self.transforms is None else None
 
     @property

@@ -32,6 +32,7 @@ from feint.evaluation.task_setup import (
     with_masks_found,
 )
 from feint.loading import Inputs, open_inputs
+from feint.report import dates
 from feint.report.output import write_report
 from feint.runs import fingerprints
 from feint.runs.folder import RunFolder
@@ -85,13 +86,14 @@ def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
         aside = tampering.cost.seconds if tampering else 0
         cost = replace(loop.cost, seconds=time.perf_counter() - started + loop.inherited - aside)
         more: dict[str, Any] = {"fail_under": required, "tampering": tampering, "cost": cost}
+        more |= {"date": dates.now(), "repeat": repeat}
         if folder is None:
             return loop.result(settings, inputs.loaded.opaque, **more)
         more |= {"examples": folder.examples, "saved": folder.examples.singles}
         more["fingerprints"] = fingerprints_of(key, loop.digests)
         result = loop.result(settings, inputs.loaded.opaque, **more)
         folder.unfinished = loop.interrupted
-        _write(folder, inputs, result, key, repeat)
+        _write(folder, inputs, result, key)
     return result
 
 
@@ -125,6 +127,8 @@ def _settings(request: Request, inputs: Inputs, evaluator: ShardEvaluator) -> di
         "knowledge": search.knowledge,
         "method": search.record() if isinstance(search, SingleMethod) else None,
         "loading": inputs.loading | {"inputs": several_inputs.record(inputs)},
+        "shape": list(evaluator.first.x.shape[1:]),
+        "trainable": inputs.trainable,
         **{name: stored[name] for name in ("effort", "limit", "seed", "fast", "prove")},
     }
 
@@ -165,9 +169,7 @@ def _finished(folder: RunFolder, stream: Iterator[Shard]) -> Result:
     return result
 
 
-def _write(
-    folder: RunFolder, inputs: Inputs, result: Result, key: dict[str, Any], repeat: str
-) -> None:
+def _write(folder: RunFolder, inputs: Inputs, result: Result, key: dict[str, Any]) -> None:
     folder.write("inputs.csv", record.table(result))
     folder.write(TABLE, table_of(result))
     if (inputs.table is not None or result.changes) and result.examples:
@@ -182,4 +184,4 @@ def _write(
         folder.write("figure.png", figure(cards[0][1][:3]))
     title = f"Feint {result.settings['command']}"
     content = result.record() | {"key": key, "gallery": record.captions(cards)}
-    write_report(folder, title, parts, content, repeat)
+    write_report(folder, title, parts, content, result.repeat)

@@ -38,6 +38,7 @@ from feint.search.changed_state import ChangedState
 from feint.search.closed_form import ClosedForm
 from feint.search.diagnosis import closed_form, look
 from feint.search.exact_trees import ExactTrees
+from feint.search.half_size import sampled_sizes
 from feint.search.proofs import Proofs
 from feint.search.schedule import EFFORTS
 from feint.search.scheduler import SearchStats
@@ -54,6 +55,8 @@ T = TypeVar("T")
 _TAMPERING_INPUTS = 2000
 #: Another machine may round its way into a larger tree, so a proof is checked with more work.
 _CHECKING = 4
+#: The column from which `Result.half_size` follows.
+SAMPLED_SIZES = "sampled_sizes"
 #: Rows of a shard, a point to try first for each, and by name the parameters of any changes.
 WarmPoints = tuple[Tensor, Tensor, dict[str, Tensor]]
 
@@ -107,6 +110,13 @@ class ShardEvaluator:
         """One method's examples stay its own, and a random model cannot judge a small step."""
         full = isinstance(self.search, FullSearch)
         return self.header is not None and full and not self.runtime.random
+
+    @property
+    def _scales_down(self) -> bool:
+        """Whether a search at one radius leaves examples whose changes can be made fainter."""
+        search, threat = self.search, self.threat
+        at_one_radius = isinstance(search, FullSearch) and len(search.radii) == 1
+        return at_one_radius and not (threat.whole or self.runtime.random or self.task.goal.graded)
 
     @property
     def trees(self) -> ExactTrees | None:
@@ -251,6 +261,8 @@ class ShardEvaluator:
             found = shard_result(shard, state, findings, self.saving, white, self.tags.plain)
             own = vars(labels.outcomes) if labels else self.task.columns(state)
             found.columns |= {TASK_COLUMN + name: column.cpu() for name, column in own.items()}
+            if findings is not None and self._scales_down:
+                found.columns[SAMPLED_SIZES] = sampled_sizes(state, number, self.total).cpu()
             if isinstance(state, ChangedState):
                 found.columns |= self._parameters(state, labels)
             for (row, label), point in labels.examples.items() if labels else ():

@@ -20,7 +20,7 @@ from feint.evaluation.dispatch import shard_results
 from feint.evaluation.report.record_types import SearchRecord, Settings
 from feint.evaluation.result import COLUMNS, Result, parameter_columns_in, task_columns_in
 from feint.evaluation.sanity import one_answer
-from feint.evaluation.shard_evaluator import ShardEvaluator, WarmPoints
+from feint.evaluation.shard_evaluator import SAMPLED_SIZES, ShardEvaluator, WarmPoints
 from feint.models.model import Cost
 from feint.options import Progress
 from feint.search.causes import SENTENCES, Cause
@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 _USUAL_PASSES = 50
 #: The share of the bar that proofs get.
 _PROVING = 0.8
+#: The size at which half fall is given from a sample of so many, and under this share of `eps`.
+_FEWEST_SAMPLED, _SMALLER = 5, 0.99
 
 
 @dataclass
@@ -210,7 +212,7 @@ class ShardLoop:
         stopped = f"The run was cut short after reaching {accumulator.inputs:,} inputs."
         doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *self._search_doubts()]
         header, groups = evaluator.header, evaluator.threat.discrete.groups
-        return Result(
+        result = Result(
             evaluator.plain_threat or evaluator.threat,
             task.goal_record(),
             **{name: columns[name] for name in COLUMNS},
@@ -234,3 +236,9 @@ class ShardLoop:
             radii_given=bool(given),
             **{"examples": accumulator.examples, "cost": self.cost, **more},
         )
+        if result.nearly_all_fell and SAMPLED_SIZES in columns:
+            sizes = columns[SAMPLED_SIZES]
+            count, median = int((~sizes.isnan()).sum()), float(sizes.nanmedian())
+            if count >= _FEWEST_SAMPLED and 0 < median < _SMALLER * result.threat.eps:
+                result.half_size, result.half_sample = median, count
+        return result

@@ -126,6 +126,8 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
         **{name: tensors[name] for name in COLUMNS},
         # Parsing drops keys that it does not know, and a user's own task or norm may add some.
         **{name: report[name] for name in ("goal", "settings", "search", "format")},
+        date=report.get("date"),
+        repeat=report.get("repeat", ""),
         threat=threat,
         task_columns=task_columns,
         transforms=_transforms(report.get("change"), tensors, TASKS[task].several_labels),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from feint.report.section import Section
-from feint.report.words import percent
+from feint.report.words import FEWEST_RANKED, percent
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -109,7 +109,8 @@ def section(rows: Sequence[LabelCounts], searched: bool, labelled: bool, radius:
     if searched:
         at = f" At a radius of {radius}, each" if radius else " Each"
         verdict = f"{percent(wrong, total)} of all labels are wrong, or can be made so."
-        if rows[0].worst_missed:
+        alone = len(rows) > 1 and missed(rows[0]) > missed(rows[1])
+        if alone and rows[0].present >= FEWEST_RANKED:
             verdict += f" {rows[0].name} is missed most: at worst, on {table[1][4]} of its inputs."
         note += f"{at} label gets the change that is worst for it."
         if wrong + sum(row.proved for row in rows) == total:

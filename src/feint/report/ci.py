@@ -72,7 +72,9 @@ def junit(title: str, sections: Sequence[Section]) -> str:
     for section in sections:
         case = ElementTree.SubElement(suite, "testcase", classname=title, name=legal(section.title))
         if tag := {"fail": "failure", "inconclusive": "error"}.get(section.tone):
-            ElementTree.SubElement(case, tag, message=legal(section.verdict))
+            ElementTree.SubElement(
+                case, tag, message=legal(f"{section.verdict} {section.context}".strip())
+            )
         rows = (*section.figures, *section.lines, *section.table)
         ElementTree.SubElement(case, "system-out").text = legal("\n".join(map(": ".join, rows)))
     return ElementTree.tostring(root, "unicode", xml_declaration=False) + "\n"

@@ -9,6 +9,11 @@ from torch import Tensor
 from feint.models.model import Cost
 from feint.stats import interval, pooled_interval
 
+#: A class or a label with fewer inputs than this is never ranked.
+FEWEST_RANKED = 10
+#: The most classes that are named in a tie.
+_NAMED = 3
+
 
 def percent(count: int, total: int) -> str:
     """A share that is never rounded to all or to nothing."""
@@ -29,6 +34,15 @@ def share(counts: Tensor, totals: Tensor | None = None) -> tuple[str, str]:
 def class_name(names: Sequence[str] | None, label: int) -> str:
     """A class's name, or its number if it has none."""
     return names[label] if names and label < len(names) else str(label)
+
+
+def weakest(names: Sequence[str]) -> str:
+    """The start of a sentence on the one class, or the several, with the lowest figure."""
+    if len(names) == 1:
+        return f"The weakest class is {names[0]}"
+    return f"{len(names):,} classes tie as the weakest" + f" ({'; '.join(names)})" * (
+        len(names) <= _NAMED
+    )
 
 
 def cost_text(cost: Cost) -> str:

@@ -69,12 +69,15 @@ def scan_record(scan: Scan) -> ScanRecord:
     return copy_fields(ScanRecord, scan, alarms=alarms, differences=differences)
 
 
-def in_brief(tampering: Tampering) -> str:
-    """An audit's section on tampering, in one line."""
+def in_brief(tampering: Tampering) -> list[tuple[str, str]]:
+    """An audit's sections on tampering, in a line each."""
     scan, share = tampering.scan, tampering.exposure.share
     found = {"clean": "no alarm", "alarm": "ALARM"}.get(scan.verdict, f"inconclusive: {scan.doubt}")
-    exposed = "" if share is None else f"; one silent neuron could single out {share:.0%} of inputs"
-    return f"{found.rstrip('.')}{exposed} ({cost_text(tampering.cost)})"
+    lines = [("Tampering", f"{found.rstrip('.')} ({cost_text(tampering.cost)})")]
+    if share is None:
+        return lines
+    could = f"whoever can edit the weights could hide a backdoor for {share:.0%} of inputs"
+    return [*lines, ("Exposure", f"{could}, as in nearly all networks; no sign of tampering")]
 
 
 def _where(difference: Difference) -> str:
@@ -150,9 +153,12 @@ def exposure_section(exposure: Exposure) -> Section:
     section = Section(
         title,
         "measured",
-        f"One neuron at {worst.layer} could single out {worst.share:.1%} of inputs, unseen by "
-        f"{exposure.m:,} validation inputs.",
-        lines=[("Cost", cost_text(exposure.cost))],
+        "Whoever can edit the weights could add a neuron that changes the answer for one chosen "
+        f"input, and that {exposure.m:,} validation inputs do not show. That would work for "
+        f"{worst.share:.1%} of inputs.",
+        context="Being open to this is a property of nearly all networks, and no sign of "
+        "tampering. It is a reason to guard the model's file.",
+        lines=[("Most exposed", worst.layer), ("Cost", cost_text(exposure.cost))],
         table=[[*headings, "Dimension", "Theorem 2", "Effective", "Theorem 2", "Lipschitz"]],
         note=f"Counted by leaving one input out at a time, with γ = {exposure.gamma:g}. "
         "Theorem 2 is shown at the nominal and at the effective dimension.",

@@ -283,7 +283,8 @@ class Detection(StructuredTask):
     @classmethod
     def headline(cls, result: Result) -> str:
         counts = _objects(result)
-        return f"{counts.lost:,} of the {counts.found:,} objects that it found were lost."
+        lost = f"{counts.lost:,} of the {counts.found:,} objects"
+        return f"Under attack, the model lost {lost} that it had found."
 
     @classmethod
     def figures(cls, result: Result, robust: tuple[str, str]) -> list[Figure]:

@@ -69,6 +69,7 @@ class Embedding(Task):
     """Verification of pairs by cosine similarity. One input of each pair is changed."""
 
     name = pretrained_head = "embed"
+    counted = "pairs"
     takes = ("goal", "threshold", "fmr")
     goals = ("both", "dodge", "impersonate")
     model_specific = ("threshold",)  # each model has its own, at the same false-match rate

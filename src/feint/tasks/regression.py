@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -12,6 +12,9 @@ from feint.engine.runtime import Runtime
 from feint.goals import Moved
 from feint.models.refusals import no_tolerance
 from feint.tasks.task import Task
+
+if TYPE_CHECKING:
+    from feint.evaluation.result import Result
 
 
 class Regression(Task):
@@ -34,6 +37,10 @@ class Regression(Task):
 
     def describe(self) -> str:
         return f"an output moves by more than {self.goal.tolerance:g}"
+
+    @classmethod
+    def harm(cls, result: Result) -> str:
+        return f"moved an output by more than {result.goal['tolerance']:g}"
 
     def record(self) -> dict[str, Any]:
         return {"tolerance": self.goal.tolerance}

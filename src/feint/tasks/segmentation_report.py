@@ -11,7 +11,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from feint.report.section import Figure, Panel, Section, Verdict
-from feint.report.words import percent, share
+from feint.report.words import percent, share, weakest
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Exhibit, Result
@@ -94,7 +94,7 @@ def headline(result: Result) -> str:
     if not result.labelled:
         return f"{percent(robust, total)} of the pixels keep their class under attack."
     before, after = percent(clean, total), percent(robust, total)
-    return f"{before} of the pixels are right, and {after} under attack. No threshold was set."
+    return f"{before} of the pixels are right, and {after} under attack."
 
 
 def figures(result: Result, robust: tuple[str, str]) -> list[Figure]:
@@ -130,9 +130,10 @@ def by_class(result: Result) -> Section:
         right = (percent(count, row.pixels) for count in (row.clean, row.robust))
         ious = f"{row.clean_iou:.1%}", f"{row.robust_iou:.1%}"
         table.append([row.name, f"{row.pixels:,}", *right, *ious])
+    lowest = [row.name for row in rows if row.robust_iou == rows[0].robust_iou]
+    subject = "All classes fare alike" if len(lowest) == len(rows) else weakest(lowest)
     verdict = "".join(
-        f"The weakest is class {row.name}, with an IoU of {row.robust_iou:.1%} under attack."
-        for row in rows[:1]
+        f"{subject}, with an IoU of {row.robust_iou:.1%} under attack." for row in rows[:1]
     )
     cards = [("The colours of the masks; ignored pixels are white", key)] * bool(key)
     return Section("By class", "measured", verdict, table=table, note=_IOU_NOTE, cards=cards)

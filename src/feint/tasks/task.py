@@ -85,6 +85,8 @@ class Task(ABC):
     locates: ClassVar[bool] = False
     #: What its accuracies count, and `--fail-under` gates.
     unit: ClassVar[Literal["inputs", "pixels"]] = "inputs"
+    #: What the report's first sentence calls its inputs.
+    counted: ClassVar[str] = "inputs"
     #: What `score` counts, and what the share that is right is called if there are labels.
     scored: ClassVar[str] = "pictures"
     score_name: ClassVar[str] = "Accuracy"
@@ -270,8 +272,15 @@ class Task(ABC):
 
     @classmethod
     def headline(cls, result: Result) -> str | None:
-        """The result in a sentence, for an audit without a threshold."""
+        """What happened, in a sentence, if that is no count of the inputs that were fooled."""
         return None
+
+    @classmethod
+    def harm(cls, result: Result) -> str:
+        """What a successful change did, as in "Crafted changes ... on 12 of the 50 inputs"."""
+        if result.goal.get("target") is not None:
+            return "made the model give the attacker's answer"
+        return "fooled the model" if result.labelled else "flipped the model's answer"
 
     @classmethod
     def figures(cls, result: Result, robust: tuple[str, str]) -> list[Figure] | None:

@@ -1,4 +1,4 @@
-"""What an audit checked of itself, what it did not test, and what to do next."""
+"""What an audit checked of itself, and what it did not test."""
 
 from __future__ import annotations
 
@@ -48,6 +48,7 @@ def section(result: Result) -> Section:
         verdict,
         lines=lines,
         table=table,
+        fold="Each check",
     )
 
 
@@ -73,21 +74,3 @@ def untested(result: Result) -> list[str]:
         "Poison in the training data (feint poison screen).": True,
     }
     return [gap for gap, applies in gaps.items() if applies]
-
-
-def advice(result: Result) -> str:
-    """What to do next."""
-    if result.alarmed:
-        return "Do not deploy it. Compare it with a trusted copy, or run feint stealth repair."
-    if result.interrupted:
-        return "Run the same command again. With the same --out, it goes on where it stopped."
-    if result.verdict == "inconclusive":
-        return "Do not sign it off. Mend the cause and audit it again."
-    if result.one_method:
-        return "For a figure to rely on, run feint audit."
-    if result.verdict == "pass":
-        return "Keep this folder, and check the next model against it with feint compare."
-    mend = "train on such examples (for a PyTorch classifier, with feint harden)"
-    if result.verdict == "fail":
-        return f"Look at the examples, {mend}, and audit it again."
-    return f"To gate a release on this, add --fail-under. To raise it, {mend}."

@@ -7,12 +7,16 @@ from typing import TYPE_CHECKING
 
 from feint.evaluation.report.record_types import ClassCounts, Confusion
 from feint.report.section import Section
-from feint.report.words import percent
+from feint.report.words import FEWEST_RANKED, percent, weakest
 
 if TYPE_CHECKING:
     from feint.evaluation.result import Result
 
 _SHOWN, _CONFUSIONS = 30, 10
+#: A change of answer is listed from so many inputs, and a longer table than this is folded away.
+_COMMON, _IN_VIEW = 3, 10
+#: Classes whose robust shares all lie closer together than this are not ranked.
+_SPREAD = 0.05
 
 
 def per_class(result: Result) -> list[ClassCounts]:
@@ -37,11 +41,17 @@ def confusions(result: Result, most: int) -> list[Confusion]:
 
 
 def sections(result: Result) -> list[Section]:
-    """The weakest classes first. None for one class, a run cut short or one without a radius."""
-    rows = sorted(per_class(result), key=lambda row: row.robust / row.inputs)
-    if len(rows) < 2 or result.cut_short or not result.radii_given:
+    """The weakest classes first. None unless some have enough inputs to rank, and most differ."""
+    every = per_class(result)
+    rows = [row for row in every if row.inputs >= FEWEST_RANKED]
+    rows.sort(key=lambda row: row.robust / row.inputs)
+    shares = [row.robust / row.inputs for row in rows]
+    if not rows or shares[-1] - shares[0] < _SPREAD or result.cut_short or not result.radii_given:
         return []
-    name, clean = result.class_name, {row.label: row.clean for row in rows}
+    lowest = [row.name for row, share in zip(rows, shares, strict=True) if share == shares[0]]
+    if len(lowest) > len(rows) / 2:
+        return []
+    name, clean = result.class_name, {row.label: row.clean for row in every}
     lines = [
         (
             f"{name(pair.label)} → {name(pair.into)}",
@@ -49,14 +59,17 @@ def sections(result: Result) -> list[Section]:
             f"({percent(pair.inputs, clean[pair.label])})",
         )
         for pair in confusions(result, _CONFUSIONS)
+        if pair.inputs >= _COMMON
     ]
     table = [["Class", "Inputs", "Clean", "Robust"]] + [
         [row.name, f"{row.inputs:,}", *(percent(n, row.inputs) for n in (row.clean, row.robust))]
         for row in rows[:_SHOWN]
     ]
     note = "The commonest changes of answer come first." * bool(lines)
-    if len(rows) > _SHOWN:
-        shown = f"the {_SHOWN} weakest of {len(rows):,} classes"
-        note += f" The table has {shown}; report.json has all."
-    verdict = f"The weakest class is {table[1][0]}, at {table[1][3]} robust."
-    return [Section("By class", "measured", verdict, lines=lines, table=table, note=note.strip())]
+    if len(table) - 1 < len(every):
+        shown = f"the {len(table) - 1} weakest of those with {FEWEST_RANKED} inputs or more"
+        note += f" Of {len(every):,} classes, the table has {shown}; report.json has all."
+    verdict = f"{weakest(lowest)}, at {table[1][3]} robust."
+    section = Section("By class", "measured", verdict, lines=lines, table=table, note=note.strip())
+    section.fold = "Each class" * (len(rows) > _IN_VIEW)
+    return [section]

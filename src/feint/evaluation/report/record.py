@@ -63,7 +63,8 @@ def record(result: Result) -> dict[str, Any]:
         labels=UNSET,
         gallery=UNSET,
     )
-    return stamped(result.settings["command"], result.task.totals(result) | as_data(content))
+    when = {"date": result.date} if result.date else {}
+    return stamped(result.settings["command"], when | result.task.totals(result) | as_data(content))
 
 
 def captions(cards: Iterable[Card]) -> list[dict[str, Any]]:

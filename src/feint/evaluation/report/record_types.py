@@ -39,7 +39,10 @@ class GoalRecord(TypedDict):
 
 
 class Settings(TypedDict):
-    """The options of the audit. `model`, `weights` and `data` are names to show, never to open."""
+    """The options of the audit. `model`, `weights` and `data` are names to show, never to open.
+
+    `shape` is that of the first input, and `trainable` whether `feint harden` takes such a model.
+    """
 
     model: str
     weights: str | None
@@ -55,6 +58,8 @@ class Settings(TypedDict):
     fast: Flag
     noise: bool
     prove: NotRequired[bool]
+    shape: NotRequired[list[int]]
+    trainable: NotRequired[bool]
 
 
 class SearchRecord(TypedDict):
@@ -183,6 +188,7 @@ class AuditRecord(AuditRecordFormat1, kw_only=True):
     """An audit or an attack. `proved`, `withstood` and `unsettled` add up to `robust.correct`.
 
     With everyday changes, `change` has their limits, and `threat` is the noise on top of them.
+    If nearly every input fell, half of a sample of `half_sample` fell to a change of `half_size`.
     """
 
     proved: Count
@@ -190,6 +196,8 @@ class AuditRecord(AuditRecordFormat1, kw_only=True):
     unsettled: Count
     interrupted: bool
     constant: bool
+    half_size: Annotated[float, Meta(gt=0)] | None = None
+    half_sample: Count = 0
     change: dict[str, Any] | UnsetType = UNSET
     labels: list[LabelCounts] | UnsetType = UNSET
     pixels: PixelTotals | UnsetType = UNSET

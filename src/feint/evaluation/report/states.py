@@ -84,8 +84,14 @@ def _pixel_note(result: Result) -> str:
     )
 
 
+def any_survive(result: Result) -> bool:
+    """Whether anything counts as robust at any radius, so that a better search could matter."""
+    at_smallest = result.counts_at(result.radii[0])[0] if result.radii else result.counts.robust
+    return bool(at_smallest[~result.exempt].any()) or not result.radii_given
+
+
 def note(result: Result) -> str:
-    """What kind of figure the robust share is."""
+    """What kind of figure the robust share is. A share of zero needs no caveat."""
     kind = "an upper bound: finding no attack on an input does not prove that none exists"
     if result.task.unit == "pixels":
         kind = _pixel_note(result)
@@ -99,12 +105,13 @@ def note(result: Result) -> str:
             "at least the proved share, where no allowed change fools the model, and at most the "
             "share on which no attack was found"
         )
+    survive = any_survive(result)
     if result.labelled:
-        return f"Robust accuracy is {kind}."
+        return f"Robust accuracy is {kind}." * survive
     return (
         "There are no labels, so this is stability, which says nothing of being right: the share "
-        f"of {result.task.unit} on which the model keeps its own answer. It is {kind}."
-    )
+        f"of {result.task.unit} on which the model keeps its own answer."
+    ) + f" It is {kind}." * survive
 
 
 def random_model(result: Result) -> list[tuple[str, str]]:

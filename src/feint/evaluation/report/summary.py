@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from feint.data.several_inputs import separate
-from feint.evaluation.report import changes, checks, classes, curve, states, transforms
+from feint.evaluation.report import (
+    advice,
+    changes,
+    checks,
+    classes,
+    curve,
+    headline,
+    states,
+    transforms,
+)
+from feint.report import dates
 from feint.report.section import Card, Figure, Panel, Section
 from feint.report.words import percent, share
 from feint.stealth import report as tampering
@@ -38,39 +48,6 @@ def _robust_share(result: Result) -> tuple[str, str]:
         return figure, detail
     counts = (int(flags.sum()) for flags in (result.robust, result.fooled, result.unfinished))
     return "not settled", "{:,} survived, {:,} fooled, {:,} unfinished".format(*counts)
-
-
-def _verdict(result: Result, cards: list[Card]) -> str:
-    """The verdict with its reason."""
-    counts, among = result.counts, f"of {result.total:,} {result.task.unit}"
-    robust = f"{int(counts.robust.sum()):,} {among} are robust"
-    if result.verdict == "inconclusive":
-        return " ".join(["Inconclusive.", *states.why_inconclusive(result)])
-    if result.verdict == "fail":
-        reasons = [f"{robust}, under the {result.fail_under:g}% required"] if result.missed else []
-        reasons += ["the scan for tampering raised an alarm"] * result.alarmed
-        return f"Fail: {'; '.join(reasons)}."
-    if result.verdict == "pass":
-        undecided = result.tampering is not None and result.tampering.scan.doubt is not None
-        scan = " The scan for tampering could not decide." * undecided
-        if result.proving:
-            robust = f"{int(counts.proved.sum()):,} {among} are proved robust"
-        elif result.unsettled.any():
-            robust = f"{int(counts.settled.sum()):,} {among} are settled as robust"
-        return f"Pass: {robust}, which meets the {result.fail_under:g}% required.{scan}"
-    if headline := result.task.headline(result):
-        return headline
-    if len(result) == 1 and result.changes and result.fooled.all():
-        return f"Fooled: {changes.sentence(result, 0, changes.NAMED)}."
-    if len(result) == 1 and cards:
-        before, _, after = (panel.label for panel in cards[0][1])
-        return f"Fooled: {before} became {after}."
-    if result.one_method and (method := result.settings["method"]):
-        tried, name = int((result.clean & ~result.exempt).sum()), method["name"]
-        return f"{name} fooled {int(result.fooled.sum()):,} of the {tried:,} inputs that it tried."
-    if result.proving and result.radii_given and result.proved.any():
-        return f"Measured: the true figure is {states.bracket(result)}. No threshold was set."
-    return "Measured; no threshold was set."
 
 
 def panels(
@@ -173,7 +150,7 @@ def _figures(result: Result) -> list[Figure]:
     if result.proving and not result.cut_short:
         figures.append(("Proved", *share(result.proved)))
     if result.goal.get("target") is not None and not result.cut_short:
-        figures.append(("Target reached", *share(result.fooled[result.clean & ~result.exempt])))
+        figures.append(("Target reached", *share(result.fooled[result.tried])))
     return figures
 
 
@@ -188,76 +165,109 @@ def cards_of(result: Result) -> list[Card]:
     return [] if result.changes else [_card(result, exhibit) for exhibit in result.gallery]
 
 
-def sections(result: Result, brief: bool = False, cards: list[Card] | None = None) -> list[Section]:
-    """The result's sections. If `brief`, those for the terminal.
+def _note(result: Result) -> str:
+    """What kind of figure it is. Only survivors can make it too high."""
+    note, settings = states.note(result), result.settings
+    if states.any_survive(result) and result.one_method:
+        note = _ONE_METHOD
+    elif states.any_survive(result) and settings["knowledge"] != "white":
+        note += _OUTSIDE
+    rooms = " Rooms are simulated; nothing was played or recorded."
+    return (note + rooms * bool(result.goal.get("rooms"))).strip()
 
-    A result that was read from a folder has no gallery, so its `cards` can be given.
-    """
-    cards = cards_of(result) if cards is None else cards
-    settings, shown, found = result.settings, len(cards), len(result.examples)
+
+def _lines(result: Result) -> list[tuple[str, str]]:
+    settings, search = result.settings, result.search
     effort = "" if settings["method"] else f" at {settings['effort']} effort"
     passes, each = result.cost.passes, result.cost.passes / max(len(result), 1)
     cost = f"{result.cost.seconds:.1f} s on {settings['device']}, {passes:,} passes "
     cost += f"({each:,.0f} for each input),"
-    main = Section(
-        settings["model"],
+    lines = [
+        *changes.lines(result),
+        *states.lines(result),
+        *_threat(result),
+        *_inputs(result),
+        ("Goal", _goal(result)),
+        ("Attacker", _attacker(result)),
+        ("Data", settings["data"]),
+        ("Cost", f"{cost}{effort} with seed {settings['seed']}"),
+        *[("Saved", _saved(result))] * bool(result.saved),
+        *states.random_model(result),
+    ]
+    if search["gradients"] != "the model's own" and not transforms.alone(result):
+        lines.append(("Gradients", search["gradients"]))
+    if obstacle := search.get("no_gradients_because"):
+        lines.append(("Not rebuilt", obstacle))
+    return lines
+
+
+def _first_screen(result: Result, cards: list[Card]) -> Section:
+    """What happened, whether that is usual, and what to do next."""
+    figures = [*_figures(result), *headline.half_figure(result)]
+    sentence, commands = advice.advice(result)
+    return Section(
+        result.settings["model"],
         result.verdict,
-        _verdict(result, cards),
-        figures=_figures(result) if len(result) > 1 or not result.one_method else [],
-        lines=[
-            *states.lines(result),
-            *changes.lines(result),
-            *_threat(result),
-            *_inputs(result),
-            ("Goal", _goal(result)),
-            ("Attacker", _attacker(result)),
-            ("Data", settings["data"]),
-            ("Cost", f"{cost}{effort} with seed {settings['seed']}"),
-        ],
-        note=states.note(result),
+        headline.verdict(result, cards),
+        figures=figures if len(result) > 1 or not result.one_method else [],
+        lines=_lines(result),
+        note=_note(result),
         summary=states.summary(result),
-        advice=checks.advice(result),
+        context=headline.context(result),
+        advice=sentence,
+        commands=commands,
         untested=checks.untested(result),
+        date=dates.shown(result.date),
     )
-    gallery = Section(
-        "Examples",
-        "measured",
-        f"{shown} of the {found:,} inputs that were fooled, with each change at full contrast.",
-        cards=cards,
-    )
-    if result.one_method:
-        main.note = _ONE_METHOD
-    elif settings["knowledge"] != "white":
-        main.note += _OUTSIDE
-    if result.goal.get("rooms"):
-        main.note += " Rooms are simulated; nothing was played or recorded."
-    if result.saved:
-        main.lines.append(("Saved", _saved(result)))
-    parts = [main]
-    has_curve = len(result.radii) > 1 or not result.radii_given
-    if has_curve and len(result) > 1 and not result.cut_short:
-        parts.append(curve.section(result))
-    if result.task.has_classes and (not brief or len(result.labels.unique()) == 2):
-        parts += classes.sections(result)
-    parts += result.task.sections(result)
-    if brief:
-        main.cards = gallery.cards
-    else:
-        parts += [*changes.sections(result), *[gallery] * bool(shown)]
-        parts += [checks.section(result)] * (settings["method"] is None)
-    main.lines += states.random_model(result)
-    if result.search["gradients"] != "the model's own" and not transforms.alone(result):
-        main.lines.append(("Gradients", result.search["gradients"]))
-    if obstacle := result.search.get("no_gradients_because"):
-        main.lines.append(("Not rebuilt", obstacle))
+
+
+def _gallery(result: Result, cards: list[Card]) -> list[Section]:
+    verdict = f"{len(cards)} of the {len(result.examples):,} inputs that were fooled"
+    verdict += ", with each change at full contrast."
+    return [Section("Examples", "measured", verdict, cards=cards)] * bool(cards)
+
+
+def _tampering(result: Result) -> list[Section]:
+    """The scan, then the exposure if it was measured. Only an alarm has its details in view."""
     if result.tampering is None:
-        return parts
+        return []
     scan = tampering.scan_section(result.tampering.scan, result.class_name, result.threat.bounds)
-    if brief:
-        main.lines.append(("Tampering", tampering.in_brief(result.tampering)))
-        return [*parts, scan] if result.alarmed else parts
+    scan.fold = "" if result.alarmed else "What was read"
+    if result.tampering.exposure.share is None:
+        return [scan]
     exposure = tampering.exposure_section(result.tampering.exposure)
+    exposure.fold = "Each layer, and the theory"
     if not result.cut_short:
         fooled = percent(int(result.fooled.sum()), int(result.clean.sum()))
         exposure.lines.append(("Measured", f"the search fooled {fooled} of the correct inputs"))
-    return [*parts, scan, exposure]
+    return [scan, exposure]
+
+
+def sections(result: Result, brief: bool = False, cards: list[Card] | None = None) -> list[Section]:
+    """The result's sections, each only if it has something to say. If `brief`, the terminal's.
+
+    A result that was read from a folder has no gallery, so its `cards` can be given.
+    """
+    cards = cards_of(result) if cards is None else cards
+    main, scanned = _first_screen(result, cards), _tampering(result)
+    alarm = [scanned.pop(0)] if result.alarmed else []
+    parts = [main, *alarm]
+    has_curve = len(result.radii) > 1 or not result.radii_given
+    if has_curve and len(result) > 1 and not result.cut_short:
+        parts.append(curve.section(result))
+    by_class = classes.sections(result) if result.task.has_classes else []
+    if brief:
+        main.cards = cards
+        main.lines += tampering.in_brief(result.tampering) if result.tampering else []
+        two_classes = bool(by_class) and len(result.labels.unique()) == 2
+        return [*parts, *by_class * two_classes, *result.task.sections(result)]
+    if alarm and alarm[0].cards:
+        title, trigger = alarm[0].cards[0]
+        main.example = f"An input that fires {title}", trigger
+    elif cards:
+        (title, (before, change, *after)), *cards = cards
+        main.example = title, [before, change._replace(caption="Change, magnified"), *after]
+    parts += [*changes.sections(result), *_gallery(result, cards), *by_class]
+    doubted = states.any_survive(result) and not (result.cut_short or result.constant)
+    self_checks = [checks.section(result)] * (doubted and result.settings["method"] is None)
+    return [*parts, *result.task.sections(result), *scanned, *self_checks]

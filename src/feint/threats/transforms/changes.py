@@ -31,6 +31,11 @@ _MOST_CHANNELS = 4
 _LEAST_SIDE = 5
 
 
+def takes_changes(shape: Sequence[int]) -> bool:
+    """Whether inputs of this shape are pictures (C × H × W) that everyday changes apply to."""
+    return len(shape) == 3 and shape[0] <= _MOST_CHANNELS and min(shape[1:]) >= _LEAST_SIDE
+
+
 class _Part(NamedTuple):
     """One change of several, with its limit and its columns among the parameters."""
 
@@ -81,7 +86,7 @@ class Changes(ThreatModel):
 
     def check(self, shape: Sequence[int]) -> None:
         """Refuse inputs of this shape (C × H × W) if they are no pictures, or too small."""
-        if len(shape) != 3 or shape[0] > _MOST_CHANNELS or min(shape[1:]) < _LEAST_SIDE:
+        if not takes_changes(shape):
             raise FeintError(
                 f"Everyday changes are for pictures, but each input is {shape_text(shape)}; give "
                 f"channels × height × width, with up to {_MOST_CHANNELS} channels and at least "
