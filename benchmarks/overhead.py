@@ -162,6 +162,7 @@ class Bench:
         (x, y), given, steps = self.data, "net.py:build data.npz", self.size.inputs // 10
         audit = partial(feint.audit, model, file, skip=["tampering"])
         alone, change = f"audit {given} --skip tampering", {"rotate": 10, "shift": 1}
+        stressed = self.home / "stressed"
         turned, few = "--change rotate=10 --change shift=1", len(x) // 4
         return {
             "audit": Job(
@@ -182,7 +183,14 @@ class Bench:
             "compare": Job(partial(feint.compare, run, run), "compare run run", None, ("audit",)),
             "load_run": Job(partial(feint.load_run, run), None, None, ("audit",)),
             "stress": Job(
-                partial(feint.stress, model, file, limit=few), f"stress {given} --limit {few}"
+                partial(feint.stress, model, file, limit=few, out=stressed, overwrite=True),
+                f"stress {given} --limit {few} --out stressed --overwrite",
+            ),
+            "report": Job(
+                partial(feint.review, [run, stressed], out=self.home / "page", overwrite=True),
+                "report run stressed --out page --overwrite",
+                None,
+                ("audit", "stress"),
             ),
             "patch": Job(
                 partial(feint.patch, model, file, target=0, area=0.1, steps=steps),
