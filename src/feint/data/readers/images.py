@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ _IMAGES_AT_ONCE = 32
 PREPARED = ("Software", "Feint")
 
 Resize = Callable[[Image.Image], Image.Image]
+#: The memory for pictures that are kept once decoded, and what each takes besides its pixels.
+_KEPT_BYTES, _ENTRY_BYTES = 2**26, 2**10
 
 
 @dataclass(frozen=True)
@@ -178,8 +180,28 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
     return (ImageOps.exif_transpose(image) if turned else image).size
 
 
+class Kept:
+    """The first pictures that a source decodes, so that a small folder is decoded only once."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[tuple[Page, bool], Any] = {}
+        self._room = _KEPT_BYTES
+
+    def get(self, page: Page, grey: bool) -> Any:
+        return self._arrays.get((page, grey))
+
+    def add(self, page: Page, grey: bool, array: Any) -> Any:
+        """Keep the picture if there is room, and return it."""
+        if (size := array.nbytes + _ENTRY_BYTES) <= self._room:
+            self._arrays[page, grey], self._room = array, self._room - size
+        return array
+
+
 def decoded(
-    pages: Callable[[], Iterator[Page]], labels: Any, input_spec: InputSpec
+    pages: Callable[[], Iterator[Page]],
+    labels: Any,
+    input_spec: InputSpec,
+    kept: Kept | None = None,
 ) -> Iterator[Chunk]:
     """Chunks of pictures (batch × channels × height × width, uint8) with their labels."""
     # Headers are cheap, and a file that is no image is better found now than in an hour.
@@ -193,8 +215,12 @@ def decoded(
     stream, first, done = pages(), None, 0
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         while part := list(islice(stream, _IMAGES_AT_ONCE)):
-            files = pool.map(partial(_map_pages, use=convert), _by_file(part))
-            arrays = [array for file in files for array in file]
+            held = {page: kept.get(page, grey) if kept else None for page in part}
+            new = [page for page, array in held.items() if array is None]
+            files = pool.map(partial(_map_pages, use=convert), _by_file(new))
+            for page, array in zip(new, chain.from_iterable(files), strict=True):
+                held[page] = kept.add(page, grey, array) if kept else array
+            arrays: list[Any] = [held[page] for page in part]
             y, done = labels[done : done + len(part)], done + len(part)
             if input_spec.ragged:
                 yield from ((one[None], y[at : at + 1]) for at, one in enumerate(arrays))
@@ -232,13 +258,13 @@ def from_files(
         for at, file in enumerate(files)
         for title, number in (_pages(root, file) if paged else [(file, None)])
     ]
-    labels = labels[[at for at, _, _ in inputs]]
+    labels, kept = labels[[at for at, _, _ in inputs]], Kept()
 
     def read(rows: Indices | None) -> Iterator[Chunk]:
         rows = np.arange(len(inputs)) if rows is None else rows
         wanted = (inputs[row] for row in rows)
         pages = [Page(root / title, root / files[at], number) for at, title, number in wanted]
-        return decoded(lambda: iter(pages), labels[rows], input_spec)
+        return decoded(lambda: iter(pages), labels[rows], input_spec, kept)
 
     source = Source(name, len(inputs), read, labelled=y is not None, folders=names)
     return replace(source, files=[title for _, title, _ in inputs], ragged=input_spec.ragged)
