@@ -30,6 +30,8 @@ from feint.threats.threat import Threat
 
 #: Inputs on which the smoothing is measured and a copy is compared with the model.
 _SAMPLE = 16
+#: On a CPU, this many do if each has more activations than a batch should: each is a large sample.
+_LARGE_SAMPLE = 4
 #: Bytes of activations in a batch: a CPU is quickest within its cache, a GPU when it is full.
 _CPU_BYTES, _GPU_BYTES = 2**23, 2**31
 _CPU_ROWS, _GPU_ROWS = 256, 512
@@ -275,7 +277,9 @@ def tune(
     For a search at `any_radius`, the smoothing is scaled from this threat's radius to each row's.
     """
     exact, searched = runtime.exact, runtime.twin or runtime
-    sample = runtime.on_sample(x, y, partial(_attack, searched.exact, threat))
+    large = exact.model.device.type == "cpu" and runtime.footprint > _CPU_BYTES
+    count = _LARGE_SAMPLE if large and runtime.twin is None and not runtime.random else _SAMPLE
+    sample = runtime.on_sample(x, y, partial(_attack, searched.exact, threat), count)
     if runtime.twin is not None:
         _measure_rounding(runtime, runtime.twin, sample)
     exact.noise = 4 * torch.finfo(exact.model.dtype).eps * sample.size

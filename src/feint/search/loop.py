@@ -34,6 +34,8 @@ def descend(
         if tracker is not None and not tracker.update(batch):
             return tracker.points
         batch.points = move(step)
+        if tracker is not None and not len(batch):  # the move itself found every row done
+            return tracker.points
     if tracker is None:
         return batch.points
     batch.margins = engine.margins(batch.points, batch.y)

@@ -10,7 +10,7 @@ from feint.errors import FeintError
 from feint.search.batch import Method, Start
 from feint.search.steps.evolution import Evolution
 from feint.search.steps.min_norm import MinNorm
-from feint.search.steps.pgd import Descent, FirstStep, StepPlan
+from feint.search.steps.pgd import Descent, FirstStep, Opening, StepPlan
 from feint.search.steps.random_search import RandomSearch
 
 
@@ -119,7 +119,7 @@ def _adaptive(width: float, start: Start, stride: float = 1.0) -> StepPlan:
     return StepPlan((width, 0.003), stride, start=start, adaptive=True)
 
 
-OPENING = _descent("first descent", 2, StepPlan((0.3, 0.05)))
+OPENING = Opening("first descent", 2, (StepPlan((0.3, 0.05)),))
 ONE_STEP = FirstStep("one step", 1, (StepPlan((0.5, 0.5)),))
 #: Every restart has a run on the true gradient, in case smoothing misleads.
 _TRUE = StepPlan(start="patchy")

@@ -19,6 +19,8 @@ from feint.errors import FeintError
 Projection = Callable[[Tensor], Tensor]
 #: Every `Threat` by its `kind`. Defining a subclass with a `name` or a `kind` adds it.
 THREATS: dict[str, type[Threat]] = {}
+#: A CPU measures changes of this many values at a time, which stay in its cache in float64.
+_IN_CACHE = 2**18
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -191,6 +193,10 @@ class Threat(ThreatModel):
 
     def size(self, x: Tensor, points: Tensor) -> Tensor:
         """The norm of each change (batch), in float64."""
+        if x.is_cpu and x.shape == points.shape and len(x) > 1 and x.numel() > _IN_CACHE:
+            rows = max(1, _IN_CACHE // x[0].numel())
+            parts = zip(x.split(rows), points.split(rows), strict=True)
+            return torch.cat([Threat.size(self, *part) for part in parts])
         return self.norm(difference(x.double(), points.double()))
 
     def measured(self, x: Tensor, points: Tensor) -> Tensor:

@@ -111,6 +111,34 @@ class Descent:
         return tracker
 
 
+def _predicted(engine: Engine, batch: Batch, move: Rule, step: int) -> tuple[Tensor, Tensor]:
+    """The points after a move, and each row's own margin there by the gradient's prediction."""
+    slope, own = batch.gradient.clone(), batch.margins.gather(1, batch.targets[:, None])[:, 0]
+    points = move(step)
+    rise = (points - batch.points).mul_(slope).flatten(1).nansum(1) / engine.gain
+    return points, (own + rise).nan_to_num(torch.inf)
+
+
+class Opening(Descent):
+    """A descent that looks before it takes another gradient, if a step should fool every row."""
+
+    def __call__(
+        self, engine: Engine, batch: Batch, generator: torch.Generator | None = None
+    ) -> MarginTracker:
+        tracker, (move, widths) = MarginTracker(batch, engine.noise), self.rules(batch)
+
+        def hopeful(step: int) -> Tensor:
+            if step == self.steps - 1:
+                return move(step)
+            batch.points, margins = _predicted(engine, batch, move, step)
+            if (margins < 0).all():
+                tracker.evaluate(engine, batch)
+            return batch.points
+
+        descend(engine, batch, self.steps, hopeful, tracker, widths)
+        return tracker
+
+
 class FirstStep(Descent):
     """One step, which also notes the margin that its gradient predicted.
 
@@ -123,15 +151,8 @@ class FirstStep(Descent):
         tracker, (move, widths) = MarginTracker(batch, engine.noise), self.rules(batch)
 
         def noted(step: int) -> Tensor:
-            slope, own = (
-                batch.gradient.clone(),
-                batch.margins.gather(1, batch.targets[:, None])[:, 0],
-            )
-            points = move(step)
-            rise = (points - batch.points).mul_(slope).flatten(1).nansum(1) / engine.gain
-            tracker.predicted[batch.indices] = (
-                (own + rise).nan_to_num(torch.inf).to(tracker.predicted)
-            )
+            points, margins = _predicted(engine, batch, move, step)
+            tracker.predicted[batch.indices] = margins.to(tracker.predicted)
             return points
 
         descend(engine, batch, self.steps, noted, tracker, widths)
