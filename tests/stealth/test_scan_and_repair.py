@@ -257,7 +257,7 @@ def test_an_alarm_fails_the_audit_unless_skipped():
     skipped = feint.audit(planted, data, **options, skip=["tampering"])
     assert [r.verdict for r in (clean, failed, skipped)] == ["pass", "fail", "pass"]
     assert skipped.tampering is None and failed.cost.passes == skipped.cost.passes
-    assert clean.tampering.exposure.share > 0.9 and clean.tampering.cost.passes > 300
+    assert clean.tampering.exposure.share > 0.9 and 150 < clean.tampering.cost.passes < 300
     assert feint.audit(planted, data, **options, limit=40).verdict == "fail"
     few = feint.audit(planted, (data[0][:40], data[1][:40]), **options)
     assert (few.verdict, few.tampering.scan.verdict) == ("pass", "inconclusive")

@@ -99,10 +99,13 @@ def _run(model: Any, data: Any, request: Request, repeat: str) -> Result:
 
 def _search(loop: ShardLoop, stream: Iterator[Shard], scans: bool) -> Tampering | None:
     """Search every shard, then scan for tampering. Ctrl-C keeps whatever was reached."""
+    evaluator, scans = loop.evaluator, scans and can_scan(loop.evaluator)
     try:
+        if scans and evaluator.total is not None and evaluator.tune() is None:
+            loop.check = evaluator.check(evaluator.total)
         loop.search(stream)
-        if scans and can_scan(loop.evaluator) and not (loop.interrupted or loop.setup_fault):
-            return loop.evaluator.tampering(loop.accumulator.inputs)
+        if scans and not (loop.interrupted or loop.setup_fault):
+            return evaluator.tampering(loop.check or evaluator.check(loop.accumulator.inputs))
     except KeyboardInterrupt:
         if not loop.accumulator.inputs:
             raise

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,14 +44,13 @@ from feint.search.schedule import EFFORTS
 from feint.search.scheduler import SearchStats
 from feint.search.simplify import simplify
 from feint.search.state import AttackState
-from feint.stealth.audit_check import check, scanned
+from feint.stealth.audit_check import Check, scanned
 from feint.stealth.result import Scan, Tampering
 from feint.stealth.subject import FEWEST_INPUTS, Subject
 from feint.tasks import Task
 from feint.tasks.multilabel import WrongLabel
 from feint.threats.threat import Threat
 
-T = TypeVar("T")
 _TAMPERING_INPUTS = 2000
 #: Another machine may round its way into a larger tree, so a proof is checked with more work.
 _CHECKING = 4
@@ -216,6 +215,7 @@ class ShardEvaluator:
         warm: WarmPoints | None = None,
         journal: Journal | None = None,
         on_batch: Callable[[AttackState], None] = lambda _: None,
+        check: Check | None = None,
     ) -> ShardResult:
         """Search a shard. It stays unfinished after Ctrl-C, or if the model's set-up is faulty."""
         unstable = self.tune()
@@ -225,8 +225,11 @@ class ShardEvaluator:
             require_taken(self.runtime, self.source, shard)
             shard, truth = self.task.ground_truth(self.runtime, shard)
             given = shard.x.to(device), truth.to(device), derive(self.seed, 2, number), on_batch
-            begin = self.change_search.state if self.change_search else AttackState
-            state = begin(self.runtime, self.threat, *given)
+            if self.change_search:
+                state: AttackState = self.change_search.state(self.runtime, self.threat, *given)
+            else:
+                judged = check.clean_pass(self.runtime.model, shard) if check else None
+                state = AttackState(self.runtime, self.threat, *given, judged=judged)
             if state.undefined.any():
                 at = int(shard.indices[state.undefined.cpu()][0])
                 raise BadDataError(
@@ -299,23 +302,29 @@ class ShardEvaluator:
         (labels := LabelSearch(state, goal)).run(self.search, calibration, prove)
         return labels
 
-    def _on_sample(self, count: int, work: Callable[[Model, Callable[[], Subject]], T]) -> T:
-        """Do `work` on a sample of the `count` audited inputs, at a cost of its own."""
+    def _sampled(self, count: int) -> tuple[Model, Callable[[], Subject]]:
+        """The model with a cost of its own, and with a sample of the `count` audited inputs."""
         rows = np.arange(count) if self.rows is None else self.rows
         order = np.random.default_rng(self.seed).permutation(rows)[:_TAMPERING_INPUTS]
         if self.rows is not None and len(order) < FEWEST_INPUTS:  # too few would blind the scan
             order = shuffled(self.source, FEWEST_INPUTS, self.seed)
-        with seeded(derive(self.seed, 3), self.model.device):
-            given = self.source, order, self.threat.bounds, self.runtime.batches.size
-            model = replace(self.runtime.exact.model, cost=Cost(), medium=None)
-            return work(model, cache(lambda: Subject(model, *given)))
+        given = self.source, order, self.threat.bounds, self.runtime.batches.size
+        model = replace(self.runtime.exact.model, cost=Cost(), medium=None)
+        return model, cache(lambda: Subject(model, *given))
+
+    def _scanning(self) -> AbstractContextManager[None]:
+        return seeded(derive(self.seed, 3), self.model.device)
 
     def scan(self, count: int) -> Scan:
-        return self._on_sample(count, scanned)
+        with self._scanning():
+            return scanned(*self._sampled(count))
 
-    def tampering(self, count: int) -> Tampering:
+    def check(self, count: int) -> Check:
+        """The section on tampering for `count` audited inputs, ready to watch their clean pass."""
+        with self._scanning():
+            return Check(*self._sampled(count), replace(self.runtime.batches))
+
+    def tampering(self, check: Check) -> Tampering:
         """The scan, and the exposure."""
-        started = time.perf_counter()
-        found = self._on_sample(count, partial(check, threat=self.threat))
-        found.cost.seconds = time.perf_counter() - started
-        return found
+        with self._scanning():
+            return check.finish(self.threat)

@@ -28,6 +28,7 @@ from feint.search.curve import round_radii
 from feint.search.scheduler import SearchStats
 from feint.search.state import AttackState
 from feint.stats import at_most
+from feint.stealth.audit_check import Check
 
 if TYPE_CHECKING:
     from feint.evaluation.workers import Workers
@@ -50,6 +51,8 @@ class ShardLoop:
     #: An earlier run, whose examples are tried first.
     warm: Result | None = None
     progress: Callable[[Progress], None] | None = None
+    #: The section on tampering, which watches the clean passes that are made here.
+    check: Check | None = None
     accumulator: Accumulator = field(default_factory=Accumulator)
     #: One for each finished shard. The first is the calibration shard's.
     findings: list[SearchStats] = field(default_factory=list)
@@ -97,7 +100,8 @@ class ShardLoop:
             return self.findings[0] if number else SearchStats(), self._warm_points(shard)
 
         def evaluate(*given: Any) -> ShardResult:
-            return self.evaluator(*given, on_batch=self._progress_callback(given[1]))  # type: ignore[misc]
+            watch = self._progress_callback(given[1])
+            return self.evaluator(*given, on_batch=watch, check=self.check)  # type: ignore[misc]
 
         given = self.checkpoint, self.workers, more, self.accumulator.trim
         for digest, found, resumed in shard_results(stream, evaluate, *given):

@@ -15,6 +15,9 @@ from feint.search.causes import Cause
 from feint.search.windows import starting_points
 from feint.threats.threat import Threat
 
+#: A point is right if a copy of the model gives it a margin of this many times the copy's noise.
+_SURELY_RIGHT = 4
+
 
 class AttackState:
     """Runs methods on chosen candidates, and lets only the user's own model confirm examples.
@@ -33,7 +36,9 @@ class AttackState:
         on_batch: Callable[[AttackState], None] = lambda _: None,
         radii: Tensor | None = None,
         outcomes: int | None = None,
+        judged: tuple[Tensor, Tensor] | None = None,
     ) -> None:
+        """`judged` is what `runtime.judge(x)` gives, if that is known already."""
         #: How many outcomes the figures count: on a curve, each of a shard's inputs at each radius.
         self.outcomes = outcomes or len(x)
         self.radii = threat.radii(x) if radii is None else radii
@@ -43,7 +48,7 @@ class AttackState:
         self.engine = runtime.fast
         self.on_batch = on_batch
         goal = runtime.goal
-        outputs, scores = runtime.judge(x)
+        outputs, scores = judged or runtime.judge(x)
         #: Inputs for which the model has no answer even as they are.
         self.undefined = outputs.isnan().any(1)
         self.outputs, self.scores, self.correct = outputs, scores, goal.right(outputs, y)
@@ -171,6 +176,12 @@ class AttackState:
             x = self.x[inputs]
             noise = torch.empty_like(x).normal_(generator=self.generator)
             points = threat.step(x, x, noise, radii=self.radii[inputs])
+            if self.engine is not exact and exact.goal.votes:  # the copy picks what to confirm
+                margins = self.engine.margins(points, self.y[inputs]).amin(1)
+                near = ~(margins > _SURELY_RIGHT * self.engine.noise)
+                inputs, points = inputs[near], points[near]
+                if not len(inputs):
+                    return inputs
             fooled = exact.goal.fooled(self.runtime.judge(points)[0], self.y[inputs])
             self.points[inputs[fooled]] = points[fooled]
             return inputs[fooled]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +25,7 @@ from feint.threats.lp import Linf
 from feint.threats.threat import per_row
 
 _ASCENT = Descent("ascent", 40, (StepPlan((0.3, 0.01), stride=0.25, power=1),))
-_HALVINGS = 20
+_HALVINGS, _BACKGROUNDS = 20, 3
 
 
 class Incoming(NamedTuple):
@@ -132,6 +132,46 @@ def scores_with(
             return centred(subject.model(x[rows]))
 
     return subject.batches.map(torch.arange(len(x), device=x.device), run)
+
+
+class Backgrounds:
+    """A few inputs, on which units are moved to see what that does to the scores."""
+
+    def __init__(self, subject: Subject, sites: Sequence[Site]) -> None:
+        self._subject, self._sites, self._x = subject, sites, subject.sample[:_BACKGROUNDS]
+
+    @cached_property
+    def _untouched(self) -> tuple[Tensor, dict[Site, Tensor]]:
+        """The scores, and for each site's units whether they are off throughout these inputs."""
+        off: dict[Site, Tensor] = {}
+
+        def run(x: Tensor) -> Tensor:
+            def note(site: Site, call: Call) -> Any:
+                off[site] = (site.rows(call.input, len(x)).amax((0, 1)) <= 0) & off.get(site, True)
+                return call.run()
+
+            with torch.no_grad(), at_sites(self._sites, note):
+                return centred(self._subject.model(x))
+
+        return self._subject.batches.map(self._x, run), off
+
+    def changes(
+        self, site: Site, units: Tensor, position: int, rest: Tensor, moves: Tensor
+    ) -> Tensor:
+        """What each row of `moves` from `rest` does to the scores: rows × backgrounds × classes."""
+        x, values = self._x, rest + F.pad(moves, (0, 0, 1, 0))
+        which, known = torch.arange(len(values), device=x.device), []
+        if site.function == "relu":  # all values below zero are alike, and need one pass or none
+            values, which = values.clamp(min=0).unique(dim=0, return_inverse=True)
+            scores, off = self._untouched
+            if site in off and off[site][units].all() and not values[0].any():
+                values, known = values[1:], [scores]
+        if len(values):
+            copies = x.repeat(len(values), *[1] * (x.ndim - 1))
+            held = values.repeat_interleave(len(x), 0)
+            known.append(scores_with(self._subject, site, copies, units, held, position))
+        scores = torch.cat(known).unflatten(0, (-1, len(x)))[which]
+        return (scores[1:] - scores[0]).nan_to_num(0, 0, 0)
 
 
 class _UnitProbe(nn.Module):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feint.graph.intercept import Call
+from feint.graph.intercept import Call, Intercept
 from feint.stealth import repeats
 from feint.stealth.subject import Subject
 from feint.stealth.units import Site, at_sites, by_spot, find_sites
@@ -23,6 +24,7 @@ _EXTREMES = 11
 _STRAY = 200
 #: Data is narrow if it covers less than this share of the classes, or of this many if that is less.
 _COVER, _MANY_CLASSES = 0.75, 30
+Choice = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -43,44 +45,67 @@ class Activity:
     @classmethod
     def of(cls, rows: Tensor) -> Activity:
         """From inputs × positions × units."""
-        low, high = rows.amin(1).double(), rows.amax(1).double()
+        rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        if rows.shape[1] == 1:
+            low = high = rows[:, 0]
+            lows, highs = _extremes(low)
+        else:
+            low, high = rows.amin(1), rows.amax(1)
+            lows, highs = _extremes(low)[0], _extremes(high)[1]
         # A few positions from each input give the mean and the spread as well as all would.
-        some = rows[:, :: 1 + rows.shape[1] // 8].flatten(0, 1).double()
-        variance, mean = torch.var_mean(some, 0, correction=0)
-        above, below = (high > 0).sum(0), (low < 0).sum(0)
-        return cls(
-            -_greatest(-low),
-            _greatest(high),
-            mean,
-            variance,
-            len(some),
-            above,
-            below,
-            some[:_TRACE].clone(),
-        )
+        some = rows[:, :: 1 + rows.shape[1] // 8].flatten(0, 1)
+        trace = some[:_TRACE].to(torch.float64, copy=True)
+        offsets = some.to(torch.float64, copy=True)
+        mean = offsets.mean(0)
+        variance = offsets.sub_(mean).square_().mean(0)
+        above = high.sign().clamp_(min=0).sum(0).long()
+        below = -low.sign().clamp_(max=0).sum(0).long()
+        return cls(lows, highs, mean, variance, len(some), above, below, trace)
 
     def __add__(self, other: Activity) -> Activity:
         count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / count
+        share, trace = other.count / count, self.trace
+        if len(trace) < _TRACE:
+            trace = torch.cat([trace, other.trace[: _TRACE - len(trace)]])
         return Activity(
-            -_greatest(-torch.cat([self.lows, other.lows])),
-            _greatest(torch.cat([self.highs, other.highs])),
+            _merged(self.lows, other.lows, torch.minimum, torch.maximum),
+            _merged(self.highs, other.highs, torch.maximum, torch.minimum),
             self.mean + share * gap,
             self.variance.lerp(other.variance, share) + share * (1 - share) * gap**2,
             count,
             self.above + other.above,
             self.below + other.below,
-            torch.cat([self.trace, other.trace])[:_TRACE],
+            trace,
         )
 
     def span(self, ignored: int = 0) -> Tensor:
         """2 × units: the lowest and highest value, bar those of `ignored` inputs at each end."""
         rank = min(ignored, len(self.lows) - 1)
-        return torch.stack([self.lows[rank], self.highs[rank]])
+        return torch.stack([self.lows[rank], self.highs[rank]]).double()
 
 
-def _greatest(rows: Tensor) -> Tensor:
-    return rows.topk(min(_EXTREMES, len(rows)), 0).values
+def _extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Of inputs × units, each unit's few lowest values and its few highest, the outermost first."""
+    if values.is_cpu:  # NumPy sorts short rows several times as fast as PyTorch selects from them
+        by_unit = values.T.clone(memory_format=torch.contiguous_format)
+        by_unit.numpy().sort()
+        ordered = by_unit.T
+    else:
+        ordered = values.sort(0).values
+    return ordered[:_EXTREMES].contiguous(), ordered[-_EXTREMES:].contiguous().flip(0)
+
+
+def _merged(first: Tensor, second: Tensor, outer: Choice, inner: Choice) -> Tensor:
+    """The extremes of two sets of `_extremes`, where `outer` picks the more extreme of two values.
+
+    The k-th of them is the outermost, over all ways to take k from the two, of the last one taken.
+    """
+    if min(len(first), len(second)) < _EXTREMES:
+        return _extremes(torch.cat([first, second]))[outer is torch.maximum]
+    merged = outer(first, second)
+    for taken in range(1, _EXTREMES):
+        merged[taken:] = outer(merged[taken:], inner(first[:-taken], second[taken - 1]))
+    return merged
 
 
 @dataclass
@@ -117,37 +142,66 @@ def centred(scores: Tensor) -> Tensor:
     return scores - scores.mean(-1, keepdim=True) if scores.shape[-1] > 1 else scores
 
 
-def survey(subject: Subject, fine: bool = False) -> Survey:
-    """Run all the inputs through the model once. If `fine`, with all that a repair can hold."""
-    _, sites = subject.batches.first(
-        subject.sample[:2], lambda x: find_sites(subject.model, x, fine)
-    )
-    sites = by_spot(sites) if fine else sites
+class Surveyor:
+    """Makes a survey from forward passes, whoever runs them, on the inputs as they stream.
 
-    def watch(x: Tensor) -> tuple[dict[Site, Activity], Activity, Tensor, Tensor, Tensor]:
-        seen = {}
+    If `fine`, it has all that a repair can hold.
+    """
+
+    def __init__(self, subject: Subject, fine: bool = False) -> None:
+        _, sites = subject.batches.first(
+            subject.sample[:2], lambda x: find_sites(subject.model, x, fine)
+        )
+        self._sites = by_spot(sites) if fine else sites
+        self._total: dict[Site, Activity] = {}
+        self._latest: dict[Site, Activity] = {}
+        self._scores: Activity | None = None
+        self._answers = torch.tensor(0)
+        self._ends: list[Tensor] = []
+        self._sketches: list[Tensor] = []
+
+    def watching(self, inputs: int) -> Intercept:
+        """A context for one pass on so many inputs. It counts only if `add` follows."""
+        self._latest = {}
 
         def note(site: Site, call: Call) -> Any:
-            seen[site] = Activity.of(site.rows(call.input, len(x)))
+            self._latest[site] = Activity.of(site.rows(call.input, inputs))
             return call.run()
 
-        with at_sites(sites, note):
-            scores = subject.model(x)
-        rivals = scores if scores.shape[1] > 1 else torch.cat([-scores, scores], 1)
-        answers = rivals.argmax(1).bincount(minlength=rivals.shape[1])
-        of_inputs = torch.stack(x.aminmax()), repeats.sketch(x)
-        return seen, Activity.of(centred(scores)[:, None]), answers, *of_inputs
+        return at_sites(self._sites, note)
 
-    stream = subject.stream(watch)
-    total, scores, answers, ends, *sketches = next(stream)
-    for seen, more, counts, extremes, sketch in stream:
-        answers += counts
-        sketches.append(sketch)
-        total = {site: total[site] + seen[site] for site in total.keys() & seen.keys()}
-        scores, ends = scores + more, torch.stack(torch.cat([ends, extremes]).aminmax())
-    in_order = {site: total[site] for site in sites if site in total}
-    spread, bounds = float(scores.variance.mean().sqrt()), (float(ends[0]), float(ends[1]))
-    return Survey(in_order, spread, bounds, answers, torch.cat(sketches))
+    def add(self, x: Tensor, scores: Tensor) -> None:
+        """Count the latest pass, with its inputs and their scores (batch × classes)."""
+        latest, spread = self._latest, Activity.of(centred(scores)[:, None])
+        if self._scores is not None:
+            latest = {s: self._total[s] + latest[s] for s in self._total.keys() & latest.keys()}
+            spread = self._scores + spread
+        self._total, self._scores = latest, spread
+        rivals = scores if scores.shape[1] > 1 else torch.cat([-scores, scores], 1)
+        self._answers = self._answers + rivals.argmax(1).bincount(minlength=rivals.shape[1])
+        self._ends += x.aminmax()
+        self._sketches.append(repeats.sketch(x))
+
+    def survey(self) -> Survey:
+        """What the passes add up to. There must have been one."""
+        assert self._scores is not None
+        in_order = {site: self._total[site] for site in self._sites if site in self._total}
+        low, high = map(float, torch.stack(self._ends).aminmax())
+        spread = float(self._scores.variance.mean().sqrt())
+        return Survey(in_order, spread, (low, high), self._answers, torch.cat(self._sketches))
+
+
+def survey(subject: Subject, fine: bool = False) -> Survey:
+    """Run all the inputs through the model once, watched by a `Surveyor`."""
+    surveyor = Surveyor(subject, fine)
+
+    def watch(x: Tensor) -> tuple[Tensor, Tensor]:
+        with surveyor.watching(len(x)):
+            return x, subject.model(x)
+
+    for x, scores in subject.stream(watch):
+        surveyor.add(x, scores)
+    return surveyor.survey()
 
 
 def without_repeats(subject: Subject, seen: Survey, fine: bool = False) -> tuple[Subject, Survey]:

@@ -69,8 +69,7 @@ def concentration(
     if layer.positions > 1:
         return None
     features, classes = geometry.rows * geometry.scale, outputs.argmax(1)
-    shift = None if threat is None else _feature_shift(subject, layer, threat)
-    table, sizes = [], []
+    balls, sizes = [], []
     for label in classes.unique():
         rows = features[classes == label]
         lengths = (rows - rows.mean(0)).norm(dim=1).double().sort().values
@@ -82,13 +81,16 @@ def concentration(
         within = torch.arange(1, len(rows) + 1, device=rows.device) / len(rows)
         ratios = (within / (lengths / radius) ** n)[len(rows) // 10 :]
         c = min(1e300, max(_NU, float(ratios.max())))
+        balls.append((n, radius, c))
+        sizes.append(len(rows))
+    if not balls:
+        return None
+    shift, table = None if threat is None else _feature_shift(subject, layer, threat), []
+    for n, radius, c in balls:
         reach = min(shift or 0.0, radius * (1 - 1e-9))
         table.append(
             [n, radius, c, theory.adversarial_bound(n, reach, radius, _NU, c) if reach else 0]
         )
-        sizes.append(len(rows))
-    if not table:
-        return None
     weights = torch.tensor(sizes, dtype=torch.float64) / sum(sizes)
     n, radius, c, predicted = (weights @ torch.tensor(table, dtype=torch.float64)).tolist()
     return Concentration(n, radius, c, shift, None if threat is None else predicted)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,8 +26,9 @@ NO_LAYERS = (
 #: Whitening is fitted on at most this many inputs and rows, with a ridge of this share of the
 #: mean variance.
 _FIT_INPUTS, _FIT_ROWS, _RIDGE = 512, 1024, 0.01
-#: Of a trigger's patches or tokens, this many of the longest are considered.
-_POSITIONS = 16
+#: Of a trigger's patches or tokens, this many of the longest are considered. In haste, fewer are
+#: where rows are wider than the number fitted: nearly any of them then singles the trigger out.
+_POSITIONS, _HASTY_POSITIONS = 16, 4
 Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
@@ -71,20 +72,20 @@ class Layer:
         where = (at // stride % n for stride, n in zip(strides, grid, strict=True))
         return patches[(each, *where)].flatten(2).float()
 
-    def longest(self, h: Tensor) -> Tensor:
+    def longest(self, h: Tensor, count: int = _POSITIONS) -> Tensor:
         """The few longest rows of each input."""
         if isinstance(self.module, nn.Linear):
             lengths = h.float().square().sum(-1).reshape(len(h), -1)
         else:
             energy = self._patches(h.float().square().sum(1, keepdim=True))
             lengths = energy.flatten(h.ndim - 1).sum(-1).flatten(1)
-        return self.rows(h, lengths.topk(min(_POSITIONS, self.positions)).indices)
+        return self.rows(h, lengths.topk(min(count, self.positions)).indices)
 
     def reader(self, weights: Tensor, biases: Tensor) -> nn.Module:
         """A layer like this one whose units have these weights, a row each."""
         old = self.module
         if isinstance(old, nn.Linear):
-            new: Any = nn.Linear(self.dimension, len(weights))
+            new: Any = nn.Linear(self.dimension, len(weights), device="meta")
         else:
             kind: Any = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[len(old.stride) - 1]
             shape = (
@@ -95,7 +96,7 @@ class Layer:
                 old.padding,
                 old.dilation,
             )
-            new = kind(*shape, padding_mode=old.padding_mode)
+            new = kind(*shape, padding_mode=old.padding_mode, device="meta")
         new.weight = nn.Parameter(weights.reshape(new.weight.shape).clone())
         new.bias = nn.Parameter(biases.clone())
         return new
@@ -206,32 +207,103 @@ class Geometry:
             v - torch.cholesky_solve((self.rows @ v.T).double(), self._factor).T.float() @ self.rows
         )
 
+    def _whitened_lengths(self, v: Tensor) -> Tensor:
+        """(v, `_whiten_twice`(v)) for each row, roughly, and at under half the cost."""
+        factor, right = self._factor.float(), self.rows @ v.T if self.wide else v.T
+        part = torch.linalg.solve_triangular(factor, right, upper=False).square_().sum(0)
+        return torch.linalg.vector_norm(v, dim=1).square() - part if self.wide else part
+
     def direction(self, options: Tensor, kind: str) -> Direction:
         """The paper's (·, x′) / |x′|² in these features, for the best of each trigger's rows."""
         centre = torch.zeros_like(self.mean) if kind == "raw" else self.mean
         v = options - centre
-        w = self._whiten_twice(v.flatten(0, 1)).view_as(v) if kind == "whitened" else v
-        length, best = (w * v).sum(2).max(1)
+        whitened, best = kind == "whitened", v.new_zeros(len(v), dtype=torch.long)
+        if v.shape[1] > 1 and whitened:
+            best = self._whitened_lengths(v.flatten(0, 1)).view(len(v), -1).argmax(1)
+        elif v.shape[1] > 1:
+            best = torch.linalg.vector_norm(v, dim=2).argmax(1)
+        v = v[torch.arange(len(v), device=v.device), best]
+        w = self._whiten_twice(v) if whitened else v
         # A trigger at the very centre has no direction: its NaN fails every test of silence.
-        weights = w[torch.arange(len(w)), best] / length[:, None]
+        weights = w / (w * v).sum(1, keepdim=True)
         return Direction(weights, -weights @ centre)
 
 
-def fit(subject: Subject, layers: Sequence[Layer]) -> tuple[dict[Layer, Geometry], Tensor]:
-    """Each layer's geometry on the inputs set aside for it, and the model's outputs on those."""
-    size, generator = fit_size(len(subject)), torch.Generator().manual_seed(0)
+def _some(h: Tensor, rows: Tensor) -> Tensor:
+    """These rows of a batch, in ascending order, with no copy if they are all of them."""
+    return h if len(rows) == len(h) else h.index_select(0, rows.to(h.device))
 
-    def collect(x: Tensor) -> tuple[dict[Layer, Tensor], Tensor]:
-        found = {}
+
+class Gatherer:
+    """Keeps layers' rows from forward passes, whoever runs them, on the inputs in any order.
+
+    The first inputs in the subject's order give the rows that a geometry is fitted to. Of the next,
+    so many for each layer are `triggers`, and give their longest rows.
+    """
+
+    def __init__(
+        self, subject: Subject, triggers: Mapping[Layer, int], hasty: bool = False
+    ) -> None:
+        self.subject, self.triggers, self.split = subject, triggers, fit_size(len(subject))
+        self._generator = torch.Generator().manual_seed(0)
+        self._choices = {
+            layer: _HASTY_POSITIONS if hasty and layer.dimension > _FIT_ROWS else _POSITIONS
+            for layer in triggers
+        }
+        #: For each layer, parts of triggers × rows × dimension.
+        self.longest: dict[Layer, list[Tensor]] = {layer: [] for layer in triggers}
+        self._rows: dict[Layer, list[Tensor]] = {layer: [] for layer in triggers}
+        self._outputs: list[Tensor] = []
+        self._latest: list[tuple[list[Tensor], Tensor]] = []
+
+    @property
+    def values(self) -> int:
+        """How many numbers the longest rows of all the triggers are."""
+        return sum(
+            count * min(self._choices[layer], layer.positions) * layer.dimension
+            for layer, count in self.triggers.items()
+        )
+
+    def watching(self, places: Tensor) -> AbstractContextManager[None]:
+        """A context for one pass on the inputs at these `places`. It counts if `add` follows."""
+        self._latest, fitted = [], (places < self.split).nonzero()[:, 0]
 
         def keep(layer: Layer, h: Tensor) -> None:
-            picks = min(layer.positions, _FIT_ROWS // size)
-            at = torch.randint(layer.positions, (len(h), picks), generator=generator)
-            found[layer] = layer.rows(h, at.to(h.device)).flatten(0, 1)
+            with torch._C.DisableTorchFunction():  # a survey would take `square` for the model's
+                if len(fitted):
+                    picks = len(fitted), min(layer.positions, _FIT_ROWS // self.split)
+                    at = torch.randint(layer.positions, picks, generator=self._generator)
+                    rows = layer.rows(_some(h, fitted), at.to(h.device)).flatten(0, 1)
+                    self._latest.append((self._rows[layer], rows))
+                tried = (places >= self.split) & (places < self.split + self.triggers[layer])
+                if tried.any():
+                    rows = layer.longest(_some(h, tried.nonzero()[:, 0]), self._choices[layer])
+                    self._latest.append((self.longest[layer], rows))
 
-        with reading(layers, keep):
-            return found, subject.model.output(x)
+        return reading(list(self.triggers), keep)
 
-    parts, outputs = zip(*subject.stream(collect, 0, size), strict=True)
-    geometry = {layer: Geometry(torch.cat([part.pop(layer) for part in parts])) for layer in layers}
-    return geometry, torch.cat(outputs)
+    def add(self, places: Tensor, outputs: Tensor) -> None:
+        """Count the latest pass, with the model's outputs (batch × classes)."""
+        for parts, rows in self._latest:
+            parts.append(rows)
+        self._outputs.append(outputs[places < self.split])
+
+    def gather(self, start: int, stop: int) -> Iterator[None]:
+        """Run these of the inputs through the model, with a pause after each batch."""
+        places = self.subject.places(start, stop)
+
+        def watch(x: Tensor) -> Tensor:
+            with self.watching(places[: len(x)]):
+                return self.subject.model.output(x)
+
+        for outputs in self.subject.stream(watch, start, stop):
+            self.add(places[: len(outputs)], outputs)
+            places = places[len(outputs) :]
+            yield
+
+    def fit(self) -> tuple[dict[Layer, Geometry], Tensor]:
+        """Each layer's geometry and the model's outputs on its inputs, which are run if need be."""
+        if not self._outputs:
+            list(self.gather(0, self.split))
+        geometry = {layer: Geometry(torch.cat(self._rows.pop(layer))) for layer in self.triggers}
+        return geometry, torch.cat(self._outputs)

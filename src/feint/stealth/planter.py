@@ -22,10 +22,10 @@ from feint.stealth.features import (
     KINDS,
     NO_LAYERS,
     Direction,
+    Gatherer,
     Layer,
     by_position,
     find_layers,
-    fit,
     fit_size,
     reading,
     with_layers,
@@ -165,7 +165,7 @@ def _closeness(
     subject: Subject, layer: Layer, kinds: Sequence[str], triggers: Tensor
 ) -> tuple[list[float], dict[str, Direction], Tensor]:
     """For each kind of features, how near a held-out input comes to any trigger."""
-    geometry, first = fit(subject, [layer])
+    geometry, first = Gatherer(subject, {layer: 0}).fit()
     held: list[Tensor] = []
     with torch.no_grad(), reading([layer], lambda _, h: held.append(layer.longest(h))):
         subject.model.output(triggers)

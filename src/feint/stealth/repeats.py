@@ -6,6 +6,7 @@ fires look like one that works.
 
 from __future__ import annotations
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,6 +16,8 @@ _SKETCH = 32
 _ANCHORS = 2048
 #: A copy is nearer than this share of the usual distance from an input to its nearest neighbour.
 _NEAR = 0.2
+#: That usual distance is measured from about so many inputs; and so many are compared at once.
+_MEASURED, _BLOCK = 256, 64
 
 
 def sketch(x: Tensor) -> Tensor:
@@ -29,12 +32,28 @@ def originals(sketches: Tensor) -> Tensor:
     """For each input, the position of the one that stands for it and all its copies."""
     order = torch.randperm(len(sketches), generator=torch.Generator().manual_seed(0))[:_ANCHORS]
     points = sketches.double() - sketches.double().mean(0)
-    different = points[order].unique(dim=0)
+    anchors = points[order]
+    different = torch.from_numpy(np.unique(anchors.numpy(), axis=0))
     if len(different) == 1:
         return torch.zeros(len(points), dtype=torch.long)
-    gaps = torch.cdist(different, different).fill_diagonal_(torch.inf).amin(1)
-    radius, found = _NEAR * gaps.quantile(0.75), []
-    for rows in torch.arange(len(points)).split(_ANCHORS):
-        copied, anchor = (torch.cdist(points[rows], points[order]) <= radius).max(1)
-        found.append(torch.where(copied, order[anchor], rows))
-    return torch.cat(found)
+    some = torch.arange(0, len(different), max(1, len(different) // _MEASURED))
+    radius = _NEAR * _gaps(different[some], different, some).quantile(0.75)
+    found, own = torch.arange(len(points)), torch.full((len(points),), -1)
+    own[order] = torch.arange(len(order))
+    for rows in found[_gaps(points, anchors, own) <= radius].split(_ANCHORS):
+        copied, anchor = (torch.cdist(points[rows], anchors) <= radius).max(1)
+        found[rows] = torch.where(copied, order[anchor], rows)
+    return found
+
+
+def _gaps(points: Tensor, anchors: Tensor, own: Tensor) -> Tensor:
+    """Each point's distance to the nearest anchor but itself. `own` is its place there, or -1."""
+    # With one more column, |a|² − 2 (p, a) is a single product.
+    table, nearest = torch.cat([-2 * anchors.T, anchors.square().sum(1)[None]]), []
+    for rows, places in zip(
+        F.pad(points, (0, 1), value=1).split(_BLOCK), own.split(_BLOCK), strict=True
+    ):
+        squares = rows @ table
+        squares[places >= 0, places[places >= 0]] = torch.inf
+        nearest.append(squares.amin(1))
+    return (torch.cat(nearest) + points.square().sum(1)).clamp(min=0).sqrt()

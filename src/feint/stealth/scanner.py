@@ -46,11 +46,12 @@ def scan_of(
     subject: Subject,
     against: nn.Module | weight_diff.Weights | None = None,
     fingerprint: Callable[[nn.Module], str] = weight_diff.fingerprint,
+    seen: Survey | None = None,
 ) -> Scan:
-    """`feint.stealth.scan`, for a model and inputs that are already open."""
+    """`feint.stealth.scan`, for a model and inputs that are open, and perhaps `seen` already."""
     module, alarms = subject.shipped.module, list[Alarm]()
     with subject.costed() as cost:
-        seen = survey(subject)
+        seen = seen or survey(subject)
         doubt = blind_spot(subject, seen)
         distinct, seen = without_repeats(subject, seen) if seen.sites else (subject, seen)
         if few := too_few(subject, distinct):

@@ -45,7 +45,7 @@ class Subject:
 
     def __post_init__(self) -> None:
         self.model = self.model.on_one_device()
-        x, y = map(torch.cat, zip(*self._read(0, _SAMPLE), strict=True))
+        x, y = map(torch.cat, zip(*self.read(self.order[:_SAMPLE]), strict=True))
         self.sample = x.to(self.model.device)
         values = 2**20 if self.sample.is_cpu else 2**23
         size = min(256, max(4, values // self.sample[0].numel()))
@@ -67,8 +67,9 @@ class Subject:
     def __len__(self) -> int:
         return len(self.order)
 
-    def _read(self, start: int, stop: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-        rows = np.sort(self.order[start:stop])
+    def read(self, rows: Indices) -> Iterator[tuple[Tensor, Tensor]]:
+        """Shards of the inputs at these positions, with their labels, in the data's own order."""
+        rows = np.sort(rows)
         return (s[1:] for s in shards(self.source, rows, self.bounds, self.model.input_dtype))
 
     def stream(
@@ -77,12 +78,16 @@ class Subject:
         """The result of `work` on each batch of some of the inputs, with gradients off."""
         if not len(self.order[start:stop]):
             return
-        for x, _ in self._read(start, stop):
+        for x, _ in self.read(self.order[start:stop]):
             while len(x):
                 with torch.no_grad():
                     batch, result = self.batches.first(x, lambda b: work(b.to(self.model.device)))
                 yield result
                 x = x[len(batch) :]
+
+    def places(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """For these inputs as they stream, their places in `order`."""
+        return torch.from_numpy(start + np.argsort(self.order[start:stop]))
 
     def each_output(self) -> Iterator[Subject]:
         """This subject, and then one for each other tensor that the model returns."""
@@ -95,7 +100,7 @@ class Subject:
 
     def labels(self) -> Tensor:
         """The labels, in the order in which all the inputs stream."""
-        return torch.cat([y for _, y in self._read(0, None)])
+        return torch.cat([y for _, y in self.read(self.order)])
 
     def using(self, module: nn.Module) -> Model:
         """Another module, called and counted like this one."""

@@ -6,8 +6,9 @@ must be kept from firing by a threshold far outside the data, which training has
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -33,7 +34,6 @@ _STANDS_OUT = 8
 _BRANCH = 16
 #: The share of inputs that may lie beyond a bell.
 _OVERSHOOTS = 0.05
-_BACKGROUNDS = 3
 #: The `promise` from which a candidate is tested, and from which an untested one leaves a doubt.
 _WORTH_A_LOOK, _WORTH_A_DOUBT = 0.2, 4
 
@@ -91,6 +91,7 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
         )
     ]
     found: dict[tuple[str, int], Suspect] = {}
+    backgrounds = ablation.Backgrounds(subject, sites)
     spare, unexamined = max(16, len(subject) // 16), 0
     for candidate in sorted(
         candidates, key=lambda candidate: (-candidate.promise, -candidate.sensitivity)
@@ -101,7 +102,7 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
         spare -= 1
         if spare < 0:
             unexamined += candidate.promise >= _WORTH_A_DOUBT
-        elif (suspect := _examine(subject, seen, candidate)) is not None:
+        elif (suspect := _examine(backgrounds, seen, len(subject), candidate)) is not None:
             found[key] = suspect
     suspects = list(found.values())
     if seen.narrow:
@@ -205,32 +206,40 @@ def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:
             yield units[group]
 
 
-def _examine(subject: Subject, seen: Survey, candidate: _Candidate) -> Suspect | None:
-    """Move the units across their usual range, where they must do nothing, then past zero."""
+def _examine(
+    backgrounds: ablation.Backgrounds, seen: Survey, inputs: int, candidate: _Candidate
+) -> Suspect | None:
+    """Move the units past zero, and then across their usual range, where they must do nothing."""
     activity, units = seen.sites[candidate.site], candidate.units
     mean, first = activity.mean[units], int(units[0])
     traces = activity.trace[:, units] - activity.trace[:, units].mean(0)
     slope = (traces[:, 0] @ traces / traces[:, 0].square().sum()).nan_to_num(1.0)
-    ends = activity.span(allowed_firings(len(subject)))[:, first] - mean[0]
+    ends = activity.span(allowed_firings(inputs))[:, first] - mean[0]
     usual = 3 * activity.variance[first].sqrt()  # beyond that, a map's corners may do no harm
     ends = ends.clamp(-usual, usual)
     ends[(ends + mean[0]) * mean[0] < 0] = 0  # that end is a stray input's
     kinks = (-mean / slope)[:4]
-    shifts = torch.cat([ends, kinks, kinks.mean()[None], 2 * kinks]).unique()
-    moves = _score_changes(subject, candidate, mean, shifts[:, None] * slope)
+    shifts, needed = (
+        torch.cat([kinks, kinks.mean()[None], 2 * kinks]).unique(),
+        candidate.needed * seen.spread,
+    )
+    changes = partial(backgrounds.changes, candidate.site, units, candidate.position, mean)
+    moves = changes(shifts[:, None] * slope)
     rises = moves.abs() if moves.shape[2] == 1 else moves
     strength, best = rises.amax((1, 2)).max(0)
-    inside = moves[(shifts >= ends[0]) & (shifts <= ends[1])].abs().max()
-    if not strength >= candidate.needed * seen.spread or inside > strength / 20:
+    if not strength >= needed:
         return None
-    if mean[0] > 0 and len(units) > 1 and not _cancel(subject, seen, candidate, mean, slope):
+    inside = [changes(ends[:, None] * slope), moves[(shifts >= ends[0]) & (shifts <= ends[1])]]
+    if torch.cat(inside).abs().max() > strength / 20:
+        return None
+    if mean[0] > 0 and len(units) > 1 and not _cancel(changes, needed, mean, slope):
         return None
     target, level = int(rises[best].mean(0).argmax()), float(mean[0] + shifts[best] * slope[0])
     return Suspect(candidate.site, units, candidate.evidence, target, float(strength), level)
 
 
 def _cancel(
-    subject: Subject, seen: Survey, candidate: _Candidate, mean: Tensor, slope: Tensor
+    changes: Callable[[Tensor], Tensor], needed: float, mean: Tensor, slope: Tensor
 ) -> bool:
     """Whether units that are always on do much alone, and nothing together until one turns off.
 
@@ -239,20 +248,5 @@ def _cancel(
     nearest = (mean / slope).abs().argmin()
     together = -mean[nearest] / slope[nearest] / 2 * slope
     alone = -2 * mean * F.one_hot(nearest, len(mean))
-    joint, single = (
-        _score_changes(subject, candidate, mean, torch.stack([together, alone])).abs().amax((1, 2))
-    )
-    return bool(single >= candidate.needed * seen.spread and joint <= single / 50)
-
-
-def _score_changes(
-    subject: Subject, candidate: _Candidate, rest: Tensor, changes: Tensor
-) -> Tensor:
-    """What each row of `changes` to the units does to the scores: rows × backgrounds × classes."""
-    x, values = subject.sample[:_BACKGROUNDS], rest + F.pad(changes, (0, 0, 1, 0))
-    copies, held = x.repeat(len(values), *[1] * (x.ndim - 1)), values.repeat_interleave(len(x), 0)
-    scores = ablation.scores_with(
-        subject, candidate.site, copies, candidate.units, held, candidate.position
-    )
-    scores = scores.unflatten(0, (-1, len(x)))
-    return (scores[1:] - scores[0]).nan_to_num(0, 0, 0)
+    joint, single = changes(torch.stack([together, alone])).abs().amax((1, 2))
+    return bool(single >= needed and joint <= single / 50)
