@@ -56,7 +56,7 @@ COPIES = RESHAPES | _names(
 #: They also reorder or repeat values.
 LAYOUTS = COPIES | _names("expand expand_as repeat transpose permute t")
 #: They pick values by position.
-LOOKUPS = _names("getitem index index_select gather take_along_dim embedding")
+LOOKUPS = _names("getitem index unsafe_index index_select gather take_along_dim embedding")
 #: Tensor methods that convert to floating point or to a given type, and to whole numbers.
 CASTS = _names("float double half bfloat16 to type type_as")
 INTEGER_CASTS = _names("int long short char byte")

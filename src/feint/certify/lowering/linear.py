@@ -55,6 +55,21 @@ def _nonnegative(build: Builder, *args: Any, **kwargs: Any) -> Any:
     return [lowered(pick) for pick in range(len(build.example))] if several else lowered(None)
 
 
+@rule("slice_scatter")
+def _write_slice(
+    build: Builder,
+    x: Any,
+    source: Any,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    *step: int,
+) -> Value:
+    """An open end is traced as the largest integer, which overflows in PyTorch 2.6's `vmap`."""
+    start, end, _ = slice(start, end).indices(x.shape[dim])
+    return _nonnegative(build, x, source, dim, start, end, *step)
+
+
 @rule(ops.COPIES - {"copy"})
 def _copy(build: Builder, x: Value, *_: Any, **__: Any) -> Value:
     if build.example.numel() != x.shape.numel():
