@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 
@@ -52,7 +53,27 @@ def extra(module: str, name: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
+        absent = isinstance(error, ModuleNotFoundError) and error.name in (package, module)
+        state = "is not installed" if absent else f"cannot be imported ({brief(error)})"
         raise FeintError(
-            f"{module} is needed for this ({brief(error)}); in Feint's folder, run: "
-            f'pip install ".[{name}]", or add [{name}] to the path of its wheel.'
+            f"This needs {package}, which {state}. Install Feint's {name} extra: {_install(name)}"
         ) from error
+
+
+def _install(name: str) -> str:
+    """The command that adds an extra, from the folder or the wheel that Feint came from."""
+    import json
+    from importlib import metadata
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    try:
+        origin = json.loads(metadata.distribution("feint").read_text("direct_url.json") or "")
+        url = urlsplit(origin["url"])
+    except (metadata.PackageNotFoundError, ValueError, KeyError):
+        url = None
+    if url and url.scheme == "file" and (path := Path(url2pathname(url.path))).exists():
+        editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
+        return f'pip install {editable}"{path}[{name}]"'
+    return f'pip install ".[{name}]" in its folder, or add [{name}] to the path of its wheel.'

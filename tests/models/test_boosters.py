@@ -264,5 +264,5 @@ def test_a_file_as_windows_saves_it_or_cut_short(model, name, tmp_path, monkeypa
     with pytest.raises(feint.FeintError, match=name):
         load_model(path)
     monkeypatch.setitem(sys.modules, type(model).__module__.partition(".")[0], None)
-    with pytest.raises(feint.FeintError, match=r'pip install ".\[trees\]"'):
+    with pytest.raises(feint.FeintError, match=r'pip install .*\[trees\]"'):
         load_model(path)

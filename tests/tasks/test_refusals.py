@@ -164,7 +164,7 @@ def test_a_file_of_boosted_trees_that_is_cut_short(name, start, library, trust, 
     (tmp_path / name).write_bytes(start)
     with pytest.raises(
         feint.FeintError,
-        match=rf"{name} (cannot be loaded|ends before)|{library.lower()} is needed",
+        match=rf"{name} (cannot be loaded|ends before)|needs {library.lower()}",
     ):
         feint.audit(tmp_path / name, ROWS, trust=trust, **QUICK)
 
