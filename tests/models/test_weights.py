@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import feint
+from feint.models.load import load_model
 from feint.models.weights import load_weights, read_weights
 
 
@@ -113,3 +114,9 @@ def test_no_layer_is_dropped_unasked(tmp_path):
 def test_mistakes_are_named(content, part, words, tmp_path):
     with pytest.raises(feint.FeintError, match=words):
         loads(tmp_path, content, part)
+
+
+def test_a_checkpoint_given_as_the_model_points_to_weights(tmp_path):
+    torch.save({"state_dict": network(0).state_dict()}, path := tmp_path / "last.ckpt")
+    with pytest.raises(feint.FeintError, match=r"file.py:Class, and --weights .*last.ckpt"):
+        load_model(path)

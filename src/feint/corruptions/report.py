@@ -99,7 +99,7 @@ def _advice(result: StressResult) -> str:
 
 def _lines(result: StressResult) -> list[tuple[str, str]]:
     settings, (height, width) = result.settings, result.sizes[0].tolist()
-    size = f"for pictures of {height} × {width} pixels"
+    size = f"lengths are for pictures of {height} × {width} pixels"
     if not (result.sizes == result.sizes[0]).all():
         size += ", as the first is; the others' are in proportion to their size"
     right, total = (counts[:, MIDDLE] for counts in result.counts(result.weakest))

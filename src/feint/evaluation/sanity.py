@@ -26,13 +26,18 @@ def near_chance(labels: Tensor, predictions: Tensor, classes: int) -> str | None
             f"Its answers are the labels {shifts[0]:+}, so the labels are probably shifted by one"
         )
     elif best.sum() > 0.6 * len(labels) and len(labels) >= 3 * len(labels.unique()):
-        cause = "It answers consistently, so its classes are probably in another order (--classes)"
+        cause = (
+            "It answers consistently, so its classes are probably in another order: give --classes "
+            "a file with each name on a line, in the model's order"
+        )
     else:
         cause = (
             "Check that the labels belong to the inputs, that the weights are loaded (--weights), "
             "and the normalisation (--mean and --std)"
         )
-    return f"Clean accuracy is {accuracy:.1%}, near chance for {classes:,} classes. {cause}."
+    return (
+        f"Clean accuracy is {accuracy:.1%}, below or near chance for {classes:,} classes. {cause}."
+    )
 
 
 def one_answer(labels: Tensor, predictions: Tensor, labelled: bool) -> str | None:

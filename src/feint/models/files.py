@@ -60,6 +60,12 @@ def read_model(path: Path, trust: bool, device: torch.device | str) -> Any:
             return trees
         _refuse_text(path)
         kind = file_format(path)
+        if not trust and path.suffix.lower() == ".ckpt":
+            raise FeintError(
+                f"{path} is named like a checkpoint, which holds no model's code; give "
+                f"file.py:factory or file.py:Class, and --weights {path}. If it is a pickled model "
+                "that you trust, add --trust."
+            )
         if not trust:
             raise FeintError(
                 f"{path} is {kind}, which can run code as it loads; add --trust if you trust the "
