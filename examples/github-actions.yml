@@ -1,4 +1,6 @@
-# Copy it to .github/workflows/robustness.yml. The folder baseline holds the last accepted run.
+# Copy it to .github/workflows/robustness.yml. The folder baseline holds the last accepted run:
+# make the first with `feint audit model.py:build test.npz --weights model.pt --eps 8/255 --out baseline`,
+# and commit it. To gate on a fixed figure instead, drop --warm-start and Compare, and add --fail-under.
 name: Robustness
 on: [pull_request]
 permissions:

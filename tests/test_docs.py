@@ -90,6 +90,7 @@ def project(tmp_path, monkeypatch, offline):
     monkeypatch.setattr(timm, "from_timm", lambda name, *_: small_hub(name)[0])
     Path("model.py").write_text(MODEL)
     torch.save(trained("mlp").state_dict(), "model.pt")
+    torch.save({"state_dict": trained("mlp").state_dict(), "epoch": 3}, "last.ckpt")
     np.savez("test.npz", x=X[1000:1150], y=Y[1000:1150])
     np.savez("findings.npz", x=X[1000:1020], y=trained("mlp")(X[1000:1020]) > 0)
     np.savez("train.npz", x=X[:400], y=Y[:400])
