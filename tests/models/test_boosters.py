@@ -266,3 +266,13 @@ def test_a_file_as_windows_saves_it_or_cut_short(model, name, tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, type(model).__module__.partition(".")[0], None)
     with pytest.raises(feint.FeintError, match=r'pip install .*\[trees\]"'):
         load_model(path)
+
+
+@pytest.mark.parametrize("name", ["m.json", "m.ubj"])
+def test_a_file_that_an_older_xgboost_would_misread_is_refused(name, tmp_path, monkeypatch):
+    pytest.importorskip("xgboost", minversion="3.1")
+    x, y = numbers()
+    path = saved(xgboost.XGBClassifier(**XGB).fit(x, y > 0), tmp_path / name)
+    monkeypatch.setattr(xgboost, "__version__", "3.0.5")
+    with pytest.raises(feint.FeintError, match="upgrade XGBoost"):
+        load_model(path)

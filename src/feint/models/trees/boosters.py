@@ -21,6 +21,8 @@ _MARKS = {
     "lightgbm": rb"tree\s+version=",
     "catboost": rb'CBM1|\{\s*"(ctr_data|features_info|model_info|oblivious_trees|scale_and_bias)"',
 }
+#: From version 3.1, XGBoost saves its intercept as a list, in JSON or UBJSON. Older ones take 0.5.
+_LISTED_INTERCEPT = rb'base_score("\s*:\s*"|SL.{8})\['
 
 
 def library(model: Any) -> str | None:
@@ -165,6 +167,12 @@ def read_file(path: Path) -> Any:
     content = path.read_bytes().removeprefix(codecs.BOM_UTF8).lstrip()
     if re.match(rb'\{\s+"', content):  # XGBoost tells JSON from UBJSON by the second byte
         content = b"{" + content[1:].lstrip()
+    version = tuple(map(int, module.__version__.split(".")[:2]))
+    if version < (3, 1) and re.search(_LISTED_INTERCEPT, content, re.DOTALL):
+        raise FeintError(
+            f"{path} is from XGBoost 3.1 or later, and XGBoost {module.__version__} would lose its "
+            "intercept and give other answers; upgrade XGBoost."
+        )
     booster = module.Booster(model_file=bytearray(content))
     saved_by = booster.attr("scikit_learn")
     return Booster(booster, saved_by and _best(booster), "regressor" in (saved_by or ""))
