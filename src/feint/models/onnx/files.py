@@ -86,7 +86,7 @@ def open_session(proto: ModelProto, path: Path) -> Any:
     # Threads add up trees in parts, so that a tie of votes would round one way or the other.
     options.log_severity_level = 4
     options.intra_op_num_threads = 1 if has_trees(proto) else torch.get_num_threads()
-    with explained(f"ONNX Runtime cannot load {path}", "export it again"):
+    with explained(f"ONNX Runtime cannot load {path}", "export it again, or upgrade onnxruntime"):
         return onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
         )
