@@ -102,6 +102,11 @@ def _check_head(name: str, architecture: str) -> None:
         )
 
 
+def in_precision(library: Any, dtype: torch.dtype | str = "auto") -> dict[str, Any]:
+    """The argument by which this transformers loads in a precision; "auto" is the saved one."""
+    return {"torch_dtype" if library.__version__.startswith("4.") else "dtype": dtype}
+
+
 def from_hugging_face(
     name: str, state: Mapping[str, Any] | None, trust: bool, task: str | None
 ) -> tuple[Pretrained, str]:
@@ -131,8 +136,11 @@ def from_hugging_face(
         }[task]
         projects = task == "embed" and architecture.endswith("VisionModelWithProjection")
         builder = getattr(library, architecture if projects else f"AutoModel{kind}")
+        settings = options | in_precision(library)
+        if getattr(config, "use_pretrained_backbone", False):
+            settings["use_pretrained_backbone"] = False  # a download that the checkpoint overwrites
         network, loading = builder.from_pretrained(
-            name, weights_only=not trust, output_loading_info=True, **options
+            name, weights_only=not trust, output_loading_info=True, **settings
         )
         unused = ["num_batches", "masked_spec_embed"]  # both serve training alone
         if task == "embed" and state is None and "pooler.dense.weight" in loading["missing_keys"]:
@@ -162,7 +170,7 @@ def _whisper(
     if task not in (None, "transcribe"):
         raise FeintError(f"{name} transcribes speech; leave out --task.")
     network, loading = library.WhisperForConditionalGeneration.from_pretrained(
-        name, weights_only=not trust, output_loading_info=True
+        name, weights_only=not trust, output_loading_info=True, **in_precision(library)
     )
     _fill_weights(network, state, loading["missing_keys"])
     processor = library.WhisperProcessor.from_pretrained(name)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from feint import FeintError
 from feint.stealth.language.architectures import ARCHITECTURES
 from feint.stealth.language.checkpoint import open_checkpoint
-from feint.stealth.language.layout import layout_of
+from feint.stealth.language.layout import base_of, layout_of
 from tests.language_models import tiny_model
 
 transformers = pytest.importorskip("transformers")
@@ -22,7 +22,7 @@ SIZES = {
     "num_local_experts": 2, "num_experts_per_tok": 2, "ffn_dim": 24, "hidden_dim": 24, "d_ff": 24,
     "word_embed_proj_dim": 16, "decoder_layers": 1, "num_decoder_layers": 1, "d_kv": 8,
     "encoder_ffn_dim": 24, "decoder_ffn_dim": 20, "decoder_attention_heads": 2,
-    "attention_types": [[["global"], 1]], "max_position_embeddings": 32,
+    "attention_types": [[["global"], 1]], "max_position_embeddings": 32, "num_layers": 1,
 }  # fmt: skip
 ENCODERS = ("bert", "roberta", "xlm-roberta", "camembert", "electra", "mpnet", "distilbert")
 CASES = [(kind, {}) for kind in (*ARCHITECTURES, "t5")] + [
@@ -71,7 +71,7 @@ def test_the_weights_read_compute_what_transformers_computes(kind, settings, tmp
         assert layout.mlps
         for mlp in layout.mlps:
             weights = mlp.read(checkpoint)
-            residual = seen[model.base_model.get_submodule(mlp.norm.path)][0][0].reshape(6, 16)
+            residual = seen[base_of(model).get_submodule(mlp.norm.path)][0][0].reshape(6, 16)
             output = activations(mlp, weights, residual) @ weights.out
             reader, writer = mlp.modules(model)
             if reader is writer:

@@ -106,7 +106,7 @@ def _watch(
 
     with ExitStack() as hooks:
         for norm in norms:
-            module = model.module.base_model.get_submodule(norm)
+            module = model.base.get_submodule(norm)
             hooks.enter_context(module.register_forward_hook(partial(hook, norm)))
         model.body(batch)
 

@@ -74,7 +74,7 @@ def mlp_inputs(model: LanguageModel, mlps: Sequence[Mlp], batches: Sequence[Batc
         for at, mlp in enumerate(mlps):
             reader = mlp.modules(model.module)[0]
             if mlp.expert is not None:  # an expert sees only some tokens; its norm sees all
-                reader = model.module.base_model.get_submodule(mlp.norm.path)
+                reader = model.base.get_submodule(mlp.norm.path)
                 hook = reader.register_forward_hook(lambda m, _, x, at=at: keep(at, m, (x,)))
             else:
                 hook = reader.register_forward_pre_hook(partial(keep, at))

@@ -92,7 +92,7 @@ def _modules(model: LanguageModel) -> dict[Mlp, tuple[nn.Module, nn.Module]]:
     """The reader and writer of each MLP. Experts are left out: each sees too little of the text."""
     found = {mlp: mlp.modules(model.module) for mlp in model.layout.mlps if mlp.expert is None}
     if model.kind == "classifier":
-        named = dict([*model.module.base_model.named_modules(), *model.module.named_modules()])
+        named = dict([*model.base.named_modules(), *model.module.named_modules()])
         found |= {head: (named[head.paths[0]], named[head.paths[1]]) for head in model.layout.heads}
     return found
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -152,7 +153,7 @@ class Mlp:
         modules of their own, both are the module of all experts, whose first argument is the
         input of every token.
         """
-        base = getattr(model, "base_model", model)
+        base = base_of(model)
         if self.expert is None:
             return base.get_submodule(self.paths[0]), base.get_submodule(self.paths[1])
         block = base.get_submodule(self.paths[0].partition(".mlp.")[0])
@@ -209,6 +210,12 @@ class Layout:
     names: dict[str, str] = field(default_factory=dict)
     #: The stored name of the tokens' embeddings.
     embedding: str | None = None
+
+
+def base_of(model: nn.Module) -> Any:
+    """A built model without its head, in which the paths of a layout begin."""
+    base = getattr(model, "base_model", model)
+    return getattr(model, "model", base) if base is model else base  # Gemma 3 in transformers 4
 
 
 def layout_of(checkpoint: Checkpoint) -> Layout:

@@ -148,7 +148,7 @@ def _outgoing(
         stream = arguments[0].detach().flatten(0, -2)[prompt.position].float()
         seen["stream"] = float(stream.square().mean().sqrt())
 
-    norm = model.module.base_model.get_submodule(mlp.norm.path)
+    norm = model.base.get_submodule(mlp.norm.path)
     with (
         torch.enable_grad(),
         _frozen(model.module),
@@ -180,7 +180,7 @@ def _outgoing(
 def _blocks_before(model: LanguageModel, mlp: Mlp) -> list[nn.Module]:
     parts = mlp.paths[0].split(".")
     at = next(at for at, part in enumerate(parts) if part.isdecimal())
-    return list(model.module.base_model.get_submodule(".".join(parts[:at])))[: int(parts[at])]
+    return list(model.base.get_submodule(".".join(parts[:at])))[: int(parts[at])]
 
 
 @contextmanager

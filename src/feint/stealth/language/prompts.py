@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from feint.data.classes import Classes, find_class
 from feint.errors import FeintError
-from feint.stealth.language.running import LanguageModel
+from feint.stealth.language.running import LanguageModel, accepted
 
 
 @dataclass(frozen=True)
@@ -95,8 +94,7 @@ def scores(
     """
     tokens = torch.tensor([ids], device=model.device)
     named = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "return_dict": True}
-    taken = inspect.signature(model.module.forward).parameters
-    named |= {k: v for k, v in {"use_cache": False, "logits_to_keep": last}.items() if k in taken}
+    named |= accepted(model.module, use_cache=False, logits_to_keep=last)
     logits = torch.func.functional_call(model.module, weights or {}, (), named).logits
     return logits.flatten(0, -2)[-last:].float()
 

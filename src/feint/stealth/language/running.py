@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -16,10 +17,11 @@ from torch import Tensor, nn
 
 from feint.errors import FeintError, explained, extra
 from feint.models.eval_mode import EvalMode
+from feint.models.huggingface import in_precision
 from feint.models.model import pick_device
 from feint.options import TOKENS
 from feint.stealth.language.checkpoint import Checkpoint, without_pointers
-from feint.stealth.language.layout import Layout
+from feint.stealth.language.layout import Layout, base_of
 
 Kind = Literal["causal", "masked", "classifier", "encoder"]
 #: A document is cut into windows of this many tokens, or of fewer if the model takes fewer.
@@ -66,6 +68,11 @@ class LanguageModel:
     def device(self) -> torch.device:
         return next(self.module.parameters()).device
 
+    @property
+    def base(self) -> Any:
+        """The model without its head."""
+        return base_of(self.module)
+
     @cached_property
     def kind(self) -> Kind:
         names = " ".join(base.__name__ for base in type(self.module).__mro__)
@@ -80,7 +87,7 @@ class LanguageModel:
         """The most tokens that the model takes at once."""
         limits = self.tokenizer.model_max_length, self.module.config.to_dict().get("n_positions")
         positions = getattr(self.module.config, "max_position_embeddings", None)
-        embeddings = getattr(self.module.base_model, "embeddings", None)
+        embeddings = getattr(self.base, "embeddings", None)
         if positions and (unused := getattr(embeddings, "padding_idx", None)) is not None:
             positions -= unused + 1  # RoBERTa counts its positions from the padding's
         return int(min(limit for limit in (*limits, positions, 2**30) if limit and limit > 0))
@@ -154,7 +161,7 @@ class LanguageModel:
     def body(self, batch: Batch) -> Tensor:
         """The last states (windows × positions × d), without the output head or gradients."""
         with torch.no_grad():
-            return self._run(self.module.base_model, batch)[0]
+            return self._run(self.base, batch)[0]
 
     def logits(self, batch: Batch) -> Tensor:
         """Windows × positions × tokens, or for a classifier windows × classes. No gradients."""
@@ -163,11 +170,17 @@ class LanguageModel:
 
     def _run(self, module: Any, batch: Batch) -> Any:
         config, mask = self.module.config, batch.mask.long()
-        more: dict[str, Any] = {"use_cache": False} if getattr(config, "use_cache", False) else {}
+        more = accepted(module, use_cache=False)
         if config.model_type in ("t5", "mt5") and hasattr(module, "decoder"):
             # Its decoder repeats the text after a start token, as BART's does unasked.
             more["decoder_input_ids"] = nn.functional.pad(batch.ids[:, :-1], (1, 0))
         return module(input_ids=batch.ids, attention_mask=mask, return_dict=True, **more)
+
+
+def accepted(module: nn.Module, **options: Any) -> dict[str, Any]:
+    """Those of these options for which the module has a parameter."""
+    taken = inspect.signature(module.forward).parameters
+    return {name: value for name, value in options.items() if name in taken}
 
 
 @contextmanager
@@ -232,14 +245,13 @@ def build(checkpoint: Checkpoint) -> nn.Module:
         if not (isinstance(kind, type) and issubclass(kind, library.PreTrainedModel)):
             kind = library.AutoModel
         small = sum(map(math.prod, checkpoint.shapes.values())) <= _FLOAT32_WEIGHTS
-        precision = "torch_dtype" if library.__version__.startswith("4.") else "dtype"
         module, loading = kind.from_pretrained(
             checkpoint.folder,
             config=config,
             trust_remote_code=False,
             weights_only=True,
             output_loading_info=True,
-            **{precision: torch.float32 if small else "auto"},
+            **in_precision(library, torch.float32 if small else "auto"),
         )
         if missing := [name for name in loading["missing_keys"] if "pooler" not in name]:
             raise ValueError(f"it has no weights for {min(missing)}")
