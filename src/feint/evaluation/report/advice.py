@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from feint import limits
@@ -23,6 +24,9 @@ _METHOD = ("method", "method_options", "steps", "step_size", "early_stop", "quer
 #: The options that `feint stress` and `feint harden` share with an audit, besides `READING`.
 _STRESS = {"task", "threshold", "fmr", "ignore", "top_k", "tolerance", "logit", "input_range"}
 _HARDEN = {"norm", "change", "fill", "input_range", "seed"}
+#: Training is advised from so many inputs for each class. A large model is given time for so many
+#: passes over each, where that is more than `feint harden` takes by default.
+_WORTH_TRAINING, _TRAINING_PASSES, _DEFAULT_MINUTES = 10, 30, 2
 #: The causes of unsettled inputs that more effort removes, and those that an outsider never meets.
 _NEED_EFFORT = {"gaining", "solver", "coarse"}
 _KNOWLEDGE = dict.fromkeys(("blind", "jumps", "closed", "masked"), "scores")
@@ -45,10 +49,10 @@ def _sentence(result: Result) -> str:
         return "Do not deploy it. Go back to a trusted copy, or repair it."
     if result.interrupted:
         return "Run it again. With the same --out, it goes on where it stopped."
+    if result.one_method and not (result.cut_short or result.constant):
+        return "For a figure to rely on, run an audit."
     if result.verdict == "inconclusive":
         return "Do not sign it off. Mend the cause and audit it again."
-    if result.one_method:
-        return "For a figure to rely on, run an audit."
     if result.verdict == "pass":
         return "Keep this run, and check the next model against it with feint compare."
     if _explores(result):
@@ -71,6 +75,8 @@ def _commands(result: Result, call: Call) -> list[Step]:
         return _repair(result, call)
     if result.interrupted:
         return [("Go on:", result.repeat)]
+    if result.cut_short or result.constant:  # only the owner can tell what is set up wrongly
+        return []
     if result.one_method:
         threat = result.threat  # a method has its own default norm, and an audit's is L∞
         norm = None if threat.name == "linf" or threat.relative else threat.name
@@ -78,11 +84,11 @@ def _commands(result: Result, call: Call) -> list[Step]:
     if result.verdict == "inconclusive":
         return _settle(result, call)
     if result.verdict == "pass":
-        return _evidence(call)
+        return _evidence(result, call)
     if _explores(result):
-        return _one_radius(result, call) or _evidence(call)
+        return _one_radius(result, call) or _evidence(result, call)
     steps = [*_gate(result, call), *_harden(result, call), *_stress(result, call)]
-    return [*steps, *_smaller(result, call)] or _evidence(call)
+    return [*steps, *_smaller(result, call)] or _evidence(result, call)
 
 
 def _explores(result: Result) -> bool:
@@ -108,7 +114,7 @@ def _plain_classifier(result: Result) -> bool:
 def _repair(result: Result, call: Call) -> list[Step]:
     if not _plain_classifier(result):
         return []
-    out = call.folder("repaired") or "feint-repaired"
+    out = call.folder("repaired") or _new_folder(result, "repaired")
     return [
         ("Write a copy with such units disarmed:", call.text("stealth repair", READING, out=out))
     ]
@@ -116,8 +122,6 @@ def _repair(result: Result, call: Call) -> list[Step]:
 
 def _settle(result: Result, call: Call) -> list[Step]:
     """What would settle an inconclusive run, where an option can."""
-    if result.cut_short or result.constant:
-        return []
     causes, steps = result.search.get("unsettled_by", {}), []
     unproved = result.proving and result.fail_under is not None
     provable = unproved and not result.search.get("no_proofs_because")
@@ -135,9 +139,14 @@ def _settle(result: Result, call: Call) -> list[Step]:
     return steps
 
 
-def _evidence(call: Call) -> list[Step]:
+def _new_folder(result: Result, name: str) -> str:
+    """For a run that has no folder, a name that its date keeps apart from other runs'."""
+    return f"feint-{name}-{''.join(filter(str.isdigit, result.date or ''))}"
+
+
+def _evidence(result: Result, call: Call) -> list[Step]:
     if call.out is None:
-        return [("Keep the report and the examples:", call.text(out="feint-audit"))]
+        return [("Keep the report and the examples:", call.text(out=_new_folder(result, "audit")))]
     text = call.text("verify", {"weights", "label", "trust", "device"}, run=call.out)
     return [("Anyone with the model and the data can check this run:", text)]
 
@@ -161,14 +170,18 @@ def _trains(result: Result) -> bool:
 
 
 def _enough_to_train(result: Result) -> bool:
-    return limits.too_few_to_train(len(result), len(result.labels.unique())) is None
+    inputs, classes = len(result), len(result.labels.unique())
+    return inputs >= _WORTH_TRAINING * classes and not limits.too_few_to_train(inputs, classes)
 
 
 def _harden(result: Result, call: Call) -> list[Step]:
     if not (_trains(result) and _enough_to_train(result) and result.fooled.any()):
         return []
     eps = None if transforms.alone(result) else radius_text(result.threat.eps)
-    text = call.text("harden", READING | _HARDEN, eps=eps, out=call.folder("hardened"))
+    pace = result.cost.seconds / max(result.cost.passes, 1)
+    needed = math.ceil(pace * _TRAINING_PASSES * len(result) / 60)
+    minutes, out = needed if needed > _DEFAULT_MINUTES else None, call.folder("hardened")
+    text = call.text("harden", READING | _HARDEN, eps=eps, minutes=minutes, out=out)
     purpose = "Train a copy against such changes, best with your training set as the data:"
     return [(purpose, "hardened = " * call.python + text)]
 

@@ -263,7 +263,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
         return [*parts, *by_class * two_classes, *result.task.sections(result)]
     if alarm and alarm[0].cards:
         title, trigger = alarm[0].cards[0]
-        main.example = f"An input that fires {title}", trigger
+        main.example = f"An input that fires the suspect unit ({title})", trigger
     elif cards:
         (title, (before, change, *after)), *cards = cards
         main.example = title, [before, change._replace(caption="Change, magnified"), *after]
