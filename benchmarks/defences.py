@@ -9,7 +9,6 @@ import sys
 import time
 from functools import partial
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -23,7 +22,6 @@ from benchmarks.cases import Outcome
 from benchmarks.reference import Data
 from benchmarks.rivals import autoattack
 from benchmarks.versus import Counted, timed
-from feint.defences import training
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 #: The target allows 20 minutes on two cores, or 3 on a GPU.
@@ -108,7 +106,7 @@ def rotations_and_shifts() -> Outcome:
         layers += [first, *rest, nn.BatchNorm2d(first.out_channels), nn.ReLU()]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10)
     fresh = nn.Sequential(*layers, *head).to(DEVICE, memory_format=torch.channels_last)
-    with mock.patch.object(training, "time", SimpleNamespace(perf_counter=time.process_time)):
+    with mock.patch("time.perf_counter", time.process_time):
         model = feint.harden(fresh, train, change=change, minutes=5)
     result = feint.audit(model, test, change=change, skip=["tampering"])
     tenth = test[0][::10], test[1][::10]
@@ -235,7 +233,8 @@ def front_end() -> Outcome:
 
 CASES = {
     **{f"30 seconds, {name}": partial(small_budget, name) for name in SETS},
-    "budget, large": partial(budget, True, 0.7, eps="4/255"),
+    "budget, large, noise": partial(budget, True, 0.7, eps="4/255"),
+    "budget, large, changes": partial(budget, True, 0.7, change="rotate=10"),
     "budget, small, noise": partial(budget, False, 0.3, eps=0.1),
     "budget, small, changes": partial(budget, False, 0.3, change="rotate=15,shift=2"),
     "budget, small, proofs": partial(budget, False, 0.3, eps=0.1, recipe="provable"),

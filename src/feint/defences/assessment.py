@@ -29,7 +29,7 @@ T = TypeVar("T")
 #: The stress tests take one picture for so many that training went through, which costs about a
 #: tenth of its time, and no fewer than the second number if there is time.
 _SEEN_PER_STRESSED, _FEWEST_STRESSED = 200, 100
-#: The share of the time for tests that is kept from the audits, if other tests follow.
+#: The share of the time for tests that is kept from the audits, if other tests fit in it.
 _OTHER_TESTS = 0.25
 
 
@@ -51,9 +51,11 @@ class Assessment:
         """Run the tests, beginning with the two on which the verdict rests."""
         kept, history = found.kept, found.kept.course["history"]
         others = [one for one in found.tried if one is not kept]
-        share = 1 - _OTHER_TESTS * bool(exposure or self.plan.changes)
         first, last = (history[0][2], kept.held_out[1]) if history else (0.0, 0.0)
         if self.budget:
+            least = FEWEST_AUDITED * 2 * STRESSED if self.plan.changes else FEWEST_INPUTS * EXPOSURE
+            fits = least * self.budget.pass_seconds < _OTHER_TESTS * self.budget.audits
+            share = 1 - _OTHER_TESTS * bool(fits and (exposure or self.plan.changes))
             old, new = (self.budget.audit_seconds(len(self.testing), s) for s in (first, last))
             total = old + new * len(found.tried)
             after, before = share * min(new / total, 0.8), share * old / (total - new)

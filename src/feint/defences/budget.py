@@ -39,8 +39,8 @@ _GRADIENT, _UPDATE, _BOUNDED_UPDATE, _CHECK_ATTACK = 2.5, 3.5, 10, 25
 _AUDIT_SETUP, _FALLING, _SURVIVING, STRESSED = 150, 10, 500, 150
 #: The most inputs on which exposure is measured, and its work for each.
 EXPOSED, EXPOSURE = 3000, 20
-#: Whatever the model's size, an audit takes about so many seconds, and so does a proof that fails.
-_AUDIT_SECONDS, _PROOF_SECONDS = 1.0, 0.5
+#: Whatever the model's size, an audit takes about so many seconds, and an input's proof so many.
+_AUDIT_SECONDS, _PROOF_SECONDS = 1.0, 0.05
 
 #: The fewest inputs in a batch, and in an audit.
 _SMALLEST_BATCH, FEWEST_AUDITED = 8, 8
@@ -214,7 +214,9 @@ class Budget:
         """
         now, fewest = time.perf_counter(), min(fewest, most)
         end, found = now + share * (self.end - now), None
-        count = max(fewest, min(most, int(_FIRST_TRY * (end - now) / each)))
+        count = min(most, int(_FIRST_TRY * (end - now) / each))
+        if count < 2 * fewest:  # a second try would be hardly quicker
+            count = fewest
         while (began := time.perf_counter()) < end:
             retry = found is None and count > fewest  # then time is kept back for a smaller count
             try:
