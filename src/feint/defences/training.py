@@ -17,6 +17,7 @@ from feint.adam import Adam
 from feint.data.in_memory import InMemoryData
 from feint.defences.augmentation import RandomShift, is_pictures, mirrored
 from feint.defences.losses import evaluating, recipe_steps, training_loss, worst_points
+from feint.defences.precision import MixedPrecision
 from feint.defences.remedies import Lipschitz, features_of, scatter
 from feint.defences.validation import accuracy, robust_accuracy
 from feint.defences.vone import fit_range
@@ -42,10 +43,12 @@ CHECKS, _MAX_ATTACK_STEPS, _SAVE_SECONDS = 10, 7, 20
 _WARM_STARTS, _STEP_SIZE = 0.9, 0.4
 #: Runs of so many epochs have time for several steps of attack, and gain from augmentation.
 _LONG_EPOCHS = 12
+#: They take one step for this share of the run: overfitting to it needs a large radius.
+_ONE_STEP = _RADIUS_WARMUP / 2
 #: Augmentation starts once training accuracy leads held-out accuracy by this much.
 _OVERFITTING_GAP = 0.03
-#: A batch's activations fit in so many bytes; bfloat16 pays from so many for each input.
-_BATCH_BYTES, _BFLOAT16_BYTES = 2**31, 2**18
+#: A batch's activations fit in so many bytes.
+_BATCH_BYTES = 2**31
 State = dict[str, Tensor]
 
 
@@ -128,9 +131,7 @@ class Trainer:
         on_gpu = device.type == "cuda"
         fitting = max(8, _BATCH_BYTES // footprint)
         self.batches = Batches(min(len(data), 256 if on_gpu else 64, fitting))
-        has_bf16 = torch.cuda.is_bf16_supported if on_gpu else torch.cpu._is_avx512_bf16_supported
-        wide = footprint >= _BFLOAT16_BYTES and model.dtype == torch.float32
-        self._autocast = wide and has_bf16()
+        self._mixed = MixedPrecision(model, footprint)
         self.lipschitz = None if plan.lipschitz is None else Lipschitz(self.module, plan.lipschitz)
         if self.lipschitz:
             with self.lipschitz.watching(), evaluating(self.module), torch.no_grad():
@@ -269,9 +270,11 @@ class Trainer:
         return x, y, worst
 
     def _loss(self, rows: Tensor) -> Tensor:
-        plan, device = self.plan, self.model.device
+        return self._mixed(lambda: self._loss_under_attack(rows))
+
+    def _loss_under_attack(self, rows: Tensor) -> Tensor:
+        plan = self.plan
         with ExitStack() as stack:
-            stack.enter_context(torch.autocast(device.type, torch.bfloat16, self._autocast))
             x, y, worst = self._attacked(rows)
             seen = stack.enter_context(features_of(self.module)) if plan.concentrate else []
             loss, scores = training_loss(self.model, plan.recipe or "pgd", x, worst, y)
@@ -355,7 +358,7 @@ class Trainer:
         course, progress = self.course, self.progress
         epochs = course.seen / len(self.data)
         long = self.plan.threat.eps and epochs >= progress * _LONG_EPOCHS
-        if self.plan.recipe is None and course.steps == 1 and long and progress >= _RADIUS_WARMUP:
+        if self.plan.recipe is None and course.steps == 1 and long and progress >= _ONE_STEP:
             course.steps = recipe_steps("pgd")
         sample = self.data.first(len(held_out))
         if course.augment or epochs < 2 or not is_pictures(sample.x):
