@@ -7,6 +7,7 @@ import math
 import os
 import sys
 import time
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from tempfile import TemporaryDirectory
 from unittest import mock
@@ -52,21 +53,34 @@ def _audit(model: nn.Module, test: Data, eps: float, **more: str) -> tuple[float
     return result.clean_accuracy, result.robust_accuracy
 
 
+def four_convolutions() -> nn.Module:
+    """For MNIST. The first layer sees each pixel at full size, and each later one halves it."""
+    torch.manual_seed(0)
+    layers: list[nn.Module] = []
+    for shape in (1, 16, 3, 1), (16, 32, 4, 2), (32, 64, 4, 2), (64, 64, 3, 2):
+        layers += [nn.Conv2d(*shape, padding=1, bias=False), nn.BatchNorm2d(shape[1]), nn.ReLU()]
+    head = nn.Flatten(), nn.Linear(1024, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(*layers, *head).to(DEVICE)
+
+
+def _by_process_time() -> AbstractContextManager[object]:
+    """Hardening counts the process's own time, so that other work on the machine costs nothing."""
+    return mock.patch("time.perf_counter", time.process_time)
+
+
 def mnist() -> Outcome:
+    """Beside the 92.8% that is published for TRADES. A CPU gets its minutes in process time."""
     train, test = networks.mnist("train"), networks.mnist("test", 1000)
-    model = feint.harden(network(train, 32, 256), train, eps=0.3, minutes=MINUTES)
-    clean, own = _audit(model, test, 0.3)
-    peer = (
-        autoattack(model.requires_grad_(False), tuple(t.to(DEVICE) for t in test), 0.3, "linf")[0]
-        .sum()
-        .item()
-        / 1000
-    )
+    with _by_process_time() if DEVICE == "cpu" else nullcontext():
+        model = feint.harden(four_convolutions(), train, eps=0.3, minutes=MINUTES)
+    clean, own = _audit(model, test, 0.3, effort="thorough")
+    inputs = tuple(part.to(DEVICE) for part in test)
+    peer = autoattack(model.requires_grad_(False), inputs, 0.3, "linf")[0].sum().item() / 1000
     text = (
-        f"{clean:.1%} clean; {peer:.1%} robust under AutoAttack and {own:.1%} under Feint, after "
-        f"{MINUTES:g} minutes"
+        f"{clean:.1%} clean; {own:.1%} robust under Feint's thorough audit and {peer:.1%} under "
+        f"AutoAttack, after {MINUTES:g} minutes"
     )
-    return clean >= 0.98 and (peer > 0.928 if DEVICE == "cuda" else peer >= 0.9), text
+    return clean >= 0.98 and min(own, peer) > 0.928, text
 
 
 def _on_grid(model: nn.Module, test: Data, degrees: float, pixels: float) -> float:
@@ -92,7 +106,7 @@ def _on_grid(model: nn.Module, test: Data, degrees: float, pixels: float) -> flo
 
 
 def rotations_and_shifts() -> Outcome:
-    """Five minutes by the process's own clock, so that other work on the machine costs nothing."""
+    """Five minutes of process time."""
     train, test = networks.mnist("train"), networks.mnist("test")
     change = {"rotate": 30, "shift": 3}
     torch.manual_seed(0)
@@ -106,7 +120,7 @@ def rotations_and_shifts() -> Outcome:
         layers += [first, *rest, nn.BatchNorm2d(first.out_channels), nn.ReLU()]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(96, 10)
     fresh = nn.Sequential(*layers, *head).to(DEVICE, memory_format=torch.channels_last)
-    with mock.patch("time.perf_counter", time.process_time):
+    with _by_process_time():
         model = feint.harden(fresh, train, change=change, minutes=5)
     result = feint.audit(model, test, change=change, skip=["tampering"])
     tenth = test[0][::10], test[1][::10]
@@ -181,7 +195,7 @@ def budget(large: bool, minutes: float, **threat: object) -> Outcome:
     else:
         model = network(train := reference.fashion("train", 20_000))
     notes: list[str] = []
-    with TemporaryDirectory() as out, mock.patch("time.perf_counter", time.process_time):
+    with TemporaryDirectory() as out, _by_process_time():
         given = {"minutes": minutes, "out": out, "progress": lambda now: notes.append(now.note)}
         began = time.process_time()
         found = feint.hardening(model, train, **threat, **given)
