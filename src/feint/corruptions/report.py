@@ -71,20 +71,28 @@ def _figures(result: StressResult) -> list[Figure]:
     return [*figures, *[clean] * result.labelled]
 
 
-def _verdict(result: StressResult) -> str:
-    if result.verdict == "inconclusive":
-        return " ".join(["Inconclusive.", *result.doubts])
+def _harms(result: StressResult) -> list[str]:
+    """The changes that cost ten points at some strength, as clauses, the worst first."""
     harmful = [name for name in result.ranking if _ten_points(result, name)][:_WORST]
-    harms = "; ".join(f"{in_sentence(name)} {_harm(result, name)}" for name in harmful)
+    return [f"{in_sentence(name)} {_harm(result, name)}" for name in harmful]
+
+
+def _verdict(result: StressResult) -> tuple[str, str]:
+    """The first sentence, and those that explain it."""
+    if result.verdict == "inconclusive":
+        return " ".join(["Inconclusive.", *result.doubts]), ""
+    harms = "; ".join(_harms(result))
     found = f"What hurts most: {harms}." if harms else "No change costs ten points at any strength."
+    name, weakest = measure(result).lower(), result.weakest
+    strength = _strength(result, weakest, MIDDLE)
+    lowest = f"the lowest {name} is {_percents(result, weakest)[MIDDLE]}"
+    lowest += f", under {in_sentence(weakest)} ({strength})"
     if result.fail_under is None:
-        return found
-    lowest = f"{measure(result).lower()} under {in_sentence(result.weakest)}"
-    lowest += f" is {_at(result, result.weakest, MIDDLE)}, and {result.fail_under:g}% is required"
-    if not (missed := result.missed):
-        return f"Pass: at the middle strength, the lowest {lowest}. {found}"
-    others = [in_sentence(name) for name in missed if name != result.weakest]
-    return f"Fail: {lowest}." + f" Also under it: {', '.join(others)}." * bool(others) + f" {found}"
+        return f"At the middle strength, {lowest}.", found
+    others = [in_sentence(name) for name in result.missed if name != weakest]
+    required = f"at the middle strength, {lowest}, and {result.fail_under:g}% is required"
+    also = f"Also under it: {', '.join(others)}. " * bool(others)
+    return f"{result.verdict.capitalize()}: {required}.", also + found
 
 
 def _advice(result: StressResult) -> str:
@@ -92,8 +100,9 @@ def _advice(result: StressResult) -> str:
         return ""
     change = f"--change {name}={result.strengths[name][MIDDLE]:g}"
     advice = f"If {in_sentence(name)} can occur in use, add it to the training data"
-    if result.task.patch_on == "pictures":  # classifiers, which alone can be hardened
-        return f"{advice}, or run feint harden {change}. feint audit {change} finds its worst case."
+    if result.task.patch_on == "pictures" and result.labelled:  # which alone can be hardened
+        harden = f"For a PyTorch model, feint harden {change} does that"
+        return f"{advice}. {harden}, and feint audit {change} finds the worst case."
     return f"{advice}."
 
 
@@ -167,10 +176,12 @@ def _change_section(result: StressResult, name: str, strip: Card | None) -> Sect
 
 def sections(result: StressResult, brief: bool = False) -> list[Section]:
     """The result's sections. If `brief`, the first alone."""
+    verdict, context = _verdict(result)
     main = Section(
         result.settings["model"],
         result.verdict,
-        _verdict(result),
+        verdict,
+        context=context,
         figures=_figures(result),
         lines=_lines(result),
         table=_table(result),

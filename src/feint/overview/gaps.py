@@ -21,6 +21,7 @@ from feint.stealth.subject import FEWEST_INPUTS
 from feint.tasks import Task, task_named
 from feint.tasks.classification import Classification
 from feint.threats.audio import Snr
+from feint.threats.transforms.changes import takes_changes
 
 #: The threats that the suggested commands begin with.
 _PICTURE_RADIUS, _SNR = "4/255", 30
@@ -47,6 +48,8 @@ class _Kind:
 
     task: type[Task]
     pictures: bool
+    #: Whether those have their channels first, as `--change` needs.
+    changeable: bool
     sound: bool
     form: Form
     several_inputs: bool
@@ -54,11 +57,16 @@ class _Kind:
 
 def _kind(runs: Sequence[Run]) -> _Kind:
     """Each run may add to what is known. An audit knows the task best, so it comes last."""
-    kind = _Kind(task_named("classify"), True, False, "network", False)
+    kind = _Kind(task_named("classify"), True, True, False, "network", False)
     for run in sorted(runs, key=lambda run: isinstance(run.result, Result | StressResult)):
         with reading(run.path):
             kind = _as_shown_by(run, kind)
     return kind
+
+
+def _shaped(kind: _Kind, shape: Sequence[int]) -> _Kind:
+    pictures = are_pictures(torch.empty(0, *shape))
+    return replace(kind, pictures=pictures, changeable=takes_changes(shape))
 
 
 def _as_shown_by(run: Run, kind: _Kind) -> _Kind:
@@ -72,10 +80,10 @@ def _as_shown_by(run: Run, kind: _Kind) -> _Kind:
         if run.identity is None and result.tampering and not result.tampering.scan.units:
             kind = replace(kind, form="function")
         if run.identity is None and result.examples:
-            kind = replace(kind, pictures=are_pictures(next(iter(result.examples.values()))[None]))
+            kind = _shaped(kind, next(iter(result.examples.values())).shape)
     if (known := run.identity) is not None:
-        pictures = known.data == "arrays" and are_pictures(torch.empty(0, *known.shape))
-        kind = replace(kind, pictures=pictures, sound=known.data == "sound", form=known.form)
+        kind = _shaped(kind, known.shape if known.data == "arrays" else [0])
+        kind = replace(kind, sound=known.data == "sound", form=known.form)
         if not isinstance(result, Result | StressResult):
             kind = replace(kind, task=task_named(known.task))
     return kind
@@ -140,7 +148,7 @@ def _of_others(asked: Collection[str], kind: _Kind, call: Call) -> Iterator[Gap]
     if kind.several_inputs:  # which only an audit takes
         yield Gap("Everyday conditions, tampering or poison", None)
         return
-    if kind.pictures and "change" not in asked:
+    if kind.pictures and kind.changeable and "change" not in asked:
         what, limits = _RELIT if kind.task.locates else _MOVED
         yield Gap(what, call.text("audit", _TO_AUDIT, change=limits))
     if kind.pictures and "stress" not in asked:

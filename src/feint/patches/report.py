@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ from feint.runs.records import copy_fields
 if TYPE_CHECKING:
     from feint.patches.result import PatchResult, Trial
 
+#: A patch is enlarged to this side for the page, where a smaller one would be drawn as a line.
+_LEAST_SIDE = 4
 _SIMULATED = "Success is simulated, not photographed. If this patch fails, another may still work."
 
 
@@ -63,10 +66,14 @@ def section(found: PatchResult) -> Section:
         advice = "Training gained nothing, so do not take this for robustness; raise --steps."
     split = "{:,} pictures to train on, {:,} held out".format(*found.pictures)
     on_white = found.patch * outline + 1 - outline
-    patch = Panel(on_white[: 3 if len(on_white) > 2 else 1], 0, 1, "Patch", "")
+    shown = on_white[: 3 if len(on_white) > 2 else 1]
+    times = math.ceil(_LEAST_SIDE / min(shown.shape[1:]))
+    patch = Panel(shown.repeat_interleave(times, 1).repeat_interleave(times, 2), 0, 1, "Patch", "")
     cards = []
     for exhibit in found.trained.gallery:
         before, after = panels(name, exhibit, found.bounds)
+        if exhibit.said[0] == exhibit.said[1]:
+            after = after._replace(tone="pass", tag="")
         cards.append((f"Held-out picture {exhibit.row + 1}", [before, patch, after]))
     return Section(
         found.settings["model"],

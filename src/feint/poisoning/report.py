@@ -64,8 +64,11 @@ def drill_section(drill: Drill) -> Section:
             "" if rate is None else f"{rate:.1%}" for rate in (run.success, run.control_success)
         )
         table.append([run.attack, f"{100 * run.share:g}%", f"{run.accuracy:.1%}", *rates])
+    if all(run.success is None for run in runs):  # flipped labels have no trigger
+        table = [row[:3] for row in table]
     accuracy, success, cards = {}, {}, []
-    for attack in dict.fromkeys(run.attack for run in runs):
+    # Backdoors come first, so that each has one colour in both plots.
+    for attack in dict.fromkeys(r.attack for r in sorted(runs, key=lambda r: r.success is None)):
         own = [run for run in runs if run.attack == attack]
         shares = [0, *(100 * run.share for run in own)]
         accuracy[attack] = shares, [100 * drill.accuracy, *(100 * run.accuracy for run in own)]
@@ -77,6 +80,8 @@ def drill_section(drill: Drill) -> Section:
             cards.append((attack, [_panel(x, caption, name(y)) for x, caption, y in pairs]))
     worst = min(run.accuracy for run in runs)
     verdict = f"Accuracy fell from {drill.accuracy:.1%} to {worst:.1%} at worst."
+    if worst >= drill.accuracy:
+        verdict = f"Accuracy never fell under the control's {drill.accuracy:.1%}."
     if working := [run for run in runs if (run.success or 0) >= 0.5]:
         least = min(working, key=lambda run: (run.share, -(run.success or 0)))
         verdict = (

@@ -18,6 +18,8 @@ from feint.report import pictures
 from feint.report.section import Plot, Section
 from feint.report.small_plots import small_plot
 
+#: How many characters of a table fit across a phone.
+_PHONE = 45
 _PICTURE = re.compile(r'src="data:(?:image/(?:png|jpeg|svg\+xml)|audio/wav);base64,[\w+/=]*"')
 
 
@@ -41,9 +43,21 @@ def _templates() -> Environment:
     )
 
 
+def _too_wide(table: Sequence[Sequence[str]]) -> bool:
+    """Whether a phone cannot show the columns side by side, even with their text wrapped."""
+    cells = [cell for row in table for cell in row]
+    widths = (
+        max(map(len, " ".join(column).split()), default=0) + 1
+        for column in zip(*table, strict=False)
+    )
+    return sum(widths) > _PHONE or max(map(len, cells)) > 2 * _PHONE
+
+
 def rendered(template: str, **content: Any) -> str:
     return (
-        _templates().get_template(template).render({"pictures": pictures, "plot": _plot} | content)
+        _templates()
+        .get_template(template)
+        .render({"pictures": pictures, "plot": _plot, "too_wide": _too_wide} | content)
     )
 
 

@@ -13,26 +13,30 @@ from feint.data.readers.images import as_picture
 from feint.report.section import Panel, Plot
 
 _COLOURS = {"pass": "#17663a", "fail": "#b3261e"}
+#: The sizes of plots. One on a page is small, so that its text can still be read on a phone.
+_ON_A_PAGE, _ALONE = (4.4, 3.1), (7.0, 4.2)
+#: A plot has this many pixels across, whatever its size.
+_PIXELS = 910
 
 
-def _saved(figure: Figure, kind: str) -> bytes:
+def _saved(figure: Figure, kind: str, dpi: float = 130) -> bytes:
     out = io.BytesIO()
-    figure.savefig(out, format=kind, dpi=130)
+    figure.savefig(out, format=kind, dpi=dpi)
     return out.getvalue()
 
 
-def drawn(plot: Plot, kind: str = "png") -> bytes:
-    """The plot as a file of this kind."""
-    figure = Figure(figsize=(7, 4.2), layout="constrained")
+def drawn(plot: Plot, kind: str = "png", size: tuple[float, float] = _ON_A_PAGE) -> bytes:
+    """The plot as a file of this kind. `size` is in inches."""
+    figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     for style, series in (("-", plot.lines), ("o", plot.points)):
         for name, (x, y) in series.items():
             axes.plot(x, y, style, label=name, markersize=4, clip_on=False)
     axes.set(title=plot.title, xlabel=plot.x_label, ylabel=plot.y_label, xscale=plot.x_scale)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.04 * axes.get_ylim()[1])
     axes.grid(alpha=0.25)
     axes.legend()
-    return _saved(figure, kind)
+    return _saved(figure, kind, _PIXELS / size[0])
 
 
 def against_dimension(
@@ -41,7 +45,7 @@ def against_dimension(
     """Probabilities against dimension, as a file of this kind. Simulations are drawn as points."""
     series = {name: (dimensions, values) for name, values in curves.items()}
     points = {name: series.pop(name) for name in curves if name.startswith("Simulated")}
-    return drawn(Plot("Dimension", "Probability", series, points, "log", title), kind)
+    return drawn(Plot("Dimension", "Probability", series, points, "log", title), kind, _ALONE)
 
 
 def figure(panels: Sequence[Panel]) -> bytes:

@@ -33,7 +33,9 @@ _ADVICE = {
         "inconclusive": "Mend the cause, and scan again.",
         "pass": "Note the fingerprint. To be safe from a hidden plant too, repair it.",
     },
-    "stealth exposure": {"measured": "Guard the weights, or narrow the model with feint harden."},
+    "stealth exposure": {
+        "measured": "Guard the weights, or narrow a PyTorch classifier with feint harden."
+    },
     "stealth plant": {"measured": "See whether your own checks, and feint stealth scan, notice."},
     "stealth repair": {
         "measured": "Test the repaired model on your own data before you deploy it."

@@ -113,7 +113,7 @@ def scan_section(
     found += ["it differs from the trusted copy"] * bool(scan.differences)
     verdicts = {
         "clean": "Clean: no unit looks planted.",
-        "alarm": f"Alarm: {', and '.join(found)}. Repair the model, or go back to a trusted copy.",
+        "alarm": f"Alarm: {', and '.join(found)}.",
         "inconclusive": f"Inconclusive. {scan.doubt}",
     }
     section = Section(
