@@ -34,6 +34,8 @@ from feint.threats.threat import Threat
 _THREAT = Linf(2 / 16)  # two of the digits' sixteen grey levels
 _HELD_OUT, _STEPS, _BATCH = 500, 500, 128
 _PROVABLE_EPOCHS = 60
+#: The examples that the page shows for each network. Its own audit's page has more.
+_EXAMPLES = 3
 _NETWORKS = {
     "ordinary": "Ordinary network",
     "hardened": "Adversarially trained network",
@@ -183,6 +185,7 @@ def demo(
             if result.cut_short:
                 raise KeyboardInterrupt
             shown = result.sections(brief=True)
+            shown[0].cards = shown[0].cards[:_EXAMPLES]
             parts += [replace(part, summary="", advice="", commands=[], date="") for part in shown]
             content[key] = result.record()
         print("Stealth drill: planting, scanning and repairing")

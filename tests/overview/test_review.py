@@ -161,6 +161,14 @@ def test_another_model_is_refused_whatever_its_name(runs):
         feint.review(["passed", "other"])
 
 
+def test_older_scans_of_models_without_weights_are_not_taken_for_one(runs):
+    for name, sign in (("one", 1), ("two", -1)):
+        feint.stealth.scan(lambda x, sign=sign: sign * x.reshape(len(x), -1), FEW, out=name)
+        without(name, "identity")
+    assert stored("one")["fingerprint"] == stored("two")["fingerprint"]
+    assert feint.review(["one", "two"]).by_name
+
+
 def test_older_runs_are_matched_by_what_they_have(runs):
     for name in ("passed", "stress", "scan", "screen"):
         without(name, "identity", "date")

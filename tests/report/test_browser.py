@@ -53,3 +53,15 @@ def test_it_works_offline_filters_prints_and_fits_a_phone(page):
     assert page.pdf().startswith(b"%PDF")
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_no_table_is_cut_off_on_a_phone(page, tmp_path):
+    feint.review(tmp_path, out=tmp_path / "review")
+    page.set_viewport_size({"width": 380, "height": 700})
+    for folder in (tmp_path, tmp_path / "review"):
+        page.goto((folder / "report.html").as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(fold => fold.open = true)")
+        hidden = "all => all.map(one => one.scrollWidth - one.clientWidth)"
+        widths = page.locator("html, .table").evaluate_all(hidden)
+        assert len(widths) > 1 and not any(widths)
+        assert page.locator("time").count() == 1

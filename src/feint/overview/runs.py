@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,8 +61,8 @@ def reading(folder: Path) -> Iterator[None]:
         with explained(f"The run in {folder} is damaged", "restore it, or run it again"):
             yield
     except FeintError as error:
-        sentence = str(error).replace("The run's ", f"In {folder}, the run's ")
-        raise FeintError(visible(sentence)) from error
+        named = re.search(rf"(^|\s){re.escape(str(folder))}[\s/\\]", str(error))
+        raise FeintError(visible(str(error) if named else f"{folder}: {error}")) from error
 
 
 def read_run(folder: Path) -> Run:
@@ -90,7 +91,7 @@ def _digests(report: dict[str, Any]) -> dict[str, tuple[str, ...]]:
             del found["model"]
     elif "digests" in report:
         found["model"] = report["digests"]["model"], ""
-    if "fingerprint" in scan:
+    if "fingerprint" in scan and scan["units"]:  # all models with no weights to read share one
         found[f"values in format {report['format']}"] = (scan["fingerprint"],)
     return parse(dict[str, tuple[str, ...]], found, "fingerprints")
 

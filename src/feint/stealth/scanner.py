@@ -54,7 +54,7 @@ def scan_of(
         seen = seen or survey(subject)
         doubt = blind_spot(subject, seen)
         distinct, seen = without_repeats(subject, seen) if seen.sites else (subject, seen)
-        if few := too_few(subject, distinct):
+        if seen.sites and (few := too_few(subject, distinct)):
             doubt = (
                 f"{few} are too few to tell a silent unit from a rare one; give at least "
                 f"{FEWEST_INPUTS}."

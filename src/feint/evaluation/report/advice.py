@@ -105,14 +105,14 @@ def _plain_norm(result: Result) -> bool:
     return result.threat.kind in ("linf", "l2") and result.threat.mask is None
 
 
-def _plain_classifier(result: Result) -> bool:
+def plain_classifier(result: Result) -> bool:
     """Whether the commands that have no --task, --rate or --perturb read this model and data."""
     loading = result.settings["loading"]
     return result.task.has_classes and result.rate is None and not loading.get("inputs")
 
 
 def _repair(result: Result, call: Call) -> list[Step]:
-    if not _plain_classifier(result):
+    if not plain_classifier(result):
         return []
     out = call.folder("repaired") or _new_folder(result, "repaired")
     return [
@@ -131,7 +131,7 @@ def _settle(result: Result, call: Call) -> list[Step]:
         searched = call.text(drop=["prove"], out=call.folder("searched"))
         steps.append(("Judge it by the search, without proofs:", searched))
     knowledge = next((_KNOWLEDGE[cause] for cause in causes if cause in _KNOWLEDGE), None)
-    plain = _plain_classifier(result) and _plain_norm(result) and result.goal.get("top_k", 1) == 1
+    plain = plain_classifier(result) and _plain_norm(result) and result.goal.get("top_k", 1) == 1
     outside = plain and len(result.radii) == 1 and result.radii_given and not result.transforms
     if knowledge and outside and result.settings["method"] is None:
         text = call.text(drop=["prove"], knowledge=knowledge, out=call.folder(knowledge))
@@ -165,7 +165,7 @@ def _gate(result: Result, call: Call) -> list[Step]:
 
 def _trains(result: Result) -> bool:
     """Whether `feint harden` takes this model, this kind of data and this threat."""
-    taken = _plain_classifier(result) and _plain_norm(result) and result.labelled
+    taken = plain_classifier(result) and _plain_norm(result) and result.labelled
     return taken and result.settings.get("trainable", False)
 
 

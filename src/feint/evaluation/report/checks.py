@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from feint.evaluation.report import transforms
+from feint.evaluation.report.advice import plain_classifier
 from feint.report.section import Section
 
 if TYPE_CHECKING:
@@ -55,10 +56,12 @@ def section(result: Result) -> Section:
 def untested(result: Result) -> list[str]:
     """The risks that this audit says nothing about."""
     settings = result.settings
+    pictures = result.rate is None and result.changes is None
+    kinds = "other norms" + ", patches, rotation, new light" * pictures
+    no_units = result.tampering is not None and not result.tampering.scan.units
+    readable = plain_classifier(result) and not no_units
     gaps = {
-        "Larger changes, or other kinds: other norms, patches, rotation, new light.": (
-            result.transforms is None
-        ),
+        f"Larger changes, or other kinds: {kinds}.": result.transforms is None,
         **dict.fromkeys(transforms.untested(result), True),
         "Any attack but this one method.": result.one_method,
         "An attacker who has the model's weights.": settings["knowledge"] != "white",
@@ -69,8 +72,8 @@ def untested(result: Result) -> list[str]:
         "Changes outside the mask.": result.threat.mask is not None,
         f"The inputs beyond this sample of {len(result):,}.": settings["limit"] is not None,
         "Whether the answers are right, as there were no labels.": not result.labelled,
-        "A planted neuron (feint stealth scan).": result.tampering is None
+        f"A planted neuron{' (feint stealth scan)' * readable}.": result.tampering is None
         or result.tampering.scan.doubt is not None,
-        "Poison in the training data (feint poison screen).": True,
+        f"Poison in the training data{' (feint poison screen)' * readable}.": True,
     }
     return [gap for gap, applies in gaps.items() if applies]
