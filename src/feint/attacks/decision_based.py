@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,20 +40,60 @@ class _Oracle:
         return (self.left > 0).nonzero()[:, 0]
 
     @torch.no_grad()
-    def __call__(self, inputs: Tensor, points: Tensor) -> Tensor:
-        """For each input, whether its point fools the model; false once its budget is spent."""
-        answers, asked = torch.zeros_like(inputs, dtype=torch.bool), self.left[inputs] > 0
-        if not asked.all():
-            inputs, points = inputs[asked], points[asked]
-        if len(inputs):
-            outputs = self.problem.runtime.model.output(points)
-            answers[asked] = fooled = self.problem.goal.fooled(outputs, self.y[inputs])
-            self.left[inputs] -= 1
-            sizes = self.threat.norm(difference(self.x[inputs], points)).double()
-            nearer = (fooled & (sizes < self.sizes[inputs])).nonzero()[:, 0]
-            self.points[inputs[nearer]], self.sizes[inputs[nearer]] = points[nearer], sizes[nearer]
-            self.left[inputs[nearer[sizes[nearer] <= self._enough * (1 - 1e-6)]]] = 0
+    def fools(self, inputs: Tensor, points: Tensor) -> Tensor:
+        """Whether each point fools the model; false once its input's budget is spent.
+
+        `points` holds one point for each of the inputs, or several such batches one after another.
+        """
+        model, goal = self.problem.runtime.model, self.problem.goal
+        left, y, each = self.left[inputs], self.y[inputs], len(points) // len(inputs)
+        y = y if each == 1 else torch.cat([y] * each)
+        if int(left.min()) >= each:
+            self.left[inputs] = left - each
+            return goal.fooled(model.output(points), y)
+        self.left[inputs] = (left - each).relu_()
+        asked = (torch.arange(each, device=left.device)[:, None] < left).flatten()
+        answers = torch.zeros_like(asked)
+        if asked.any():
+            answers[asked] = goal.fooled(model.output(points[asked]), y[asked])
         return answers
+
+    def __call__(self, inputs: Tensor, points: Tensor) -> Tensor:
+        """`fools` for one point of each input, which is kept if it is the nearest example yet."""
+        fooled = self.fools(inputs, points)
+        if len(rows := fooled.nonzero()[:, 0]):
+            inputs, points = inputs[rows], points.index_select(0, rows)
+            sizes = self.threat.norm(difference(self.x.index_select(0, inputs), points)).double()
+            if not (nearer := sizes < self.sizes[inputs]).all():
+                inputs, points, sizes = inputs[nearer], points[nearer], sizes[nearer]
+            self.points.index_copy_(0, inputs, points), self.sizes.index_copy_(0, inputs, sizes)
+            self.left[inputs] *= sizes > self._enough * (1 - 1e-6)
+        return fooled
+
+
+@dataclass
+class _Rays:
+    """Each row's place in RayS, so that every call of the model can ask about all of them."""
+
+    #: The signs, batch × values; and the row of `_blocks` to flip next.
+    signs: Tensor
+    block: Tensor
+    #: Whether a flip has helped, and the radius is being bisected.
+    bisecting: Tensor
+    #: Radii that do not and do fool the model, and the most that the next lies below `high`.
+    low: Tensor
+    high: Tensor
+    drop: Tensor
+
+
+def _blocks(values: int, enough: int) -> Tensor:
+    """Blocks × (middle, half the length): an empty one, the whole, its halves, and so on."""
+    ends, parts = [torch.zeros(1, 2, dtype=torch.long)], 1
+    while parts < 2 * values and sum(map(len, ends)) < enough:
+        cuts = torch.arange(min(parts, values) + 1) * values // min(parts, values)
+        ends, parts = [*ends, cuts.unfold(0, 2, 1)], 2 * parts
+    first, after = torch.cat(ends).double().unbind(1)
+    return torch.stack([after + first - 1, after - first], 1) / 2
 
 
 @attack("min_norm", "labels", ("linf",), goals=(Untargeted, TopK, Moved), instead="hop_skip_jump")
@@ -64,35 +106,30 @@ def rays(problem: Problem, *, queries: int = 5000) -> Tensor:
     """
 
     def work(batch: Batch) -> Tensor:
-        ask, threat, count = _Oracle(problem, batch, queries), batch.threat, batch.x[0].numel()
+        ask, threat = _Oracle(problem, batch, queries), batch.threat
         signs, radii = torch.ones_like(batch.x).flatten(1), batch.radii.to(batch.x)
-
-        def fools(inputs: Tensor, trial: Tensor, lengths: Tensor) -> Tensor:
-            x = batch.x[inputs]
-            moved = threat.unprojected_step(x, trial.view_as(x).clone(), lengths)
-            return ask(inputs, threat.projection(x)(moved))
-
-        blocks, block = 1, -1
-        while len(inputs := ask.going()):
-            trial = signs[inputs]
-            trial[:, max(block, 0) * count // blocks : (block + 1) * count // blocks] *= -1
-            helped = fools(inputs, trial, radii[inputs] * _TRIED_AT)
-            inputs, trial = inputs[helped], trial[helped]
-            signs[inputs], high = trial, radii[inputs] * _TRIED_AT
-            low, drop = torch.zeros_like(high), torch.full_like(high, _FIRST_DROP)
-            while len(inputs):  # most gains are small, so the bisection starts near the top
-                radii[inputs] = high
-                middle = torch.maximum((low + high) / 2, high * (1 - drop))
-                fooled = fools(inputs, trial, middle)
-                low, high = low.where(fooled, middle), middle.where(fooled, high)
-                radii[inputs], drop = high, 3 * drop
-                wide = (high - low > _PRECISION * high) & (ask.left[inputs] > 0)
-                inputs, trial, low, high, drop = (t[wide] for t in (inputs, trial, low, high, drop))
-            block += 1
-            if block == blocks:
-                blocks, block = (1 if blocks == count else min(2 * blocks, count)), 0
+        blocks = _blocks(signs.shape[1], queries).to(signs)
+        places, zeros = torch.arange(signs.shape[1]).to(signs), torch.zeros_like(radii)
+        ray = batch.attach(_Rays(signs, zeros.long(), zeros.bool(), zeros, radii, zeros))
+        while len(going := ask.left[batch.indices].nonzero()[:, 0]):
+            if len(going) < len(batch):
+                batch.keep(going)
+            bisecting, low, high = ray.bisecting, ray.low, ray.high
+            middle, half = blocks[ray.block.masked_fill(bisecting, 0)].split(1, 1)
+            trial = (places - middle).abs_().sub_(half).sign_().mul_(ray.signs)
+            # Most gains are small, so the bisection starts near the top.
+            lengths = torch.maximum((low + high) / 2, high * (1 - ray.drop))
+            lengths = lengths.where(bisecting, high * _TRIED_AT)
+            moved = threat.unprojected_step(batch.x, trial.view_as(batch.x).clone(), lengths)
+            fooled = ask(batch.indices, batch.project(moved))
+            ray.signs.lerp_(trial, fooled[:, None].to(trial))
+            ray.low, ray.high = low.where(fooled, lengths) * bisecting, lengths.where(fooled, high)
+            ray.drop = (3 * ray.drop).where(bisecting, _FIRST_DROP)
+            ray.block = ray.block.where(bisecting, ray.block % (len(blocks) - 1) + 1)
+            ray.bisecting = (ray.high - ray.low > _PRECISION * ray.high).where(bisecting, fooled)
         return ask.points
 
+    problem = problem.pooled()
     return problem.within(problem.each_batch(work, problem.unbounded))
 
 
@@ -106,6 +143,31 @@ def _noise(like: Tensor, generator: torch.Generator) -> Tensor:
     coarse.normal_(generator=generator)
     coarse += coarse.mean(1, keepdim=True) * (channels > 1)
     return F.interpolate(coarse, sides, mode="bilinear").movedim(1, axis)
+
+
+def _directions(ask: _Oracle, count: int, at_once: int) -> Iterator[Tensor]:
+    """So many random unit directions for all inputs to share, as `at_once` × 1 × input shape."""
+    drawn = at_once * math.ceil(_PROBES / at_once)
+    for done in range(0, count, drawn):
+        like = ask.x[:1].expand(min(drawn, count - done), *ask.x.shape[1:])
+        noise = ask.threat.apply_mask(_noise(like, ask.problem.generator))
+        yield from unit_length(noise.contiguous())[:, None].split(at_once)
+
+
+def _normal(ask: _Oracle, inputs: Tensor, points: Tensor, reach: Tensor, probes: int) -> Tensor:
+    """The boundary's normal at each of the points, from so many probes at a distance of `reach`.
+
+    No probe waits for another's answer, so with few inputs a batch holds several for each.
+    """
+    at_once, reach = max(1, ask.problem.runtime.batches.size // len(inputs)), per_row(reach, points)
+    total, signed, votes = (torch.zeros_like(like) for like in (points, points, reach))
+    for directions in _directions(ask, probes, at_once):
+        trials = points.addcmul(directions, reach).clamp_(*ask.threat.bounds)
+        fooled = ask.fools(inputs, trials.flatten(0, 1))
+        sides = torch.where(fooled, 1.0, -1.0).to(reach).view(-1, *reach.shape)
+        for change, side in zip(difference(points, trials), sides, strict=True):
+            total.add_(change), signed.addcmul_(change, side), votes.add_(side)
+    return signed - total * (votes / probes) * (votes.abs() < probes)
 
 
 @attack("min_norm", "labels", ("l2", "linf"), aliases=("hopskipjump", "hsja"), instead="square")
@@ -161,25 +223,22 @@ def hop_skip_jump(problem: Problem, *, queries: int = 5000, starts: Any = None) 
         while len(inputs := ask.going()):
             turn, points = turn + 1, boundary(ask, inputs, held[inputs])
             change = difference(batch.x[inputs], points)
-            probe = per_row(torch.linalg.vector_norm(change.flatten(1), dim=1) / 8, points)
-            samples, votes = int(_PROBES * math.sqrt(turn)), torch.zeros_like(probe)
-            total, signed = torch.zeros_like(points), torch.zeros_like(points)
-            for _ in range(samples):
-                direction = unit_length(threat.apply_mask(_noise(points, problem.generator)))
-                trial = points.addcmul(direction, probe).clamp_(*threat.bounds)
-                side = per_row(ask(inputs, trial) * 2.0 - 1, points).to(points)
-                trial = difference(points, trial)
-                total, signed, votes = total.add_(trial), signed.addcmul_(trial, side), votes + side
-            normal = signed - total * (votes / samples) * (votes.abs() < samples)
+            reach = torch.linalg.vector_norm(change.flatten(1), dim=1) / 8
+            # The last round leaves enough queries to step, and to come back to the boundary.
+            spare = int(ask.left[inputs].median()) - _BISECTIONS - _HALVINGS // 2
+            probes = max(1, min(int(_PROBES * math.sqrt(turn)), spare))
+            normal = _normal(ask, inputs, points, reach, probes)
             lengths, held[inputs] = threat.norm(change) / math.sqrt(turn), points
             for _ in range(_HALVINGS):
                 trial = threat.unprojected_step(points, normal.clone(), lengths)
                 fooled = ask(inputs, trial.clamp_(*threat.bounds))
-                held[inputs[fooled]] = trial[fooled]
-                inputs, points, normal = (t[~fooled] for t in (inputs, points, normal))
-                lengths = lengths[~fooled] / 2
+                held[inputs[fooled]], short = trial[fooled], (~fooled).nonzero()[:, 0]
+                inputs, points, normal, lengths = (
+                    each.index_select(0, short) for each in (inputs, points, normal, lengths / 2)
+                )
                 if not len(inputs):
                     break
         return ask.points
 
+    problem = problem.pooled()
     return problem.within(problem.each_batch(work, problem.unbounded))

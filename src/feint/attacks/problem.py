@@ -41,6 +41,8 @@ from feint.threats.threat import Threat, per_row
 _FEW = 32
 #: A quicker copy repays its making after so many passes of a small model, or of a large one.
 _SMALL_PASSES, _LARGE_PASSES, _LARGE_WEIGHTS = 1500, 200, 10**6
+#: A black-box method works on up to so many batches at once, and up to so many bytes of inputs.
+_POOLED, _POOLED_BYTES = 4, 2**21
 #: Of a model that returns only labels, these are told apart.
 _LABELS = 1024
 
@@ -111,6 +113,18 @@ class Problem:
             quicken(self.runtime, self.x, self.y, half)
         self.kept["copy"] = True
         return self.runtime.fast
+
+    def pooled(self) -> Problem:
+        """The same, with several batches searched as one; the model still gets one at a time.
+
+        Calls then stay full as inputs drop out, and a step's own cost is shared by more of them.
+        """
+        runtime, size = self.runtime, self.runtime.batches.size
+        if (rows := min(_POOLED * size, _POOLED_BYTES // self.x[0].nbytes, len(self.x))) <= size:
+            return self
+        split = runtime.exact.pursuing(self.goal)
+        split.model = replace(split.model, most=min(size, split.model.most or size))
+        return replace(self, runtime=replace(runtime, exact=split, batches=Batches(rows)))
 
     def each_batch(self, work: Callable[[Batch], Tensor], threat: Threat | None = None) -> Tensor:
         """The points that `work` gives, for all of the inputs."""

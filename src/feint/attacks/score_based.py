@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import random
 from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial, reduce
+from functools import cached_property, lru_cache, partial, reduce
 from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from feint.attacks.problem import Problem
@@ -21,7 +21,7 @@ from feint.search.batch import Batch, MarginTracker
 from feint.search.steps.random_search import Accepted, RandomSearch
 from feint.search.windows import positions, windows
 from feint.threats.lp import L1, L2, Linf, channel_axis
-from feint.threats.threat import per_row
+from feint.threats.threat import difference, per_row
 
 #: Under L2 and L1, the share of the input that the first window covers. It halves after each of
 #: these shares of the queries.
@@ -37,6 +37,10 @@ _OVERSHOOT = 2
 _OVERFILL = 3
 #: Under L∞, the share of the input in the first and the last window: if guided, and if not.
 _GUIDED_SHARES, _PLAIN_SHARES = (0.05, 0.006), (0.2, 0.002)
+#: A changed value counts so many times more for its own slope than for each neighbour's.
+_OWN_WEIGHT = 2.7
+#: A slice along each axis of a batch.
+_Window = tuple[slice, ...]
 
 
 @dataclass
@@ -51,16 +55,58 @@ class _Corners:
     before: Tensor = field(init=False)
 
 
-def _shared(change: Tensor) -> Tensor:
-    """A change spread to its neighbours in place and colour, whose slopes are probably alike."""
-    if change.ndim != 4:
-        return change
-    axis = channel_axis(change.shape[1:]) + 1
-    planes = change.movedim(axis, 1)
-    blur = planes.new_full((planes.shape[1], 1, 3, 3), 1 / 9)
-    blur[:, :, 1, 1] += 0.3
-    spread = F.conv2d(planes, blur, padding=1, groups=planes.shape[1])
-    return spread.add_(spread.mean(1, keepdim=True)).movedim(1, axis)
+@dataclass
+class _Places:
+    """Random windows. A whole batch shares each, so a move touches no other values."""
+
+    shape: torch.Size
+    #: They are drawn without waiting for a GPU.
+    luck: random.Random
+
+    @classmethod
+    def of(cls, x: Tensor, generator: torch.Generator) -> _Places:
+        seed = torch.randint(2**62, (), generator=generator, device=x.device)
+        return cls(x.shape, random.Random(int(seed)))
+
+    @cached_property
+    def axes(self) -> list[int]:
+        """The axes of the batch along which values have a position."""
+        return [axis + 1 for axis in positions(self.shape[1:])]
+
+    def at(self, corner: Iterable[int], sides: Iterable[int]) -> _Window:
+        spans = {a: slice(at, at + n) for a, at, n in zip(self.axes, corner, sides, strict=True)}
+        return tuple(spans.get(axis, slice(None)) for axis in range(len(self.shape)))
+
+    def anywhere(self, sides: Sequence[int]) -> _Window:
+        room = (self.shape[a] - n for a, n in zip(self.axes, sides, strict=True))
+        return self.at([self.luck.randint(0, most) for most in room], sides)
+
+    def signs(self, x: Tensor, generator: torch.Generator) -> Tensor:
+        """A random sign for each of the inputs and each channel, shaped to broadcast on them."""
+        signs = x.new_empty([1 if axis in self.axes else n for axis, n in enumerate(x.shape)])
+        return signs.uniform_(-1, 1, generator=generator).sign_()
+
+
+def _bordered(window: _Window) -> _Window:
+    """The window, with one more value on every side."""
+    return tuple(
+        span if span.stop is None else slice(max(0, span.start - 1), span.stop + 1)
+        for span in window
+    )
+
+
+def _shared(change: Tensor, channels: int) -> Tensor:
+    """A change to pictures, spread to its neighbours in place and colour, whose slopes are alike.
+
+    `channels` is the axis that holds them.
+    """
+    spread = change
+    for axis in {1, 2, 3} - {channels}:
+        before, spread, n = spread, spread.clone(), spread.shape[axis] - 1
+        spread.narrow(axis, 1, n).add_(before.narrow(axis, 0, n))
+        spread.narrow(axis, 0, n).add_(before.narrow(axis, 1, n))
+    spread.add_(change, alpha=_OWN_WEIGHT)
+    return spread if change.shape[channels] == 1 else spread.add_(spread.mean(channels, True))
 
 
 def _corners(
@@ -72,43 +118,54 @@ def _corners(
     stripes = [1 if x.ndim == 4 and axis == 2 else n for axis, n in enumerate(x.shape)]
     upper = x.new_empty(stripes).uniform_(generator=generator) > 0.5
     batch.points = high.where(upper, low)
-    state = batch.attach(_Corners(low, high, batch.points, torch.zeros_like(x)))
-    tracker = MarginTracker(batch, engine.noise)
+    state = batch.attach(_Corners(low, high, batch.points.clone(), torch.zeros_like(x)))
+    tracker, places = MarginTracker(batch, engine.noise), _Places.of(x, generator)
     first, last = _GUIDED_SHARES if guided else _PLAIN_SHARES
-    for query in range(queries):
-        if query:
-            state.before, share = batch.best, first * (last / first) ** (query / queries)
-            batch.points = _proposal(batch, state, share, guided and query % 10 == 9, generator)
-        if not tracker.evaluate(engine, batch):
+    sizes, going = [x.shape[axis] for axis in places.axes], tracker.evaluate(engine, batch)
+    for query in range(1, queries):
+        if not going:
             break
-        margin = batch.margins.amin(1)
-        if guided and query:  # Kaczmarz's step: the least change that explains this answer
-            change = batch.points - state.held
-            spread = _shared(change)
-            expected = torch.linalg.vecdot(state.slope.flatten(1), change.flatten(1))
-            surprise = margin - state.before - expected
-            share_of = surprise / torch.linalg.vecdot(spread.flatten(1), change.flatten(1))
-            state.slope.addcmul_(spread, per_row(share_of.nan_to_num_(0.0, 0.0, 0.0), x))
-        state.held = state.held.lerp(batch.points, per_row(margin <= batch.best, x).to(x.dtype))
+        window, state.before = places.at([0] * len(sizes), sizes), batch.best
+        if guided and query % 10 == 9:
+            batch.points = _blamed(batch, state, generator)
+        else:
+            side = (first * (last / first) ** (query / queries)) ** (1 / len(places.axes))
+            window = places.anywhere([max(1, round(n * side)) for n in sizes])
+            batch.points[window] = _pushed(state, window, places.signs(batch.x, generator))
+        if going := tracker.evaluate(engine, batch):
+            _conclude(batch, state, _bordered(window), guided)
     return tracker.points
 
 
-def _proposal(
-    batch: Batch, state: _Corners, share: float, everywhere: bool, generator: torch.Generator
-) -> Tensor:
+def _blamed(batch: Batch, state: _Corners, generator: torch.Generator) -> Tensor:
+    """The accepted points, with those values flipped that the estimate blames most."""
     held, x = state.held, batch.x
-    if everywhere:  # flip the values that the estimate blames most
-        blame = state.slope * (held - x)
-        cut = blame.flatten(1).amax(1) * x.new_empty(len(x)).uniform_(0, 0.7, generator=generator)
-        return torch.where(blame > per_row(cut, x), state.low + state.high - held, held)
-    window = windows(x, share, generator)
-    doubt = 1.5 * state.slope.flatten(1).abs().mean(1) + 1e-30
-    inside, wanted = window.abs(), (window * per_row(doubt, x)).sub_(state.slope).sign_()
-    trial = held.lerp(state.low.lerp(state.high, wanted.relu_()), inside)
+    blame = state.slope * difference(x, held)
+    cut = blame.flatten(1).amax(1) * x.new_empty(len(x)).uniform_(0, 0.7, generator=generator)
+    return torch.where(blame > per_row(cut, x), state.low + state.high - held, held)
+
+
+def _pushed(state: _Corners, window: _Window, signs: Tensor) -> Tensor:
+    """A window's values at the ends that `signs` name, unless the estimate is sure of the other."""
+    low, high, held = state.low[window], state.high[window], state.held[window]
+    doubt = per_row(state.slope.flatten(1).abs().mean(1).add_(1e-30), signs)
+    up = state.slope[window].addcmul(signs, doubt, value=-1.5) < 0
     # A move that changes nothing would waste its query, so it is turned round.
-    same = ((trial - held).flatten(1).abs_().amax(1) == 0).nonzero()[:, 0]
-    flipped = state.high[same].lerp(state.low[same], window[same].relu())
-    return trial.index_copy_(0, same, held[same].lerp(flipped, inside[same]))
+    changes = difference(held, high.where(up, low)).flatten(1).any(1)
+    return high.where(up.where(per_row(changes, up), signs < 0), low)
+
+
+def _conclude(batch: Batch, state: _Corners, window: _Window, guided: bool) -> None:
+    """Learn from a move inside this window, and take it back wherever the margin rose."""
+    points, held = batch.points[window], state.held[window]
+    rise = batch.margins.amin(1) - state.before
+    if guided:  # Kaczmarz's step: the least change that explains this answer
+        change, slope = difference(held, points), state.slope[window]
+        spread = _shared(change, channel_axis(batch.x.shape[1:]) + 1) if held.ndim == 4 else change
+        axes = tuple(range(1, held.ndim))
+        share = (rise - (slope * change).sum(axes)) / (spread * change).sum(axes)
+        slope.addcmul_(spread, per_row(share.nan_to_num_(0.0, 0.0, 0.0), slope))
+    points.copy_(held.lerp_(points, per_row(rise <= 0, held).to(held.dtype)))
 
 
 @lru_cache(maxsize=64)
@@ -133,27 +190,16 @@ def _moved_mass(
     engine: Engine, batch: Batch, queries: int, generator: torch.Generator, order: int
 ) -> Tensor:
     """Square under L2 and L1, where a move takes the change out of one window into another."""
-    threat, shape = batch.threat, batch.x.shape
-    axes = [axis + 1 for axis in positions(shape[1:])]
+    threat, places = batch.threat, _Places.of(batch.x, generator)
+    shape, axes = places.shape, places.axes
     area = math.prod(shape[axis] for axis in axes)
     channels, norm = batch.x[0].numel() // area, partial(torch.linalg.vector_norm, ord=order)
-    # Windows are the same for the whole batch, so they are drawn without waiting for a GPU.
-    luck = random.Random(int(torch.randint(2**62, (), generator=generator, device=batch.x.device)))
-
-    def window(corner: tuple[int, ...], sides: tuple[int, ...]) -> tuple[slice, ...]:
-        spans = {a: slice(at, at + n) for a, at, n in zip(axes, corner, sides, strict=True)}
-        return tuple(spans.get(axis, slice(None)) for axis in range(len(shape)))
-
-    def anywhere(sides: tuple[int, ...]) -> tuple[slice, ...]:
-        corner = (luck.randint(0, shape[a] - n) for a, n in zip(axes, sides, strict=True))
-        return window(tuple(corner), sides)
 
     def pattern(sides: tuple[int, ...]) -> Tensor:
         """η, with a random sign for each input and channel."""
-        eta = _peaks(sides, luck.randrange(len(sides)), order).to(batch.x)
-        signs = batch.x.new_empty([1 if a in axes else n for a, n in enumerate(batch.x.shape)])
+        eta = _peaks(sides, places.luck.randrange(len(sides)), order).to(batch.x)
         spread = [sides[axes.index(a)] if a in axes else 1 for a in range(len(shape))]
-        return eta.view(spread) * signs.uniform_(-1, 1, generator=generator).sign_()
+        return eta.view(spread) * places.signs(batch.x, generator)
 
     def placed(delta: Tensor) -> Tensor:
         delta = threat.apply_mask(delta)
@@ -164,7 +210,7 @@ def _moved_mass(
     delta, sides = torch.zeros_like(batch.x), tuple(max(1, shape[a] // _TILES) for a in axes)
     tiles = zip((shape[axis] for axis in axes), sides, strict=True)
     for corner in product(*(range(n % side // 2, n - side + 1, side) for n, side in tiles)):
-        delta[window(corner, sides)] = pattern(sides)
+        delta[places.at(corner, sides)] = pattern(sides)
     batch.points = placed(delta * (threat.high - threat.low))
     held, tracker = batch.attach(Accepted(batch.points)), MarginTracker(batch, engine.noise)
     for query in range(queries):
@@ -176,7 +222,8 @@ def _moved_mass(
         elif query:
             side = max(3, round((share * area) ** (1 / len(axes)))) | 1
             sides = tuple(min(side, shape[axis]) for axis in axes)
-            filled, emptied, delta = anywhere(sides), anywhere(sides), held.points - batch.x
+            filled, emptied = places.anywhere(sides), places.anywhere(sides)
+            delta = held.points - batch.x
             new = _unit(pattern(sides) + _unit(delta[filled], order, axes), order, axes)
             # Each channel gets what both windows held, and its share of what clipping left unused.
             unused = (batch.radii.to(delta) ** order - threat.norm(delta) ** order).relu_()
@@ -219,6 +266,7 @@ def square(problem: Problem, *, queries: int = 5000, guided: bool = True) -> Ten
         L2: partial(_moved_mass, order=2),
         L1: partial(_moved_mass, order=1),
     }
+    problem = problem.pooled()
     engine, budget = problem.runtime.exact, problem.budget(queries)
     if engine.model.returns_labels:
         raise FeintError(

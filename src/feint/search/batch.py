@@ -115,9 +115,10 @@ class Tracker:
     def update(self, batch: Batch) -> bool:
         """Record a step. Returns whether any row goes on."""
         value, points, places = self.value(batch), batch.points, batch.indices
-        before = self.values[places]
+        before = self.values.index_select(0, places)
         better = value < before
-        self.values[places] = batch.best = torch.where(better, value, before)
+        batch.best = torch.where(better, value, before)
+        self.values.index_copy_(0, places, batch.best)
         self.steps += 1
         if points.is_cpu:
             if len(moved := better.nonzero()[:, 0]):
@@ -126,9 +127,8 @@ class Tracker:
             self.points[places] = torch.where(per_row(better, points), points, self.points[places])
         done = self.done(batch)
         if done is not None and (points.is_cpu or self.steps % _GPU_PATIENCE == 0):
-            keep = (~done).nonzero()[:, 0]
-            if len(keep) <= _COMPACT_AT * len(batch):
-                batch.keep(keep)
+            if len(done) - int(done.sum()) <= _COMPACT_AT * len(done):
+                batch.keep((~done).nonzero()[:, 0])
         return len(batch) > 0
 
 
@@ -149,7 +149,8 @@ class MarginTracker(Tracker):
         if self.steps == 0:
             self.margins = margins
         else:
-            self.margins[batch.indices] = torch.minimum(self.margins[batch.indices], margins)
+            lowest = torch.minimum(self.margins.index_select(0, batch.indices), margins)
+            self.margins.index_copy_(0, batch.indices, lowest)
         return margins.amin(1)
 
     def done(self, batch: Batch) -> Tensor:
