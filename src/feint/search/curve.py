@@ -18,6 +18,8 @@ from feint.threats.threat import Threat
 
 #: A curve has about so many radii, which cover this share of the examples.
 _POINTS, _COVERED = 8, 0.9
+#: Gaps are stretched by at most the inverse of this, which keeps them within the ladder's table.
+_LEAST_SCALE = 0.25
 
 
 def round_radii(sizes: Tensor, threat: Threat) -> list[float]:
@@ -48,7 +50,9 @@ def search_curve(
     The state's own radius is the largest. With no `radii`, the calibration shard chooses them.
     """
     smallest = SmallestExamples(state.runtime, state.threat, state.x, state.y, state.generator)
-    stages = effort.stages if state.threat.memory else effort.curve  # sparse ones need longer
+    erratic = is_erratic(state)
+    stages = (effort.widened() if erratic else effort).curve
+    stages = effort.stages if state.threat.memory else stages  # sparse ones need longer
 
     def adopt(smaller: AttackState, inputs: Tensor) -> Tensor:
         new = smaller.correct & ~smaller.alive
@@ -69,12 +73,13 @@ def search_curve(
 
     findings.radii = list(radii or calibration.radii or round_radii(smallest.sizes, state.threat))
     steps = smallest.sizes.new_tensor(findings.radii)
-    erratic = is_erratic(state)
     # The descent has done some of the work, unless it is erratic.
     effort = effort.widened() if erratic else replace(effort, price=effort.price / 4)
     while len(fooled := fooled[smallest.sizes[fooled] > steps[0]]):
         below = steps[torch.searchsorted(steps, smallest.sizes[fooled]) - 1]
         smaller = state.among(fooled, below, len(state.x) * len(below.unique()))
+        if not erratic:  # a run gains less at a smaller radius, so there the same margin is further
+            smaller.scale *= (below / steps[-1]).clamp(min=_LEAST_SCALE)[:, None]
         more = Scheduler(smaller, effort, findings if findings.chances else calibration).run()
         findings = replace(
             findings,

@@ -22,6 +22,9 @@ class Stage:
     #: It is run along this many of each input's targets, if within this factor of its best one.
     targets: int
     within: float
+    #: A target is left out if it could be the best only by being this many times as steep as any
+    #: of the input's nearer ones. That is for a first stage, before anything is known of them.
+    steeper: float = math.inf
 
 
 def _stage(
@@ -38,11 +41,17 @@ _AFRESH = _stage(50, 2, 1.1, (0.1, 0.001), StepPlan((0.2, 0.003), 0.4, 1, start=
 _REFINE = _stage(30, 1, 1, (0.03, 0.0005), StepPlan((0.05, 0.001), stride=0.15, start="best"))
 _SEARCH = (_SURVEY, _APPROACH, _CLOSE, _AGAIN, _REFINE)
 _REPEATED = (*_SEARCH, *[_AFRESH, _AGAIN] * 5, _REFINE)
-#: Enough to place an input between the radii of a curve, where a search then settles it.
+_GLANCE = _stage(1, 9, math.inf, (1, 1), StepPlan((0.25, 0.25)))
 _SKETCH = (
-    _stage(1, 9, math.inf, (1, 1), StepPlan((0.25, 0.25))),
+    _GLANCE,
     _stage(5, 2, 1.25, (0.6, 0.1), StepPlan((0.4, 0.05), stride=0.7)),
     _stage(12, 1, 1, (0.3, 0.01), StepPlan((0.3, 0.01), stride=0.5)),
+)
+#: Enough to place an input between the radii of a curve, where a search then settles it.
+_PLACING = (
+    replace(_GLANCE, steeper=1.8),
+    _stage(4, 2, 1.2, (0.6, 0.1), StepPlan((0.4, 0.05), stride=0.7)),
+    _stage(8, 1, 1, (0.2, 0.01), StepPlan((0.15, 0.01), stride=0.35, start="best")),
 )
 #: For an input that a search has just fooled.
 FOLLOW_UP = (_stage(12, 1, 1, (0.1, 0.005), StepPlan((0.1, 0.005), stride=0.25, start="best")),)
@@ -65,7 +74,7 @@ class Effort:
     #: The search for the smallest change.
     stages: tuple[Stage, ...]
     #: The same for a curve, where searches at each radius finish the work.
-    curve: tuple[Stage, ...] = _SKETCH
+    curve: tuple[Stage, ...] = _PLACING
     #: How many ever longer descents a goal gets if it is searched with Adam.
     runs: int = 4
     #: The passes for each input up to which the closest survivors then go on climbing.
@@ -80,7 +89,9 @@ class Effort:
 
     def widened(self) -> Effort:
         """For a sparse threat or several rivals, where one run says less about the next."""
-        return replace(self, breadth=min(4 * self.breadth, EFFORTS["thorough"].breadth))
+        breadth = min(4 * self.breadth, EFFORTS["thorough"].breadth)
+        curve = _SKETCH if self.curve == _PLACING else self.curve
+        return replace(self, breadth=breadth, curve=curve)
 
 
 EffortName = Literal["quick", "standard", "thorough"]

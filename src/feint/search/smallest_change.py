@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -94,9 +96,25 @@ class _Stages:
         close = (expected <= expected[:, :1] * stage.within) & expected.isfinite()
         if self.smallest.threat.whole:
             close &= self.sizes[:, None] > 1
+        if stage.steeper < math.inf:
+            self._survey(stage, count, close[:, 0])
+            return
         for rank in range(targets.shape[1]):
             if len(these := close[:, rank].nonzero()[:, 0]):
                 self._shrink(stage.method, these, targets[these, rank])
+
+    def _survey(self, stage: schedule.Stage, count: int, going: Tensor) -> None:
+        """Try targets from the lowest margin up, while one may yet be an input's nearest."""
+        margins, targets = self.clean.topk(count, largest=False)
+        slope, least = torch.zeros_like(self.sizes), torch.full_like(self.sizes, torch.inf)
+        for margin, target in zip(margins.T, targets.T, strict=True):
+            going = going & margin.isfinite() & ~(margin > stage.steeper * slope * least)
+            if len(these := going.nonzero()[:, 0]):
+                self._shrink(stage.method, these, target[these])
+            rows = torch.arange(len(going), device=going.device)
+            radius = self.expected[rows, target].where(going, torch.inf)
+            self.expected[rows, target] = radius
+            slope, least = torch.fmax(slope, margin / radius), torch.minimum(least, radius)
 
     def _shrink(self, method: MinNorm, these: Tensor, targets: Tensor) -> None:
         threat, generator, x = self.smallest.threat, self.smallest.generator, self.x[these]
