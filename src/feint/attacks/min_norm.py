@@ -27,6 +27,8 @@ from feint.search.steps.min_norm import NormTracker
 from feint.search.typical_radius import prepare
 from feint.threats.threat import per_row, unit_length
 
+#: With early stopping, DeepFool follows so many classes after its first step.
+_FEW_TARGETS = 2
 #: By norm, FMN's first step in ranges of a value, and whether it rescales and does not project.
 _FMN = {"linf": (10, False), "l2": (1, True)}
 #: C&W checks a run so many times for a gain of this share, and bisects `c` to this ratio of bounds.
@@ -71,7 +73,7 @@ def deepfool(
         distances = (margins.abs() / _dual(batch, slopes, 2)).nan_to_num(torch.inf, torch.inf)
         distance, pick = distances.min(1)
         if problem.early_stop:  # the far boundaries do not come into it again
-            few = distances.topk(min(2, distances.shape[1]), largest=False).indices
+            few = distances.topk(min(_FEW_TARGETS, distances.shape[1]), largest=False).indices
             batch.targets = batch.targets.gather(1, few)
         least = 1e-6 * (threat.high - threat.low)
         lengths = (distance.nan_to_num(posinf=0.0) + least) * (1 + overshoot)
@@ -84,11 +86,13 @@ def deepfool(
         batch.targets = margins.topk(count, largest=False).indices
         tracker = _First(batch, engine.noise)
         batch.keep((margins.amin(1) >= -engine.noise).nonzero()[:, 0])
-        if not len(batch):
-            return tracker.points
-        return descend(
-            engine, batch, steps, checked(problem.name, engine, partial(move, batch)), tracker
-        )
+        rule, left = checked(problem.name, engine, partial(move, batch)), steps
+        while left and len(batch):
+            # A run ends with a forward pass, which spares a fooled row its many backward ones.
+            run = 1 if batch.targets.shape[1] > _FEW_TARGETS else left
+            descend(engine, batch, run, rule, tracker)
+            left -= run
+        return tracker.points
 
     engine = problem.engine(30)
     return nearest(problem, work)
@@ -200,10 +204,10 @@ def ddn(
         batch.radii = batch.x.new_full((len(batch),), span)
 
         def move(_: int) -> Tensor:
-            rate = run.cosine(1, 0.01) * span
+            lengths = run.cosine(-span, -0.01 * span)
             batch.radii = batch.radii * torch.where(run.last.fooled, 1 - gamma, 1 + gamma)
             return _rescaled(
-                batch, batch.threat.unprojected_step(batch.points, batch.gradient, -rate)
+                batch, batch.threat.unprojected_step(batch.points, batch.gradient, lengths)
             )
 
         return move

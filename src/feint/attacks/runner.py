@@ -181,16 +181,18 @@ class Annealer(NormTracker):
 
     def cosine(self, first: float, last: float) -> Tensor:
         """For each row, a value that falls from `first` to `last` on a cosine."""
+        if not self._early_stop:  # all rows keep the same time
+            share = (1 + math.cos(math.pi * (self.steps - 1) * self._tick)) / 2
+            return torch.full_like(self.time.clock, last + (first - last) * share)
         return (self.time.clock * math.pi).cos_().add_(1).mul_((first - last) / 2).add_(last)
 
     def margin(self, batch: Batch) -> Tensor:
         return batch.margins[:, -1]
 
-    def done(self, batch: Batch) -> Tensor:
+    def done(self, batch: Batch) -> Tensor | None:
         time = self.time
-        if not self._early_stop:
-            time.clock = time.clock + self._tick
-            return batch.best <= self._enough
+        if not self._early_stop:  # only an input that is wrong as it is needs no search
+            return batch.best == 0 if self.steps == 1 else None
         gained = batch.best <= _IMPROVED * time.mark  # also true until there is an example
         time.mark, time.idle = batch.best.where(gained, time.mark), (time.idle + 1) * ~gained
         time.clock = (time.clock + self._tick * (1 + time.idle).clamp_(max=_MOST_SPEED)).clamp_(

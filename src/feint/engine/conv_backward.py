@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from feint.graph.transposed import is_thin, tiled_kernel, transposed
 
+#: With fewer places than this in all of a batch's pictures, PyTorch's own backward pass is quicker.
+_FEWEST_PLACES = 6000
+
 
 def suits(module: nn.Module) -> bool:
     """Whether `FastBackwardConv` can stand in for this module, and gains by it."""
@@ -31,7 +34,9 @@ class FastBackwardConv(nn.Module):
         self.register_buffer("kernel", tiled_kernel(conv.weight, conv.stride[0]))
 
     def forward(self, x: Tensor) -> Tensor:
-        return _Convolve.apply(x, self)
+        if x.requires_grad and x.numel() >= _FEWEST_PLACES * self.conv.in_channels:
+            return _Convolve.apply(x, self)
+        return self.conv(x)
 
 
 class _Convolve(torch.autograd.Function):

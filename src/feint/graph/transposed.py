@@ -7,7 +7,8 @@ ordinary convolution with an output channel for each place in a small tile, and 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 
 import torch
@@ -45,16 +46,34 @@ def transposed(
     """The gradient for a convolution's inputs of this `shape` (channels, height, width)."""
     step = _step(shape[0], stride)
     phases = F.conv2d(values, kernel, stride=step, padding=[k - 1 for k in kernel.shape[2:]])
-    tile, (channels, height, width) = step * stride, shape
-    phases = phases.unflatten(1, (channels, tile, tile))
-    out = phases.new_zeros(len(phases), channels, height, width)
-    top, left = (pad + step - 1 for pad in padding)
-    for y, x in product(range(tile), repeat=2):  # three times as quick as `pixel_shuffle`
-        (down, row), (across, column) = divmod(y + top, tile), divmod(x + left, tile)
-        into, part = out[..., y::tile, x::tile], phases[:, :, row, column, down:, across:]
-        rows, columns = map(min, into.shape[2:], part.shape[2:])
-        into[..., :rows, :columns] = part[..., :rows, :columns]
+    out = phases.new_zeros(len(phases), *shape)
+    corner = padding[0] + step - 1, padding[1] + step - 1
+    # Three times as quick as `pixel_shuffle`.
+    for into, part in _shuffle(step * stride, corner, tuple(phases.shape[2:]), tuple(shape[1:])):
+        out[into] = phases[part]
     return out
+
+
+@lru_cache(maxsize=256)
+def _shuffle(
+    tile: int, corner: tuple[int, int], tiles: tuple[int, ...], size: tuple[int, ...]
+) -> list[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+    """For each place in a tile, its part of pictures of this `size`, and that of the phases.
+
+    The phases have so many `tiles` down and across, and the pictures begin at `corner` in them.
+    """
+
+    def along(axis: int) -> Iterator[tuple[slice, int, slice]]:
+        for at in range(tile):
+            skipped, phase = divmod(at + corner[axis], tile)
+            count = max(0, min(len(range(at, size[axis], tile)), tiles[axis] - skipped))
+            yield slice(at, at + count * tile, tile), phase, slice(skipped, skipped + count)
+
+    every = slice(None)
+    return [
+        ((every, every, rows, columns), (every, slice(y * tile + x, None, tile**2), down, across))
+        for (rows, y, down), (columns, x, across) in product(along(0), along(1))
+    ]
 
 
 def cropped(full: Tensor, padding: Sequence[int], shape: Sequence[int]) -> Tensor:

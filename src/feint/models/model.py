@@ -175,7 +175,8 @@ class Model:
             raise refusals.detector()
         if not (found := score_tensors(out, len(x))):
             raise refusals.no_scores(out, x)
-        scores, self.choices = found[self.pick].reshape(len(x), -1), len(found)
+        scores, self.choices = found[self.pick], len(found)
+        scores = scores if scores.ndim == 2 else scores.reshape(len(x), -1)
         if self.label_count and scores.shape[1] == 1 and not scores.is_floating_point():
             count, self.returns_labels = self.label_count(), True
             if (odd := (scores < 0) | (scores >= count)).any():
@@ -196,7 +197,7 @@ def score_tensors(out: Any, rows: int) -> list[Tensor]:
     """The tensors in a module's output that could be its scores for a batch of `rows` inputs."""
     if isinstance(out, Tensor):
         out = out[None] if rows == 1 and (not out.ndim or len(out) > 1 == out.ndim) else out
-        fits = out.ndim and len(out) == rows and out[0].numel() in (1, *out.shape[1:2])
+        fits = out.ndim and len(out) == rows and out.shape[1:].numel() in (1, *out.shape[1:2])
         return [out] if fits else []
     logits = out.get("logits") if isinstance(out, Mapping) else getattr(out, "logits", None)
     if logits is not None:

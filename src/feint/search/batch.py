@@ -126,9 +126,9 @@ class Tracker:
         else:
             self.points[places] = torch.where(per_row(better, points), points, self.points[places])
         done = self.done(batch)
-        if done is not None and (points.is_cpu or self.steps % _GPU_PATIENCE == 0):
-            if len(done) - int(done.sum()) <= _COMPACT_AT * len(done):
-                batch.keep((~done).nonzero()[:, 0])
+        asked = points.is_cpu or self.steps % _GPU_PATIENCE == 0
+        if done is not None and asked and len(done) - int(done.sum()) <= _COMPACT_AT * len(done):
+            batch.keep((~done).nonzero()[:, 0])
         return len(batch) > 0
 
 

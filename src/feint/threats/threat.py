@@ -280,13 +280,15 @@ class Threat(ThreatModel):
 
     def round_inside(self, x: Tensor, points: Tensor, radii: Tensor | None = None) -> Tensor:
         """Undo the rounding that leaves a projected point just outside the threat."""
+        inside = self.contains(x, points, self.radii(x, radii) * (1 - 1e-12))
+        if x.is_cpu and inside.all():
+            return points.clone()
         wide = x.double()
         change = self.projection(wide, radii)(points.to(torch.float64, copy=True)) - wide
         change *= 1 - 1e-12
         rounded = (wide + change).to(x.dtype)
         overshot = (rounded.double() - wide).abs() > change.abs()
         settled = torch.where(overshot, torch.nextafter(rounded, x), rounded)
-        inside = self.contains(x, points, self.radii(x, radii) * (1 - 1e-12))
         return torch.where(per_row(inside, x), points, settled)
 
     def ends(self, x: Tensor, radii: Tensor | None = None) -> tuple[Tensor, Tensor]:
