@@ -45,6 +45,7 @@ def made(tmp_path_factory):
     feint.audit(model, FEW, eps=0.02, method="fgsm", out=root / "attack")
     outside = {"knowledge": "scores", "queries": 20, "fail_under": 50}
     feint.audit(model, FEW, eps=0.01, out=root / "outsider", **outside)
+    feint.audit(model, FEW, eps=0, fail_under=50, out=root / "unchanged")
     feint.stress(model, FEW, change=["jpeg"], fail_under=10, out=root / "stress")
     feint.patch(model, FEW, steps=2, out=root / "patch")
     feint.stealth.scan(model, DATA, out=root / "scan")
@@ -83,6 +84,7 @@ def without(run, *keys):
         ("passed undecided", "inconclusive", 3, "Has a neuron"),
         ("passed undecided failed patch", "fail", 1, "crafted changes fool it"),
         ("outsider stress scan", "measured", 0, "no full audit"),
+        ("unchanged", "measured", 0, "no full audit"),
         ("attack", "measured", 0, "no full audit"),
     ],
 )

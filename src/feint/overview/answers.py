@@ -73,6 +73,13 @@ class Answer:
     #: The run's own figures and settings, for the lower part of the page.
     details: Section | None = None
 
+    @property
+    def is_audit(self) -> bool:
+        """Whether it comes from a full search that was allowed to change something."""
+        found = self.run.result
+        changes = isinstance(found, Result) and (found.threat.eps or found.transforms is not None)
+        return self.question in AUDITS and bool(changes)
+
 
 def answers_of(run: Run) -> Iterator[Answer]:
     """An audit answers a second question if its scan for tampering came to a decision."""

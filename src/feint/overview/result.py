@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from feint.overview.answers import AUDITS, QUESTIONS, Answer
+from feint.overview.answers import QUESTIONS, Answer
 from feint.overview.gaps import Gap
 from feint.overview.runs import Run
 from feint.report import dates
@@ -73,8 +73,9 @@ class Review(Reportable):
     @property
     def audited(self) -> bool:
         """Whether there is a full audit; or for a language model, which has none, a scan."""
-        wanted = ("scan",) if self.runs[0].language else AUDITS
-        return any(answer.question in wanted for answer in self.answers)
+        if self.runs[0].language:
+            return any(answer.question == "scan" for answer in self.answers)
+        return any(answer.is_audit for answer in self.answers)
 
     @property
     def verdict(self) -> Verdict:
