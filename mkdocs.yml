@@ -21,6 +21,7 @@ plugins:
 nav:
   - index.md
   - getting-started.md
+  - install.md
   - results.md
   - Inputs: [models.md, data.md]
   - Jobs: [threats.md, stress.md, changes.md, proofs.md, trees.md, multilabel.md, segmentation.md, tasks.md, attacks.md, patches.md, stealth.md, language.md, poisoning.md, defences.md, training.md, runs.md, review.md]

@@ -75,7 +75,7 @@ def test_an_audit_beats_transfer_and_the_models_own_runtime_agrees(form, softmax
     net, (x, y) = trained("mlp"), DATA
     model = quantised(nn.Sequential(net, nn.Softmax(1)) if softmax else net, form)
     judge, result, examples = own_runtime(model), audit(model, out="run"), audit(net).examples
-    assert result.verdict == "measured" and result.search["gradients"] == "its float twin's"
+    assert result.verdict == "measured" and "float copy" in result.search["gradients"]
     assert torch.equal(result.clean, judge(x).argmax(1) == y)
     assert all(judge(one[None]).argmax() != y[at] for at, one in result.examples.items())
     moved = torch.stack([examples.get(at, x[at]) for at in range(len(x))])

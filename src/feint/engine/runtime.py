@@ -208,7 +208,9 @@ def use_twin(runtime: Runtime, x: Tensor) -> None:
         engine = Engine(twin, runtime.goal)
         runtime.twin = Runtime(engine, engine, runtime.batches, outputs=runtime.outputs)
         guided = TwinGradients(runtime.model, runtime.goal, runtime.twin)
-        runtime.use_gradients("its float twin's", guided)
+        runtime.use_gradients(
+            "from a float copy of the quantised model, whose own runtime gives every answer", guided
+        )
         runtime.footprint = measure(runtime.twin, x)
 
 

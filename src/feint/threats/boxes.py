@@ -118,7 +118,8 @@ class Values(ScaledBox):
             listed = f"from {min(radii):.4g} to {max(radii):.4g}"
         else:
             listed = ", ".join(map(radius_text, radii))
-        return self.wording.format(f"its own radius ({shape_text(self.limits.shape)}: {listed})")
+        shape = f"{shape_text(self.limits.shape)}: " * (self.limits.ndim > 1)
+        return self.wording.format(f"its own radius ({shape}{listed})")
 
     def _range_text(self) -> str:
         if self.spans is not None:
