@@ -175,3 +175,16 @@ def test_settings_from_pyproject_are_named_wherever_the_result_is(tmp_path):
 def test_the_help_offers_ranges_by_column_only_where_they_are_taken(command, by_column):
     text = feint(command, "--help").stdout
     assert "--range" in text and ("age=" in text) == by_column
+
+
+def test_a_repeated_list_adds_to_it(tmp_path):
+    (tmp_path / "total.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    return lambda x: torch.stack([x.sum(1), torch.full((len(x),), 2.5)], 1)\n"
+    )
+    (tmp_path / "rows.csv").write_text("a,b,c,y\n1,1,1,0\n0,1,1,1\n2,1,0,0\n1,1,0,1\n")
+    given = "audit", "total.py:build", "rows.csv", "--label", "y"
+    for fixed, robust in (("--fixed a", 0), ("--fixed a,b", 1), ("--fixed a --fixed b", 1)):
+        done = feint(*given, "--eps", "0.4", "--json", *fixed.split())
+        assert json.loads(done.stdout)["robust"]["accuracy"] == robust

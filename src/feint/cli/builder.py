@@ -64,6 +64,8 @@ class Command:
                 if default is MISSING or name in self.require:
                     default = inspect.Parameter.empty
                 kind = bool if isinstance(default, bool) else spec.type
+                if name in self._lists:
+                    kind, default = list[str], default and [default]
                 if flag.startswith("--"):
                     flag += f"/--no-{flag[2:]}" * (default is True)
                     info = typer.Option(flag, metavar=spec.metavar, help=spec.help)
@@ -71,6 +73,12 @@ class Command:
                     info = typer.Argument(metavar=flag, help=spec.help)
                 annotation: Any = Annotated[kind, info]  # type: ignore[valid-type]
                 yield inspect.Parameter(name, _NAMED, default=default, annotation=annotation)
+
+    @property
+    def _lists(self) -> set[str]:
+        """The options that take names with commas between them. Repeating one adds to its list."""
+        specs = (pair for group in self.groups for pair in group.specs().items())
+        return {name for name, spec in specs if spec.metavar == "A,B"}
 
     def typed_only(self) -> set[str]:
         """The options that `pyproject.toml` may not set."""
@@ -86,6 +94,7 @@ class Command:
 
     def _run(self, title: str, typed: Mapping[str, Any]) -> None:
         given = {name: value for name, value in typed.items() if value is not None}
+        given |= {name: ",".join(given[name]) for name in self._lists & given.keys()}
         if self.folder and "out" not in given:
             given["out"] = output.fresh_folder(self.folder, given["overwrite"])
         with output.job():

@@ -106,7 +106,8 @@ def typed(context: Any) -> str:
     """The command with every setting that is not a default, wherever that came from."""
     words = ["feint", *context.command_path.split()[1:]]
     for parameter in context.command.params:
-        if (value := context.params.get(parameter.name)) not in (None, parameter.default):
+        value = context.params.get(parameter.name)
+        if (list(value) if isinstance(value, tuple) else value) not in (None, parameter.default):
             words += _words(parameter, value)
     return shlex.join(words)
 
