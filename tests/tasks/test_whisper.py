@@ -1,5 +1,6 @@
 """A tiny random Whisper, against transformers' own front end and decoding."""
 
+import json
 import re
 import string
 from contextlib import suppress
@@ -41,7 +42,9 @@ def folder(tmp_path_factory):
     """It hears one second, and has timestamp tokens for most of it."""
     folder, special = tmp_path_factory.mktemp("whisper"), [f"<|{name}|>" for name in SPECIAL]
     vocabulary = {token: at for at, token in enumerate(TOKENS + special)}
-    tokenizer = hf.WhisperTokenizer(vocabulary, [], additional_special_tokens=special[1:])
+    (folder / "vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    tokenizer = hf.WhisperTokenizer.from_pretrained(folder, additional_special_tokens=special[1:])
     extractor = hf.WhisperFeatureExtractor(chunk_length=1)
     hf.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
     ids = {"decoder_start_token_id": START} | {f"{k}_token_id": END for k in ("bos", "eos", "pad")}
@@ -209,7 +212,7 @@ def test_an_interrupted_audit_resumes_to_the_same_examples(folder, clips, tmp_pa
 
 def test_a_target_out_of_reach_and_one_method(folder, clips):
     given = {"limit": 1, "effort": "quick", "fast": False}
-    result = feint.audit(f"hf:{folder}", clips, snr=90, target="fed", **given)
+    result = feint.audit(f"hf:{folder}", clips, snr=90, target="bed", **given)
     assert result.robust.all() and result.search["ran_on"] == "the model's own module"
     assert feint.audit(f"hf:{folder}", clips, snr=20, method="pgd", **given).fooled.all()
 
