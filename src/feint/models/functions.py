@@ -97,8 +97,11 @@ class Function(Rebuildable):
         except Exception as with_tensor:
             try:
                 out = self._call_with_array(x)
-            except (TypeError, AttributeError):
-                if isinstance(with_tensor, TypeError | AttributeError):
+            except Exception as with_array:
+                mistyped = TypeError | AttributeError
+                # An exported graph of PyTorch 2.6 refuses an array with a RuntimeError.
+                refused = isinstance(with_array, mistyped) or "numpy.ndarray" in str(with_array)
+                if not refused or isinstance(with_tensor, mistyped):
                     raise
                 raise with_tensor from None
         return out
