@@ -181,6 +181,27 @@ def test_the_budget_is_kept_and_counted(name, queries):
     assert model.backwards == cost.backward == 0
 
 
+@pytest.mark.parametrize("name", ["square", "rays", "hop_skip_jump"])
+def test_inputs_are_pooled_but_no_call_is_larger_than_a_batch(name):
+    model, rows = trained("mlp"), []
+    x, y = held_out(model, 14)
+
+    def seen(points):
+        rows.append(len(points))
+        return model(points)
+
+    attacks.METHODS[name](seen, x, y, 0.01, norm="linf", queries=30, batch_size=4)
+    assert max(rows) == 4 and sum(rows) <= 30 * 14
+
+
+def test_rays_gives_an_input_the_same_example_in_any_company():
+    model = trained("mlp")
+    x, y = held_out(model, 6)
+    together = attacks.rays(model, x, y, queries=80)
+    assert (model(together).argmax(1) != y).any()
+    assert torch.equal(together[3:], attacks.rays(model, x[3:], y[3:], queries=80))
+
+
 def test_a_surrogate_keeps_its_budget_and_transfer_needs_none():
     model = Watched(trained("mlp"))
     x, y = held_out(model.model, 30)
