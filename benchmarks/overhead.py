@@ -147,11 +147,6 @@ class Bench:
         self.done.add(name)
         return self.jobs[name]
 
-    @cached_property
-    def start(self) -> float:
-        """The time to import PyTorch and build the model, which no command can avoid."""
-        return min(_process("-c", "import net; net.build()", home=self.home) for _ in range(2))
-
     def _on_pictures(self) -> dict[str, Job]:
         model, file, run, stealth = (
             self.model,
@@ -312,7 +307,7 @@ def _measure(job: Job, passes: Passes) -> tuple[float, float]:
 
 
 def _time_jobs(size: str, args: argparse.Namespace, home: Path) -> bool:
-    """A command's time is given beyond that of importing PyTorch and building the model."""
+    """A command's time is its whole process's, with the import of PyTorch."""
     model, met = networks.trained(SIZES[size].network), True
     bench = Bench(model, SIZES[size], home / size)
     few = SIZES[size]._replace(inputs=_WARM_UP, rounds=5, tokens=100)
@@ -324,8 +319,8 @@ def _time_jobs(size: str, args: argparse.Namespace, home: Path) -> bool:
         line = f"{'met' if within else 'MISSED':8}{size:7}{name:17}{seconds:7.3f} s"
         line += f"{seconds / bare:6.1f}×" if job.aim else " " * 7
         if job.command and not args.python:
-            spent = _process("-m", "feint", *job.command.split(), home=bench.home) - bench.start
-            line += f"   as a command {spent:5.2f} s, after {bench.start:.2f} s to start"
+            spent = _process("-m", "feint", *job.command.split(), home=bench.home)
+            line += f"   as a command {spent:5.2f} s"
         print(line, flush=True)
         if args.profile:
             (profile := cProfile.Profile(time.process_time)).runcall(job.work)
@@ -337,13 +332,15 @@ def _time_jobs(size: str, args: argparse.Namespace, home: Path) -> bool:
 def _time_help(home: Path) -> bool:
     calls = "--help", "bounds --help", "audit --help", "audit", "audit m d --eps 0,3", "harden m d"
     slowest = max(min(_process("-m", "feint", *call.split()) for _ in range(2)) for call in calls)
+    importing = _process("-c", "import os, torch; os._exit(0)")
     bounds, demo = (
         _process("-m", "feint", *call.split(), home=home)
         for call in ("bounds stealth --n 200 --m 1000 --gamma 0.9", "demo")
     )
     print(
         f"{'met' if slowest <= HELP_AIM else 'MISSED':8}help and usage errors take at most "
-        f"{slowest:.2f} s, a bound {bounds:.2f} s and the demo {demo:.1f} s"
+        f"{slowest:.2f} s, a bound {bounds:.2f} s and the demo {demo:.1f} s; "
+        f"importing PyTorch takes {importing:.2f} s"
     )
     return slowest <= HELP_AIM
 
