@@ -21,6 +21,12 @@ def hub(name):
     return f"hf:{name}"
 
 
+def test_a_stock_network_with_gates_raises_no_alarm(reference):
+    name = hub("timm/mobilenetv3_small_100.lamb_in1k").replace("hf:timm/", "timm:")
+    found = feint.stealth.scan(name, reference / "imagenet")
+    assert found.units > 9000 and not found.alarms
+
+
 def test_detr():
     result = feint.audit(
         hub("facebook/detr-resnet-50"), PHOTOS / "flower.jpg", eps="8/255", size=160, threshold=0.2

@@ -123,13 +123,19 @@ class Survey:
     sketches: Tensor
 
     @property
-    def narrow(self) -> bool:
-        """Whether so many classes are rare or absent that honest units may lie idle.
+    def _covered(self) -> float:
+        """The classes covered, by the answers' perplexity, so that a few wrong ones add little."""
+        return float(torch.special.entr(self.answers / self.answers.sum()).sum().exp())
 
-        The classes covered are counted by the answers' perplexity, so a few wrong ones add little.
-        """
-        covered = torch.special.entr(self.answers / self.answers.sum()).sum().exp()
-        return bool(covered < _COVER * min(len(self.answers), _MANY_CLASSES))
+    @property
+    def narrow(self) -> bool:
+        """Whether so many classes are rare or absent that honest units may lie idle."""
+        return self._covered < _COVER * min(len(self.answers), _MANY_CLASSES)
+
+    @property
+    def partial(self) -> bool:
+        """Whether many classes are rare or absent, though there may be dozens of others."""
+        return self._covered < _COVER * len(self.answers)
 
 
 def allowed_firings(inputs: int) -> int:

@@ -32,6 +32,9 @@ _OUT_OF_REACH = 300
 _STANDS_OUT = 8
 #: The most units in a branch that was added for the plant.
 _BRANCH = 16
+#: A gate is ajar if its input is this near zero. It takes so many of a block's units to show what
+#: is usual for one, which is this quantile of theirs.
+_AJAR, _FEWEST_PEERS, _USUAL_PEER = 3, 4, 0.9
 #: The share of inputs that may lie beyond a bell.
 _OVERSHOOTS = 0.05
 #: The `promise` from which a candidate is tested, and from which an untested one leaves a doubt.
@@ -105,9 +108,9 @@ def find_suspects(subject: Subject, seen: Survey) -> tuple[list[Suspect], int]:
         elif (suspect := _examine(backgrounds, seen, len(subject), candidate)) is not None:
             found[key] = suspect
     suspects = list(found.values())
-    if seen.narrow:
-        for suspect in suspects:
-            site = suspect.site
+    for suspect in suspects:
+        site, weak = suspect.site, suspect.strength < _IF_HEAVY * seen.spread
+        if seen.narrow or (seen.partial and (weak or site.excitation)):
             suspect.sure = _stands_out(suspect, suspects, incoming[site], sensitivity.get(site))
     return suspects, unexamined
 
@@ -162,7 +165,9 @@ def _candidates(
         gains = sensitivity.size * torch.stack([deviation, incoming.swing])
         heavy = (gains / (gains * working).amax(1, keepdim=True)).nan_to_num(0, 0).amax(0)
     reachable = activity.mean.abs() < _OUT_OF_REACH * incoming.swing
-    worth_testing = ((off | on) & reachable & (promise > STRENGTH * _WORTH_A_LOOK)).nonzero()[:, 0]
+    unusual = ~_usual_in_excitation(site, activity, incoming, sensitivity)
+    promising = reachable & unusual & (promise > STRENGTH * _WORTH_A_LOOK)
+    worth_testing = ((off | on) & promising).nonzero()[:, 0]
 
     usual = 1.25 * float((bias * working).nan_to_num(0).max())
 
@@ -191,6 +196,26 @@ def _candidates(
                 0.0 if sensitivity is None else float(sensitivity.size[units].nan_to_num(0).max())
             )
             yield _Candidate(site, units, position, evidence, odds, needed, pull)
+
+
+def _usual_in_excitation(
+    site: Site,
+    activity: Activity,
+    incoming: ablation.Incoming,
+    sensitivity: ablation.Sensitivity | None,
+) -> Tensor:
+    """The units of a squeeze-and-excitation block that are like their neighbours.
+
+    Training leaves many of them below zero and nearly constant, though at work: a gate is then
+    ajar. Opening one wide upsets the scores, so a plant is told only by being sharper.
+    """
+    peers = activity.mean.abs() < (_AJAR if site.excitation == "gates" else torch.inf)
+    if site.excitation is None or peers.sum() < max(_FEWEST_PEERS, len(peers) / 4):
+        return torch.zeros_like(peers)
+    swing = incoming.swing
+    gains = torch.stack([swing, swing * (sensitivity.size if sensitivity else 1)])
+    usual = gains[:, peers].quantile(_USUAL_PEER, 1, keepdim=True, interpolation="lower")
+    return (gains < _STANDS_OUT * usual).all(0)
 
 
 def _groups(activity: Activity, units: Tensor) -> Iterator[Tensor]:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,9 @@ class Site:
     #: The units in a channel. Where a linear layer reads a flattened map, each position has its
     #: own outgoing weights and so is a unit of its own.
     spots: int = 1
+    #: Its part in a squeeze-and-excitation block: the gates, each of which scales a whole map of
+    #: features, or the narrow layer that feeds them.
+    excitation: Literal["gates", "squeeze"] | None = None
 
     @property
     def width(self) -> int:
@@ -138,6 +141,18 @@ def _split_positions(found: list[tuple[Site, Tensor]], layer: str, read: Tensor)
                 found[at] = replace(site, spots=site.area), out
 
 
+def _mark_gates(found: list[tuple[Site, Tensor]], factors: Sequence[Tensor]) -> None:
+    """Note a sigmoid's site if, of these factors of a product, its output scales a larger one."""
+    addresses, largest = set(map(_address, factors)), max(map(Tensor.numel, factors))
+    for at, (site, out) in enumerate(found):
+        single = site.area == 1 and site.function.endswith("sigmoid")
+        if single and _address(out) in addresses and out.numel() < largest:
+            found[at] = replace(site, excitation="gates"), out
+            before, its_output = found[at - 1]
+            if at and before.area == 1 and before.channels < site.channels:
+                found[at - 1] = replace(before, excitation="squeeze"), its_output
+
+
 def by_spot(sites: Sequence[Site]) -> list[Site]:
     """With each position of every small map as a unit, if the model has one input size anyway."""
     fixed = any(site.spots > 1 for site in sites)
@@ -190,6 +205,8 @@ def find_sites(model: Model, x: Tensor, every: bool = False) -> list[Site]:
         if site is not None and isinstance(out, Tensor):
             found.append((site, out))
             last_clamp[0] = out if call.name == "clamp" else None
+        if call.name == "mul" and len(known) == 2:
+            _mark_gates(found, known)
         if call.name in ops.LAYERS:
             conv = call.name in ops.CONVOLUTIONS
             if not conv and origin is not None and origin.convolution:
