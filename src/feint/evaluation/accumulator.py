@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from feint.data.shards import Shard
-from feint.evaluation.changes import Edits
 from feint.evaluation.result import Exhibit
+from feint.evaluation.table_changes import Edits
 from feint.models.model import Cost
 from feint.models.readout import are_probabilities
 from feint.runs.example_files import Format, npy

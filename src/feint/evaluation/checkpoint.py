@@ -9,9 +9,9 @@ from safetensors.torch import save
 
 from feint.engine.journal import Note
 from feint.evaluation.accumulator import ShardResult
-from feint.evaluation.changes import Edits
 from feint.evaluation.dispatch import ShardStore
 from feint.evaluation.result import Exhibit
+from feint.evaluation.table_changes import Edits
 from feint.models.model import Cost
 from feint.runs.examples import label_file, save_label_examples
 from feint.runs.folder import RunFolder

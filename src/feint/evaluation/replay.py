@@ -17,11 +17,11 @@ from feint.engine.pixels import PixelRuntime
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError, explained
 from feint.evaluation.change_replay import rebuilt
-from feint.evaluation.changes import Edits
 from feint.evaluation.evidence import Verification
 from feint.evaluation.label_replay import label_problems
 from feint.evaluation.result import PARAMETERS, Result
 from feint.evaluation.shard_evaluator import ShardEvaluator
+from feint.evaluation.table_changes import Edits
 from feint.randomness import derive, seeded
 from feint.runs import fingerprints
 from feint.runs.examples import StoredExamples, own_file

@@ -13,8 +13,8 @@ from feint.data.shards import Shard, sample, shards
 from feint.errors import FeintError
 from feint.evaluation import several_inputs, strategies
 from feint.evaluation.change_search import ChangeSearch
-from feint.evaluation.changes import Header
 from feint.evaluation.shard_evaluator import ShardEvaluator
+from feint.evaluation.table_changes import Header
 from feint.evaluation.task_setup import with_task_found
 from feint.goals import make_goal
 from feint.loading import Inputs

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from feint.data.several_inputs import separate
 from feint.errors import FeintError
-from feint.evaluation.changes import Changes
 from feint.evaluation.report import record, summary
-from feint.evaluation.report.changes import sentence
 from feint.evaluation.report.record_types import ColumnCounts, GoalRecord, SearchRecord, Settings
+from feint.evaluation.report.table_changes import sentence
+from feint.evaluation.table_changes import TableChanges
 from feint.models.model import Cost
 from feint.report.by_label import LabelOutcomes
 from feint.report.reportable import Reportable
@@ -28,8 +28,8 @@ from feint.search.causes import UNSETTLED_SHARE
 from feint.stealth.result import Tampering
 from feint.tasks import Task, task_named
 from feint.tasks.task import Counts
-from feint.threats import transforms as everyday
 from feint.threats.threat import Threat
+from feint.threats.transforms import Changes
 
 #: The fields of a result that have a row for each input.
 COLUMNS = (
@@ -136,9 +136,9 @@ class Result(Reportable):
     #: What the model says of each input and of its example, where that is text.
     texts: Sequence[tuple[str, str]] = ()
     #: For a table, the values that each example changes.
-    changes: Changes | None = None
+    changes: TableChanges | None = None
     #: The everyday changes that were allowed, if any were; and what `parameters` is read from.
-    transforms: everyday.Changes | None = None
+    transforms: Changes | None = None
     parameter_columns: Mapping[str, Tensor] = field(default_factory=dict)
     #: What the task keeps for each input besides, by name: each is inputs × ....
     task_columns: Mapping[str, Tensor] = field(default_factory=dict)

@@ -20,12 +20,12 @@ from feint.engine.journal import Journal
 from feint.errors import BadDataError, FeintError
 from feint.evaluation.accumulator import ShardResult, shard_result
 from feint.evaluation.change_search import ChangeSearch
-from feint.evaluation.changes import Edits, Header
 from feint.evaluation.label_search import LabelSearch
 from feint.evaluation.missing_values import completed, require_taken
 from feint.evaluation.result import LABEL_PARAMETERS, PARAMETERS, TASK_COLUMN
 from feint.evaluation.sanity import near_chance
 from feint.evaluation.strategies import FullSearch, Search
+from feint.evaluation.table_changes import Edits, Header
 from feint.evaluation.task_setup import PROBED, probe_outputs
 from feint.goals import Targeted
 from feint.models.consistency import inconsistency

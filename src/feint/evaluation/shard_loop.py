@@ -14,13 +14,13 @@ from feint.data.shards import Shard
 from feint.engine.runtime import VOTES
 from feint.errors import FeintError
 from feint.evaluation.accumulator import Accumulator, ShardResult
-from feint.evaluation.changes import Changes, Edits
 from feint.evaluation.checkpoint import Checkpoint
 from feint.evaluation.dispatch import shard_results
 from feint.evaluation.report.record_types import SearchRecord, Settings
 from feint.evaluation.result import COLUMNS, Result, parameter_columns_in, task_columns_in
 from feint.evaluation.sanity import one_answer
 from feint.evaluation.shard_evaluator import SAMPLED_SIZES, ShardEvaluator, WarmPoints
+from feint.evaluation.table_changes import Edits, TableChanges
 from feint.models.model import Cost
 from feint.options import Progress
 from feint.search.causes import SENTENCES, Cause
@@ -216,6 +216,7 @@ class ShardLoop:
         stopped = f"The run was cut short after reaching {accumulator.inputs:,} inputs."
         doubts = [*[stopped] * self.interrupted, *filter(None, [constant]), *self._search_doubts()]
         header, groups = evaluator.header, evaluator.threat.discrete.groups
+        edited = TableChanges(header, groups, Edits.joined(accumulator.edits)) if header else None
         result = Result(
             evaluator.plain_threat or evaluator.threat,
             task.goal_record(),
@@ -229,7 +230,7 @@ class ShardLoop:
             labelled=source.labelled or source.objects is not None,
             rate=source.rate,
             texts=accumulator.texts,
-            changes=Changes(header, groups, Edits.joined(accumulator.edits)) if header else None,
+            changes=edited,
             cut_short=self.interrupted or fault is not None,
             interrupted=self.interrupted,
             constant=constant is not None,

@@ -13,7 +13,6 @@ from safetensors.torch import load, save
 
 from feint import limits
 from feint.errors import FeintError, explained
-from feint.evaluation.changes import Changes, Edits, Header
 from feint.evaluation.report.record_types import AuditRecord, AuditRecordFormat1, TamperingRecord
 from feint.evaluation.result import (
     COLUMNS,
@@ -24,6 +23,7 @@ from feint.evaluation.result import (
     parameter_columns_in,
     task_columns_in,
 )
+from feint.evaluation.table_changes import Edits, Header, TableChanges
 from feint.report.envelope import Envelope
 from feint.runs.examples import StoredExamples, own_file
 from feint.runs.folder import FORMATS, newer_format
@@ -32,8 +32,8 @@ from feint.runs.threats import threat_from, threat_tensors
 from feint.stealth.report import ScanRecord
 from feint.stealth.result import Alarm, Difference, Exposure, Scan, Tampering
 from feint.tasks import TASKS
-from feint.threats import transforms as everyday
 from feint.threats.threat import Threat
+from feint.threats.transforms import Changes
 
 TABLE = "inputs.safetensors"
 #: The columns that format 1 lacks.
@@ -145,20 +145,20 @@ def _result_from(folder: Path, report: dict[str, Any]) -> Result:
     )
 
 
-def _changes(names: dict[str, Any], tensors: dict[str, Any], threat: Threat) -> Changes | None:
+def _changes(names: dict[str, Any], tensors: dict[str, Any], threat: Threat) -> TableChanges | None:
     if "header" not in names:
         return None
     edits = Edits(*(tensors[name] for name in _EDITS))
-    changes = Changes(parse(Header, names["header"], "header"), threat.discrete.groups, edits)
+    changes = TableChanges(parse(Header, names["header"], "header"), threat.discrete.groups, edits)
     if not changes.fit(tensors["indices"]):
         raise ValueError("the changes that it lists do not fit its inputs")
     return changes
 
 
-def _transforms(record: Any, tensors: dict[str, Any], by_label: bool) -> everyday.Changes | None:
+def _transforms(record: Any, tensors: dict[str, Any], by_label: bool) -> Changes | None:
     """The run's everyday changes, if its parameters fit them."""
     shapes = {name: (one.shape, one.dtype) for name, one in parameter_columns_in(tensors).items()}
-    changes = None if record is None else everyday.Changes.of(**record)
+    changes = None if record is None else Changes.of(**record)
     wanted: dict[str, object] = {}
     if changes is not None:
         wanted[PARAMETERS] = (len(tensors["indices"]), len(changes.names)), torch.float64

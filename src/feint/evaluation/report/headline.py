@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from feint.evaluation.report import changes, published, states, transforms
+from feint.evaluation.report import published, states, table_changes, transforms
 from feint.report.section import Card, Figure
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def verdict(result: Result, cards: list[Card]) -> str:
         return _gate(result)
     if len(result) == 1 and not result.task.headline(result):
         if result.changes and result.fooled.all():
-            return f"Fooled: {changes.sentence(result, 0, changes.NAMED)}."
+            return f"Fooled: {table_changes.sentence(result, 0, table_changes.NAMED)}."
         if cards:
             before, _, after = (panel.label for panel in cards[0][1])
             return f"Fooled: {before} became {after}."

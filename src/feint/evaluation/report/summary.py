@@ -10,12 +10,12 @@ import torch
 from feint.data.several_inputs import separate
 from feint.evaluation.report import (
     advice,
-    changes,
     checks,
     classes,
     curve,
     headline,
     states,
+    table_changes,
     transforms,
 )
 from feint.report import dates
@@ -183,7 +183,7 @@ def _lines(result: Result) -> list[tuple[str, str]]:
     cost = f"{result.cost.seconds:.1f} s on {settings['device']}, {passes:,} passes "
     cost += f"({each:,.0f} for each input),"
     lines = [
-        *changes.lines(result),
+        *table_changes.lines(result),
         *states.lines(result),
         *_threat(result),
         *_inputs(result),
@@ -267,7 +267,7 @@ def sections(result: Result, brief: bool = False, cards: list[Card] | None = Non
     elif cards:
         (title, (before, change, *after)), *cards = cards
         main.example = title, [before, change._replace(caption="Change, magnified"), *after]
-    parts += [*changes.sections(result), *_gallery(result, cards), *by_class]
+    parts += [*table_changes.sections(result), *_gallery(result, cards), *by_class]
     doubted = states.any_survive(result) and not (result.cut_short or result.constant)
     self_checks = [checks.section(result)] * (doubted and result.settings["method"] is None)
     return [*parts, *result.task.sections(result), *scanned, *self_checks]

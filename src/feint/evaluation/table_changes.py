@@ -48,7 +48,7 @@ class Edits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Changes:
+class TableChanges:
     """The edits of all of an audit's examples. A one-hot group of values is one column."""
 
     header: Header

@@ -13,8 +13,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import feint
 from feint import FeintError
-from feint.evaluation.changes import Changes, Edits, Header
-from feint.evaluation.report.changes import _numbers
+from feint.evaluation.report.table_changes import _numbers
+from feint.evaluation.table_changes import Edits, Header, TableChanges
 
 NAMES = ["refused", "<b>approved</b>"]
 TABLE = pd.DataFrame(
@@ -135,7 +135,7 @@ def test_a_resumed_run_has_the_changes_of_its_earlier_shards(tmp_path):
 def test_one_hot_columns_are_named_as_one(run):
     header = Header(["job_clerk", "job_cook", "red", "blue"])
     x, points = torch.tensor([[[1.0, 0, 1, 0]], [[0, 1, 0, 0]]])
-    changes = Changes(header, [(0, 1), (2, 3)], Edits.between(torch.tensor([0]), x, points))
+    changes = TableChanges(header, [(0, 1), (2, 3)], Edits.between(torch.tensor([0]), x, points))
     text = replace(run[0], changes=changes).explain(0)
     assert text.startswith("job clerk → cook and red/blue red → (other) turn refused")
 

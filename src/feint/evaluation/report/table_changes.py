@@ -13,8 +13,8 @@ from feint.report.section import Section
 from feint.report.words import percent
 
 if TYPE_CHECKING:
-    from feint.evaluation.changes import Changes
     from feint.evaluation.result import Result
+    from feint.evaluation.table_changes import TableChanges
 
 #: The examples on the page, the changes that it names in each, and the ranked columns.
 _EXAMPLES, NAMED, _RANKED = 24, 6, 20
@@ -40,7 +40,7 @@ def _numbers(before: Any, after: Any, outwards: bool = True) -> tuple[str, str]:
     return text(old, ROUND_HALF_EVEN), text(new, away if outwards else ROUND_HALF_EVEN)
 
 
-def _edits(changes: Changes, index: int) -> list[str]:
+def _edits(changes: TableChanges, index: int) -> list[str]:
     """Each column that an example changes, as in `income 41,200 → 42,000`."""
     edits, parts = changes.of(index), dict[int, list[str]]()
     for at, values in zip(edits.places[:, 1].tolist(), edits.values.numpy(), strict=True):
