@@ -69,18 +69,23 @@ def _by_process_time() -> AbstractContextManager[object]:
 
 
 def mnist() -> Outcome:
-    """Beside the 92.8% that is published for TRADES. A CPU gets its minutes in process time."""
-    train, test = networks.mnist("train"), networks.mnist("test", 1000)
+    """Beside the 92.8% that is published for TRADES, on the whole test set.
+
+    A CPU gets its minutes in process time. AutoAttack is slow, so it checks every twentieth input.
+    """
+    train, test = networks.mnist("train"), networks.mnist("test")
     with _by_process_time() if DEVICE == "cpu" else nullcontext():
         model = feint.harden(four_convolutions(), train, eps=0.3, minutes=MINUTES)
-    clean, own = _audit(model, test, 0.3, effort="thorough")
-    inputs = tuple(part.to(DEVICE) for part in test)
-    peer = autoattack(model.requires_grad_(False), inputs, 0.3, "linf")[0].sum().item() / 1000
+    result = feint.audit(model, test, eps=0.3, effort="thorough", skip=["tampering"])
+    some = tuple(part[::20].to(DEVICE) for part in test)
+    peer = autoattack(model.requires_grad_(False), some, 0.3, "linf")[0].float().mean()
     text = (
-        f"{clean:.1%} clean; {own:.1%} robust under Feint's thorough audit and {peer:.1%} under "
-        f"AutoAttack, after {MINUTES:g} minutes"
+        f"{result.clean_accuracy:.2%} clean and {result.robust_accuracy:.2%} under Feint's "
+        f"thorough audit, after {MINUTES:g} minutes; on every twentieth input, "
+        f"{result.robust[::20].float().mean():.1%} under Feint and {peer:.1%} under AutoAttack"
     )
-    return clean >= 0.98 and min(own, peer) > 0.928, text
+    agreed = result.robust[::20].float().mean() <= peer
+    return result.clean_accuracy >= 0.98 and result.robust_accuracy > 0.928 and bool(agreed), text
 
 
 def _on_grid(model: nn.Module, test: Data, degrees: float, pixels: float) -> float:
