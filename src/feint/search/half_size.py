@@ -49,10 +49,11 @@ def _bisect(state: AttackState, rows: Tensor, needed: int, sizes: Tensor) -> Non
     for _ in range(_STEPS):
         if not len(rows):
             return
-        middle, x = (low + high) / 2, state.x[rows]
-        points = x.lerp(state.points[rows], 2**middle)
+        middle, x, radii = (low + high) / 2, state.x[rows], state.radii[rows]
+        # The projection keeps a table's rows valid: no model is shown half of a category.
+        points = state.threat.projection(x, radii)(x.lerp(state.points[rows], 2**middle))
         fooled = state.runtime.goal.fooled(state.runtime.judge(points)[0], state.y[rows])
-        fooled &= state.threat.contains(x, points, state.radii[rows])
+        fooled &= state.threat.contains(x, points, radii)
         sizes[rows[fooled]] = state.threat.measured(x, points)[fooled]
         # Either way, only the inputs that could still decide the answer are tried again.
         if (fallen := int(fooled.sum())) >= needed:
