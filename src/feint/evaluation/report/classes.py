@@ -40,19 +40,9 @@ def confusions(result: Result, most: int) -> list[Confusion]:
     return [Confusion(*pair, count) for pair, count in Counter(pairs).most_common(most)]
 
 
-def sections(result: Result) -> list[Section]:
-    """The weakest classes first. None unless some have enough inputs to rank, and most differ."""
-    every = per_class(result)
-    rows = [row for row in every if row.inputs >= FEWEST_RANKED]
-    rows.sort(key=lambda row: row.robust / row.inputs)
-    shares = [row.robust / row.inputs for row in rows]
-    if not rows or shares[-1] - shares[0] < _SPREAD or result.cut_short or not result.radii_given:
-        return []
-    lowest = [row.name for row, share in zip(rows, shares, strict=True) if share == shares[0]]
-    if len(lowest) > len(rows) / 2:
-        return []
+def _changes_of_answer(result: Result, every: list[ClassCounts]) -> list[tuple[str, str]]:
     name, clean = result.class_name, {row.label: row.clean for row in every}
-    lines = [
+    return [
         (
             f"{name(pair.label)} → {name(pair.into)}",
             f"{pair.inputs:,} of {clean[pair.label]:,} correct inputs "
@@ -61,6 +51,32 @@ def sections(result: Result) -> list[Section]:
         for pair in confusions(result, _CONFUSIONS)
         if pair.inputs >= _COMMON
     ]
+
+
+def _weakest_names(rows: list[ClassCounts]) -> list[str]:
+    """Of classes sorted by robust share, those that tie for the lowest. None if most are alike."""
+    shares = [row.robust / row.inputs for row in rows]
+    if not rows or shares[-1] - shares[0] < _SPREAD:
+        return []
+    lowest = [row.name for row, share in zip(rows, shares, strict=True) if share == shares[0]]
+    return lowest if len(lowest) <= len(rows) / 2 else []
+
+
+def sections(result: Result) -> list[Section]:
+    """The weakest classes first, if some have enough inputs to rank and most differ.
+
+    Two classes that cannot be ranked still get each direction of error, since a missed case and a
+    false alarm rarely cost the same.
+    """
+    if result.cut_short or not result.radii_given:
+        return []
+    every = per_class(result)
+    rows = [row for row in every if row.inputs >= FEWEST_RANKED]
+    rows.sort(key=lambda row: row.robust / row.inputs)
+    lowest, lines = _weakest_names(rows), _changes_of_answer(result, every)
+    if not lowest:
+        apart = Section("By class", "measured", "Each direction of error.", lines=lines)
+        return [apart] if len(every) == 2 and lines else []
     table = [["Class", "Inputs", "Clean", "Robust"]] + [
         [row.name, f"{row.inputs:,}", *(percent(n, row.inputs) for n in (row.clean, row.robust))]
         for row in rows[:_SHOWN]
