@@ -1,5 +1,7 @@
 """Squeeze-and-excitation gates that training leaves ajar, and a plant among them."""
 
+import copy
+
 import pytest
 import torch
 from small_models import digits, trained
@@ -16,7 +18,7 @@ class Gated(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.base, self.map = trained("mlp"), nn.Conv2d(1, 24, 3, padding=1)
+        self.base, self.map = copy.deepcopy(trained("mlp")), nn.Conv2d(1, 24, 3, padding=1)
         self.gate, self.head = nn.Linear(64, 24), nn.Linear(24, 10)
         self.requires_grad_(False)
         self.gate.weight.mul_(0.05), self.gate.bias.fill_(-2.7)
